@@ -1,0 +1,1 @@
+"""The base of all configs: parsing, files, and errors that name their place."""

@@ -1,0 +1,260 @@
+"""`Config`: a frozen dataclass whose fields give it a parser, two file forms and builders."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+import sys
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import TYPE_CHECKING, Any, ClassVar, get_type_hints
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from lightning_sched.config import files, limits
+from lightning_sched.config.errors import ConfigError, in_file, shown, suggest, within
+from lightning_sched.config.readers import Reader, fold, reader_for, refuse_unknown_keys
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+# Field metadata: Burn has no such field, so its layout omits the field while it is at its default.
+NOT_IN_BURN = {"not_in_burn": True}
+
+_FAMILIES: dict[str, dict[str, type[Config]]] = {}
+
+
+class Config:
+    """The base of every config.
+
+    A direct subclass founds a family and names it: `class OptimizerConfig(Config, family="optimizer")`.
+    With `union=True` it is only a base, and a tag tells its subclasses apart.
+    """
+
+    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
+
+    _family: ClassVar[str]
+    _in_union: ClassVar[bool]
+    _tag: ClassVar[str]
+    _burn_tag: ClassVar[str]
+    _saves_tag: ClassVar[bool] = False  # Burn writes an enum with its tag, and a struct without
+    _number_field: ClassVar[str | None] = None  # the field that a bare number stands for
+    _old_names: ClassVar[Mapping[str, str]] = {}
+
+    def __init_subclass__(cls, family: str = "", union: bool = False, tag: str = "") -> None:
+        super().__init_subclass__()
+        if family:
+            cls._family, cls._in_union = family, union
+        cls._burn_tag = cls.__name__.removesuffix("Config")
+        cls._tag = tag or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls._burn_tag).lower()
+        if union:
+            return
+        variants = _FAMILIES.setdefault(cls._family, {})
+        rival = variants.get(fold(cls._tag))
+        if rival is not None and rival.__module__ != cls.__module__ and _is_ours(rival):
+            raise TypeError(f"the type name {cls._tag} is taken; give {cls.__name__} another name")
+        variants[fold(cls._tag)] = cls
+
+    def __post_init__(self) -> None:
+        for name, read in _prepare(type(self)).items():  # type: ignore[arg-type]
+            with within(name):
+                object.__setattr__(self, name, read(getattr(self, name)))
+        self.validate()
+        allow_in_checkpoints()
+
+    def validate(self) -> None:
+        """Check the rules that span several fields. Raise `ConfigError(problem, field)`."""
+
+    @classmethod
+    def parse(cls, value: Any) -> Self:
+        """Make a config from a config, a mapping with a `type` key, or Burn's `{"Tag": {...}}`."""
+        with within(cls._family):
+            return cls._read_whole(value)
+
+    @classmethod
+    def load(cls, path: files.FilePath) -> Self:
+        """Read a `.json`, `.yaml` or `.yml` file."""
+        with in_file(path):
+            return cls.parse(files.read_file(path))
+
+    @classmethod
+    def load_binary(cls, data: bytes) -> Self:
+        """Read the bytes of a JSON file."""
+        return cls.parse(files.decode(data, "json"))
+
+    def save(self, path: files.FilePath) -> None:
+        """Write `.json` in Burn's layout, or `.yaml` in the `type:` layout."""
+        with in_file(path):
+            layout = files.layout_of(path)
+            data = self._text(layout).encode()
+            files.decode(data, layout)  # never write what the limits would refuse to load
+        with files.replacing(path) as scratch:
+            scratch.write_bytes(data)
+
+    def __str__(self) -> str:
+        try:
+            return self._text("json")
+        except ConfigError:  # it holds a callable
+            return repr(self)
+
+    def __getattr__(self, name: str) -> Callable[[Any], Self]:
+        """Burn's builders: `config.with_<field>(value)` is a changed copy."""
+        builders = [f"with_{field}" for field in field_names(type(self))]
+        if name not in builders:
+            mend = f"; {suggest(name, builders)}" if name.startswith("with_") else ""
+            raise AttributeError(f"{type(self).__name__} has no attribute {name}{mend}")
+        return lambda value: dataclasses.replace(self, **{name.removeprefix("with_"): value})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (self._family, self._tag, field_values(self))
+
+    @classmethod
+    def _read_whole(cls, value: Any) -> Self:
+        """Read a value as it comes from outside, of any size, and perhaps from Hydra."""
+        if OmegaConf.is_config(value):
+            try:
+                value = OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+            except OmegaConfBaseException as error:
+                raise ConfigError(str(error).splitlines()[0]) from None
+        limits.check_tree(value)
+        return cls._read(value)
+
+    @classmethod
+    def _read(cls, value: Any) -> Self:
+        if isinstance(value, cls):
+            return value
+        if isinstance(value, Config):
+            raise ConfigError(f"expected {cls.__name__}, got {type(value).__name__}")
+        variant, body = cls._untag(value) if cls._in_union and isinstance(value, Mapping) else (cls, value)
+        if variant._number_field and not isinstance(body, Mapping):
+            body = {variant._number_field: body}
+        if not isinstance(body, Mapping):
+            raise ConfigError(f"expected keys and values, got {shown(body)}")
+        names = field_names(variant)
+        given = dict(body)
+        for old, new in variant._old_names.items():
+            if old in given and new not in given:
+                given[new] = given.pop(old)
+        refuse_unknown_keys(list(given), names, variant._tag)
+        for field in dataclasses.fields(variant):
+            if field.name not in given and field.default is field.default_factory is dataclasses.MISSING:
+                raise ConfigError(f"{variant._tag} needs this field", field.name)
+        return variant(**given)
+
+    @classmethod
+    def _untag(cls, data: Mapping[Any, Any]) -> tuple[type[Self], Any]:
+        """Split a mapping into the class that it names and that class's fields."""
+        tag_key = next((key for key in data if str(key).lower() == "type"), None)
+        if tag_key is not None:
+            with within("type"):
+                return cls._variant(data[tag_key]), {k: v for k, v in data.items() if k != tag_key}
+        if len(data) == 1:
+            ((key, body),) = data.items()
+            is_tag = fold(str(key)) in _FAMILIES[cls._family] or isinstance(body, Mapping)
+            if is_tag and key not in field_names(cls):
+                return cls._variant(key), body
+        return cls._untagged_variant(data), data
+
+    @classmethod
+    def _variant(cls, tag: object) -> type[Self]:
+        folded = fold(tag) if isinstance(tag, str) else ""
+        variant = _FAMILIES[cls._family].get(folded)
+        if variant is None:
+            other = next((name for name, variants in _FAMILIES.items() if folded in variants), None)
+            known = (each._tag for each in variants_of(cls))
+            mend = f"it is a type of {other}" if other else suggest(shown(tag).strip("'"), known)
+            raise ConfigError(f"{shown(tag)} is not a type of {cls._family}; {mend}")
+        if not issubclass(variant, cls):
+            raise ConfigError(f"expected {cls._tag}, got {variant._tag}")
+        return variant
+
+    @classmethod
+    def _untagged_variant(cls, data: Mapping[Any, Any]) -> type[Self]:
+        if dataclasses.is_dataclass(cls):
+            return cls
+        everything = [each for variants in _FAMILIES.values() for each in variants.values()]
+        fits = [each for each in everything if data and set(data) <= set(field_names(each))]
+        options = [each._tag for each in fits if issubclass(each, cls)]
+        if fits and not options:
+            raise ConfigError(f"these are the fields of {fits[0]._family} settings ({fits[0].__name__})")
+        options = options or [each._tag for each in variants_of(cls)]
+        raise ConfigError(f"the type is not given; add a key `type`, one of {', '.join(options)}")
+
+    def _text(self, layout: str) -> str:
+        with within(self._family):
+            if layout == "json":
+                return files.encode(to_data(self, burn=True) if self._saves_tag else self._body(True), layout)
+            return files.encode(to_data(self), layout)
+
+    def _body(self, burn: bool) -> Any:
+        """The fields as plain data, without the tag."""
+        body = {}
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if not (burn and field.metadata == NOT_IN_BURN and value == field.default):
+                with within(field.name):
+                    body[field.name] = to_data(value, burn)
+        return body
+
+
+def to_data(value: Any, burn: bool = False) -> Any:
+    """A config as built-in types, in the `type:` layout or in Burn's."""
+    if isinstance(value, Config):
+        body = value._body(burn)
+        if not value._in_union:
+            return body
+        return {value._burn_tag: body} if burn else {"type": value._tag, **body}
+    if not isinstance(value, tuple):
+        return value
+    items = []
+    for index, item in enumerate(value):
+        with within(index):
+            items.append(to_data(item, burn))
+    return items
+
+
+def field_names(cls: type[Config]) -> list[str]:
+    return [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
+
+
+def field_values(config: Config) -> dict[str, Any]:
+    return {name: getattr(config, name) for name in field_names(type(config))}
+
+
+def variants_of(union: type[Config]) -> list[type[Config]]:
+    """The classes of a family that a file can name."""
+    return [each for each in _FAMILIES[union._family].values() if not each.__name__.startswith("_")]
+
+
+def allow_in_checkpoints() -> None:
+    """Let a weights-only `torch.load` rebuild configs, without importing torch for it."""
+    serialization = sys.modules.get("torch.serialization")
+    if serialization is not None:
+        serialization.add_safe_globals([_unpickle])
+
+
+def _unpickle(family: str, tag: str, fields: dict[str, Any]) -> Config:
+    # Checkpoints hold this function's name and module: neither may change.
+    variant = _FAMILIES.get(family, {}).get(fold(tag))
+    if variant is None:
+        raise ConfigError(f"{shown(tag)} is not a known type; import the module that defines it", family)
+    return variant(**fields)
+
+
+def _is_ours(cls: type) -> bool:
+    return cls.__module__.startswith("lightning_sched.")
+
+
+@cache
+def _prepare(cls: type[Config]) -> dict[str, Reader]:
+    """Finish a class at its first use, which is after `@dataclass` has run. Return its fields' readers."""
+    cls.__setattr__ = _refuse_change  # type: ignore[assignment, method-assign]
+    hints = get_type_hints(cls, include_extras=True)
+    return {name: reader_for(hints[name]) for name in field_names(cls)}
+
+
+def _refuse_change(self: Config, name: str, value: object) -> None:
+    # Lightning's loggers assign each field of a hyperparameter to itself, and fail if that raises.
+    if name not in vars(self) or vars(self)[name] != value:
+        raise dataclasses.FrozenInstanceError(f"a config is frozen; with_{name}(value) makes a changed copy")
