@@ -1,0 +1,127 @@
+"""`LrSchedulerConfig`, the union of all schedules, and the two that plain values turn into."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, cast
+
+from lightning_sched.config.base import Config
+from lightning_sched.config.errors import ConfigError, shown, within
+from lightning_sched.config.readers import NonNegative, is_list, read_non_negative, read_positive_count
+from lightning_sched.schedules.phase import Phase
+from lightning_sched.schedules.rate import Curve, LearningRate
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from typing_extensions import Self
+
+
+class LrSchedulerConfig(Config, family="schedule", union=True):
+    """A schedule. To add a shape, subclass this as a frozen dataclass and write `curve`."""
+
+    _saves_tag = True
+    _peak_field: ClassVar[str | None] = None  # the field that holds the peak rate, or the first
+
+    def curve(self, phase: Phase) -> Curve:
+        """The rate as a pure function of the updates since `phase` began."""
+        raise NotImplementedError(f"{type(self).__name__} needs a method curve(self, phase)")
+
+    def init(self, total_steps: int | None = None, steps_per_epoch: int | None = None) -> LearningRate:
+        """Resolve the durations for a run of this length."""
+        return LearningRate(_Resolved(self, whole_run(total_steps, steps_per_epoch)))
+
+    def plot(self, total_steps: int, steps_per_epoch: int | None = None) -> Figure:
+        """A matplotlib figure of the rate over a run. Needs the `plot` extra."""
+        from lightning_sched.schedules.figure import draw
+        from lightning_sched.schedules.plan import Plan
+
+        return draw({self._tag: Plan(self, total_steps, steps_per_epoch)})
+
+    def _parts(self, phase: Phase) -> list[tuple[LrSchedulerConfig, Phase]]:
+        """The children, each with its phase."""
+        return []
+
+    def _warms_up(self) -> bool:
+        """Whether the schedule opens with a warmup of its own."""
+        return False
+
+    @classmethod
+    def _read(cls, value: Any) -> Self:
+        if isinstance(value, LearningRate):
+            value = value.at
+        if isinstance(value, type) or is_list(value):
+            raise ConfigError(f"expected one schedule, got {shown(value)}")
+        if callable(value) and not isinstance(value, Config):
+            value = _Function(value)
+        elif not isinstance(value, Config | Mapping):
+            value = Constant(read_non_negative(value))
+        return super()._read(value)
+
+
+if TYPE_CHECKING:
+    ScheduleLike = LrSchedulerConfig | float | Curve | LearningRate | Mapping[str, Any]
+else:
+    # Lightning's loggers hand hyperparameters to OmegaConf, which fails on a union of classes.
+    ScheduleLike = Annotated[Any, LrSchedulerConfig._read]
+
+
+def as_schedule(child: ScheduleLike) -> LrSchedulerConfig:
+    """A `ScheduleLike` field holds a config once its owner is constructed."""
+    return cast(LrSchedulerConfig, child)
+
+
+def whole_run(total_steps: int | None, steps_per_epoch: int | None, key: str = "schedule") -> Phase:
+    with within("total_steps"):
+        total = None if total_steps is None else read_positive_count(total_steps)
+    with within("steps_per_epoch"):
+        per_epoch = None if steps_per_epoch is None else read_positive_count(steps_per_epoch)
+    return Phase(total, per_epoch, total, _key=(key,), _stop=total)
+
+
+class _Resolved:
+    """A curve that can be pickled, which a closure cannot."""
+
+    def __init__(self, schedule: LrSchedulerConfig, phase: Phase) -> None:
+        self.schedule, self.phase, self.curve = schedule, phase, schedule.curve(phase)
+
+    def __call__(self, step: int) -> float:
+        return self.curve(step)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Resolved, (self.schedule, self.phase)
+
+    def __repr__(self) -> str:
+        return repr(self.schedule)
+
+
+@dataclass(frozen=True)
+class Constant(LrSchedulerConfig):
+    """`lr` at every step. A bare number stands for this."""
+
+    lr: NonNegative
+
+    _number_field = _peak_field = "lr"
+
+    def curve(self, phase: Phase) -> Curve:
+        return lambda t: self.lr
+
+    def _body(self, burn: bool) -> Any:
+        return self.lr if burn else super()._body(burn)
+
+
+@dataclass(frozen=True)
+class _Function(LrSchedulerConfig, tag="<callable>"):
+    """A callable in the place of a schedule."""
+
+    function: Any
+
+    def validate(self) -> None:
+        if not callable(self.function):
+            raise ConfigError(f"expected a callable, got {shown(self.function)}", "function")
+
+    def curve(self, phase: Phase) -> Curve:
+        return LearningRate(self.function).at
+
+    def _body(self, burn: bool) -> Any:
+        raise ConfigError("a callable cannot be saved; write it as a subclass of LrSchedulerConfig")

@@ -1,0 +1,164 @@
+"""The check of a plan before step 0, which `show` and the callback share."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from lightning_sched.config.errors import ConfigError
+from lightning_sched.schedules.base import LrSchedulerConfig
+from lightning_sched.schedules.combinators import Composed, Cooldown, Repeat, Sequential, Warmup
+from lightning_sched.schedules.outline import sample_steps
+from lightning_sched.schedules.phase import Phase
+from lightning_sched.schedules.plan import Node, Plan
+from lightning_sched.schedules.rate import LearningRate
+from lightning_sched.schedules.shapes import Cosine, Linear, MultiStep, Noam, Piecewise, Step
+
+_LARGEST_FLOAT32 = 3.4e38
+_ABSOLUTE_BELOW = 0.1  # a factor that never reaches this is taken to be a rate, not a multiplier
+_ENDLESS_HORIZON = 10_000  # the updates that are checked in a run of unknown length
+
+
+def check_plan(plan: Plan, scale: float | None = 1.0) -> list[str]:
+    """Return the warnings, and raise `ConfigError` for a plan that cannot work.
+
+    The schedule's values times `scale` are rates. `None` says that they are something else, like a momentum.
+    """
+    plan.rate  # noqa: B018 (names the length that is missing, if one is)
+    warnings = [warning for node in plan.nodes for warning in _check_structure(*node)]
+    if not plan.holds_callable:  # which is first called for the update that needs it
+        warnings += _check_values(plan, scale)
+    return list(dict.fromkeys(warnings))
+
+
+def _key(phase: Phase, *field: object) -> str:
+    return ".".join(map(str, (*phase._key, *field)))
+
+
+def _check_structure(schedule: LrSchedulerConfig, phase: Phase) -> Iterator[str]:
+    if isinstance(schedule, Composed) and not schedule.schedulers:
+        value = schedule.curve(phase)(0)
+        raise ConfigError(f"is empty, so it would train at {value}; add schedules", _key(phase, "schedulers"))
+    if phase._stop is None or phase._stop <= phase._start:
+        return
+    reach = phase._stop - phase._start
+    match schedule:
+        case Cosine() if schedule._swings and schedule.min_lr < schedule.initial_lr:
+            n = phase.steps(schedule.num_iters, "num_iters")
+            if reach > n + 1:
+                yield (
+                    f"{_key(phase, 'num_iters')}: the cosine ends at step {phase._start + n} and will rise "
+                    "again; leave num_iters out, or set hold to true"
+                )
+        case Warmup() if schedule._length(phase) >= reach:
+            yield (
+                f"{_key(phase, 'num_iters')}: the warmup lasts until step {phase._start + schedule._length(phase)}, "
+                f"as long as all of its run, which ends at step {phase._stop}"
+            )
+        case Noam() if phase.steps(schedule.warmup_steps, "warmup_steps") >= reach > 1:
+            end = phase._start + phase.steps(schedule.warmup_steps, "warmup_steps")
+            yield (
+                f"{_key(phase, 'warmup_steps')}: the warmup lasts until step {end}, "
+                f"as long as all of its run, which ends at step {phase._stop}"
+            )
+        case Sequential():
+            for _, inner in schedule._parts(phase):
+                if inner._stop is not None and inner._stop <= inner._start:
+                    yield (
+                        f"{_key(inner)}: this phase is never reached; it would start at step {inner._start}, "
+                        f"and its time is over at step {inner._stop}"
+                    )
+        case MultiStep() | Piecewise():
+            # The last point of a Piecewise is approached, so it may lie at the very end.
+            limit = reach + isinstance(schedule, Piecewise)
+            for index, step in enumerate(phase._milestones(schedule.milestones)):
+                if step >= limit and step != phase.length:
+                    yield (
+                        f"{_key(phase, 'milestones', index)}: step {phase._start + step} is never reached, "
+                        f"since this schedule ends at step {phase._stop}"
+                    )
+                    break
+
+
+def _check_values(plan: Plan, scale: float | None) -> Iterator[str]:
+    endless = plan.total_steps is None
+    if endless:
+        plan = replace(plan, total_steps=_ENDLESS_HORIZON)
+    steps, at = sample_steps(plan), plan.rate.at
+
+    def overflows(step: int) -> bool:
+        try:
+            return at(step) > _LARGEST_FLOAT32
+        except ConfigError:
+            return True
+
+    # A run of unknown length may well end before a growing rate is a problem.
+    span = steps[:1] if endless and _growing(plan) else steps
+    if (step := _first(span, overflows)) is not None:
+        raise ConfigError(f"the value would overflow at step {step}", _growing(plan) or plan.key)
+    if scale is None:
+        return
+    if (step := _first(span, lambda step: at(step) * scale > 1)) is not None:
+        yield (
+            f"{_blame_for_size(plan, step)}: the rate is above 1 from step {step}, and reaches "
+            f"{max(map(at, span)) * scale:g}; is the minus sign of an exponent missing, as in 1e3 for 1e-3?"
+        )
+    if not endless and at(steps[-1]) == 0:
+        last_moving = next((step for step in reversed(steps) if at(step) > 0), None)
+        step = 0 if last_moving is None else _first([last_moving, steps[-1]], lambda step: at(step) == 0) or 0
+        if step < steps[-1] or step == 0:  # some recipes spend just their last update at 0
+            key = _key(_in_use(plan, step)[-1][1])
+            yield f"{key}: the rate is 0 from step {step} for the rest of the run, which ends at step {steps[-1] + 1}"
+    for schedule, phase in plan.nodes:
+        if isinstance(schedule, Composed) and schedule.reduction == "prod":
+            yield from _check_product(schedule, phase)
+
+
+def _first(steps: list[int], test: Callable[[int], bool]) -> int | None:
+    """The first step that passes: found among the samples, then narrowed down since the one before."""
+    for before, step in zip([steps[0], *steps], steps):
+        if test(step):
+            return before + bisect_left(range(before, min(step, before + 2**62)), True, key=test)
+    return None
+
+
+def _in_use(plan: Plan, step: int) -> list[Node]:
+    """The schedules that give `step` its value, outermost first."""
+    return [node for node in plan.nodes if node[1]._start <= step < (node[1]._stop or 0)] or plan.nodes[:1]
+
+
+def _growing(plan: Plan) -> str | None:
+    for schedule, phase in plan.nodes:
+        if isinstance(schedule, Step | MultiStep | Repeat) and schedule.gamma > 1:
+            return _key(phase, "gamma")
+    return None
+
+
+def _written_rates(schedule: LrSchedulerConfig) -> dict[str, float]:
+    """The rates that stand in a schedule's own fields."""
+    if isinstance(schedule, Piecewise):
+        return {f"lrs.{index}": lr for index, lr in enumerate(schedule.lrs)}
+    fields = [schedule._peak_field]
+    fields += ["final_lr"] * isinstance(schedule, Linear | Cooldown) + ["initial_lr"] * isinstance(schedule, Warmup)
+    return {name: getattr(schedule, name) or 0.0 for name in fields if name}
+
+
+def _blame_for_size(plan: Plan, step: int) -> str:
+    written = {_key(phase, name): rate for each, phase in plan.nodes for name, rate in _written_rates(each).items()}
+    too_large = next((key for key, rate in written.items() if rate > 1), None)
+    return too_large or _growing(plan) or _key(_in_use(plan, step)[-1][1])
+
+
+def _check_product(schedule: Composed, phase: Phase) -> Iterator[str]:
+    if phase._stop is None or phase._stop <= phase._start:
+        return
+    reach = phase._stop - phase._start
+    peaks = []
+    for child, inner in schedule._parts(phase):
+        at = LearningRate(child.curve(inner)).at
+        peaks.append(max([*_written_rates(child).values(), *(at((reach - 1) * i // 16) for i in range(17))]))
+    small = [peak for peak in peaks if 0 < peak < _ABSOLUTE_BELOW]
+    if len(small) > 1:
+        yield (
+            f"{_key(phase, 'schedulers')}: a product of several absolute rates ({small[0]:g} x {small[1]:g}) "
+            f"gives {schedule.curve(phase)(0):g} at step {phase._start}; let all but one peak at 1"
+        )

@@ -1,0 +1,248 @@
+"""Schedules made of other schedules. A child is a schedule, a number or a callable."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate
+from typing import Any, Literal
+
+from lightning_sched.config.errors import ConfigError
+from lightning_sched.config.readers import NonNegative, PositiveCount
+from lightning_sched.schedules.base import LrSchedulerConfig, ScheduleLike, as_schedule
+from lightning_sched.schedules.durations import Duration, DurationOrZero, Milestone, check_order, counts_back, split
+from lightning_sched.schedules.phase import Phase
+from lightning_sched.schedules.rate import Curve
+from lightning_sched.schedules.shapes import between, half_cosine
+
+Parts = list[tuple[LrSchedulerConfig, Phase]]
+
+_REDUCTIONS: dict[str, Callable[[list[float]], float]] = {
+    "prod": math.prod,
+    "sum": sum,
+    "avg": lambda rates: sum(rates) / max(len(rates), 1),
+    "min": min,
+    "max": max,
+}
+
+_COOLDOWN_SHAPES: dict[str, Callable[[float], float]] = {
+    "linear": lambda p: 1 - p,
+    "cosine": half_cosine,
+    "sqrt": lambda p: 1 - math.sqrt(p),
+}
+
+
+def _curves(parts: Parts) -> list[Curve]:
+    return [child.curve(phase) for child, phase in parts]
+
+
+@dataclass(frozen=True)
+class Composed(LrSchedulerConfig):
+    """The children's values at the same step, reduced to one.
+
+    >>> Composed([0.5, lambda t: 1 / (t + 1)]).init().at(1)
+    0.25
+    """
+
+    schedulers: Sequence[ScheduleLike] = ()
+    reduction: Literal["prod", "sum", "avg", "min", "max"] = "prod"
+
+    def validate(self) -> None:
+        if not self.schedulers and self.reduction in ("min", "max"):
+            raise ConfigError(f"the {self.reduction} of no schedules has no value", "schedulers")
+
+    def curve(self, phase: Phase) -> Curve:
+        curves, reduce = _curves(self._parts(phase)), _REDUCTIONS[self.reduction]
+        return lambda t: reduce([curve(t) for curve in curves])
+
+    def _parts(self, phase: Phase) -> Parts:
+        return [(as_schedule(child), phase._inner("schedulers", i)) for i, child in enumerate(self.schedulers)]
+
+    def _warms_up(self) -> bool:
+        return any(as_schedule(child)._warms_up() for child in self.schedulers)
+
+    def _body(self, burn: bool) -> Any:
+        return super()._body(burn) | ({"reduction": self.reduction.capitalize()} if burn else {})
+
+
+@dataclass(frozen=True)
+class Sequential(LrSchedulerConfig):
+    """One child after another, each on its own clock, changing at the milestones.
+
+    >>> Sequential([1.0, lambda t: 1 / (t + 1)], [10]).init().at(11)
+    0.5
+    """
+
+    schedulers: Sequence[ScheduleLike]
+    milestones: Sequence[Milestone]
+
+    def validate(self) -> None:
+        if not self.schedulers:
+            raise ConfigError("needs at least one schedule", "schedulers")
+        if len(self.milestones) != len(self.schedulers) - 1:
+            problem = f"{len(self.schedulers)} schedules need {len(self.schedulers) - 1}, got {len(self.milestones)}"
+            raise ConfigError(problem, "milestones")
+        for index, milestone in enumerate(self.milestones):
+            if split(milestone)[0] == 0 and not counts_back(milestone):
+                raise ConfigError(f"must be above 0, got {milestone}", "milestones", index)
+        check_order(self.milestones, strictly=True)
+
+    def curve(self, phase: Phase) -> Curve:
+        parts = self._parts(phase)
+        curves, starts = _curves(parts), [inner._start - phase._start for _, inner in parts]
+
+        def rate(t: int) -> float:
+            i = bisect_right(starts, t) - 1
+            return curves[i](t - starts[i])
+
+        return rate
+
+    def _parts(self, phase: Phase) -> Parts:
+        edges = list(accumulate([-phase._warmed, *phase._milestones(self.milestones)], max))
+        parts = []
+        for i, (child, edge) in enumerate(zip(self.schedulers, edges)):
+            begin = max(edge, 0)
+            end = max(edges[i + 1], 0) if i + 1 < len(edges) else None
+            until = phase.length if end is None else end
+            length = None if until is None else max(until - begin, 0)
+            inner = phase._inner("schedulers", i, begin=begin, end=end, length=length, _warmed=begin - edge)
+            parts.append((as_schedule(child), inner))
+        return parts
+
+    def _warms_up(self) -> bool:
+        return as_schedule(self.schedulers[0])._warms_up()
+
+
+@dataclass(frozen=True)
+class Warmup(LrSchedulerConfig):
+    """A straight rise over `num_iters` updates to the child's first value `v`; then the child starts.
+
+    The rise is `v (t + 1) / num_iters`, so that no update is spent at 0. With `initial_lr` it starts there
+    and reaches `v` at `t = num_iters`, as in transformers.
+
+    >>> rate = Warmup(1.0, 4).init()
+    >>> [rate.at(t) for t in range(5)]
+    [0.25, 0.5, 0.75, 1.0, 1.0]
+    """
+
+    scheduler: ScheduleLike
+    num_iters: DurationOrZero
+    initial_lr: NonNegative | None = None
+
+    def validate(self) -> None:
+        child = as_schedule(self.scheduler)
+        if split(self.num_iters)[0] and child._warms_up():
+            raise ConfigError(f"{child._tag} has a warmup of its own; set this one to 0", "num_iters")
+
+    def curve(self, phase: Phase) -> Curve:
+        (child,), n, start = _curves(self._parts(phase)), self._length(phase), self.initial_lr
+
+        def rate(t: int) -> float:
+            if t >= n:
+                return child(t - n)
+            return child(0) * ((t + 1) / n) if start is None else between(start, child(0), (n - t) / n)
+
+        return rate
+
+    def _length(self, phase: Phase) -> int:
+        return phase._updates(self.num_iters, "num_iters")
+
+    def _parts(self, phase: Phase) -> Parts:
+        n = self._length(phase)
+        length = None if phase.length is None else max(phase.length - n, 0)
+        inner = phase._inner("scheduler", begin=n, length=length, _warmed=phase._warmed + n)
+        return [(as_schedule(self.scheduler), inner)]
+
+    def _warms_up(self) -> bool:
+        return split(self.num_iters)[0] > 0 or as_schedule(self.scheduler)._warms_up()
+
+
+@dataclass(frozen=True)
+class Cooldown(LrSchedulerConfig):
+    """The child, until the last `num_iters` updates of the phase go from its value there to `final_lr`.
+
+    >>> rate = Cooldown(1.0, "50%").init(total_steps=8)
+    >>> [rate.at(t) for t in range(3, 8)]
+    [1.0, 1.0, 0.75, 0.5, 0.25]
+    """
+
+    scheduler: ScheduleLike
+    num_iters: DurationOrZero
+    final_lr: NonNegative = 0.0
+    shape: Literal["linear", "cosine", "sqrt"] = "linear"
+
+    def curve(self, phase: Phase) -> Curve:
+        (child,), span, fall = _curves(self._parts(phase)), self._span(phase), _COOLDOWN_SHAPES[self.shape]
+        if span is None:
+            return child
+        start, n = span
+        return lambda t: child(t) if t < start else between(child(start), self.final_lr, fall(min((t - start) / n, 1)))
+
+    def _span(self, phase: Phase) -> tuple[int, int] | None:
+        """Where the cooldown starts and how long it is, if there is one."""
+        n = phase._updates(self.num_iters, "num_iters")
+        length = n and phase._known_length("counts back from the end", "num_iters")
+        return (max(length - n, 0), min(n, length)) if length else None
+
+    def _parts(self, phase: Phase) -> Parts:
+        span = self._span(phase)
+        return [(as_schedule(self.scheduler), phase._inner("scheduler", end=span[0] if span else None))]
+
+    def _warms_up(self) -> bool:
+        return as_schedule(self.scheduler)._warms_up()
+
+
+@dataclass(frozen=True)
+class Repeat(LrSchedulerConfig):
+    """The child over and over. Cycle `i` lasts `period * period_mult^i` updates and is scaled by `gamma^i`.
+
+    >>> rate = Repeat(lambda t: 1 / (t + 1), period=2, gamma=0.5).init()
+    >>> [rate.at(t) for t in range(4)]
+    [1.0, 0.5, 0.5, 0.25]
+    """
+
+    scheduler: ScheduleLike
+    period: Duration
+    period_mult: PositiveCount = 1
+    gamma: NonNegative = 1.0
+
+    def curve(self, phase: Phase) -> Curve:
+        period, child = phase.steps(self.period, "period"), as_schedule(self.scheduler)
+
+        @lru_cache(maxsize=64)
+        def cycle_curve(cycle: int) -> Curve:
+            return child.curve(self._cycle_phase(phase, cycle))
+
+        def rate(t: int) -> float:
+            cycle = self._cycle_at(period, t)
+            curve = cycle_curve(cycle if self.period_mult > 1 else 0)
+            return curve(t - self._cycle_start(period, cycle)) * self.gamma**cycle
+
+        cycle_curve(0)  # so that a missing length is an error now
+        return rate
+
+    def _cycle_start(self, period: int, cycle: int) -> int:
+        mult = self.period_mult
+        return period * (cycle if mult == 1 else (int(mult**cycle) - 1) // (mult - 1))
+
+    def _cycle_at(self, period: int, t: int) -> int:
+        if self.period_mult == 1:
+            return t // period
+        # The logarithm can be one off at the edge of a cycle, so integers decide.
+        guess = int(math.log(t // period * (self.period_mult - 1) + 1, self.period_mult))
+        return next(cycle for cycle in (guess + 1, guess, guess - 1) if self._cycle_start(period, cycle) <= t)
+
+    def _cycle_phase(self, phase: Phase, cycle: int) -> Phase:
+        period = phase.steps(self.period, "period")
+        begin, end = self._cycle_start(period, cycle), self._cycle_start(period, cycle + 1)
+        return phase._inner("scheduler", begin=begin, end=end, length=end - begin, _warmed=0)
+
+    def _parts(self, phase: Phase) -> Parts:
+        """The first cycle stands for all, with the second if it is longer and the run gets there."""
+        first, second = self._cycle_phase(phase, 0), self._cycle_phase(phase, 1)
+        grows = self.period_mult > 1 and phase._stop is not None and second._start < phase._stop
+        return [(as_schedule(self.scheduler), cycle) for cycle in ([first, second] if grows else [first])]
+
+    def _warms_up(self) -> bool:
+        return as_schedule(self.scheduler)._warms_up()

@@ -1,0 +1,74 @@
+"""`Phase`: the part of a run that one schedule fills. It turns durations into updates."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lightning_sched.config.errors import ConfigError
+from lightning_sched.schedules.durations import counts_back, round_half_up, split
+
+
+class MissingLength(ConfigError):
+    """A duration needs `total_steps` or `steps_per_epoch`, which `argument` names."""
+
+    argument = "total_steps"
+
+
+@dataclass(frozen=True)
+class Phase:
+    """Where a schedule stands in a run. A shape needs only `steps` and `length`."""
+
+    total_steps: int | None
+    steps_per_epoch: int | None
+    length: int | None
+    """The number of updates that the schedule is to fill, if it is known."""
+    _key: tuple[object, ...] = ()
+    _start: int = 0  # the update of the run at which the schedule's own clock reads 0
+    _stop: int | None = None  # the first update of the run that no longer uses the schedule
+    _warmed: int = 0  # the updates of warmup before `_start`, which milestones include
+
+    def steps(self, duration: float | str | None, field: str) -> int:
+        """A length in updates, at least 1. `None` fills the phase. Errors name `field`."""
+        if duration is None:
+            return max(self._known_length("is left out, so it fills its phase", field), 1)
+        return max(self._updates(duration, field), 1)
+
+    def _updates(self, duration: float | str, *field: object) -> int:
+        amount, unit = split(duration)
+        if unit == "%" and amount:
+            if self.total_steps is None:
+                raise self._missing("total_steps", f"is {duration} of the run", *field)
+            amount = amount * self.total_steps / 100
+        elif unit == "ep" and amount:
+            if self.steps_per_epoch is None:
+                raise self._missing("steps_per_epoch", f"is {duration}, in epochs", *field)
+            amount *= self.steps_per_epoch
+        return round_half_up(abs(amount))
+
+    def _milestones(self, milestones: Sequence[float | str]) -> list[int]:
+        """Milestones on the schedule's own clock. One that lies within the warmup is negative."""
+        steps = []
+        for index, milestone in enumerate(milestones):
+            count = self._updates(milestone, "milestones", index)
+            if counts_back(milestone):
+                steps.append(self._known_length("counts back from the end", "milestones", index) - count)
+            else:
+                steps.append(count - self._warmed)
+        return steps
+
+    def _known_length(self, why: str, *field: object) -> int:
+        if self.length is None:
+            raise self._missing("total_steps", why, *field)
+        return self.length
+
+    def _missing(self, argument: str, why: str, *field: object) -> MissingLength:
+        error = MissingLength(f"{why}, which needs {argument}", *self._key, *field)
+        error.argument = argument
+        return error
+
+    def _inner(self, *keys: object, begin: int = 0, end: int | None = None, **changes: Any) -> "Phase":
+        """The phase of a child that is used from `begin` up to `end`, on this phase's clock."""
+        stops = [stop for stop in (self._stop, None if end is None else self._start + end) if stop is not None]
+        return replace(
+            self, _key=(*self._key, *keys), _start=self._start + begin, _stop=min(stops, default=None), **changes
+        )

@@ -1,0 +1,260 @@
+"""Schedules that are one formula. `t` counts updates from 0, and `p` is `t / num_iters`."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Annotated
+
+from lightning_sched.config.base import NOT_IN_BURN
+from lightning_sched.config.errors import ConfigError
+from lightning_sched.config.readers import Bounded, NonNegative, Positive, PositiveCount, Share
+from lightning_sched.schedules.base import LrSchedulerConfig
+from lightning_sched.schedules.durations import Duration, Milestone, check_order
+from lightning_sched.schedules.phase import Phase
+from lightning_sched.schedules.rate import Curve
+
+
+def between(start: float, end: float, remaining: float) -> float:
+    """`start` when `remaining` is 1 and `end` when it is 0, both exactly."""
+    return start if remaining == 1 else end + (start - end) * remaining
+
+
+def half_cosine(p: float) -> float:
+    """`(1 + cos(pi p)) / 2`, in a form that does not round to 0 before `p` is 1."""
+    return (1 + math.cos(math.pi * p)) / 2 if p <= 0.5 else math.sin(math.pi * (1 - p) / 2) ** 2
+
+
+@dataclass(frozen=True)
+class Linear(LrSchedulerConfig):
+    """A straight line from `initial_lr` to `final_lr`, which then holds.
+
+    >>> Linear(1.0, 0.0).init(total_steps=4).at(3)
+    0.25
+    """
+
+    initial_lr: NonNegative
+    final_lr: NonNegative
+    num_iters: Duration | None = None
+
+    _peak_field = "initial_lr"
+
+    def curve(self, phase: Phase) -> Curve:
+        n = phase.steps(self.num_iters, "num_iters")
+        return lambda t: between(self.initial_lr, self.final_lr, max(n - t, 0) / n)
+
+
+@dataclass(frozen=True)
+class Cosine(LrSchedulerConfig):
+    """`min_lr + (initial_lr - min_lr)(1 + cos(pi p)) / 2`.
+
+    Past `num_iters` it swings back up, as in Burn and torch, unless `hold` is set or the length is left out.
+
+    >>> Cosine(1.0, 10).init().at(5)
+    0.5
+    """
+
+    initial_lr: Positive
+    num_iters: Duration | None = None
+    min_lr: NonNegative = 0.0
+    hold: bool = field(default=False, metadata=NOT_IN_BURN)
+
+    _peak_field = "initial_lr"
+
+    def validate(self) -> None:
+        if self.min_lr > self.initial_lr:
+            raise ConfigError(f"must be at most initial_lr ({self.initial_lr}), got {self.min_lr}", "min_lr")
+
+    @property
+    def _swings(self) -> bool:
+        return not self.hold and self.num_iters is not None
+
+    def curve(self, phase: Phase) -> Curve:
+        n, swings = phase.steps(self.num_iters, "num_iters"), self._swings
+        return lambda t: between(
+            self.initial_lr, self.min_lr, half_cosine((n - abs(t % (2 * n) - n) if swings else min(t, n)) / n)
+        )
+
+
+@dataclass(frozen=True)
+class Exponential(LrSchedulerConfig):
+    """`initial_lr gamma^t`.
+
+    >>> Exponential(1.0, 0.5).init().at(2)
+    0.25
+    """
+
+    initial_lr: Positive
+    gamma: Annotated[float, Bounded("above 0 and at most 1", lambda x: 0 < x <= 1)]
+
+    _peak_field = "initial_lr"
+
+    def curve(self, phase: Phase) -> Curve:
+        return lambda t: self.initial_lr * self.gamma**t
+
+
+@dataclass(frozen=True)
+class Noam(LrSchedulerConfig):
+    """`factor / sqrt(model_size) * min(s^-0.5, s warmup_steps^-1.5)`, with `s = t + 1`.
+
+    >>> Noam(1.0, warmup_steps=4, model_size=16).init().at(3)
+    0.125
+    """
+
+    factor: NonNegative
+    warmup_steps: Duration = 4000
+    model_size: PositiveCount = 512
+
+    _old_names = {"init_lr": "factor"}  # noqa: RUF012 (up to Burn 0.18)
+
+    def curve(self, phase: Phase) -> Curve:
+        slope = phase.steps(self.warmup_steps, "warmup_steps") ** -1.5
+        scale = self.factor / math.sqrt(self.model_size)
+        return lambda t: scale * min(1 / math.sqrt(t + 1), (t + 1) * slope)
+
+    def _warms_up(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class Step(LrSchedulerConfig):
+    """`initial_lr gamma^floor(t / step_size)`.
+
+    >>> Step(1.0, 10, gamma=0.5).init().at(25)
+    0.25
+    """
+
+    initial_lr: NonNegative
+    step_size: Duration
+    gamma: NonNegative = 0.1
+
+    _peak_field = "initial_lr"
+
+    def curve(self, phase: Phase) -> Curve:
+        size = phase.steps(self.step_size, "step_size")
+        return lambda t: self.initial_lr * self.gamma ** (t // size)
+
+
+@dataclass(frozen=True)
+class Polynomial(LrSchedulerConfig):
+    """`final_lr + (initial_lr - final_lr)(1 - p)^power`, which then holds.
+
+    >>> Polynomial(1.0, power=2, num_iters=10).init().at(5)
+    0.25
+    """
+
+    initial_lr: NonNegative
+    power: Positive
+    num_iters: Duration | None = None
+    final_lr: NonNegative = 0.0
+
+    _peak_field = "initial_lr"
+
+    def curve(self, phase: Phase) -> Curve:
+        n = phase.steps(self.num_iters, "num_iters")
+        return lambda t: between(self.initial_lr, self.final_lr, (max(n - t, 0) / n) ** self.power)
+
+
+@dataclass(frozen=True)
+class InverseSqrt(LrSchedulerConfig):
+    """`initial_lr / sqrt(1 + t / timescale)`.
+
+    >>> InverseSqrt(1.0, timescale=10).init().at(30)
+    0.5
+    """
+
+    initial_lr: NonNegative
+    timescale: Duration
+
+    _peak_field = "initial_lr"
+
+    def curve(self, phase: Phase) -> Curve:
+        timescale = phase.steps(self.timescale, "timescale")
+        return lambda t: self.initial_lr / math.sqrt(1 + t / timescale)
+
+
+@dataclass(frozen=True)
+class MultiStep(LrSchedulerConfig):
+    """`initial_lr`, times `gamma` for each milestone that has been reached.
+
+    >>> MultiStep(1.0, ["50%", "-10%"], gamma=0.5).init(total_steps=100).at(90)
+    0.25
+    """
+
+    initial_lr: NonNegative
+    milestones: Sequence[Milestone]
+    gamma: NonNegative = 0.1
+
+    _peak_field = "initial_lr"
+
+    def validate(self) -> None:
+        check_order(self.milestones, strictly=False)
+
+    def curve(self, phase: Phase) -> Curve:
+        drops = sorted(phase._milestones(self.milestones))
+        return lambda t: self.initial_lr * self.gamma ** bisect_right(drops, t)
+
+
+@dataclass(frozen=True)
+class OneCycle(LrSchedulerConfig):
+    """The rates of torch's `OneCycleLR`: a cosine up to `max_lr` and a cosine down, which then holds.
+
+    >>> OneCycle(1.0, 10).init().at(2)
+    1.0
+    """
+
+    max_lr: NonNegative
+    num_iters: Duration | None = None
+    pct_start: Share = 0.3
+    div_factor: Positive = 25.0
+    final_div_factor: Positive = 1e4
+
+    _peak_field = "max_lr"
+
+    def curve(self, phase: Phase) -> Curve:
+        n = phase.steps(self.num_iters, "num_iters")
+        top, last = self.pct_start * n - 1, n - 1
+        first_lr = self.max_lr / self.div_factor
+        last_lr = first_lr / self.final_div_factor
+
+        def rate(t: int) -> float:
+            t = min(t, last)
+            if t <= top:
+                return between(first_lr, self.max_lr, half_cosine(t / top) if top else 0)
+            return between(self.max_lr, last_lr, half_cosine((t - top) / (last - top)))
+
+        return rate
+
+    def _warms_up(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class Piecewise(LrSchedulerConfig):
+    """Straight lines between the points `(milestones[i], lrs[i])`, and flat outside them.
+
+    >>> Piecewise([0, 10, 20], [0.0, 1.0, 0.5]).init().at(15)
+    0.75
+    """
+
+    milestones: Sequence[Milestone]
+    lrs: Sequence[NonNegative]
+
+    def validate(self) -> None:
+        if not self.milestones:
+            raise ConfigError("needs at least one point", "milestones")
+        if len(self.lrs) != len(self.milestones):
+            raise ConfigError(f"{len(self.milestones)} milestones need as many rates, got {len(self.lrs)}", "lrs")
+        check_order(self.milestones, strictly=True)
+
+    def curve(self, phase: Phase) -> Curve:
+        steps = list(accumulate(phase._milestones(self.milestones), max))
+
+        def rate(t: int) -> float:
+            i = bisect_right(steps, t)
+            if i in (0, len(steps)):
+                return self.lrs[max(i - 1, 0)]
+            return between(self.lrs[i - 1], self.lrs[i], (steps[i] - t) / (steps[i] - steps[i - 1]))
+
+        return rate
