@@ -1,0 +1,1 @@
+"""Optimizer configs, parameter groups and update rules. Only building an optimizer imports torch."""

@@ -1,0 +1,137 @@
+"""Rules that give some parameters their own rate, decay, schedule or optimizer."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Annotated, Any
+
+from lightning_sched.config.base import Config
+from lightning_sched.config.errors import ConfigError, shown, suggest, within
+from lightning_sched.config.readers import Bounded, Count, NonNegative, is_list, read_list, read_text
+from lightning_sched.optim.configs import LBFGSConfig, OptimizerConfig
+from lightning_sched.schedules.base import LrSchedulerConfig, ScheduleLike
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+    Patterns = str | Sequence[str]
+else:
+    Patterns = Annotated[Any, lambda value: _read_patterns(value)]
+
+
+def _read_patterns(value: Any) -> tuple[str, ...]:
+    return () if value is None else read_list(read_text, value) if is_list(value) else (read_text(value),)
+
+
+class GroupRule(Config, family="groups", union=True):
+    """One entry of `groups`. It needs no tag: one with `layers` or `decay` is a `LayerDecay`."""
+
+    @classmethod
+    def _untagged_variant(cls, data: Mapping[Any, Any]) -> type[Self]:
+        if cls is not GroupRule:
+            return cls
+        return cls._variant("layer_decay" if "layers" in data or "decay" in data else "param_group")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParamGroup(GroupRule):
+    """Selects parameters by name and rank, and sets some of their settings.
+
+    All the conditions that are given must hold. For each setting, the last rule that sets it wins.
+    """
+
+    name: str | None = None
+    match: Patterns = ()
+    regex: Patterns = ()
+    exclude: Patterns = ()
+    min_ndim: Count | None = None
+    max_ndim: Count | None = None
+    lr_scale: NonNegative | None = None
+    weight_decay: NonNegative | None = None
+    if TYPE_CHECKING:
+        schedule: ScheduleLike | None = None
+    else:
+        schedule: LrSchedulerConfig | None = None
+    optimizer: OptimizerConfig | None = None
+
+    def validate(self) -> None:
+        for pattern in self.regex:
+            try:
+                re.compile(pattern)
+            except (re.error, RecursionError, OverflowError) as error:
+                raise ConfigError(f"{shown(pattern)} is not a regular expression: {error}", "regex") from None
+        if isinstance(self.optimizer, LBFGSConfig):
+            raise ConfigError("lbfgs takes all parameters at once, so it cannot serve a group", "optimizer")
+
+    def _selects(self, names: Sequence[str], ndim: int) -> bool:
+        """A shared parameter has several names, and any of them counts."""
+
+        def matches(globs: Patterns) -> bool:
+            return any(fnmatchcase(name, glob) for glob in globs for name in names)
+
+        return (
+            (self.min_ndim or 0) <= ndim <= (ndim if self.max_ndim is None else self.max_ndim)
+            and (not self.match or matches(self.match))
+            and (not self.regex or any(re.search(pattern, name) for pattern in self.regex for name in names))
+            and not matches(self.exclude)
+        )
+
+
+@dataclass(frozen=True)
+class LayerDecay(GroupRule):
+    """Scales the top layer by `decay`, the next by `decay^2`, and what precedes the layers one step lower.
+
+    `layers` is a glob for the layers' names, such as `encoder.layer.*`; here `*` stops at a dot.
+    """
+
+    decay: Annotated[float, Bounded("above 0 and at most 1", lambda x: 0 < x <= 1)]
+    layers: Patterns
+
+    def validate(self) -> None:
+        if not self.layers:
+            raise ConfigError("needs a pattern, such as encoder.layer.*", "layers")
+
+    def _layer_of(self, name: str) -> str | None:
+        path = name.split(".")
+        for glob in self.layers:
+            parts = glob.split(".")
+            if len(parts) <= len(path) and all(map(fnmatchcase, path, parts)):
+                return ".".join(path[: len(parts)])
+        return None
+
+    def _places(self, names: Sequence[str]) -> list[tuple[str, float]]:
+        """A label and a scale for each parameter, in the module's order. Empty if no layer is found."""
+        layers = [self._layer_of(name) for name in names]
+        order = {layer: i for i, layer in enumerate(dict.fromkeys(filter(None, layers)))}
+        if not order:
+            return []
+        last = max(i for i, layer in enumerate(layers) if layer)
+        places, place = [], ("stem", self.decay ** (len(order) + 1))
+        for layer in layers[: last + 1]:
+            if layer:  # what lies between two layers goes with the earlier one
+                place = (f"layer{order[layer]}", self.decay ** (len(order) - order[layer]))
+            places.append(place)
+        return places + [("", 1.0)] * (len(names) - len(places))
+
+
+_PRESETS = {"no_decay": ParamGroup(name="no_decay", max_ndim=1, weight_decay=0.0)}
+
+_Rule = GroupRule | Mapping[str, Any] | str
+Groups = _Rule | Sequence[_Rule] | None
+
+
+def read_groups(groups: Groups) -> tuple[GroupRule, ...]:
+    """Read one rule or a list. A rule is a config, a mapping, or the name of a preset."""
+
+    def read_rule(rule: Any) -> GroupRule:
+        if not isinstance(rule, str):
+            return GroupRule._read(rule)
+        if rule not in _PRESETS:
+            raise ConfigError(f"{shown(rule)} is not a preset; {suggest(rule, _PRESETS)}")
+        return _PRESETS[rule]
+
+    with within("groups"):
+        return () if groups is None else read_list(read_rule, groups if is_list(groups) else [groups])

@@ -1,0 +1,43 @@
+"""The keys that we add to torch's parameter groups. Their values are built-in types, fit for a checkpoint."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from lightning_sched.config.base import to_data
+from lightning_sched.config.errors import ConfigError
+from lightning_sched.schedules.base import LrSchedulerConfig
+
+RULE = "rule"
+NAME = "name"
+PARAMETER_NAMES = "parameter_names"
+LR_SCALE = "lr_scale"
+SCHEDULE = "lr_schedule"
+
+# These say what a group is. They follow the program, never a checkpoint.
+IDENTITY = (RULE, NAME, PARAMETER_NAMES, "param_names", LR_SCALE, SCHEDULE)
+
+# A callable has no text, so its group holds a ticket for it.
+_callables: dict[str, LrSchedulerConfig] = {}
+
+
+def schedule_as_text(schedule: LrSchedulerConfig) -> str:
+    try:
+        return json.dumps(to_data(schedule))
+    except ConfigError:
+        ticket = f"callable {id(schedule)}"
+        _callables[ticket] = schedule
+        return ticket
+
+
+def schedule_of(group: Mapping[str, Any]) -> LrSchedulerConfig | None:
+    text = group.get(SCHEDULE)
+    if text is None:
+        return None
+    return _callables.get(text) or LrSchedulerConfig.parse(json.loads(text))
+
+
+def readable_name(name: str) -> str:
+    """A parameter's name without the parts that compiling, checkpointing and FSDP add."""
+    wrappers = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+    return ".".join(part for part in name.split(".") if part not in wrappers)
