@@ -1,0 +1,117 @@
+"""Learning-rate schedules and optimizers for PyTorch Lightning, as typed configs that mirror Burn's."""
+
+import pkgutil as _pkgutil
+import typing as _typing
+
+from lightning_sched.config.errors import ConfigError, ScheduleWarning
+from lightning_sched.optim.assignment import param_groups
+from lightning_sched.optim.burn_groups import ModuleLrSchedulerConfig
+from lightning_sched.optim.configs import (
+    AdaGradConfig,
+    AdamConfig,
+    AdamWConfig,
+    AdanConfig,
+    LBFGSConfig,
+    MuonConfig,
+    OptimizerConfig,
+    RmsPropConfig,
+    SgdConfig,
+)
+from lightning_sched.optim.groups import LayerDecay, ParamGroup
+from lightning_sched.optim.parts import GradientClippingConfig, MomentumConfig, RmsPropMomentum, WeightDecayConfig
+from lightning_sched.schedules.base import Constant, LrSchedulerConfig
+from lightning_sched.schedules.combinators import Composed, Cooldown, Repeat, Sequential, Warmup
+from lightning_sched.schedules.durations import Duration
+from lightning_sched.schedules.phase import Phase
+from lightning_sched.schedules.plateau import Plateau
+from lightning_sched.schedules.rate import LearningRate
+from lightning_sched.schedules.shapes import (
+    Cosine,
+    Exponential,
+    InverseSqrt,
+    Linear,
+    MultiStep,
+    Noam,
+    OneCycle,
+    Piecewise,
+    Polynomial,
+    Step,
+)
+
+__version__ = "0.1.0"
+
+# In a checkout `conf/` lies beside this folder, so `lightning_sched.conf` comes from the installed copy.
+__path__ = _pkgutil.extend_path(__path__, __name__)
+
+# The names of Burn's structs.
+LinearLrSchedulerConfig = Linear
+CosineAnnealingLrSchedulerConfig = Cosine
+ExponentialLrSchedulerConfig = Exponential
+NoamLrSchedulerConfig = Noam
+StepLrSchedulerConfig = Step
+ComposedLrSchedulerConfig = Composed
+SequentialLrSchedulerConfig = Sequential
+
+if _typing.TYPE_CHECKING:
+    from lightning_sched.callback.hooks import ScheduleCallback
+else:
+
+    def __getattr__(name):
+        # Lightning takes seconds to import, so it waits until the callback is asked for.
+        if name != "ScheduleCallback":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from lightning_sched.callback.hooks import ScheduleCallback
+
+        return ScheduleCallback
+
+
+__all__ = [
+    "AdaGradConfig",
+    "AdamConfig",
+    "AdamWConfig",
+    "AdanConfig",
+    "Composed",
+    "ComposedLrSchedulerConfig",
+    "ConfigError",
+    "Constant",
+    "Cooldown",
+    "Cosine",
+    "CosineAnnealingLrSchedulerConfig",
+    "Duration",
+    "Exponential",
+    "ExponentialLrSchedulerConfig",
+    "GradientClippingConfig",
+    "InverseSqrt",
+    "LBFGSConfig",
+    "LayerDecay",
+    "LearningRate",
+    "Linear",
+    "LinearLrSchedulerConfig",
+    "LrSchedulerConfig",
+    "ModuleLrSchedulerConfig",
+    "MomentumConfig",
+    "MultiStep",
+    "MuonConfig",
+    "Noam",
+    "NoamLrSchedulerConfig",
+    "OneCycle",
+    "OptimizerConfig",
+    "ParamGroup",
+    "Phase",
+    "Piecewise",
+    "Plateau",
+    "Polynomial",
+    "Repeat",
+    "RmsPropConfig",
+    "RmsPropMomentum",
+    "ScheduleCallback",
+    "ScheduleWarning",
+    "Sequential",
+    "SequentialLrSchedulerConfig",
+    "SgdConfig",
+    "Step",
+    "StepLrSchedulerConfig",
+    "Warmup",
+    "WeightDecayConfig",
+    "param_groups",
+]

@@ -1,0 +1,1 @@
+"""`ScheduleCallback` (in `hooks`) and the parts that its hooks hand over to."""

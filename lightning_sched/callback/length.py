@@ -1,0 +1,90 @@
+"""How many updates a run will make."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from lightning.pytorch import Trainer
+
+from lightning_sched.callback import internals
+from lightning_sched.callback.neighbours import find_callback
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """The rest of a run, from a place in it. `None` stands for unknown or unlimited."""
+
+    batches: int | None  # in an epoch
+    accumulation: Callable[[int], int]  # by epoch
+    settled_from: int  # the epoch from which the accumulation no longer changes
+    epoch: int
+    batch: int | None  # the next of this epoch; `None` if it has none left
+    epochs_left: int | None  # this one included
+    steps_left: int | None  # by `max_steps`
+
+    @property
+    def updates_left(self) -> int | None:
+        by_epochs = None if self.epochs_left is None else self.updates_in(self.epochs_left)
+        return min((limit for limit in (by_epochs, self.steps_left) if limit is not None), default=None)
+
+    def updates_in(self, epochs: int) -> int | None:
+        """The updates of the next `epochs` epochs, of which the first may be under way."""
+        if self.batches is None:
+            return None
+        if epochs < 1:
+            return 0
+        if self.batch is None or self.batch >= self.batches:
+            first = int(self.batch is not None)
+        else:
+            first = self._per_epoch(self.epoch) - self.batch // self.accumulation(self.epoch)
+        end = self.epoch + epochs
+        settled = min(max(self.settled_from, self.epoch + 1), end)
+        changing = sum(self._per_epoch(epoch) for epoch in range(self.epoch + 1, settled))
+        return first + changing + (end - settled) * self._per_epoch(settled)
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        """`None` unless every epoch of the run has as many updates."""
+        if self.batches is None:
+            return None
+        last = self.settled_from if self.epochs_left is None else self.epoch + self.epochs_left - 1
+        counts = {self._per_epoch(epoch) for epoch in range(max(min(last, self.settled_from), 0) + 1)}
+        return counts.pop() if len(counts) == 1 else None
+
+    def why_unknown(self, argument: str) -> str:
+        if self.batches is None and (argument == "steps_per_epoch" or self.epochs_left is not None):
+            return "the training data has no length"
+        if argument == "steps_per_epoch":
+            return "the epochs of this run differ in their number of updates"
+        return "the Trainer has neither max_steps nor max_epochs"
+
+    def _per_epoch(self, epoch: int) -> int:
+        assert self.batches is not None
+        return math.ceil(self.batches / self.accumulation(epoch))
+
+
+def look_ahead(trainer: Trainer, batch: int | None, batches_seen: int | None = None) -> Outlook:
+    """`batches_seen` is the length that data without a length turned out to have."""
+    batches: float | None = trainer.num_training_batches
+    if batches == math.inf:
+        limit = trainer.limit_train_batches
+        batches = batches_seen or (limit if isinstance(limit, int) else None)
+
+    max_epochs = trainer.max_epochs
+    if max_epochs in (None, -1) or internals.has_default_epoch_limit(trainer):
+        max_epochs = None
+    elif swa := find_callback(trainer, "StochasticWeightAveraging"):
+        max_epochs = swa.swa_end + 1  # it appends an epoch that only refreshes batch norms
+
+    # In manual optimization `global_step` sums over the optimizers, each of which is taken to step once a batch.
+    steps_left = math.ceil((trainer.max_steps - trainer.global_step) / len(trainer.optimizers))
+    scheduler, fixed = (find_callback(trainer, "GradientAccumulationScheduler"), trainer.accumulate_grad_batches)
+    return Outlook(
+        batches=None if batches is None else int(batches),
+        accumulation=scheduler.get_accumulate_grad_batches if scheduler else lambda epoch: fixed,
+        settled_from=max(scheduler.scheduling) if scheduler else 0,
+        epoch=trainer.current_epoch,
+        batch=batch,
+        epochs_left=None if max_epochs is None else max_epochs - internals.epochs_done(trainer),
+        steps_left=None if trainer.max_steps == -1 else steps_left,
+    )
