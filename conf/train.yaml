@@ -1,0 +1,81 @@
+# The keys of `lightning-sched train`. Its --help says what each means.
+defaults:
+  - schedule: cosine
+  - optimizer: adamw
+  - _self_
+
+lr: null
+warmup: 0
+cooldown: 0
+schedule_file: null
+optimizer_file: null
+groups: []
+
+callback:
+  _target_: lightning_sched.ScheduleCallback
+  total_steps: null
+  steps_per_epoch: null
+  relative: false
+  hyperparameters: {momentum: null, weight_decay: null}
+  plateau: {monitor: null, factor: null, patience: null, mode: null, threshold: null, cooldown: null, min_scale: null}
+  on_resume: config
+  resume_ramp: 0
+  cooldown_from_checkpoint: null
+  log_name: lr
+
+# null leaves a key to Lightning. With none of the three limits, a run is 600 updates.
+trainer:
+  max_steps: null
+  max_epochs: null
+  max_time: null
+  min_steps: null
+  min_epochs: null
+  accelerator: null
+  devices: 1
+  num_nodes: null
+  strategy: null
+  precision: null
+  accumulate_grad_batches: null
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  limit_train_batches: null
+  limit_val_batches: null
+  overfit_batches: null
+  fast_dev_run: null
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: null
+  log_every_n_steps: 1
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: false
+  deterministic: null
+  callbacks: []
+
+model:
+  _target_: lightning_sched.cli.task.ByteTransformer
+  width: 96
+  depth: 2
+  heads: 4
+  context: ${oc.select:data.context,64}
+
+data:
+  _target_: lightning_sched.cli.text.TextData
+  path: null
+  batch_size: 32
+  context: 64
+  seed: ${seed}
+
+logger: csv
+ckpt_path: null
+checkpoint_every: 100
+seed: 0
+imports: []
+
+hydra:
+  job:
+    name: train
+  job_logging:
+    formatters:
+      simple:
+        format: "%(message)s"

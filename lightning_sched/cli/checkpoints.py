@@ -1,0 +1,28 @@
+"""Reads a checkpoint without running any code that it may hold."""
+
+import pickle
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_sched.config.base import allow_in_checkpoints
+from lightning_sched.config.errors import ConfigError, in_file, printable
+
+
+def read_checkpoint(path: str) -> dict[str, Any]:
+    allow_in_checkpoints()
+    file = Path(path, "meta.pt") if Path(path).is_dir() else Path(path)  # a sharded one is a folder
+    with in_file(path):
+        try:
+            checkpoint = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+        except pickle.UnpicklingError as error:
+            found = re.search(r"GLOBAL (\S+)", str(error))
+            what = printable(found[1]) if found else "an object"
+            raise ConfigError(f"holds {what}, which is not loaded, since that could run code") from None
+        except (OSError, RuntimeError, ValueError):
+            raise ConfigError("is not a checkpoint, or is cut short") from None
+        if not isinstance(checkpoint, dict) or "lr_schedulers" not in checkpoint:
+            raise ConfigError("is not a Lightning checkpoint with the state of a run")
+    return checkpoint

@@ -1,0 +1,97 @@
+"""Builds a job's model, data and Trainer, and runs them."""
+
+import importlib
+import warnings
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import lightning.pytorch
+import pytorch_lightning
+from lightning_utilities.core.overrides import is_overridden
+
+from lightning_sched.cli.checkpoints import read_checkpoint
+from lightning_sched.cli.job import Job
+from lightning_sched.cli.optimizers import configure_optimizers
+from lightning_sched.cli.run_callbacks import KeepLatest, ValidateAtEnd
+from lightning_sched.cli.selection import given_under
+from lightning_sched.cli.settings import BUILT_IN_DATA
+from lightning_sched.cli.targets import instantiate
+from lightning_sched.config.base import field_values
+from lightning_sched.config.errors import ConfigError, printable
+
+
+def fit(job: Job, folder: Path) -> float | None:
+    warnings.filterwarnings("ignore", "Experiment logs directory")  # Hydra has made it
+    warnings.filterwarnings("ignore", ".*(LeafSpec|does not have many workers)")
+    lightning.pytorch.seed_everything(job.seed, workers=True, verbose=False)
+    model, data = instantiate(job.model, "model"), instantiate(job.data, "data")
+    pl: ModuleType = pytorch_lightning if isinstance(model, pytorch_lightning.LightningModule) else lightning.pytorch
+    if not isinstance(model, pl.LightningModule):
+        raise ConfigError(f"{type(model).__name__} is not a LightningModule", "model._target_")
+    has_no_data_given = job.data and job.data["_target_"] == BUILT_IN_DATA and job.data["path"] is None
+    if has_no_data_given and is_overridden("train_dataloader", model, pl.LightningModule):
+        data = None
+    _give_optimizer(job, model, pl)
+    if job.ckpt_path and "://" not in job.ckpt_path:
+        read_checkpoint(job.ckpt_path)
+
+    checkpoint = folder / "last.ckpt"
+    trainer = _make_trainer(job, folder, checkpoint, pl)
+    trainer.fit(model, data, ckpt_path=job.ckpt_path, weights_only=True)
+    for child in getattr(trainer.strategy.launcher, "procs", []):
+        if hasattr(child, "wait"):
+            child.wait()
+
+    loss = trainer.callback_metrics.get("val_loss")
+    if trainer.is_global_zero:
+        print("\nDone." if loss is None else f"\nDone, with val_loss {float(loss):.4f}.")
+        written = {
+            "metrics": "metrics.csv",
+            "checkpoint": checkpoint.name,
+            "config": "config.yaml",
+            "tensorboard": "tensorboard",
+        }
+        for label, name in written.items():
+            if (folder / name).exists():
+                print(f"  {label + ':':12} {printable(str(folder / name))}")
+    return None if loss is None else float(loss)
+
+
+def _give_optimizer(job: Job, model: Any, pl: ModuleType) -> None:
+    if not is_overridden("configure_optimizers", model, pl.LightningModule):
+        model.configure_optimizers = partial(configure_optimizers, model, job.optimizer, job.groups)
+        return
+    unused = given_under("optimizer", job.given) + ["optimizer_file"] * bool(job.config["optimizer_file"])
+    for key in unused + ["groups"] * bool(job.groups):
+        raise ConfigError(
+            f"has no effect, since {type(model).__name__} has its own configure_optimizers; remove one of the two", key
+        )
+
+
+def _make_trainer(job: Job, folder: Path, checkpoint: Path, pl: ModuleType) -> Any:
+    loggers = importlib.import_module(f"{pl.__name__}.loggers")
+    logger = [loggers.CSVLogger(folder, name="", version="")]
+    if job.logger == "tensorboard":
+        logger.append(loggers.TensorBoardLogger(folder, name="tensorboard", version=""))
+    elif isinstance(job.logger, dict):
+        logger.append(instantiate(job.logger, "logger"))
+
+    arguments = {"default_root_dir": folder} | instantiate(job.trainer, "trainer")
+    schedule = instantiate({"_target_": job.callback_target, "_partial_": True}, "callback")
+    saves = arguments.get("enable_checkpointing", True) and not arguments.get("fast_dev_run")
+    arguments["callbacks"] = [
+        schedule(job.schedule, **field_values(job.options)),
+        *arguments.get("callbacks", []),
+        ValidateAtEnd(),
+        *[KeepLatest(checkpoint, job.checkpoint_every)] * saves,
+    ]
+    has_bar = any(isinstance(callback, pl.callbacks.ProgressBar) for callback in arguments["callbacks"])
+    if arguments.get("enable_progress_bar", True) and not has_bar:
+        # The Rich bar, which Lightning picks if it can, shows nothing in a log file until the end.
+        arguments["callbacks"].append(pl.callbacks.TQDMProgressBar(refresh_rate=5))
+    try:
+        return pl.Trainer(logger=logger, **arguments)
+    except Exception as error:  # of many types, and all of them about these arguments
+        raise ConfigError(printable(" ".join(str(error).split())), "trainer") from None

@@ -1,0 +1,101 @@
+"""The entry point: picks the subcommand, hands the rest to Hydra, and reports mistakes in a line."""
+
+import io
+import os
+import sys
+from importlib import resources
+from typing import Any
+
+import hydra
+from hydra.errors import HydraException
+from omegaconf.errors import OmegaConfBaseException
+
+from lightning_sched import __version__
+from lightning_sched.cli.overrides import HYDRA_ARGUMENTS, explain, rewrite
+from lightning_sched.cli.show import show
+from lightning_sched.cli.train import train
+from lightning_sched.config.errors import ConfigError, shown, suggest
+
+_COMMANDS = {"train": train, "show": show}
+
+_HELP = """\
+usage: lightning-sched {{train,show}} [key=value ...] [--multirun] [--cfg job]
+
+  train   train a model; by default a small transformer on text that ships with Python
+  show    draw the schedule that train would use, and list its phases
+
+examples:
+  lightning-sched train schedule=cosine lr=2e-3 warmup=5% optimizer=rmsprop optimizer.centered=true
+  lightning-sched show schedule=constant warmup=2% cooldown=20% trainer.max_steps=100000
+  lightning-sched train --multirun schedule=cosine,linear lr=1e-3,3e-3
+
+keys:
+  schedule=          {schedule}
+  optimizer=         {optimizer}
+  schedule.FIELD=    a field of the selection, and likewise optimizer.FIELD; --cfg job lists them
+  lr=                the schedule's peak, or its start
+  warmup= cooldown=  durations around the schedule: 1000 (updates), 5% (of the run) or 2ep (epochs)
+  schedule_file=     a saved schedule (.json or .yaml, Burn's or ours), and likewise optimizer_file
+  groups=            no_decay, a file of rules, or rules like '[{{match:"head.*",lr_scale:10}}]'
+  callback.*         ScheduleCallback's arguments, like callback.on_resume=error
+  trainer.*          the Trainer's; without max_steps, max_epochs or max_time a run is 600 updates
+  data.path=         any file for the built-in task to learn
+  model._target_=    your own class, with model.NAME= as its arguments; likewise data, optimizer, logger
+  logger=            csv, or tensorboard beside it
+  ckpt_path=         a checkpoint to resume from, or to show
+  checkpoint_every=  updates between checkpoints
+  seed=              for the weights and the order of the data
+  imports=           modules to import first, like [my_shapes]
+  output=            show only: write .png, .svg, .csv, .json or .yaml
+
+also: --version, --hydra-help, and for completion: eval "$(lightning-sched -sc install=bash)"
+"""
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # not every terminal has the plot's characters
+    if "--version" in arguments:
+        print(f"lightning-sched {__version__}")
+    elif not arguments or {"-h", "--help"} & set(arguments):
+        print(_HELP.format(schedule=_options("schedule"), optimizer=_options("optimizer")), end="")
+    elif {"-sc", "--shell-completion"} & set(arguments):
+        _complete([argument for argument in arguments if argument not in _COMMANDS])
+    else:
+        try:
+            _run(*arguments)
+        except ConfigError as error:
+            sys.exit(f"error: {error}")
+        except (HydraException, OmegaConfBaseException) as error:
+            sys.exit(f"error: {explain(error, arguments[0], arguments[1:])}")
+
+
+def _run(command: str, *arguments: str) -> None:
+    if command == "--hydra-help":
+        command, arguments = "train", (command,)
+    if command not in _COMMANDS:
+        raise ConfigError(f"{shown(command)} is not a command; {suggest(command, _COMMANDS)}")
+    sys.argv = ["lightning-sched", *rewrite(arguments)]
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra leaves its errors to us
+    app: Any = hydra.main("pkg://lightning_sched.conf", command, **HYDRA_ARGUMENTS)(_COMMANDS[command])
+    app()
+
+
+def _complete(arguments: list[str]) -> None:
+    """Hydra completes the overrides, once the subcommand is taken out of the line."""
+    command = "train"
+    if any(argument.startswith("query=") for argument in arguments):
+        after_program = os.environ.get("COMP_LINE", "").partition(" ")[2]
+        word, space, rest = after_program.lstrip().partition(" ")
+        if not space or word not in _COMMANDS:
+            print(*(name for name in _COMMANDS if name.startswith(word)), sep="\n")
+            return
+        command, os.environ["COMP_LINE"] = word, f"lightning-sched {rest}"
+    _run(command, *arguments)
+
+
+def _options(group: str) -> str:
+    files = resources.files("lightning_sched.conf").joinpath(group).iterdir()
+    names = sorted(file.name.removesuffix(".yaml") for file in files if file.name.endswith(".yaml"))
+    return f",\n{' ' * 21}".join(", ".join(names[i : i + 8]) for i in range(0, len(names), 8))

@@ -1,0 +1,63 @@
+"""`lightning-sched train`, up to the point at which Lightning is needed."""
+
+import importlib.util
+import itertools
+from pathlib import Path
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
+from lightning_sched.cli.job import Job, refuse_missing_module
+from lightning_sched.cli.overrides import as_plain, key_of
+from lightning_sched.config import files
+from lightning_sched.config.errors import ConfigError
+from lightning_sched.schedules.checks import check_plan
+from lightning_sched.schedules.phase import MissingLength
+from lightning_sched.schedules.plan import Plan
+
+CONFIG_FILE = "config.yaml"
+
+
+def overridden_keys() -> list[str]:
+    return [key_of(override) for override in HydraConfig.get().overrides.task]
+
+
+def train(config: DictConfig) -> float | None:
+    """Return the last `val_loss`, for a sweeper to minimise."""
+    job = Job(as_plain(config), overridden_keys())
+    with job.reporting():
+        _refuse_early(job)
+        folder = Path(HydraConfig.get().runtime.output_dir)
+        with files.replacing(folder / CONFIG_FILE) as scratch:
+            scratch.write_text(files.encode(job.resolved(), "yaml"), encoding="utf-8")
+        _keep_earlier_metrics(folder / "metrics.csv")
+
+        from lightning_sched.cli.fit import fit
+        from lightning_sched.cli.rank import launching_ranks
+
+        with launching_ranks(folder):
+            return fit(job, folder)
+
+
+def _refuse_early(job: Job) -> None:
+    for key in ("model", "data", "optimizer", "logger"):
+        if isinstance(node := getattr(job, key), dict):
+            refuse_missing_module(node["_target_"], key, "_target_")
+    if job.logger == "tensorboard" and not any(map(importlib.util.find_spec, ("tensorboard", "tensorboardX"))):
+        raise ConfigError("tensorboard is not installed: pip install tensorboard", "logger")
+    steps, has_epochs = job.trainer.get("max_steps", -1), job.trainer.get("max_epochs", -1) != -1
+    if has_epochs or job.ckpt_path or job.options.total_steps:
+        return  # the length is for the callback to settle
+    try:
+        check_plan(Plan(job.schedule, None if steps == -1 else steps))  # the callback gives the warnings
+    except MissingLength as error:
+        if error.argument == "total_steps":
+            error.problem += "; set trainer.max_steps, trainer.max_epochs or callback.total_steps"
+            raise
+
+
+def _keep_earlier_metrics(path: Path) -> None:
+    """Lightning would delete them when a run is resumed into its own folder."""
+    if path.exists():
+        names = (path.with_stem(f"{path.stem}.{number}") for number in itertools.count(1))
+        path.rename(next(name for name in names if not name.exists()))
