@@ -3,7 +3,9 @@
 import sys
 from typing import Any
 
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Trainer
+from torch.utils.data import DataLoader
 
 
 def logging_step(trainer: Trainer) -> int:
@@ -61,14 +63,20 @@ def first_batch(trainer: Trainer) -> int | None:
     done = loop.batch_progress.current.completed
     if not loop.restarting:
         return 0
+    done += loop.restarted_on_train_batch_end
+    if done == batches and _restores_a_used_up_loader(trainer):
+        return None
     if loop.restarted_on_train_batch_end:
-        return done + 1 if done + 1 < batches else 0
-    if done == batches or loop.batch_progress.is_last_batch:
-        loaders = trainer.fit_loop._combined_loader
-        is_used_up = done >= batches and loaders is not None and bool(loaders._state_dicts())
-        if is_used_up or _validation_is_due(trainer):
-            return None
-    return done
+        return done if done < batches else 0
+    is_at_end = done == batches or loop.batch_progress.is_last_batch
+    return None if is_at_end and _validation_is_due(trainer) else done
+
+
+def _restores_a_used_up_loader(trainer: Any) -> bool:
+    return any(
+        isinstance(loader, DataLoader) and hasattr(loader, "load_state_dict") and sized_len(loader) == trainer.num_training_batches
+        for loader in trainer.fit_loop._combined_loader.flattened
+    )
 
 
 def keep_validation_due(trainer: Trainer, checkpoint: dict[str, Any]) -> None:

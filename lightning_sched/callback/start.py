@@ -15,6 +15,7 @@ from lightning_sched.callback.neighbours import check_optimizer, find_callback, 
 from lightning_sched.callback.options import Options, PerOptimizer, for_each_optimizer
 from lightning_sched.callback.plateau import PlateauWatch
 from lightning_sched.callback.ranks import plan_in_agreement
+from lightning_sched.callback.sharded import ask_only_for_saved_keys, loads_shards
 from lightning_sched.callback.state import State
 from lightning_sched.config.base import to_data
 from lightning_sched.config.errors import ConfigError
@@ -49,9 +50,16 @@ class Start:
                 check_optimizer(trainer, optimizer)
                 given = {name: length for name, values in lengths.items() if (length := values[index])}
                 self.lanes[index] = Lane(optimizer, module, options, schedule, given, partial(self._saved, index))
+        self._hooks = [
+            lane.optimizer.register_state_dict_post_hook(partial(ask_only_for_saved_keys, trainer, index))
+            for index, lane in self.lanes.items()
+            if loads_shards(trainer) and takes_hooks(lane.optimizer)
+        ]
         self._refuse_what_cannot_load()
 
     def detach(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
         for lane in self.lanes.values():
             lane.detach()
 

@@ -189,4 +189,7 @@ class LBFGSConfig(OptimizerConfig):
 
     def _settings(self) -> dict[str, Any]:
         settings: dict[str, Any] = self._body(burn=False)
-        return settings | {"line_search_fn": None if self.line_search_fn == "None" else "strong_wolfe"}
+        return settings | {
+            "max_eval": self.max_eval or self.max_iter * 5 // 4,
+            "line_search_fn": None if self.line_search_fn == "None" else "strong_wolfe",
+        }

@@ -17,6 +17,8 @@ Names = Sequence[Sequence[str]]
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "square_avg", "sum", "momentum_buffer")
 
+_TELLING_KEYS = {"amsgrad": "adamw or adam", "lr_decay": "adagrad", "centered": "rmsprop", "dampening": "sgd", "history_size": "lbfgs"}
+
 # A setting, the state that shows that its rule has run, and the state that the setting adds to that.
 _SETTINGS_WITH_STATE = [
     ("amsgrad", "exp_avg_sq", "max_exp_avg_sq"),
@@ -31,8 +33,7 @@ def rule_of(group: Group) -> str | None:
         return str(group[keys.RULE])
     if "amsgrad" in group and "decoupled_weight_decay" in group:
         return "adamw" if group["decoupled_weight_decay"] else "adam"
-    marks = {"amsgrad": "adamw or adam", "lr_decay": "adagrad", "centered": "rmsprop", "dampening": "sgd"}
-    return next((rule for key, rule in marks.items() if key in group), None)
+    return next((rule for key, rule in _TELLING_KEYS.items() if key in group), None)
 
 
 def realign(
@@ -101,6 +102,8 @@ def _stored_names(groups: Sequence[Group]) -> Names:
 
 
 def _check_pair(name: str, tensor: Tensor, group: Group, source: Group, moments: Mapping[str, Any]) -> None:
+    # torch's distributed loader leaves a group that is newly split off without any settings.
+    source = source if "lr" in source else group
     name, old, new = printable(name), rule_of(source), rule_of(group)
     if old != new and not (old == "adamw or adam" and new in ("adam", "adamw")):
         raise ConfigError(

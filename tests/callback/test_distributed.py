@@ -1,0 +1,58 @@
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from lightning_sched import Cosine
+
+import two_ranks
+from harness import close, cosine, fit, run
+from two_ranks import Network, train_network
+
+
+def on_both_ranks(name):
+    return [json.loads(Path(f"{name}.{rank}.json").read_text()) for rank in (0, 1)]
+
+
+def assert_rates_and_resume(name):
+    assert on_both_ranks(name) == [close(cosine(0.1, 8))] * 2
+    assert on_both_ranks(f"{name}_resumed") == [close(cosine(0.01, 8, 3))] * 2
+
+
+def assert_like_one_process(name, model):
+    assert on_both_ranks(name) == [pytest.approx(model.weights(), abs=1e-5)] * 2, name
+
+
+def test_ddp_and_zero():
+    output = run(sys.executable, two_ranks.__file__, "ddp").stderr
+    assert_rates_and_resume("ddp")
+    assert_rates_and_resume("zero")
+    assert on_both_ranks("plateau") == [close([0.1, 0.1, 0.05, 0.025])] * 2
+    for name in ("schedules", "callables", "one_fails"):
+        errors = on_both_ranks(name)
+        assert "the ranks have different schedules" in errors[1][0]
+        assert [rates for _, rates in errors] == [[], []]
+    for name in two_ranks.OPTIMIZERS:
+        assert_like_one_process(f"ddp_{name}", train_network(Network(name)))
+    assert (output.count("will rise again"), output.count("resumes at step 3")) == (1, 2), "rank 0 alone speaks"
+    # On one device the rest of the epoch is twice as long.
+    assert fit(Cosine(0.1), max_epochs=2, ckpt="ddp/step=3.ckpt").rates == close(cosine(0.1, 16, 3))
+
+
+def test_ddp_spawn():
+    run(sys.executable, two_ranks.__file__, "spawn")
+    assert_rates_and_resume("spawn")
+
+
+def test_fsdp2():
+    run(sys.executable, two_ranks.__file__, "fsdp")
+    for name in two_ranks.OPTIMIZERS.keys() - {"lbfgs"}:
+        assert_like_one_process(f"fsdp_{name}", train_network(Network(name), save=f"single_{name}"))
+        assert on_both_ranks(f"fsdp_{name}_resumed") == on_both_ranks(f"fsdp_{name}")
+    assert on_both_ranks("fsdp_full_resumed") == on_both_ranks("fsdp_full") == on_both_ranks("fsdp_adamw")
+    regrouped = Network("adamw", rules=[{"match": "net.2.*", "lr_scale": 0.5}])
+    assert_like_one_process("fsdp_regrouped", train_network(regrouped, ckpt="single_adamw/step=2.ckpt"))
+    assert_like_one_process("fsdp_clipped", train_network(Network("sgd"), gradient_clip_val=0.01))
+    assert "the checkpoint lacks" in Path("fsdp_retyped.txt").read_text()
+    assert "resume with the saved groups" in Path("fsdp_split.txt").read_text()

@@ -1,0 +1,78 @@
+import pytest
+import torch
+
+from lightning_sched import ConfigError, Cosine, Linear, ScheduleCallback, ScheduleWarning, Warmup
+
+from harness import ManualProbe, Memory, close, cosine, fit
+
+
+@pytest.mark.parametrize("limit", [{"max_steps": 20}, {"max_steps": 19}, {"max_epochs": 2, "data": 5}])
+def test_each_optimizer_of_a_gan_runs_its_whole_schedule(limit):
+    logger = Memory()
+    model = fit(ScheduleCallback([Cosine(0.1), Cosine(0.2)]), ManualProbe(), logger=logger, log_every_n_steps=1, **limit)
+    assert model.moves["w"] == close(cosine(0.1, 10))
+    assert (logger.values("lr"), logger.values("lr-1")) == (close(cosine(0.1, 10)), close(cosine(0.2, 10)))
+    assert model.moves["v"] == close(cosine(0.2, 10))
+
+
+def uneven(batch):
+    return 3, batch % 2
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_uneven_stepping_counts_each_update_and_resumes(raw):
+    def run(**arguments):
+        callback = ScheduleCallback(Cosine(0.1), total_steps=[24, 4])
+        return fit(callback, ManualProbe(uneven, raw), data=4, **{"max_epochs": 2} | arguments)
+
+    logger = Memory()
+    model = run(logger=logger, log_every_n_steps=1)
+    assert (model.moves["w"], model.moves["v"]) == (close(cosine(0.1, 24)), close(cosine(0.1, 4)))
+    assert logger.values("lr") == close(cosine(0.1, 24)[2::3])
+    assert list(logger.series["lr-1"]) == [1, 3, 5, 7]
+    with pytest.warns(ScheduleWarning, match="did not finish"):
+        run(max_epochs=1).trainer.save_checkpoint("half.ckpt")
+    resumed = run(ckpt="half.ckpt")
+    assert (resumed.moves["w"], resumed.moves["v"]) == (close(cosine(0.1, 24, 12)), close(cosine(0.1, 4, 2)))
+
+
+def test_uneven_stepping_needs_a_length_only_if_the_schedule_does():
+    with pytest.raises(ConfigError, match=r"made 3 updates\. Pass total_steps"):
+        fit(Cosine(0.1), ManualProbe(uneven), max_epochs=2)
+    with pytest.raises(ConfigError, match="another optimizer"):
+        fit(ScheduleCallback(Cosine(0.1), total_steps=[9, None]), ManualProbe(lambda batch: (3, 1)), max_steps=12)
+    assert fit(Warmup(0.1, 2), ManualProbe(uneven), data=3, max_epochs=1).rates == close([0.05] + [0.1] * 8)
+
+
+def test_a_late_departure_gets_one_warning():
+    with pytest.warns(ScheduleWarning, match="in batch 12") as caught:
+        fit(Cosine(0.1), ManualProbe(lambda batch: (1, int(batch < 12))), max_epochs=2)
+    assert [each.category for each in caught].count(ScheduleWarning) == 1
+
+
+def test_closures_count_once_and_get_their_own_rate():
+    class Closures(ManualProbe):
+        def configure_optimizers(self):
+            return torch.optim.LBFGS([self.w], max_iter=2, max_eval=9)
+
+        def training_step(self, batch):
+            optimizer = self.optimizers()
+
+            def closure():
+                optimizer.zero_grad()
+                self.manual_backward(self.w.sum())
+                return self.w.sum()
+
+            for _ in range(2):
+                before = self.w.item()
+                optimizer.step(closure)
+                self.rates.append((before - self.w.item()) / 2)
+
+    assert fit(Linear(0.4, 0, 4), Closures(), data=2, max_epochs=1).rates == close([0.4, 0.3, 0.2, 0.1])
+
+
+def test_a_list_has_one_entry_for_each_optimizer_and_none_leaves_one_alone():
+    model = fit(ScheduleCallback([None, 0.1]), ManualProbe(), max_steps=2)
+    assert (model.moves["w"], model.moves["v"]) == ([1], [0.1])
+    with pytest.raises(ConfigError, match="schedule: has 3 entries, and the module has 2 optimizers"):
+        fit(ScheduleCallback([0.1] * 3), ManualProbe(), max_steps=2)

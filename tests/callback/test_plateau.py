@@ -1,0 +1,91 @@
+import math
+
+import lightning as L
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lightning_sched import ConfigError, Linear, Plateau, ScheduleCallback, Warmup
+from lightning_sched.schedules.plateau import PlateauProgress
+
+from harness import Probe, close, fit, messages
+
+HALVES = Plateau("metric", factor=0.5, patience=1)
+
+
+def run(schedule=0.1, plateau=HALVES, metrics=None, data=1, **arguments):
+    callback = ScheduleCallback(schedule, plateau=plateau)
+    return fit(callback, Probe(metrics=metrics), data=data, validate=True, **arguments).rates
+
+
+def test_cuts_wait_for_the_warmup_and_persist():
+    rates = run(Warmup(0.1, 4), max_epochs=10, num_sanity_val_steps=2)
+    assert rates == close([0.025, 0.05, 0.075, 0.1, 0.1, 0.1, 0.05, 0.05, 0.025, 0.025])
+
+
+def test_it_multiplies_a_falling_schedule():
+    assert run(Linear(1, 0), max_epochs=5) == close([1, 0.8, 0.6, 0.2, 0.1])
+
+
+def test_only_validations_that_ran_count():
+    assert run(metrics=lambda model: -model.global_step, max_epochs=12, check_val_every_n_epoch=3) == close([0.1] * 12)
+
+
+def test_nan_is_no_improvement():
+    assert run(metrics=lambda model: math.nan, max_epochs=3) == close([0.1, 0.1, 0.05])
+
+
+def test_a_metric_that_is_never_logged_is_an_error():
+    with pytest.raises(ConfigError, match=r"'metrik' was not logged.*did you mean metric"):
+        run(plateau={"monitor": "metrik"}, max_epochs=2)
+    with pytest.raises(ConfigError, match="this run has none"):
+        run(max_epochs=2, limit_val_batches=0)
+
+
+@given(
+    values=st.lists(st.sampled_from([-2.0, -1.0, 0.0, 1.0, 1.05, 2.0, math.nan]), max_size=30),
+    mode=st.sampled_from(["min", "max"]),
+    patience=st.integers(0, 2),
+    cooldown=st.integers(0, 2),
+)
+def test_its_fields_mean_what_torchs_do(values, mode, patience, cooldown):
+    settings = {"mode": mode, "factor": 0.5, "patience": patience, "threshold": 0.1, "cooldown": cooldown}
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
+    theirs, ours = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, min_lr=0.1, **settings), PlateauProgress()
+    for value in values:
+        theirs.step(value)
+        ours.observe(value, Plateau("metric", min_scale=0.1, **settings))
+        assert ours.scale == optimizer.param_groups[0]["lr"]
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        {"max_epochs": 4},
+        {"max_steps": 8},
+        {"max_epochs": 4, "val_check_interval": 1},
+        {"max_epochs": 4, "check_val_every_n_epoch": 2},
+        {"max_steps": 8, "check_val_every_n_epoch": None, "val_check_interval": 3},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("hook", ["on_train_batch_end", "on_validation_batch_end", "on_validation_end", "on_train_epoch_end"])
+def test_a_resume_from_any_checkpoint_has_the_rates_of_the_unbroken_run(hook, setup):
+    steps, saver, plateau = set(), L.Callback(), HALVES.with_patience(0)
+
+    def save(trainer, *_):
+        steps.add(trainer.global_step)
+        trainer.save_checkpoint(f"{trainer.global_step}.ckpt")
+
+    setattr(saver, hook, save)
+    whole = run(plateau=plateau, data=2, callbacks=[saver], **setup)
+    assert whole[-1] < 0.1 or "check_val_every_n_epoch" in setup
+    for step in sorted(steps):
+        assert run(plateau=plateau, data=2, ckpt=step, **setup) == close(whole[step:]), step
+
+
+def test_a_resume_without_it_drops_the_multiplier_and_says_so(caplog):
+    run(max_epochs=5, save=True)
+    assert run(plateau=None, max_epochs=5, ckpt=4) == close([0.1])
+    assert "rate: 0.05 -> 0.1" in messages(caplog)[0]

@@ -1,0 +1,302 @@
+from functools import partial
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.plugins import MixedPrecision
+from torch import nn
+from torch.optim import SGD
+from torch.utils.data import DataLoader
+
+import lightning_sched as ls
+from lightning_sched import ConfigError, Cosine, Linear, ScheduleCallback, ScheduleWarning, Warmup
+
+from harness import Memory, Probe, close, cosine, fit, make_trainer
+
+
+def two_groups(first, second, **defaults):
+    return Probe(lambda m: SGD([{"params": [m.w], **first}, {"params": [m.v], **second}], **defaults), ("w", "v"))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "ratios"),
+    [
+        ({"lr": 0.5}, {"lr": 2.0}, (0.25, 1)),
+        ({"lr_scale": 0.1}, {"lr_scale": 2.0}, (0.1, 2)),
+        ({"lr": 9.0, "lr_scale": 0.5}, {"lr": 1e-4}, (0.5, 1)),
+        ({"lr": 0.0}, {"lr": 0.0}, (1, 1)),
+        ({"lr": 0.0}, {"lr": 1.0}, (0, 1)),
+    ],
+)
+def test_groups_keep_their_ratios_down_to_a_floor(first, second, ratios):
+    model = fit(Cosine(0.1, min_lr=0.02), two_groups(first, second), max_steps=6)
+    main = [0.02 + rate for rate in cosine(0.08, 6)]
+    for name, ratio in zip("wv", ratios):
+        assert model.moves[name] == close([rate * ratio for rate in main])
+
+
+def test_relative_acts_on_the_main_schedule_only():
+    rule = ls.ParamGroup(match="v", schedule=lambda t: 0.3, lr_scale=0.5)
+    model = Probe(lambda module: ls.SgdConfig().init(module, lr=0.02, groups=[rule]), ("w", "v"))
+    fit(ScheduleCallback(Warmup(1, 2), relative=True), model, max_steps=3, save=True)
+    assert (model.moves["w"], model.moves["v"]) == (close([0.01, 0.02, 0.02]), close([0.15] * 3))
+    with pytest.raises(ConfigError, match=r"relative: .*give it lr="):
+        fit(ScheduleCallback(1, relative=True), Probe(ls.SgdConfig().init), max_steps=1)
+
+
+def test_an_optimizer_and_a_callback_serve_several_fits():
+    model = Probe()
+    optimizer = SGD(model.parameters(), lr=0.1)
+    model.make_optimizer, callback = lambda module: optimizer, ScheduleCallback(Cosine(1), relative=True)
+    fit(callback, model, max_steps=3)
+    assert fit(callback, model, max_steps=4).rates == close(cosine(0.1, 3) + cosine(0.1, 4))
+
+
+class AddsGroup(L.Callback):
+    def __init__(self, hook, **keys):
+        def add(trainer, module, *_):
+            if trainer.global_step == 2 and len(trainer.optimizers[0].param_groups) == 1:
+                trainer.optimizers[0].add_param_group({"params": [module.v], **keys})
+                module.zero_grad()
+
+        setattr(self, hook, add)
+
+
+@pytest.mark.parametrize("hook", ["on_train_epoch_start", "on_train_batch_start"])
+@pytest.mark.parametrize(("keys", "ratio"), [({"lr": 0.005}, 0.1), ({}, 1), ({"lr_scale": 3}, 3)])
+def test_a_group_added_mid_run_follows_and_resumes(hook, keys, ratio):
+    def run(**arguments):
+        model = Probe(lambda module: SGD([module.w], lr=0.005), ("w", "v"))
+        return fit(Cosine(0.1), model, data=2, max_steps=4, callbacks=[AddsGroup(hook, **keys)], **arguments)
+
+    keys = {key: value * 1.0 + 0.0 for key, value in keys.items()}  # equal to the default, but not inherited
+    expected = [rate * ratio for rate in cosine(0.1, 4, 2)]
+    assert run(save=True).moves["v"] == close([0, 0, *expected])
+    assert run(ckpt=3).moves["v"] == close(expected[1:])
+
+
+def test_a_group_added_at_rate_zero_needs_a_scale():
+    with pytest.raises(ConfigError, match="lr_scale"):
+        model = Probe(lambda module: SGD([module.w]), ("w", "v"))
+        fit(lambda t: 0, model, max_steps=4, callbacks=[AddsGroup("on_train_batch_start", lr=0.1)])
+
+
+def test_a_thawed_parameter_that_joins_no_optimizer_gets_a_warning():
+    class Thaws(Probe):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.v.requires_grad_(batch_idx > 0)
+
+    model = Thaws(ls.SgdConfig().init, ("w", "v"))
+    model.v.requires_grad_(False)
+    with pytest.warns(ScheduleWarning, match=r"\(v\) were frozen") as caught:
+        fit(0.1, model, max_steps=4)
+    assert [each.category for each in caught].count(ScheduleWarning) == 1
+
+
+@pytest.mark.parametrize("optimizer", [partial(torch.optim.LBFGS, max_iter=3, max_eval=9), ls.LBFGSConfig(max_iter=3, max_eval=9)])
+def test_a_closure_optimizer_gets_this_updates_rate(optimizer):
+    def make(module):
+        return optimizer([module.w])
+
+    # With a steady gradient of 1, each of the three inner steps is the rate.
+    assert fit(Cosine(0.1), Probe(make), max_steps=4).rates == close([3 * rate for rate in cosine(0.1, 4)])
+
+
+def test_tensor_rates_stay_tensors_and_a_compiled_step_compiles_once():
+    graphs = []
+
+    @torch.compile(backend=lambda graph, inputs: graphs.append(graph) or graph.forward)
+    def descend(groups):
+        for group in groups:
+            group["params"][0].sub_(group["lr"] * group["params"][0].grad)
+
+    class Compiled(SGD):
+        def step(self, closure):
+            closure()
+            with torch.no_grad():
+                descend(self.param_groups)
+
+    def make(module):
+        groups = [{"params": [module.w]}, {"params": [module.v], "lr_scale": 0.5}]
+        return Compiled(groups, lr=torch.tensor(1.0, dtype=torch.float64))
+
+    model = fit(Cosine(0.1), Probe(make, ("w", "v")), max_steps=6, save=True)
+    assert (model.moves["w"], model.moves["v"]) == (close(cosine(0.1, 6)), close(cosine(0.05, 6)))
+    assert len(graphs) == 1
+    assert fit(Cosine(0.1), Probe(make, ("w", "v")), max_steps=6, ckpt=2).moves["v"] == close(cosine(0.05, 6, 2))
+
+
+def test_no_step_reads_a_tensor_rate_back(monkeypatch):
+    class Guarded(torch.Tensor):
+        reads = 0
+
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            Guarded.reads += function.__name__ in ("item", "__float__", "__bool__", "tolist", "__format__")
+            return super().__torch_function__(function, types, args, kwargs or {})
+
+    class Idle(SGD):
+        def step(self, closure):
+            closure()
+
+    def reads_in(steps):
+        Guarded.reads = 0
+        model = Probe(lambda module: Idle([module.w], lr=torch.tensor(1.0).as_subclass(Guarded)))
+        fit(Cosine(0.1), model, max_steps=steps, logger=Memory(), log_every_n_steps=1)
+        return Guarded.reads
+
+    assert reads_in(20) == reads_in(2) > 0
+
+
+class Overwrites(L.Callback):
+    def __init__(self, hook):
+        setattr(self, hook, lambda trainer, *_: trainer.optimizers[0].param_groups[0].update(lr=0.7))
+
+
+def test_a_rate_overwritten_between_updates_is_put_back_with_one_warning():
+    with pytest.warns(ScheduleWarning, match=r"At step 1 .* 0\.1 became 0\.7") as caught:
+        model = fit(Cosine(0.1), max_steps=4, callbacks=[Overwrites("on_train_batch_end")])
+    assert [each.category for each in caught].count(ScheduleWarning) == 1
+    assert model.rates == close(cosine(0.1, 4))
+
+
+@pytest.mark.parametrize("hook", ["on_train_batch_start", "on_before_optimizer_step"])
+def test_a_rate_overwritten_during_an_update_stops_the_run(hook):
+    with pytest.raises(ConfigError, match=r"At step 0 .* overwrote"):
+        fit(Cosine(0.1), max_steps=4, callbacks=[Overwrites(hook)])
+
+
+@pytest.mark.parametrize("is_returned", [True, False])
+def test_a_torch_scheduler_is_refused(is_returned):
+    def make(module):
+        optimizer = SGD([module.w])
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        return ([optimizer], [scheduler]) if is_returned else optimizer
+
+    with pytest.raises(ConfigError, match="Return only the optimizer"):
+        fit(0.1, Probe(make), max_steps=1)
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.Rprop, torch.optim.ASGD])
+def test_optimizers_that_do_not_obey_their_rate_get_a_warning(optimizer):
+    with pytest.warns(ScheduleWarning, match=optimizer.__name__):
+        fit(Cosine(0.1), Probe(lambda module: optimizer([module.w])), max_steps=2)
+
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_update_that_the_scaler_skips_still_counts(device):
+    class Overflows(Probe):
+        def loss(self):
+            return super().loss() * (torch.inf if self.global_step == 2 else 1)
+
+        def on_before_optimizer_step(self, optimizer):
+            pass
+
+    config = ls.SgdConfig(gradient_clipping=ls.GradientClippingConfig.Value(2))  # far below the scaled gradient
+    scaler = MixedPrecision("16-mixed", device, torch.amp.GradScaler(device))
+    model = fit(Cosine(0.1), Overflows(config.init).float(), max_steps=5, plugins=[scaler], accelerator=device, devices=1)
+    assert model.rates == pytest.approx([0 if t == 2 else rate for t, rate in enumerate(cosine(0.1, 5))], abs=1e-7)
+
+
+class Regression(L.LightningModule):
+    def __init__(self, config):
+        super().__init__()
+        torch.manual_seed(0)
+        self.save_hyperparameters()
+        self.net = nn.Sequential(nn.Linear(6, 8, bias=False), nn.Tanh(), nn.Linear(8, 6, bias=False))
+        self.losses = []
+
+    def training_step(self, batch):
+        inputs = torch.eye(6, device=self.device, dtype=self.dtype)
+        loss = (self.net(inputs).float() - inputs).square().mean()
+        self.losses.append(loss.item())
+        return loss
+
+    def configure_optimizers(self):
+        return self.hparams.config.init(self)
+
+
+OPTIMIZERS = [
+    ls.AdaGradConfig(),
+    ls.RmsPropConfig(alpha=0.9),
+    ls.SgdConfig(momentum=0.9),
+    ls.AdamConfig(amsgrad=True),
+    ls.AdamWConfig(),
+    ls.AdanConfig(),
+    ls.MuonConfig(),
+]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "bf16-true", "16-mixed"])
+@pytest.mark.parametrize("config", [*OPTIMIZERS, ls.LBFGSConfig(max_iter=2)], ids=lambda config: config._tag)
+def test_each_optimizer_learns_under_clipping_and_resumes_bit_for_bit(config, precision, device):
+    def run(**arguments):
+        if precision == "16-mixed":
+            arguments["plugins"] = [MixedPrecision(precision, device, torch.amp.GradScaler(device, 128))]
+        else:
+            arguments["precision"] = precision
+        model = Regression(config)
+        trainer = make_trainer(Cosine(0.03), max_steps=8, gradient_clip_val=0.2, accelerator=device, devices=1, **arguments)
+        return model, trainer
+
+    saver = L.pytorch.callbacks.ModelCheckpoint(".", "{step}", every_n_train_steps=3, save_top_k=-1)
+    whole, trainer = run(callbacks=[saver])
+    if precision == "16-mixed" and isinstance(config, ls.LBFGSConfig):
+        with pytest.raises(Exception, match="AMP and the LBFGS optimizer are not compatible"):
+            trainer.fit(whole, DataLoader(range(8)))
+        return
+    trainer.fit(whole, DataLoader(range(8)))
+    resumed, trainer = run()
+    trainer.fit(resumed, DataLoader(range(8)), ckpt_path="step=3.ckpt", weights_only=True)
+    assert whole.losses[-1] < whole.losses[0]
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+def test_torchs_one_cycle_with_its_momentum_is_reproduced():
+    def with_torchs(module):
+        optimizer = SGD([module.w], momentum=0.9)
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=20)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+    def ours(**arguments):
+        momentum = ls.OneCycle(0.85, div_factor=0.85 / 0.95, final_div_factor=1)
+        callback = ScheduleCallback(ls.OneCycle(0.1), hyperparameters={"momentum": momentum})
+        return fit(callback, Probe(ls.SgdConfig().init), max_steps=20, **arguments).rates
+
+    expected = fit(None, Probe(with_torchs), max_steps=20).rates
+    assert ours(save=True) == close(expected)
+    assert ours(ckpt=7) == close(expected[7:])
+
+
+def test_hyperparameters_are_written_logged_and_let_go_of():
+    def run(hyperparameters, **arguments):
+        rules = [{"match": "v", "weight_decay": 0.05}, {"match": "u", "weight_decay": 0}]
+        model = Probe(lambda module: ls.AdamWConfig(weight_decay=0.1).init(module, groups=rules), ("w", "v", "u"))
+        fit(ScheduleCallback(0.1, hyperparameters=hyperparameters), model, max_steps=3, **arguments)
+        return [(group["weight_decay"], group["betas"], group["eps"]) for group in model.trainer.optimizers[0].param_groups]
+
+    logger, schedules = Memory(), {"weight_decay": Linear(0.2, 0.6, 2), "momentum": 0.5, "eps": lambda t: t + 1}
+    groups = run(schedules, logger=logger, log_every_n_steps=1, save=True)
+    assert groups == [(decay, (0.5, 0.999), 3) for decay in (0.6, 0.3, 0)]
+    assert logger.values("weight_decay") == close([0.2, 0.4, 0.6])
+    assert run(None, ckpt=2) == [(decay, (0.9, 0.999), 1e-5) for decay in (0.1, 0.05, 0)]
+
+
+@pytest.mark.parametrize(
+    ("hyperparameters", "message"),
+    [
+        ({"momentun": 0.5}, "hyperparameters.momentun: .*did you mean momentum"),
+        ({"nesterov": 1}, "no such number"),
+        ({"weight_decay": 0.1}, "decay of 0, which stays 0"),
+        ({"momentum": Linear(0.5, 9)}, "at step 1, and must stay below 1"),
+    ],
+)
+def test_bad_hyperparameters_are_refused_before_the_first_update(hyperparameters, message):
+    model = Probe()
+    with pytest.raises(ConfigError, match=message):
+        fit(ScheduleCallback(0.1, hyperparameters=hyperparameters), model, max_steps=3)
+    assert not model.batches

@@ -1,0 +1,148 @@
+"""A script for `test_distributed.py`: the scenarios that `argv` names, on two CPU processes."""
+
+import json
+import logging
+import sys
+import warnings
+from pathlib import Path
+
+import lightning as L
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.utils.data import DataLoader
+
+import lightning_sched as ls
+
+from harness import Probe, fit, make_trainer
+
+NORM = ls.GradientClippingConfig.Norm(0.05)
+OPTIMIZERS = {
+    "adagrad": ls.AdaGradConfig(grad_clipping=NORM),
+    "rmsprop": ls.RmsPropConfig(grad_clipping=NORM, alpha=0.9),
+    "sgd": ls.SgdConfig(momentum=0.9, gradient_clipping=NORM),
+    "adam": ls.AdamConfig(amsgrad=True),
+    "adamw": ls.AdamWConfig(weight_decay=0.1, cautious_weight_decay=True),
+    "adan": ls.AdanConfig(),
+    "muon": ls.MuonConfig(),
+    "lbfgs": ls.LBFGSConfig(max_iter=2),
+}
+
+
+def report(name, trainer, value):
+    Path(f"{name}.{trainer.global_rank}.json").write_text(json.dumps(value))
+
+
+class Reports(L.Callback):
+    def __init__(self, name):
+        self.name = name
+
+    def on_train_end(self, trainer, module):
+        report(self.name, trainer, module.rates)
+
+
+class Network(L.LightningModule):
+    """Every rank sees the same data, so the weights must equal those of one process."""
+
+    def __init__(self, optimizer, sharded=False, rules=({"match": "net.0.*", "lr_scale": 0.5},)):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = nn.Sequential(nn.Linear(6, 7, bias=False), nn.Tanh(), nn.Linear(7, 6, bias=False))
+        self.config, self.sharded, self.rules = OPTIMIZERS[optimizer], sharded, () if optimizer == "lbfgs" else rules
+
+    def configure_model(self):
+        if self.sharded:
+            fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+    def configure_optimizers(self):
+        return self.config.init(self, groups=self.rules)
+
+    def training_step(self, batch):
+        return (self.net(torch.eye(6)) - torch.eye(6)).square().mean()
+
+    def weights(self):
+        return [x for p in self.parameters() for x in (p.full_tensor() if self.sharded else p).flatten().tolist()]
+
+
+def train_network(model, ckpt=None, save=None, **arguments):
+    savers = [ModelCheckpoint(save, "{step}", every_n_train_steps=2, save_top_k=-1)] if save else []
+    trainer = make_trainer(ls.Cosine(0.03), savers, max_steps=5, **arguments)
+    trainer.fit(model, DataLoader(range(12)), ckpt_path=ckpt, weights_only=True)
+    return model
+
+
+def rates(name, strategy, make_optimizer=None):
+    """8 samples on 2 ranks for 2 epochs; then the same again from step 3, with a lower peak."""
+    on_two = {"devices": 2, "strategy": strategy, "max_epochs": 2}
+    saver = ModelCheckpoint(name, "{step}", every_n_train_steps=3, save_top_k=-1)
+    fit(ls.Cosine(0.1), Probe(make_optimizer), callbacks=[Reports(name), saver], **on_two)
+    fit(ls.Cosine(0.01), Probe(make_optimizer), ckpt=f"{name}/step=3.ckpt", callbacks=[Reports(f"{name}_resumed")], **on_two)
+
+
+def plain_sgd(module):
+    return torch.optim.SGD(module.parameters())
+
+
+def spawn():
+    rates("spawn", "ddp_spawn", plain_sgd)
+
+
+def ddp():
+    rates("ddp", "ddp")
+    rates("zero", "ddp", lambda module: ZeroRedundancyOptimizer([module.w], torch.optim.SGD, lr=1.0))
+    on_two, rank = {"devices": 2, "strategy": "ddp"}, torch.distributed.get_rank()
+
+    # Rank 0 sees its metric improve, and rank 1 sees it worsen by more.
+    model = Probe(metrics=lambda module: 10.0 + module.global_step * (2 if rank else -1))
+    callback = ls.ScheduleCallback(0.1, plateau=ls.Plateau("metric", factor=0.5, patience=0))
+    fit(callback, model, data=2, validate=True, max_epochs=4, callbacks=[Reports("plateau")], **on_two)
+
+    disagreements = {
+        "schedules": ls.Cosine(0.1 * (1 + rank)),
+        "callables": lambda t: t * 0.01 * (1 + rank),
+        "one_fails": ls.Composed([0.1] * rank),
+    }
+    for name, schedule in disagreements.items():
+        model = Probe()
+        try:
+            fit(schedule, model, max_steps=4, **on_two)
+        except ls.ConfigError as error:
+            report(name, model.trainer, [str(error), model.rates])
+
+    fit(ls.Cosine(0.1, 2), max_steps=4, **on_two)  # earns a warning
+    for name in OPTIMIZERS:
+        model = train_network(Network(name), **on_two)
+        report(f"ddp_{name}", model.trainer, model.weights())
+
+
+def fsdp():
+    def run(name, optimizer, distributed=True, rules=None, **arguments):
+        strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1, save_distributed_checkpoint=distributed)
+        model = Network(optimizer, sharded=True, **({"rules": rules} if rules else {}))
+        train_network(model, devices=2, strategy=strategy, **arguments)
+        report(name, model.trainer, model.weights())
+
+    for name in [each for each in OPTIMIZERS if each != "lbfgs"]:
+        run(f"fsdp_{name}", name, save=name)
+        run(f"fsdp_{name}_resumed", name, ckpt=f"{name}/step=2.ckpt")
+    run("fsdp_full", "adamw", distributed=False, save="full")
+    run("fsdp_full_resumed", "adamw", distributed=False, ckpt="full/step=2.ckpt")
+    run("fsdp_regrouped", "adamw", ckpt="adamw/step=2.ckpt", rules=[{"match": "net.2.*", "lr_scale": 0.5}])
+    for name, optimizer, rules in [("fsdp_retyped", "adan", None), ("fsdp_split", "adamw", Network("sgd").rules)]:
+        run("fsdp_one_group", "adamw", rules=[{"lr_scale": 1}], save=name)
+        try:
+            run(name, optimizer, rules=rules, ckpt=f"{name}/step=2.ckpt")
+        except ls.ConfigError as error:
+            Path(f"{name}.txt").write_text(str(error))
+    run("fsdp_clipped", "sgd", gradient_clip_val=0.01)
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("always", ls.ScheduleWarning)
+    logging.getLogger("lightning.pytorch").setLevel(logging.INFO)
+    {"ddp": ddp, "spawn": spawn, "fsdp": fsdp}[sys.argv[1]]()
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
