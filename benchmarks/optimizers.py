@@ -33,7 +33,10 @@ def timms_adan(params):
 
 
 def torchs(cls, **settings):
-    return {path: partial(cls, lr=1e-3, **settings, **flags) for path, flags in [("default", {}), ("fused", {"fused": True})]}
+    return {
+        path: partial(cls, lr=1e-3, **settings, **flags)
+        for path, flags in [("default", {}), ("fused", {"fused": True})]
+    }
 
 
 RMSPROP = partial(optim.RMSprop, lr=1e-3, momentum=0.9)

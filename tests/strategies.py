@@ -6,7 +6,9 @@ import lightning_sched as ls
 
 rates = st.floats(1e-6, 1.0)
 shares = st.floats(0.01, 0.99)
-durations = st.one_of(st.integers(1, 30), st.integers(1, 100).map("{}%".format), st.sampled_from(["1ep", "0.5ep", "2ep"]))
+durations = st.one_of(
+    st.integers(1, 30), st.integers(1, 100).map("{}%".format), st.sampled_from(["1ep", "0.5ep", "2ep"])
+)
 lengths = st.none() | durations
 
 
@@ -44,7 +46,9 @@ def _combinators(children):
 
 schedules = st.recursive(shapes, _combinators, max_leaves=6)
 
-_clipping = st.none() | st.builds(ls.GradientClippingConfig.Value, rates) | st.builds(ls.GradientClippingConfig.Norm, rates)
+_clipping = (
+    st.none() | st.builds(ls.GradientClippingConfig.Value, rates) | st.builds(ls.GradientClippingConfig.Norm, rates)
+)
 _decay = st.none() | rates
 _momentum = st.builds(ls.MomentumConfig, shares, shares, st.booleans())
 
@@ -59,8 +63,12 @@ optimizers = st.one_of(
 )
 
 others = st.one_of(
-    st.builds(ls.LBFGSConfig, max_eval=st.none() | st.integers(1, 9), line_search_fn=st.sampled_from(["None", "StrongWolfe"])),
-    st.builds(ls.ParamGroup, name=st.none() | st.text(), match=st.text(), schedule=st.none() | shapes, optimizer=optimizers),
+    st.builds(
+        ls.LBFGSConfig, max_eval=st.none() | st.integers(1, 9), line_search_fn=st.sampled_from(["None", "StrongWolfe"])
+    ),
+    st.builds(
+        ls.ParamGroup, name=st.none() | st.text(), match=st.text(), schedule=st.none() | shapes, optimizer=optimizers
+    ),
     st.builds(ls.LayerDecay, shares, st.text()),
     st.builds(ls.Plateau, st.text(), shares),
     st.builds(ls.ModuleLrSchedulerConfig, shapes),

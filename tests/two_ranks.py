@@ -79,7 +79,13 @@ def rates(name, strategy, make_optimizer=None):
     on_two = {"devices": 2, "strategy": strategy, "max_epochs": 2}
     saver = ModelCheckpoint(name, "{step}", every_n_train_steps=3, save_top_k=-1)
     fit(ls.Cosine(0.1), Probe(make_optimizer), callbacks=[Reports(name), saver], **on_two)
-    fit(ls.Cosine(0.01), Probe(make_optimizer), ckpt=f"{name}/step=3.ckpt", callbacks=[Reports(f"{name}_resumed")], **on_two)
+    fit(
+        ls.Cosine(0.01),
+        Probe(make_optimizer),
+        ckpt=f"{name}/step=3.ckpt",
+        callbacks=[Reports(f"{name}_resumed")],
+        **on_two,
+    )
 
 
 def plain_sgd(module):
@@ -120,7 +126,9 @@ def ddp():
 
 def fsdp():
     def run(name, optimizer, distributed=True, rules=None, **arguments):
-        strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1, save_distributed_checkpoint=distributed)
+        strategy = ModelParallelStrategy(
+            data_parallel_size=2, tensor_parallel_size=1, save_distributed_checkpoint=distributed
+        )
         model = Network(optimizer, sharded=True, **({"rules": rules} if rules else {}))
         train_network(model, devices=2, strategy=strategy, **arguments)
         report(name, model.trainer, model.weights())

@@ -74,7 +74,9 @@ def first_batch(trainer: Trainer) -> int | None:
 
 def _restores_a_used_up_loader(trainer: Any) -> bool:
     return any(
-        isinstance(loader, DataLoader) and hasattr(loader, "load_state_dict") and sized_len(loader) == trainer.num_training_batches
+        isinstance(loader, DataLoader)
+        and hasattr(loader, "load_state_dict")
+        and sized_len(loader) == trainer.num_training_batches
         for loader in trainer.fit_loop._combined_loader.flattened
     )
 

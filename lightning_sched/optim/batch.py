@@ -1,17 +1,20 @@
 """`Batch`: tensors that one call of a rule updates, and how to walk through them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
+import torch
 from torch import Tensor
 
 Group = Mapping[str, Any]
 
 # Elements per block: a rule's handful of float32 operands then stay in a CPU's cache between its passes.
-CPU_BLOCK = 1 << 18
+CPU_BLOCK = 1 << 20
 CUDA_BLOCK = 1 << 24  # there it only bounds the temporaries
+
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 class Path(Enum):
@@ -26,14 +29,17 @@ class Batch:
 
     path: Path
     is_first: bool  # the moments were made for this update
-    params: list[Tensor] = field(default_factory=list)
-    grads: list[Tensor] = field(default_factory=list)
-    steps: list[Tensor] = field(default_factory=list)  # on the CPU; a rule advances them
-    moments: dict[str, list[Tensor]] = field(default_factory=dict)
+    params: list[Tensor]
+    grads: list[Tensor]
+    steps: list[Tensor]  # on the CPU; a rule advances them
+    moments: dict[str, list[Tensor]]
 
     @property
     def is_fast(self) -> bool:
         return self.path is not Path.PLAIN
+
+    def count_update(self) -> None:
+        torch._foreach_add_(self.steps, _ONE, alpha=1)  # several times faster than with a Python number
 
     def blocks(self, *columns: list[Tensor]) -> Iterator[list[list[Tensor]]]:
         """Cut parallel lists into pieces for an elementwise rule. An empty list stays empty."""

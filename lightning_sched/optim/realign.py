@@ -17,7 +17,13 @@ Names = Sequence[Sequence[str]]
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "square_avg", "sum", "momentum_buffer")
 
-_TELLING_KEYS = {"amsgrad": "adamw or adam", "lr_decay": "adagrad", "centered": "rmsprop", "dampening": "sgd", "history_size": "lbfgs"}
+_TELLING_KEYS = {
+    "amsgrad": "adamw or adam",
+    "lr_decay": "adagrad",
+    "centered": "rmsprop",
+    "dampening": "sgd",
+    "history_size": "lbfgs",
+}
 
 # A setting, the state that shows that its rule has run, and the state that the setting adds to that.
 _SETTINGS_WITH_STATE = [

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, MutableMapping, Sequence
 from dataclasses import replace
+from itertools import chain
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
@@ -22,26 +24,28 @@ def update_group(rule: Rule, group: Group, lr: float, state: State) -> None:
         return
     clips = group["clip_value"] is not None or group["clip_norm"] is not None
     widens = params[0].dtype in _HALF and not (rule.half_on_cuda and params[0].is_cuda)
+    names = rule.moments(group)
     # Both make copies, so they go a few tensors at a time.
     limit = CUDA_BLOCK if params[0].is_cuda else CPU_BLOCK
     for start, stop in runs(params, limit) if clips or widens else [(0, len(params))]:
-        grads = [_dense_grad(param) for param in params[start:stop]]
+        some, grads = params[start:stop], _dense_grads(params[start:stop])
         if clips:
             grads = [_clipped(grad, group) for grad in grads]
-        for batch in _batches(rule, rule.moments(group), params[start:stop], grads, state):
+        for batch in _ordinary_batch(names, some, grads, state) or _sorted_batches(rule, names, some, grads, state):
             if batch.params[0].dtype in _HALF and not (rule.half_on_cuda and batch.path is Path.CUDA):
                 _update_in_float32(rule, batch, group, lr)
             else:
                 rule.update(batch, group, lr)
 
 
-def _dense_grad(param: Any) -> Tensor:
-    grad: Any = param.grad
-    if type(grad) is not Tensor and hasattr(grad, "placements"):
-        grad = grad.redistribute(placements=param.placements)  # it may still be a partial sum
-    elif grad.layout is not torch.strided:
-        grad = grad.to_dense()
-    return grad  # type: ignore[no-any-return]
+def _dense_grads(params: list[Any]) -> list[Tensor]:
+    grads = [param.grad for param in params]
+    for index, grad in enumerate(grads):
+        if type(grad) is not Tensor and hasattr(grad, "placements"):
+            grads[index] = grad.redistribute(placements=params[index].placements)  # it may be a partial sum
+        elif grad.layout is not torch.strided:
+            grads[index] = grad.to_dense()
+    return grads
 
 
 def _clipped(grad: Tensor, group: Group) -> Tensor:
@@ -59,19 +63,33 @@ def _clipped(grad: Tensor, group: Group) -> Tensor:
     return grad * (group["clip_norm"] / norm).clamp(max=1)  # type: ignore[no-any-return]
 
 
-def _batches(
+def _ordinary_batch(names: Sequence[str], params: list[Tensor], grads: list[Tensor], state: State) -> list[Batch]:
+    """The usual case, checked a column at a time because that is faster: one batch, or none if anything is special."""
+    states = list(map(state.__getitem__, params))
+    try:
+        steps, *moments = (list(map(itemgetter(name), states)) for name in ("step", *names))
+    except KeyError:
+        return []
+    is_ordinary = (
+        set(map(type, chain(params, steps))).issubset(_ORDINARY)
+        and len(set(map(attrgetter("dtype"), chain(params, grads)))) == len(set(map(Tensor.get_device, params))) == 1
+        and all(map(attrgetter("is_cpu"), steps))
+        and all(map(Tensor.is_contiguous, chain(params, grads, *moments)))
+        and not params[0].is_complex()
+    )
+    path = _path([params[0], grads[0]])
+    return [Batch(path, False, params, grads, steps, dict(zip(names, moments)))] if is_ordinary else []
+
+
+def _sorted_batches(
     rule: Rule, names: Sequence[str], params: list[Tensor], grads: list[Tensor], state: State
 ) -> Iterable[Batch]:
     rows: dict[tuple[Any, ...], list[list[Tensor]]] = {}
     for param, grad in zip(params, grads):
         own = state[param]
-        try:
-            row, is_first = [param, grad, *[own[name] for name in names]], False
-            step = own["step"]
-        except KeyError:
-            is_first = any(name not in own for name in names)
-            own.update({name: torch.zeros_like(param) for name in names if name not in own})
-            row, step = [param, grad, *[own[name] for name in names]], own.get("step", 0)
+        is_first = any(name not in own for name in names)
+        own.update({name: torch.zeros_like(param) for name in names if name not in own})
+        row, step = [param, grad, *(own[name] for name in names)], own.get("step", 0)
         if type(step) is not Tensor or not step.is_cpu:
             step = own["step"] = torch.tensor(float(step), dtype=torch.float32, device="cpu")
         dtype = param.dtype

@@ -84,7 +84,9 @@ def test_a_run_that_departs_from_its_plan_gets_one_warning():
     one_warning("now set to make 5", ScheduleCallback(Cosine(0.1), total_steps=9), max_steps=5)
 
 
-@pytest.mark.parametrize(("schedule", "match"), [(Cosine(0.1), "set to make 8"), (Warmup(0.1, "1ep"), "an epoch has 2")])
+@pytest.mark.parametrize(
+    ("schedule", "match"), [(Cosine(0.1), "set to make 8"), (Warmup(0.1, "1ep"), "an epoch has 2")]
+)
 def test_a_reloaded_loader_of_another_size_is_noticed_at_once(schedule, match):
     class Shrinking(L.LightningDataModule):
         def train_dataloader(self):

@@ -9,7 +9,9 @@ from harness import ManualProbe, Memory, close, cosine, fit
 @pytest.mark.parametrize("limit", [{"max_steps": 20}, {"max_steps": 19}, {"max_epochs": 2, "data": 5}])
 def test_each_optimizer_of_a_gan_runs_its_whole_schedule(limit):
     logger = Memory()
-    model = fit(ScheduleCallback([Cosine(0.1), Cosine(0.2)]), ManualProbe(), logger=logger, log_every_n_steps=1, **limit)
+    model = fit(
+        ScheduleCallback([Cosine(0.1), Cosine(0.2)]), ManualProbe(), logger=logger, log_every_n_steps=1, **limit
+    )
     assert model.moves["w"] == close(cosine(0.1, 10))
     assert (logger.values("lr"), logger.values("lr-1")) == (close(cosine(0.1, 10)), close(cosine(0.2, 10)))
     assert model.moves["v"] == close(cosine(0.2, 10))

@@ -163,7 +163,9 @@ def test_a_schedule_free_optimizer_is_validated_and_saved_at_its_average(weights
         def configure_optimizers(self):
             return schedulefree.SGDScheduleFree([self.w])
 
-    saver = callbacks.ModelCheckpoint(".", "{step}", every_n_train_steps=2, save_top_k=-1, save_weights_only=weights_only)
+    saver = callbacks.ModelCheckpoint(
+        ".", "{step}", every_n_train_steps=2, save_top_k=-1, save_weights_only=weights_only
+    )
     model = fit(Warmup(0.1, 2), Free(), data=3, max_epochs=2, validate=True, callbacks=[saver])
     assert model.validated == close([averages[2], averages[5]])
     assert model.w.item() == close(averages[5])

@@ -70,7 +70,9 @@ def test_its_fields_mean_what_torchs_do(values, mode, patience, cooldown):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("hook", ["on_train_batch_end", "on_validation_batch_end", "on_validation_end", "on_train_epoch_end"])
+@pytest.mark.parametrize(
+    "hook", ["on_train_batch_end", "on_validation_batch_end", "on_validation_end", "on_train_epoch_end"]
+)
 def test_a_resume_from_any_checkpoint_has_the_rates_of_the_unbroken_run(hook, setup):
     steps, saver, plateau = set(), L.Callback(), HALVES.with_patience(0)
 

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import lightning_sched as ls
-from lightning_sched import ConfigError, Cosine, Linear, ScheduleCallback, ScheduleWarning, Warmup
+from lightning_sched import ConfigError, Cosine, Linear, ScheduleCallback, Warmup
 
 import strategies
 from harness import DATA, ManualProbe, Probe, close, cosine, first_rates, fit, make_trainer, messages
@@ -168,7 +168,11 @@ def with_(optimizer, **arguments):
         (lambda: with_(torch.optim.AdamW), lambda: with_(ls.AdamConfig()), "was adamw"),
         (lambda: with_(torch.optim.Adam), lambda: with_(torch.optim.Adamax), "optimizer"),
         (lambda: with_(torch.optim.Adam), lambda: with_(torch.optim.Adam, amsgrad=True), "amsgrad needs"),
-        (lambda: with_(torch.optim.RMSprop), lambda: with_(ls.RmsPropConfig(momentum=0, centered=True)), "centered needs"),
+        (
+            lambda: with_(torch.optim.RMSprop),
+            lambda: with_(ls.RmsPropConfig(momentum=0, centered=True)),
+            "centered needs",
+        ),
         (lambda: with_(torch.optim.RMSprop), lambda: with_(torch.optim.RMSprop, momentum=0.5), "momentum needs"),
     ],
 )
@@ -209,7 +213,9 @@ def test_regrouped_parameters_keep_their_own_moments(builder):
         def make(module):
             if builder == "torch":
                 return SGD([{"params": [getattr(module, name)]} for name in order], momentum=0.5)
-            return ls.SgdConfig(momentum=0.5).init(module, groups={"match": "v", "weight_decay": 1e-30 * (order == "wv")})
+            return ls.SgdConfig(momentum=0.5).init(
+                module, groups={"match": "v", "weight_decay": 1e-30 * (order == "wv")}
+            )
 
         return fit(0.1, Weighted(make, ("w", "v")), max_steps=3, **arguments).moves
 
@@ -242,7 +248,9 @@ def test_epochs_are_refused_once_their_length_has_changed():
 @pytest.mark.parametrize("validate", [False, True])
 @pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_steps": 9}, {"max_epochs": 3, "max_steps": 99}], ids=str)
 @pytest.mark.parametrize("loader", [DataLoader, StatefulDataLoader])
-@pytest.mark.parametrize("hook", ["on_train_batch_end", "on_validation_end", "on_train_epoch_end", "on_train_epoch_start"])
+@pytest.mark.parametrize(
+    "hook", ["on_train_batch_end", "on_validation_end", "on_train_epoch_end", "on_train_epoch_start"]
+)
 def test_the_schedule_ends_with_the_run_from_a_checkpoint_of_any_hook(hook, loader, limit, validate):
     """From some of these Lightning makes fewer updates than the unbroken run did."""
     saver = L.Callback()
@@ -266,11 +274,21 @@ def test_configs_in_hyperparameters_are_logged_and_load_weights_only(logger):
             super().__init__()
             self.save_hyperparameters()
 
-    schedule = ls.LrSchedulerConfig.parse(OmegaConf.create({"type": "sequential", "schedulers": [0.1, 0.2], "milestones": [2]}))
-    others = [Warmup(Cosine(1), "5%"), ls.SgdConfig(momentum=0.9), ls.MuonConfig(), ls.ParamGroup(match="a", schedule=1)]
+    schedule = ls.LrSchedulerConfig.parse(
+        OmegaConf.create({"type": "sequential", "schedulers": [0.1, 0.2], "milestones": [2]})
+    )
+    others = [
+        Warmup(Cosine(1), "5%"),
+        ls.SgdConfig(momentum=0.9),
+        ls.MuonConfig(),
+        ls.ParamGroup(match="a", schedule=1),
+    ]
     for other in [*others, ls.Plateau("a"), ls.ModuleLrSchedulerConfig(1), ls.LayerDecay(0.5, "a"), ls.AdanConfig()]:
         fit(schedule, Saves(schedule, other), max_steps=3, logger=logger("logs")).trainer.save_checkpoint("a.ckpt")
-        assert Saves.load_from_checkpoint("a.ckpt", weights_only=True).hparams == {"schedule": schedule, "others": other}
+        assert Saves.load_from_checkpoint("a.ckpt", weights_only=True).hparams == {
+            "schedule": schedule,
+            "others": other,
+        }
 
 
 def test_a_subclass_and_a_validation_leave_the_state_alone(caplog):

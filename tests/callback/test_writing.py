@@ -93,7 +93,9 @@ def test_a_thawed_parameter_that_joins_no_optimizer_gets_a_warning():
     assert [each.category for each in caught].count(ScheduleWarning) == 1
 
 
-@pytest.mark.parametrize("optimizer", [partial(torch.optim.LBFGS, max_iter=3, max_eval=9), ls.LBFGSConfig(max_iter=3, max_eval=9)])
+@pytest.mark.parametrize(
+    "optimizer", [partial(torch.optim.LBFGS, max_iter=3, max_eval=9), ls.LBFGSConfig(max_iter=3, max_eval=9)]
+)
 def test_a_closure_optimizer_gets_this_updates_rate(optimizer):
     def make(module):
         return optimizer([module.w])
@@ -197,7 +199,9 @@ def test_an_update_that_the_scaler_skips_still_counts(device):
 
     config = ls.SgdConfig(gradient_clipping=ls.GradientClippingConfig.Value(2))  # far below the scaled gradient
     scaler = MixedPrecision("16-mixed", device, torch.amp.GradScaler(device))
-    model = fit(Cosine(0.1), Overflows(config.init).float(), max_steps=5, plugins=[scaler], accelerator=device, devices=1)
+    model = fit(
+        Cosine(0.1), Overflows(config.init).float(), max_steps=5, plugins=[scaler], accelerator=device, devices=1
+    )
     assert model.rates == pytest.approx([0 if t == 2 else rate for t, rate in enumerate(cosine(0.1, 5))], abs=1e-7)
 
 
@@ -240,7 +244,9 @@ def test_each_optimizer_learns_under_clipping_and_resumes_bit_for_bit(config, pr
         else:
             arguments["precision"] = precision
         model = Regression(config)
-        trainer = make_trainer(Cosine(0.03), max_steps=8, gradient_clip_val=0.2, accelerator=device, devices=1, **arguments)
+        trainer = make_trainer(
+            Cosine(0.03), max_steps=8, gradient_clip_val=0.2, accelerator=device, devices=1, **arguments
+        )
         return model, trainer
 
     saver = L.pytorch.callbacks.ModelCheckpoint(".", "{step}", every_n_train_steps=3, save_top_k=-1)
@@ -277,7 +283,9 @@ def test_hyperparameters_are_written_logged_and_let_go_of():
         rules = [{"match": "v", "weight_decay": 0.05}, {"match": "u", "weight_decay": 0}]
         model = Probe(lambda module: ls.AdamWConfig(weight_decay=0.1).init(module, groups=rules), ("w", "v", "u"))
         fit(ScheduleCallback(0.1, hyperparameters=hyperparameters), model, max_steps=3, **arguments)
-        return [(group["weight_decay"], group["betas"], group["eps"]) for group in model.trainer.optimizers[0].param_groups]
+        return [
+            (group["weight_decay"], group["betas"], group["eps"]) for group in model.trainer.optimizers[0].param_groups
+        ]
 
     logger, schedules = Memory(), {"weight_decay": Linear(0.2, 0.6, 2), "momentum": 0.5, "eps": lambda t: t + 1}
     groups = run(schedules, logger=logger, log_every_n_steps=1, save=True)

@@ -68,7 +68,10 @@ def test_an_error_names_place_value_and_mend(value, message):
     ("make", "message"),
     [
         (lambda: Noam.parse({"Cosine": {"initial_lr": 1}}), "expected noam, got cosine"),
-        (lambda: OptimizerConfig.parse({"type": "adam", "beta_1": 1}), "optimizer.beta_1: must be at least 0 and below"),
+        (
+            lambda: OptimizerConfig.parse({"type": "adam", "beta_1": 1}),
+            "optimizer.beta_1: must be at least 0 and below",
+        ),
         (lambda: ls.AdamConfig(grad_clipping=1.0), "grad_clipping: say what to clip"),
         (lambda: ls.AdamConfig(grad_clipping={"norm": 1, "value": 1}), "either value or norm"),
         (lambda: ls.RmsPropConfig(centered=1), "centered: expected true or false"),

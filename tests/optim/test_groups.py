@@ -7,7 +7,18 @@ import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from lightning_sched import AdamWConfig, ConfigError, LBFGSConfig, LayerDecay, Linear, ModuleLrSchedulerConfig, MuonConfig, OptimizerConfig, ParamGroup, ScheduleWarning, Sequential, SgdConfig, param_groups
+from lightning_sched import (
+    AdamWConfig,
+    ConfigError,
+    LayerDecay,
+    LBFGSConfig,
+    ModuleLrSchedulerConfig,
+    MuonConfig,
+    ParamGroup,
+    ScheduleWarning,
+    SgdConfig,
+    param_groups,
+)
 
 from harness import Probe, burn_lines, close, fit
 

@@ -6,7 +6,21 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_sched import AdaGradConfig, AdamConfig, AdamWConfig, AdanConfig, ConfigError, GradientClippingConfig, LBFGSConfig, Linear, MomentumConfig, MuonConfig, OptimizerConfig, ParamGroup, RmsPropConfig, RmsPropMomentum, ScheduleCallback, SgdConfig, param_groups
+from lightning_sched import (
+    AdaGradConfig,
+    AdamConfig,
+    AdamWConfig,
+    AdanConfig,
+    ConfigError,
+    GradientClippingConfig,
+    LBFGSConfig,
+    MomentumConfig,
+    MuonConfig,
+    OptimizerConfig,
+    RmsPropConfig,
+    RmsPropMomentum,
+    SgdConfig,
+)
 from lightning_sched.optim import batch, update
 from lightning_sched.optim.rules import muon
 

@@ -4,7 +4,23 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_sched import Composed, ConfigError, Constant, Cooldown, Cosine, Exponential, Linear, MultiStep, Noam, OneCycle, Piecewise, Repeat, Sequential, Step, Warmup
+from lightning_sched import (
+    Composed,
+    ConfigError,
+    Constant,
+    Cooldown,
+    Cosine,
+    Exponential,
+    Linear,
+    MultiStep,
+    Noam,
+    OneCycle,
+    Piecewise,
+    Repeat,
+    Sequential,
+    Step,
+    Warmup,
+)
 from lightning_sched.schedules.checks import check_plan
 from lightning_sched.schedules.outline import stretches
 from lightning_sched.schedules.plan import Plan

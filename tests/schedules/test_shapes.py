@@ -7,7 +7,24 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_sched import Composed, ConfigError, Cooldown, Cosine, LearningRate, Linear, LrSchedulerConfig, MultiStep, Noam, OneCycle, Piecewise, Polynomial, Repeat, Sequential, Step, Warmup
+from lightning_sched import (
+    Composed,
+    ConfigError,
+    Cooldown,
+    Cosine,
+    LearningRate,
+    Linear,
+    LrSchedulerConfig,
+    MultiStep,
+    Noam,
+    OneCycle,
+    Piecewise,
+    Polynomial,
+    Repeat,
+    Sequential,
+    Step,
+    Warmup,
+)
 
 import strategies
 from harness import burn_lines, close, first_rates

@@ -27,7 +27,7 @@ def _adagrad(batch: Batch, group: Group, lr: float) -> None:
 
 
 def _sgd(batch: Batch, group: Group, lr: float) -> None:
-    torch._foreach_add_(batch.steps, 1)
+    batch.count_update()
     sgd(
         batch.params,
         batch.grads,
@@ -50,7 +50,7 @@ def _adam(batch: Batch, group: Group, lr: float, decoupled: bool) -> None:
         decay = 0.0
     if batch.path is Path.CUDA:  # its kernel reads the counts on the device: one copy takes them all
         steps = list(torch.stack(steps).to(batch.params[0].device, non_blocking=True))
-        torch._foreach_add_(batch.steps, 1)
+        batch.count_update()
     adam(
         batch.params,
         batch.grads,

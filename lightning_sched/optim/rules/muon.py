@@ -26,7 +26,7 @@ def refuse_non_matrices(group: Group) -> None:
 
 
 def _muon(batch: Batch, group: Group, lr: float) -> None:
-    torch._foreach_add_(batch.steps, 1)
+    batch.count_update()
     momentum, dampening = group["momentum"], 0.0 if batch.is_first else group["dampening"]
     device = batch.params[0].device.type
     # In manual optimization the step runs within the Trainer's autocast.
