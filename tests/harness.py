@@ -178,3 +178,21 @@ def column(path, name):
     """A column of Lightning's `metrics.csv`, by step."""
     with Path(path).open() as file:
         return {int(row["step"]): float(row[name]) for row in csv.DictReader(file) if row.get(name)}
+
+
+TINY = "model.width=8 model.depth=1 model.heads=1 data.batch_size=2 data.context=8 trainer.limit_val_batches=2"
+
+
+def command(line, *more, check=True, **options):
+    """Run `lightning-sched` with arguments that hold no spaces."""
+    return run(*COMMAND, *line.split(), *more, check=check, **options)
+
+
+def train(line, folder="run", **options):
+    """A small and quiet run of the built-in task."""
+    where = f"hydra.run.dir={folder} hydra.sweep.dir={folder}"
+    return command(f"train {TINY} {where} trainer.enable_progress_bar=false trainer.accelerator=cpu {line}", **options)
+
+
+def logged_rates(folder="run", name="lr"):
+    return list(column(Path(folder, "metrics.csv"), name).values())

@@ -15,7 +15,7 @@ from lightning_sched.cli.export import check_output, write_output
 from lightning_sched.cli.job import Job
 from lightning_sched.cli.overrides import as_plain
 from lightning_sched.cli.selection import path_at
-from lightning_sched.cli.train import overridden_keys
+from lightning_sched.cli.train import overridden_keys, reporting_mistakes
 from lightning_sched.config.errors import ConfigError, in_file
 from lightning_sched.optim.configs import OptimizerConfig
 from lightning_sched.optim.groups import ParamGroup
@@ -25,6 +25,7 @@ from lightning_sched.schedules.phase import MissingLength
 from lightning_sched.schedules.plan import Plan, changes
 
 
+@reporting_mistakes()
 def show(config: DictConfig) -> None:
     settings = as_plain(config)
     output = path_at(settings, "output")

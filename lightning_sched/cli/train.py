@@ -2,9 +2,13 @@
 
 import importlib.util
 import itertools
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from lightning_sched.cli.job import Job, refuse_missing_module
@@ -22,6 +26,19 @@ def overridden_keys() -> list[str]:
     return [key_of(override) for override in HydraConfig.get().overrides.task]
 
 
+@contextmanager
+def reporting_mistakes() -> Iterator[None]:
+    """A single run ends with one line. A sweep goes on, and Hydra names the failed job at its end."""
+    try:
+        yield
+    except ConfigError as error:
+        print(f"error: {error}", file=sys.stderr)
+        if HydraConfig.get().mode == RunMode.MULTIRUN:
+            raise
+        sys.exit(1)
+
+
+@reporting_mistakes()
 def train(config: DictConfig) -> float | None:
     """Return the last `val_loss`, for a sweeper to minimise."""
     job = Job(as_plain(config), overridden_keys())

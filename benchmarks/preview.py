@@ -1,0 +1,55 @@
+"""The time of `show`, of loading large files beside their plain parsers, and of refusing what is too large."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import yaml
+from timing import describe_machine, interleaved
+
+from lightning_sched import ConfigError, LrSchedulerConfig, Piecewise
+from lightning_sched.schedules.checks import check_plan
+from lightning_sched.schedules.plan import Plan
+
+PARSERS = {"json": json.loads, "yaml": partial(yaml.load, Loader=yaml.CSafeLoader)}
+
+
+def python(*arguments: str) -> None:
+    subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
+
+
+def load_and_check(path: Path) -> None:
+    with suppress(ConfigError):
+        check_plan(Plan(LrSchedulerConfig.load(path), 10**6))
+
+
+def main(folder: Path) -> None:
+    print(describe_machine())
+    show = partial(python, "-m", "lightning_sched", "show", "warmup=100", "cooldown=20%")
+    runs = {f"show, {steps} steps": partial(show, f"trainer.max_steps={steps}") for steps in ("1e3", "1e9")}
+    for name, seconds in interleaved(runs | {"import hydra alone": partial(python, "-c", "import hydra")}, 9).items():
+        print(f"{name}: {seconds:.2f} s")
+
+    for layout, parse in PARSERS.items():
+        for points in (1000, 10_000):
+            path = folder / f"points.{layout}"
+            Piecewise(range(0, 10**6, 10**6 // points), [1 / (i + 2) for i in range(points)]).save(path)
+            times = interleaved({"ours": partial(load_and_check, path), "parser": partial(parse, path.read_text())}, 7)
+            print(
+                f"Piecewise of {points} points, {layout}: {times['ours'] * 1e3:.0f} ms, parser alone {times['parser'] * 1e3:.1f} ms"
+            )
+
+    too_large = {"wide.json": str([[]] * 500_000), "wide.yaml": str([[]] * 500_000), "deep.yaml": "[" * 10**6}
+    for name, text in too_large.items():
+        (folder / name).write_text(text)
+    for name, seconds in interleaved({name: partial(load_and_check, folder / name) for name in too_large}, 3).items():
+        print(f"refusing {name}: {seconds:.2f} s")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))

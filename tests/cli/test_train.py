@@ -1,0 +1,147 @@
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from lightning_sched import LrSchedulerConfig, OptimizerConfig, RmsPropConfig
+
+from harness import BURN, COMMAND, ROOT, TINY, close, column, command, cosine, first_rates, logged_rates, train
+
+
+def options(group):
+    return sorted(path.stem for path in (ROOT / "conf" / group).glob("*.yaml"))
+
+
+def resolved(folder="run"):
+    return yaml.safe_load(Path(folder, "config.yaml").read_text())
+
+
+def groups_in(folder="run"):
+    return torch.load(Path(folder, "last.ckpt"))["optimizer_states"][0]["param_groups"]
+
+
+def test_the_main_job_learns_and_says_where_its_files_are():
+    line = "train schedule=cosine lr=2e-3 warmup=5% optimizer=rmsprop optimizer.centered=true logger=tensorboard"
+    output = command(line, "trainer.max_steps=60").stdout
+    (folder,) = Path("outputs").resolve().glob("*/*")
+    assert logged_rates(folder) == close([2e-3 / 3, 4e-3 / 3, 2e-3, *cosine(2e-3, 57)])
+    assert column(folder / "metrics.csv", "val_loss")[59] < 0.6 * column(folder / "metrics.csv", "train_loss")[0]
+    assert OptimizerConfig.parse(resolved(folder)["optimizer"]) == RmsPropConfig(centered=True)
+    assert groups_in(folder)[0]["centered"]
+    assert "Epoch 0" in output
+    assert all(str(folder / name) in output for name in ("metrics.csv", "last.ckpt", "config.yaml"))
+    events = EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("lr")
+    assert [event.value for event in events] == pytest.approx(logged_rates(folder))
+
+
+def test_every_schedule_runs_as_it_is():
+    result = train(f"--multirun schedule={','.join(options('schedule'))} trainer.max_steps=20")
+    assert "warning:" not in result.stderr
+    for job in range(len(options("schedule"))):
+        schedule = LrSchedulerConfig.parse(resolved(f"run/{job}")["schedule"])
+        assert logged_rates(f"run/{job}") == close(first_rates(schedule, 20, total_steps=20))
+
+
+def test_every_optimizer_runs_as_it_is():
+    train(f"--multirun optimizer={','.join(options('optimizer'))} trainer.max_steps=3")
+    assert [groups_in(f"run/{job}")[-1]["rule"] for job in range(8)] == options("optimizer")
+    others, hidden = groups_in(f"run/{options('optimizer').index('muon')}")
+    assert hidden["parameter_names"] == [f"backbone.0.{name}.weight" for name in ("qkv", "mix", "up", "down")]
+    assert others["rule"] == "adamw"
+
+
+def test_epochs_of_a_file_of_ones_own_with_a_plateau():
+    Path("text.bin").write_bytes(bytes(range(256)) * 2)
+    plateau = "callback.plateau.monitor=val_loss callback.plateau.mode=max callback.plateau.patience=0"
+    train(f"data.path=text.bin trainer.max_epochs=25 schedule=constant lr=0.01 warmup=1ep groups=no_decay {plateau}")
+    assert len(logged_rates()) == 25 * 27, "the default limit of 600 does not apply"
+    assert logged_rates()[26] == 0.01 > logged_rates()[-1]
+    assert [group["weight_decay"] for group in groups_in()] == [1e-4, 0]
+
+
+def test_burns_files():
+    files = f"schedule_file={BURN}/saved/warmup_cosine.json,{BURN}/saved/groups.json"
+    train(f"--multirun {files} optimizer=rmsprop optimizer_file={BURN}/saved/rmsprop.json trainer.max_steps=2")
+    assert logged_rates("run/0") == close([1e-5, 1e-5 + (0.01 - 1e-5) / 100])
+    assert logged_rates("run/1", "lr/group0") == [1e-5, 1e-5]
+    assert (groups_in("run/0")[0]["clip_norm"], groups_in("run/0")[0]["weight_decay"]) == (2.5, 0.1)
+
+
+def test_any_other_optimizer_with_groups():
+    Path("rules.yaml").write_text("- {name: top, match: head.*, lr_scale: 1e1}")
+    foreign = "optimizer._target_=torch.optim.NAdam optimizer.eps=1e-3 callback.hyperparameters.momentum_decay=0.5"
+    train(f"{foreign} groups=rules.yaml schedule=constant trainer.max_steps=2")
+    assert [(each["lr"], each["eps"], each["momentum_decay"]) for each in groups_in()] == [
+        (1e-3, 1e-3, 0.5),
+        (1e-2, 1e-3, 0.5),
+    ]
+
+
+MINE = """
+import lightning as L
+import torch
+
+class Net(L.LightningModule):
+    def __init__(self, size=1):
+        super().__init__()
+        self.w = torch.nn.Parameter(torch.zeros(size))
+    def training_step(self, batch):
+        return self.w.sum()
+
+class Complete(Net):
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), momentum=0.25)
+    def train_dataloader(self):
+        return [0, 1]
+
+class Data(L.LightningDataModule):
+    def __init__(self, count):
+        super().__init__()
+        self.count = count
+    def train_dataloader(self):
+        return list(range(self.count))
+"""
+
+
+def test_a_module_and_data_from_the_current_folder():
+    Path("mine.py").write_text(MINE)
+    line = "train hydra.run.dir=run trainer.max_epochs=1 lr=0.1"
+    command(f"{line} model._target_=mine.Net model.size=2 data._target_=mine.Data data.count=4 optimizer=sgd")
+    assert torch.load("run/last.ckpt")["state_dict"]["w"].tolist() == pytest.approx([-sum(cosine(0.1, 4))] * 2)
+
+    command(f"{line} model._target_=mine.Complete")
+    assert (groups_in()[0]["momentum"], logged_rates()) == (0.25, close([0.1, 0.05]))
+    assert len(column("run/metrics.1.csv", "lr")) == 4, "the first run's metrics are kept"
+
+    result = command(f"{line} model._target_=mine.Complete optimizer=adamw", check=False)
+    assert result.returncode == 1
+    assert result.stderr.startswith("error: optimizer: has no effect, since Complete has its own configure_optimizers")
+
+
+def test_two_devices_in_a_sweep():
+    result = train("--multirun trainer.devices=2 lr=0.01,0.02 trainer.max_steps=4")
+    assert [logged_rates(f"run/{job}") for job in (0, 1)] == [close(cosine(0.01, 4)), close(cosine(0.02, 4))]
+    assert result.stdout.count("Done") == 2
+    assert torch.load("run/1/last.ckpt")["TextData"] == {"served": 4 * 2 * 2}
+
+
+def test_a_killed_run_resumes_to_the_same_rates_and_weights():
+    line = "warmup=10% optimizer=rmsprop trainer.max_steps=500 trainer.limit_train_batches=70 checkpoint_every=90"
+    arguments = [*COMMAND, *f"train {TINY} {line} trainer.accelerator=cpu hydra.run.dir=killed".split()]
+    with subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None and not Path("killed/last.ckpt").exists():
+            time.sleep(0.01)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    step = torch.load("killed/last.ckpt")["global_step"]
+    assert step < 500
+
+    train(f"--multirun {line} ckpt_path=null,killed/last.ckpt")
+    assert column("run/1/metrics.csv", "lr") == dict(list(column("run/0/metrics.csv", "lr").items())[step:])
+    whole, resumed = (torch.load(f"run/{job}/last.ckpt")["state_dict"] for job in (0, 1))
+    torch.testing.assert_close(resumed, whole, rtol=0, atol=0)

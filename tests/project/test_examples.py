@@ -1,0 +1,83 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from lightning_sched import RmsPropConfig
+
+from harness import ROOT, TINY, close, column, cosine, logged_rates, run
+
+EXAMPLES = ROOT / "examples"
+SMALL = [*TINY.split(), "trainer.enable_progress_bar=false"]
+
+
+def example(name, *arguments):
+    return run(sys.executable, EXAMPLES / name, *arguments)
+
+
+def logged(name):
+    """From Lightning's default logger."""
+    return [event.value for event in EventAccumulator("lightning_logs/version_0").Reload().Scalars(name)]
+
+
+def warmed_cosine(peak, warmup, total):
+    return pytest.approx([peak * (t + 1) / warmup for t in range(warmup)] + cosine(peak, total - warmup))
+
+
+def test_plain_trainer():
+    example("plain_trainer.py")
+    assert logged("lr") == warmed_cosine(3e-2, 20, 100)
+    assert logged("train_loss")[-1] < 0.05
+
+
+def test_lightning_cli():
+    flags = [
+        "--trainer.callbacks.schedule.num_iters=20%",
+        "--trainer.callbacks.schedule.scheduler={type: cosine, initial_lr: 0.01}",
+        "--trainer.callbacks.hyperparameters.momentum=0.5",
+    ]
+    example("lightning_cli.py", "fit", "--config", EXAMPLES / "lightning_cli.yaml", *flags)
+    assert logged("lr") == warmed_cosine(0.01, 20, 100)
+
+
+def test_their_own_hydra_app():
+    line = "hydra.run.dir=run schedule=linear schedule.initial_lr=0.3 optimizer=rmsprop optimizer.centered=true"
+    example("hydra_app/train.py", *line.split())
+    assert logged_rates("run/lightning_logs/version_0") == close([0.3 - 0.01 * t for t in range(30)])
+    checkpoint = torch.load("run/1.ckpt", weights_only=True)
+    assert checkpoint["hyper_parameters"]["optimizer"] == RmsPropConfig(centered=True)
+    assert "grad_avg" in checkpoint["optimizer_states"][0]["state"][0]
+
+
+def test_finetune():
+    example("finetune.py", "--untrained")
+    peaks = {"default": 1, "layer1": 0.8, "layer0.no_decay": 0.8**2, "stem": 0.8**3}
+    assert {name: max(logged(f"lr/{name}")) / 1e-4 for name in peaks} == pytest.approx(peaks)
+
+
+def test_gan():
+    example("gan.py")
+    assert logged("lr") == pytest.approx(cosine(3e-3, 300)[9::10])
+    assert logged("lr-1")[-1] == pytest.approx(5e-3 / 300)
+    assert logged("fake_mean")[-1] == pytest.approx(3, abs=0.5)
+
+
+def test_cooldowns():
+    example("cooldowns.py", "--every", "16", *SMALL)
+    for job, step in enumerate((16, 32, 48)):
+        rates = column(f"outputs/cooldowns/{job}/metrics.csv", "lr")
+        assert rates == close({step + t: 5e-3 * (1 - t / 4) for t in range(4)})
+    assert Path("outputs/cooldowns/cooldowns.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_sweeps():
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    run(EXAMPLES / "sweep.sh", *SMALL, "trainer.max_steps=5", env=os.environ | {"PATH": path})
+    assert [logged_rates(f"multirun/grid/{job}")[0] for job in range(4)] == [1e-3, 1e-2, 1e-3, 1e-2]
+    losses = [column(f"multirun/optuna/{job}/metrics.csv", "val_loss")[4] for job in range(3)]
+    assert yaml.safe_load(Path("multirun/optuna/optimization_results.yaml").read_text())["best_value"] == min(losses)
+    assert len(logged_rates("multirun/submitit/1")) == 5
