@@ -39,9 +39,8 @@ def main(folder: Path) -> None:
             path = folder / f"points.{layout}"
             Piecewise(range(0, 10**6, 10**6 // points), [1 / (i + 2) for i in range(points)]).save(path)
             times = interleaved({"ours": partial(load_and_check, path), "parser": partial(parse, path.read_text())}, 7)
-            print(
-                f"Piecewise of {points} points, {layout}: {times['ours'] * 1e3:.0f} ms, parser alone {times['parser'] * 1e3:.1f} ms"
-            )
+            ours, parser = (seconds * 1e3 for seconds in times.values())
+            print(f"Piecewise of {points} points, {layout}: {ours:.0f} ms, parser alone {parser:.1f} ms")
 
     too_large = {"wide.json": str([[]] * 500_000), "wide.yaml": str([[]] * 500_000), "deep.yaml": "[" * 10**6}
     for name, text in too_large.items():

@@ -61,7 +61,9 @@ class Network(L.LightningModule):
         return self.config.init(self, groups=self.rules)
 
     def training_step(self, batch):
-        return (self.net(torch.eye(6)) - torch.eye(6)).square().mean()
+        loss = (self.net(torch.eye(6)) - torch.eye(6)).square().mean()
+        # On the CPU, FSDP2 of torch 2.8 sums the ranks' gradients where it should average them.
+        return loss / 2 if self.sharded and torch.__version__ < "2.9" else loss
 
     def weights(self):
         return [x for p in self.parameters() for x in (p.full_tensor() if self.sharded else p).flatten().tolist()]

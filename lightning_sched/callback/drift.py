@@ -20,6 +20,7 @@ class DriftWatch:
         self._total_is_derived = self._total is not None and "total_steps" not in given and not cooldown
         # Nothing tells how often a manual optimizer with a given length steps, and a cooldown stops by itself.
         self._foresees_total = self._total_is_derived or not (is_manual or cooldown)
+        self._is_cooling = cooldown is not None  # a faster optimizer then waits at rate 0 for the others
         self._warned = warned
 
     def at_epoch_start(self, step: int, outlook: Outlook) -> None:
@@ -50,7 +51,7 @@ class DriftWatch:
         self._warn(problem, argument)
 
     def after_batch(self, step: int) -> None:
-        if self._total is not None and step > self._total:
+        if self._total is not None and step > self._total and not self._is_cooling:
             self._warn(f"The schedule is laid over {self._total} updates, and the run has gone past them.")
 
     def at_end(self, step: int) -> None:

@@ -22,6 +22,7 @@ class Driver:
     def __init__(self, optimizer: Optimizer, module: Module, plan: RatePlan, step: int, built: list[Group]) -> None:
         self.optimizer, self.plan, self.step = optimizer, plan, step
         self.scale = 1.0  # the plateau multiplier
+        self.has_stood_down = False  # another scheduler is in charge, and the rates are only read
         self.follows_added_groups = False  # take a rewritten rate of an added group as its new ratio
         self.main = math.nan
         self.rates: list[float] = []
@@ -38,9 +39,8 @@ class Driver:
         """Write the rates of the coming update. What was changed since the last one can still be put right."""
         self.adopt_new_groups(self.main)
         for index in self._overwritten():
-            group = self.plan.groups[index]
-            if self.follows_added_groups and group.added and self.main:
-                group.ratio = float(self.optimizer.param_groups[index]["lr"]) / self.main
+            if self.follows_added_groups and self.plan.groups[index].added and self.main:
+                self.plan.set_ratio(index, float(self.optimizer.param_groups[index]["lr"]) / self.main)
             elif not self._has_warned:
                 self._has_warned = True
                 warn(f"{self._describe_overwrite(index)} The schedule's rate is put back. {_MEND}")
@@ -55,6 +55,10 @@ class Driver:
 
     def write(self) -> None:
         groups = self.optimizer.param_groups
+        if self.has_stood_down:
+            self.rates = [float(group["lr"]) for group in groups]
+            self.main, self.hyperparameters = max(self.rates), {}
+            return
         self.main, self.rates = self.plan.at(self.step, self.scale)
         self._written = list(self.rates)
         for index, tensor in self._tensors.items():
@@ -64,11 +68,6 @@ class Driver:
             group["lr"] = rate
         if self.plan.hyperparameters:
             self.hyperparameters = write_hyperparameters(self.plan, groups, self.step)
-
-    def read(self) -> None:
-        """Take the rates as they are, for the logs, once another scheduler is in charge."""
-        self.rates = [float(group["lr"]) for group in self.optimizer.param_groups]
-        self.main, self.hyperparameters = max(self.rates), {}
 
     def adopt_new_groups(self, live_rate: float) -> bool:
         """A group that was added keeps the ratio of its rate to `live_rate`."""
@@ -88,7 +87,7 @@ class Driver:
                 ratio = float(group["lr"]) / live_rate
             group_plan = describe(group, names, self.plan.main, self.plan.groups, ratio)
             group_plan.added = True
-            self.plan.add(group_plan)
+            self.plan.add(group_plan, self.step)
             self._keep_tensor(index, group["lr"])
         return True
 
@@ -100,6 +99,8 @@ class Driver:
 
     def _overwritten(self) -> list[int]:
         """Tensors are compared by identity and version, since reading one would wait for its device."""
+        if self.has_stood_down:
+            return []
         live = [group["lr"] for group in self.optimizer.param_groups[: len(self._written)]]
         filled = [
             i for (i, tensor), version in zip(self._tensors.items(), self._versions) if tensor._version != version

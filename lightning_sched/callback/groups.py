@@ -46,6 +46,10 @@ def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in ("params", "lr", *keys.IDENTITY)}
 
 
+def plain_settings(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: plain(value) for key, value in settings_of(group).items()}
+
+
 def describe(group: Group, names: list[str], main: Plan, before: Sequence[GroupPlan], ratio: float) -> GroupPlan:
     """`ratio` is the one that the group's rate implies. An `lr_scale` or a schedule of its own overrules it."""
     name = unique_name(printable(str(group.get(keys.NAME, f"group{len(before)}"))), [each.name for each in before])
@@ -53,7 +57,7 @@ def describe(group: Group, names: list[str], main: Plan, before: Sequence[GroupP
     with within(f"group {name}", keys.LR_SCALE):
         ratio = read_non_negative(group.get(keys.LR_SCALE, 1.0 if schedule else ratio))
     own = replace(main, schedule=schedule, key=f"groups.{name}.schedule") if schedule else None
-    return GroupPlan(name, names, {key: plain(value) for key, value in settings_of(group).items()}, ratio, own)
+    return GroupPlan(name, names, plain_settings(group), ratio, own)
 
 
 def follows_its_rate(group: Group) -> bool:
@@ -72,8 +76,14 @@ class Blueprint:
         left, constructed = vars(optimizer).get(_RATES_LEFT, (None, None))
         if left == self.rates and len(constructed) == len(left):
             self.rates = constructed
+        self.defaults = dict(getattr(optimizer, "defaults", {}))
+        self._default_rate = float(self.defaults.get("lr", math.nan))
+
+    @property
+    def top_rate(self) -> float:
+        """The optimizer's own rate, at which a group would run at the schedule."""
         own = [rate for group, rate in zip(self.groups, self.rates) if follows_its_rate(group)]
-        self.top_rate = max(own, default=float(getattr(optimizer, "defaults", {}).get("lr", math.nan)))
+        return max(own, default=self._default_rate)
 
     def leave_note(self, optimizer: Optimizer) -> None:
         """A module may use one optimizer for several fits. The next must not take our last rates for its own."""
@@ -81,6 +91,7 @@ class Blueprint:
 
     def plan_groups(self, main: Plan) -> list[GroupPlan]:
         plans: list[GroupPlan] = []
+        top = self.top_rate
         for group, names, rate in zip(self.groups, self.names, self.rates):
-            plans.append(describe(group, names, main, plans, rate / self.top_rate if self.top_rate > 0 else 1.0))
+            plans.append(describe(group, names, main, plans, rate / top if top > 0 else 1.0))
         return plans

@@ -9,6 +9,7 @@ import pytorch_lightning
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_sched.callback import internals
+from lightning_sched.callback.cooldown import refuse_skipped_cooldown
 from lightning_sched.callback.messages import warn
 from lightning_sched.callback.neighbours import find_callback
 from lightning_sched.callback.options import Options, read_schedules
@@ -104,6 +105,8 @@ class ScheduleCallback(EitherCallback):
         self._start = Start(trainer, pl_module, self._schedules, self._options, lambda: self._state)
         finder = find_callback(trainer, "LearningRateFinder")
         self._finder_has_run |= finder is not None and internals.sets_the_rate(finder)
+        if self._has_checkpoint and (finder or find_callback(trainer, "BatchSizeFinder")):
+            warn("With a finder, Lightning keeps only the checkpoint's weights: the schedule starts over at step 0.")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert self._start is not None
@@ -111,7 +114,7 @@ class ScheduleCallback(EitherCallback):
             warn("The rate that lr_find picked is unused: the schedule overwrites it. Pass relative=True to use it.")
         self._finder_has_run = False
         self._start.plan(self._has_checkpoint)
-        self._run = Run(self._start, self._has_checkpoint and bool((self._state or {}).get("stood_down")))
+        self._run = Run(self._start)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._run:
@@ -148,8 +151,8 @@ class ScheduleCallback(EitherCallback):
             self._run.finish()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._start and not self._run:
-            self._start.refuse_skipped_cooldown()
+        if self._options.cooldown_from_checkpoint and not self._run:
+            refuse_skipped_cooldown(self._state)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._let_go()

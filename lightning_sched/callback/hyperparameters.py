@@ -1,5 +1,6 @@
 """Schedules for a group's other keys: `momentum`, `weight_decay`, or any number."""
 
+import sys
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -39,6 +40,8 @@ def write_hyperparameters(plan: RatePlan, groups: Sequence[Group], step: int) ->
         for group, group_plan in zip(groups, plan.groups):
             if key in group:
                 own = value * (group_plan.settings[key] / top_decay) if top_decay else value
+                if key == "momentum" and "centered" in group:
+                    own = own or sys.float_info.min  # at exactly 0, RMSprop would keep no buffer for later
                 # A tensor can be shared by the groups, so it is replaced and not filled.
                 group[key] = group[key].new_full(group[key].shape, own) if isinstance(group[key], Tensor) else own
             if key == "momentum" and "betas" in group:

@@ -96,3 +96,12 @@ def keep_validation_due(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     validation["total"] = {"ready": done + 1, "started": done + 1, "processed": done, "completed": done}
     validation["current"] = dict.fromkeys(validation["current"], 0)
     validation["is_last_batch"] = False
+
+
+def mend_resumed_loops(trainer: Trainer) -> None:
+    """At `on_train_start`: straighten counters that would mislead the next resume, and so change the run's length."""
+    fit_loop, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+    loop.val_loop.batch_progress.total.reset_on_restart()
+    if fit_loop.restarted_mid_epoch and loop.restarted_on_train_batch_end and loop.batch_progress.is_last_batch:
+        # Lightning has moved on to the next epoch, but would neither count its start nor call its hooks.
+        fit_loop.reset_restart_stage()

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from lightning_sched.callback import restore
 from lightning_sched.callback.driver import Driver
-from lightning_sched.callback.groups import Blueprint, parameter_names
+from lightning_sched.callback.groups import Blueprint, Group, parameter_names, plain_settings
 from lightning_sched.callback.hyperparameters import check_hyperparameters
 from lightning_sched.callback.manual import takes_hooks
 from lightning_sched.callback.options import Options
@@ -80,14 +80,15 @@ class Lane:
     def forget_loaded_settings(self) -> None:
         """For a checkpoint from before the first batch, which has nothing to resume."""
         found = restore.settings_unlike_loaded(self.optimizer, self.blueprint)
-        restore.apply_settings(self.optimizer, self.blueprint, found, ())
+        restore.apply_settings(self.optimizer, self.blueprint.groups, found, ())
 
     def resume(self, old_scale: float, plateau_changes: list[str]) -> list[str]:
         """Reconcile the plan and the loaded optimizer with the checkpoint. Return what to tell the user."""
         driver, saved = self.driver, self.saved()
+        built = self.blueprint.groups
         if saved:
+            built = built + self._take_back_added_groups(saved)
             found = restore.changed_settings(driver.plan, saved)
-            self._take_back_added_groups(saved)
         else:
             found = restore.settings_unlike_loaded(self.optimizer, self.blueprint)
         driver.adopt_new_groups(self._loaded_rates()[0])
@@ -95,7 +96,7 @@ class Lane:
         driver.plan, lines = resume.decide(restore.describe_changes(driver.plan, found) + plateau_changes)
         if self._options.on_resume == "checkpoint":
             found = [{} for _ in found]
-        restore.apply_settings(self.optimizer, self.blueprint, found, saved["hyperparameters"] if saved else ())
+        restore.apply_settings(self.optimizer, built, found, saved["hyperparameters"] if saved else ())
         return lines
 
     def _loaded_rates(self) -> Rates:
@@ -104,7 +105,8 @@ class Lane:
         ratio, rate = max(following, default=(1.0, rates[0]))
         return rate / (ratio or 1), rates
 
-    def _take_back_added_groups(self, saved: Saved) -> None:
+    def _take_back_added_groups(self, saved: Saved) -> list[Group]:
+        """Return them as they would be added now: what they had inherited follows the optimizer's defaults."""
         plan = self.driver.plan
         added = {tuple(group["parameters"]): group for group in saved["groups"] if group["added"]}
         live = parameter_names(self._module, self.optimizer.param_groups)
@@ -114,10 +116,16 @@ class Lane:
                 "here; add it in configure_optimizers"
             )
         self.driver.adopt_new_groups(1.0)
-        for group in plan.groups:
-            if group.added and (before := added.get(tuple(group.parameters))):
-                group.name, group.ratio, group.settings = before["name"], before["ratio"], before["settings"]
+        built = []
+        for group, loaded in list(zip(plan.groups, self.optimizer.param_groups))[len(self.blueprint.groups) :]:
+            settings = {}
+            if before := added.get(tuple(group.parameters)):
+                inherited = [key for key, value in saved["defaults"].items() if before["settings"].get(key) == value]
+                settings = before["settings"] | {k: v for k, v in self.blueprint.defaults.items() if k in inherited}
+                group.name, group.ratio, group.settings = before["name"], before["ratio"], plain_settings(settings)
+            built.append(loaded | settings)
         restore.thaw_added_groups(self._module, saved)
+        return built
 
     def check(self) -> list[str]:
         """Return the plan's warnings."""
@@ -126,6 +134,8 @@ class Lane:
         if plan.cooldown:
             return []
         warnings = check_plan(plan.main, plan.own_rate)
+        if plan.bridge and plan.bridge.end > (plan.main.total_steps or math.inf):
+            warnings.append(f"resume_ramp: the ramp lasts until step {plan.bridge.end}, past the end of the run")
         warnings += [warning for group in plan.groups if group.own for warning in check_plan(group.own)]
         return warnings + [warning for each in plan.hyperparameters.values() for warning in check_plan(each, None)]
 
@@ -138,5 +148,10 @@ class Lane:
             for name, tensor in zip(group.parameters, live["params"])
             if group.added and tensor.requires_grad
         ]
-        own = {"step": step, "type": restore.type_name(self.optimizer), "thawed": thawed}
+        own = {
+            "step": step,
+            "type": restore.type_name(self.optimizer),
+            "thawed": thawed,
+            "defaults": plain_settings(self.blueprint.defaults),
+        }
         return own | {"samples": last_values(plan, step)} | plan.to_state()

@@ -24,6 +24,7 @@ class PlateauWatch:
         self.progress = PlateauProgress(**saved["progress"]) if saved else PlateauProgress()
         if saved and any(saved["config"][key] != getattr(plateau, key) for key in ("monitor", "mode")):
             self.progress = PlateauProgress(self.progress.scale)  # the best of another metric is no bar
+        self.progress.scale = max(self.progress.scale, plateau.min_scale)
         self._last_batch: int | None = saved["last_batch"] if saved else None
         self._risen_to = 0  # the schedule is known to rise up to this step
 

@@ -29,6 +29,7 @@ class Bridge:
     length: int
     main: float
     groups: list[float]
+    scale: float  # the plateau multiplier at the start; later cuts apply to the whole line
 
     @property
     def end(self) -> int:
@@ -50,18 +51,25 @@ class RatePlan:
             return self._scheduled(step, scale)
         main, rates = self._scheduled(bridge.end, scale) if bridge.kind == "ramp" else (0, [0.0] * len(self.groups))
         remaining = max(bridge.end - step, 0) / bridge.length
-        return between(bridge.main, main, remaining), [
-            between(start, end, remaining) for start, end in zip(bridge.groups, rates)
+        cut = scale / bridge.scale if bridge.scale and bridge.kind == "ramp" else 1.0
+        line = [
+            between(start * cut, end, remaining) for start, end in zip([bridge.main, *bridge.groups], [main, *rates])
         ]
+        return line[0], line[1:]
 
     def _scheduled(self, step: int, scale: float) -> Rates:
         main = self.main.rate.at(step) * self.own_rate * scale
         return main, [(group.own.rate.at(step) * scale if group.own else main) * group.ratio for group in self.groups]
 
-    def add(self, group: GroupPlan) -> None:
+    def add(self, group: GroupPlan, step: int) -> None:
         self.groups.append(group)
         if self.bridge:
-            self.bridge.groups.append(self.bridge.main * group.ratio)
+            self.bridge.groups.append((group.own.rate.at(step) if group.own else self.bridge.main) * group.ratio)
+
+    def set_ratio(self, index: int, ratio: float) -> None:
+        self.groups[index].ratio = ratio
+        if self.bridge:
+            self.bridge.groups[index] = self.bridge.main * ratio
 
     @property
     def cooldown(self) -> Bridge | None:

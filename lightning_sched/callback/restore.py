@@ -7,7 +7,7 @@ from typing import Any
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from lightning_sched.callback.groups import Blueprint, parameter_names, plain, settings_of
+from lightning_sched.callback.groups import Blueprint, Group, parameter_names, plain, settings_of
 from lightning_sched.callback.hyperparameters import group_keys
 from lightning_sched.callback.neighbours import inner_optimizer
 from lightning_sched.callback.rates import RatePlan, sources
@@ -97,10 +97,10 @@ def describe_changes(plan: RatePlan, found: Changes) -> list[str]:
     ]
 
 
-def apply_settings(optimizer: Optimizer, blueprint: Blueprint, found: Changes, scheduled: Iterable[str]) -> None:
+def apply_settings(optimizer: Optimizer, constructed: list[Group], found: Changes, scheduled: Iterable[str]) -> None:
     """Write back what was changed, what the loaded groups lack, and what the saved plan had `scheduled`."""
     always = [key for name in scheduled for key in group_keys(name)]
-    for group, built, settings in zip(optimizer.param_groups, blueprint.groups, found):
+    for group, built, settings in zip(optimizer.param_groups, constructed, found):
         for key in (*keys.IDENTITY, "initial_lr"):
             group.pop(key, None)
         group.update(

@@ -28,7 +28,9 @@ class Resume:
             self._saved_plan(f'on_resume="{options.on_resume}"')
         if options.ramps and self.saved:
             self._saved_plan("resume_ramp")
-        moving = [] if options.cooldown_from_checkpoint else self._rate_changes()
+        moving = self._rate_changes()
+        if options.cooldown_from_checkpoint:
+            moving = [f"without effect on the cooldown: {line}" for line in moving if self.saved]
         lines = list(dict.fromkeys([*moving, *setting_changes, *self._other_changes()]))
         if lines and options.on_resume == "error":
             raise ConfigError('the run differs from its checkpoint, and on_resume is "error":\n  ' + "\n  ".join(lines))
@@ -99,12 +101,14 @@ class Resume:
                 return saved, []
             if self.saved:
                 self._saved_plan("cooldown_from_checkpoint")
-            bridge = Bridge("cooldown", self.step, length, *self._before())
+            bridge = Bridge("cooldown", self.step, length, *self._before(), self.new_scale)
             return bridge, [f"cooling down to 0 over {length} updates; the run stops at step {bridge.end}"]
         if saved and self.step < saved.end and not rates_have_changed:
             return saved, [f"going on with the cooldown; the run stops at step {saved.end}"] * was_cooling
         if options.ramps and (rates_have_changed or was_cooling):
-            bridge = Bridge("ramp", self.step, phase.steps(options.resume_ramp, "resume_ramp"), *self._before())
+            bridge = Bridge(
+                "ramp", self.step, phase.steps(options.resume_ramp, "resume_ramp"), *self._before(), self.new_scale
+            )
             return bridge, [f"ramping to the new schedule, which is reached at step {bridge.end}"]
         return None, ["leaving the checkpoint's cooldown for the schedule"] * was_cooling
 

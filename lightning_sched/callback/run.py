@@ -1,5 +1,6 @@
 """`Run`: the callback's work from the first update to the last."""
 
+from functools import partial
 from typing import Any
 
 from lightning_sched.callback import internals
@@ -12,17 +13,17 @@ from lightning_sched.callback.neighbours import find_callback, swa_has_taken_ove
 from lightning_sched.callback.schedule_free import ModeSwitch
 from lightning_sched.callback.start import Start
 from lightning_sched.callback.state import FORMAT, State
+from lightning_sched.config.errors import ConfigError
 from lightning_sched.optim.assignment import members_of
 from lightning_sched.optim.frozen import FrozenWatch
 from lightning_sched.optim.optimizer import BurnOptimizer
 
 
 class Run:
-    def __init__(self, start: Start, has_stood_down: bool) -> None:
+    def __init__(self, start: Start) -> None:
         trainer, module = start.trainer, start.module
         self._trainer, self._lanes, self._plateau = trainer, start.lanes, start.plateau
         self._drivers = {index: lane.driver for index, lane in start.lanes.items()}
-        self._has_stood_down = has_stood_down and find_callback(trainer, "StochasticWeightAveraging") is not None
         self._is_manual = not module.automatic_optimization
         self._log = RateLog(trainer, start.options.log_name)
         self._modes = ModeSwitch(trainer.optimizers, module)
@@ -35,7 +36,10 @@ class Run:
         if self._is_manual:
             wrappers = module.optimizers()
             listed: list[Any] = wrappers if isinstance(wrappers, list) else [wrappers]
-            self._clocks = {index: ManualClock(driver, listed[index]) for index, driver in self._drivers.items()}
+            self._clocks = {
+                index: ManualClock(driver, listed[index], partial(self._log.after_updates, {index: driver}))
+                for index, driver in self._drivers.items()
+            }
         self._frozen = FrozenWatch(members_of(module) if trainer.is_global_zero else ())
         self._last_batch_idx: int | None = None
         self._global_step = trainer.global_step
@@ -43,11 +47,16 @@ class Run:
 
         for driver in self._drivers.values():
             if isinstance(driver.optimizer, BurnOptimizer):
-                driver.optimizer.frozen = FrozenWatch()  # ours knows all of the optimizers
+                driver.optimizer.frozen.hand_over()
             driver.follows_added_groups = find_callback(trainer, "BackboneFinetuning") is not None
-            driver.read() if self._has_stood_down else driver.write()
+            driver.has_stood_down = start.swa_is_in_charge
+            driver.write()
         show_groups(self._drivers)
         self._stop_after_cooldown()
+
+    @property
+    def _has_stood_down(self) -> bool:
+        return any(driver.has_stood_down for driver in self._drivers.values())
 
     def before_epoch(self) -> None:
         """Callbacks that add a group read the live rate here."""
@@ -74,7 +83,7 @@ class Run:
 
     def verify(self) -> None:
         """In manual optimization the clocks do this, around each update."""
-        if not self._has_stood_down and not self._is_manual:
+        if not self._is_manual:
             for driver in self._drivers.values():
                 driver.verify()
 
@@ -139,13 +148,19 @@ class Run:
         }
 
     def _write(self) -> None:
-        for driver in self._drivers.values():
+        optimizers = self._trainer.optimizers
+        for index, driver in self._drivers.items():
+            if index >= len(optimizers) or optimizers[index] is not driver.optimizer:
+                raise ConfigError(
+                    "the optimizer was replaced mid-run, and the new one has no schedule; keep one optimizer and "
+                    "add groups to it, or start a new fit"
+                )
             if not self._is_manual:
                 driver.step = self._trainer.global_step
-            if swa_has_taken_over(self._trainer, driver.optimizer) and not self._has_stood_down:
-                self._has_stood_down = True
+            if swa_has_taken_over(self._trainer, driver.optimizer) and not driver.has_stood_down:
+                driver.has_stood_down = True
                 announce(f"SWA sets the rate from step {driver.step} on, so ScheduleCallback stands down.")
-            driver.read() if self._has_stood_down else driver.before_update()
+            driver.before_update()
 
     def _stop_after_cooldown(self) -> None:
         if all((cooldown := each.plan.cooldown) and each.step >= cooldown.end for each in self._drivers.values()):

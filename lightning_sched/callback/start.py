@@ -7,6 +7,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_sched.callback import internals, restore
+from lightning_sched.callback.cooldown import refuse_hindered_cooldown
 from lightning_sched.callback.lane import Lane, Saved
 from lightning_sched.callback.length import Outlook, look_ahead
 from lightning_sched.callback.manual import takes_hooks
@@ -40,6 +41,7 @@ class Start:
         self._warnings: list[str] = []
         self._news: list[str] = []
         self.plateau: PlateauWatch | None = None
+        self.swa_is_in_charge = False
         self.lanes: dict[int, Lane] = {}
 
         count = len(trainer.optimizers)
@@ -72,19 +74,6 @@ class Start:
         if self._news:
             announce("\n".join(self._news))
 
-    def refuse_skipped_cooldown(self) -> None:
-        """Lightning calls no training hook if the checkpoint is at the Trainer's limit already."""
-        saved = next(iter(self.lanes.values())).saved()
-        bridge = saved and saved["bridge"]
-        is_done = (
-            saved and bridge and bridge["kind"] == "cooldown" and saved["step"] >= bridge["start"] + bridge["length"]
-        )
-        if self.options.cooldown_from_checkpoint and not is_done:
-            raise ConfigError(
-                "the Trainer's max_steps or max_epochs leave no update for the cooldown; raise them",
-                "cooldown_from_checkpoint",
-            )
-
     def _saved(self, index: int) -> Saved | None:
         saved = (self._state() or {}).get("optimizers", [])
         return saved[index] if index < len(saved) else None
@@ -104,6 +93,11 @@ class Start:
             raise ConfigError("there is no checkpoint to cool down from; pass ckpt_path", "cooldown_from_checkpoint")
         if resumes:
             self._refuse_what_cannot_load()
+            internals.mend_resumed_loops(trainer)
+            had_stood_down = has_checkpoint and (self._state() or {}).get("stood_down")
+            self.swa_is_in_charge = bool(had_stood_down and find_callback(trainer, "StochasticWeightAveraging"))
+        if options.cooldown_from_checkpoint and self.swa_is_in_charge:
+            raise ConfigError("SWA sets the rate from this checkpoint on; remove it", "cooldown_from_checkpoint")
         old_scale, plateau_changes = self._watch_plateau(resumes)
         outlook = look_ahead(trainer, internals.first_batch(trainer))
         for index, lane in self.lanes.items():
@@ -119,6 +113,7 @@ class Start:
                 )
                 lane.driver.scale = self.plateau.progress.scale if self.plateau else 1.0
                 lines = lane.resume(old_scale, plateau_changes) if resumes else []
+                lane.driver.adopt_new_groups(lane.own_rate)  # those from `on_fit_start`
             except MissingLength as error:
                 error.problem += (
                     f", but {outlook.why_unknown(error.argument)}; pass {error.argument} to ScheduleCallback"
@@ -127,7 +122,7 @@ class Start:
             if lines:
                 which = f" optimizer {index}" if len(trainer.optimizers) > 1 else ""
                 self._news.append("\n  ".join([f"ScheduleCallback resumes{which} at step {step}:", *lines]))
-            self._refuse_hindered_cooldown(lane, outlook)
+            refuse_hindered_cooldown(trainer, lane.driver, outlook)
             self._warnings += lane.check()
 
     def _watch_plateau(self, resumes: bool) -> tuple[float, list[str]]:
@@ -148,9 +143,11 @@ class Start:
             lane.forget_loaded_settings()
         if rates == lane.rates_at_fit_start or (has_checkpoint and not is_tuned):
             return
-        if self.options.relative:
-            lane.own_rate = max(rates)
-        elif not is_tuned:
+        constructed = lane.own_rate
+        if not is_tuned:  # the finder gives all groups one rate, which says nothing of their ratios
+            lane.blueprint.rates = rates
+        lane.own_rate = max(rates) if is_tuned else lane.blueprint.top_rate
+        if not (self.options.relative or is_tuned or lane.own_rate == constructed):
             self._warnings.append(
                 f"Something set the optimizer's rate to {max(rates):g} before training, and the schedule overwrites "
                 "it. With relative=True the schedule multiplies that rate."
@@ -176,26 +173,6 @@ class Start:
             total = saved["main"]["total_steps"] or total
             per_epoch = saved["main"]["steps_per_epoch"] or per_epoch
         return lane.given.get("total_steps", total), lane.given.get("steps_per_epoch", per_epoch)
-
-    def _refuse_hindered_cooldown(self, lane: Lane, outlook: Outlook) -> None:
-        trainer, cooldown = self.trainer, lane.driver.plan.cooldown
-        needed = cooldown.end - lane.driver.step if cooldown else 0
-        if needed <= 0 or outlook.updates_left == needed:
-            return
-        problem = f"the cooldown needs {needed} more updates, but the Trainer's"
-        if outlook.updates_left is not None and outlook.updates_left < needed:
-            raise ConfigError(
-                f"{problem} max_steps or max_epochs allow {outlook.updates_left}; raise them",
-                "cooldown_from_checkpoint",
-            )
-        epochs_owed = (trainer.min_epochs or 0) - internals.epochs_done(trainer)
-        owed = outlook.updates_in(epochs_owed) if epochs_owed > 0 else 0
-        steps_owed = ((trainer.min_steps or 0) - trainer.global_step) / len(trainer.optimizers)
-        if owed is None or max(owed, steps_owed) > needed:
-            raise ConfigError(
-                f"{problem} min_steps or min_epochs would keep it going at rate 0; lower them",
-                "cooldown_from_checkpoint",
-            )
 
     def _summary(self) -> list[Any]:
         """All that decides a rate, for the ranks to compare. A callable is known only by its values."""

@@ -102,7 +102,7 @@ class _Loader(yaml.CSafeLoader):
 
 # The fields read these from their text: YAML 1.1 would make 010 eight and 1:30 ninety.
 for _kind in ("int", "float", "timestamp"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", lambda loader, node: loader.construct_scalar(node))
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.construct_yaml_str)  # type: ignore[type-var]
 
 
 def _from_yaml(text: str) -> Any:

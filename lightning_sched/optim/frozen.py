@@ -1,7 +1,8 @@
 """Notices a frozen parameter that thaws while no optimizer holds it."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from torch.optim import Optimizer
 
@@ -12,6 +13,31 @@ from lightning_sched.optim.assignment import Member
 class FrozenWatch:
     def __init__(self, members: Iterable[Member] = ()) -> None:
         self._frozen = [member for member in members if not member.tensor.requires_grad]
+        self._by_tensor = {id(member.tensor): member for member in self._frozen}
+
+    def hand_over(self) -> None:
+        """Leave `check` to the callback, which knows all of the optimizers."""
+        self._frozen = []
+
+    def check_added(self, group: Mapping[str, Any]) -> None:
+        """The rules have run by the time a thawed parameter joins, so what they set for it would be lost."""
+        for member in filter(None, (self._by_tensor.get(id(tensor)) for tensor in group["params"])):
+            settings = {"lr_scale": 1.0} | member.settings
+            settings["lr_scale"] *= member.layer_scale
+            lost = [
+                key
+                for key, value in settings.items()
+                if value != group.get(key, 1.0) and (key, value) != ("lr_scale", 1)
+            ]
+            if lost:
+                name = printable(member.names[0]) if member.names else "A parameter"
+                warnings.warn(
+                    f"{name} was frozen when the optimizer was built, so the group that it joins "
+                    f"now lacks the {', '.join(lost)} that the rules set for it. Put that into the added group.",
+                    ScheduleWarning,
+                    stacklevel=3,
+                )
+                return
 
     def check(self, optimizers: Iterable[Optimizer]) -> None:
         """Warn once for each batch of parameters that has thawed."""

@@ -51,6 +51,7 @@ class BurnOptimizer(Optimizer):
         elif keys.LR_SCALE in param_group:
             param_group.setdefault("lr", self.defaults["lr"] * param_group[keys.LR_SCALE])
         super().add_param_group(param_group)
+        self.frozen.check_added(param_group)
         if param_group[keys.RULE] == "muon":
             refuse_non_matrices(param_group)
 
@@ -76,8 +77,8 @@ class LBFGS(torch.optim.LBFGS):
     """torch's, by inheritance because Lightning recognises it by type."""
 
     def __init__(self, groups: list[dict[str, Any]], lr: float | Tensor, settings: dict[str, Any]) -> None:
-        super().__init__(groups, **settings)
-        self.defaults["lr"] = self.param_groups[0]["lr"] = lr  # past the constructor, which refuses NaN
+        super().__init__([{"lr": lr} | group for group in groups], **settings)
+        self.defaults["lr"] = lr  # past the constructor, which refuses NaN
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         rate_of(self.param_groups[0])

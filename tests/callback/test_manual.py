@@ -1,5 +1,6 @@
 import pytest
 import torch
+from lightning.pytorch.callbacks import StochasticWeightAveraging
 
 from lightning_sched import ConfigError, Cosine, Linear, ScheduleCallback, ScheduleWarning, Warmup
 
@@ -78,3 +79,52 @@ def test_a_list_has_one_entry_for_each_optimizer_and_none_leaves_one_alone():
     assert (model.moves["w"], model.moves["v"]) == ([1], [0.1])
     with pytest.raises(ConfigError, match="schedule: has 3 entries, and the module has 2 optimizers"):
         fit(ScheduleCallback([0.1] * 3), ManualProbe(), max_steps=2)
+
+
+def test_steps_of_an_inner_optimizer_and_between_batches_count():
+    class Sam(torch.optim.Optimizer):
+        def __init__(self, params):
+            super().__init__(params, {"lr": 1.0})
+            self.base = torch.optim.SGD(self.param_groups)
+
+    class Late(ManualProbe):
+        def configure_optimizers(self):
+            return Sam([self.w])
+
+        def training_step(self, batch):
+            self.zero_grad()
+            self.manual_backward(self.w.sum())
+
+        def on_train_batch_end(self, *_):
+            self.optimizers().base.step()
+
+    logger = Memory()
+    assert fit(Warmup(0.3, 3), Late(), data=4, max_epochs=1, logger=logger, log_every_n_steps=1).w.item() == close(-0.9)
+    assert logger.values("lr") == close([0.1, 0.2, 0.3, 0.3])
+
+
+def test_swa_is_not_overwritten():
+    class Averaged(ManualProbe):
+        def configure_optimizers(self):
+            return torch.optim.SGD([self.w])
+
+        def optimizers(self, **arguments):
+            return [super().optimizers(**arguments)]
+
+        def on_train_epoch_end(self):
+            if self.lr_schedulers():
+                self.lr_schedulers().step()
+
+    swa = StochasticWeightAveraging(0.01, swa_epoch_start=2, annealing_epochs=1, device=None)
+    assert fit(0.1, Averaged(), data=1, max_epochs=4, callbacks=[swa]).rates[-1] == close(0.01)
+
+
+def test_a_cooldown_is_measured_against_the_pace_of_each_optimizer():
+    def branch(length):
+        callback = ScheduleCallback(0.1, cooldown_from_checkpoint=length)
+        return fit(callback, ManualProbe(lambda batch: (3, 3)), data=2, max_epochs=3, ckpt="a.ckpt").rates
+
+    fit(0.1, ManualProbe(lambda batch: (3, 3)), data=2, max_epochs=1).trainer.save_checkpoint("a.ckpt")
+    assert branch(9) == close([0.1 * (1 - t / 9) for t in range(9)])
+    with pytest.raises(ConfigError, match="allow 12"):
+        branch(13)

@@ -7,6 +7,7 @@ from lightning.pytorch import callbacks
 from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.optim import SGD
+from torch.optim.swa_utils import SWALR
 from torch.utils.data import DataLoader
 
 from lightning_sched import ConfigError, Cosine, ScheduleCallback, ScheduleWarning, SgdConfig, Warmup
@@ -69,7 +70,8 @@ def test_swa_takes_over_with_a_message_and_keeps_charge_on_a_resume(caplog):
     assert rates[:6] == close(cosine(0.1, 12)[:6])
     assert rates[-2:] == close([0.01, 0.01])
     assert messages(caplog) == ["SWA sets the rate from step 6 on, so ScheduleCallback stands down."]
-    assert run(ckpt=11) == close([0.01])
+    with torch.serialization.safe_globals([getattr, SWALR]):  # which older torch puts into SWA's own state
+        assert run(ckpt=11) == close([0.01])
 
 
 @pytest.mark.parametrize("neighbour", [callbacks.WeightAveraging, callbacks.EMAWeightAveraging])
@@ -97,7 +99,7 @@ def finetune(neighbour, make_optimizer, **arguments):
 def test_an_unfrozen_backbone_follows_at_a_tenth_also_after_a_resume(make):
     expected = [0, 0, *cosine(0.01, 8, 2)]
     assert finetune(Unfreezes(), make, save=True)["backbone.weight"] == close(expected)
-    for step in (1, 3, 4):  # from 2, Lightning skips the hook that unfreezes
+    for step in (1, 2, 3, 4):
         moves = finetune(Unfreezes(), make, ckpt=step)
         assert (moves["w"], moves["backbone.weight"]) == (close(cosine(0.1, 8, step)), close(expected[step:]))
 
@@ -172,3 +174,28 @@ def test_a_schedule_free_optimizer_is_validated_and_saved_at_its_average(weights
     assert torch.load("step=2.ckpt")["state_dict"]["w"].item() == close(averages[1])
     if not weights_only:
         assert fit(Warmup(0.1, 2), Free(), data=3, max_epochs=2, ckpt="step=2.ckpt").w.item() == close(averages[5])
+
+
+def test_an_unfrozen_group_follows_changed_settings():
+    def decays(decay, scheduled, **arguments):
+        model = Probe(lambda module: SGD([module.w], weight_decay=decay))
+        model.backbone = nn.Linear(1, 1).double()
+        callback = ScheduleCallback(0.1, hyperparameters={"weight_decay": scheduled})
+        fit(callback, model, data=2, max_epochs=3, callbacks=[Unfreezes()], **arguments)
+        return [group["weight_decay"] for group in model.trainer.optimizers[0].param_groups]
+
+    assert decays(0.1, 0.05, save=True) == decays(0.001, 0.05, ckpt=3) == [0.05, 0.05]
+    assert decays(0.001, None, ckpt=3) == [0.001, 0.001]
+
+
+def test_a_rule_that_an_unfrozen_group_misses_gets_a_warning():
+    with pytest.warns(ScheduleWarning, match=r"backbone\.weight was frozen.*lacks the weight_decay"):
+        finetune(
+            Unfreezes(), lambda module: SgdConfig().init(module, groups={"match": "backbone.*", "weight_decay": 0.1})
+        )
+
+
+def test_a_finder_that_undoes_a_resume_is_told_of():
+    fit(0.1, tunable(), max_steps=2, save=True)
+    with pytest.raises(ScheduleWarning, match="starts over"):
+        fit(0.1, tunable(), max_steps=4, ckpt=2, callbacks=[callbacks.LearningRateFinder()])

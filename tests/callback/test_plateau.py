@@ -1,4 +1,5 @@
 import math
+from pathlib import Path
 
 import lightning as L
 import pytest
@@ -91,3 +92,23 @@ def test_a_resume_without_it_drops_the_multiplier_and_says_so(caplog):
     run(max_epochs=5, save=True)
     assert run(plateau=None, max_epochs=5, ckpt=4) == close([0.1])
     assert "rate: 0.05 -> 0.1" in messages(caplog)[0]
+
+
+@pytest.mark.parametrize("plateau", [None, HALVES.with_patience(0)])
+@pytest.mark.parametrize("interval", [1.0, 2])
+def test_a_job_that_is_requeued_after_every_update_equals_the_unbroken_run(plateau, interval):
+    setup = {"schedule": Linear(0.1, 0), "plateau": plateau, "data": 3, "max_epochs": 3, "val_check_interval": interval}
+    whole = run(save=True, **setup)
+    for step in range(1, 9):
+        for later in range(step + 1, 10):
+            Path(f"{later}.ckpt").unlink()
+        assert run(ckpt=step, save=True, **setup) == close(whole[step:])
+
+
+def test_cuts_apply_during_a_ramp_and_a_raised_floor_applies():
+    run(max_steps=1, save=True)
+    callback = ScheduleCallback(0.2, plateau=HALVES.with_patience(0), resume_ramp=4)
+    assert fit(callback, data=1, validate=True, max_steps=5, ckpt=1, save=True).rates == close(
+        [0.1, 0.125 / 2, 0.15 / 4, 0.175 / 8]
+    )
+    assert run(0.2, HALVES.with_min_scale(0.5), max_steps=6, ckpt=5) == close([0.1])

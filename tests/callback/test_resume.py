@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import lightning_sched as ls
-from lightning_sched import ConfigError, Cosine, Linear, ScheduleCallback, Warmup
+from lightning_sched import ConfigError, Cosine, Linear, ScheduleCallback, ScheduleWarning, Warmup
 
 import strategies
 from harness import DATA, ManualProbe, Probe, close, cosine, first_rates, fit, make_trainer, messages
@@ -368,3 +368,11 @@ def test_any_run_gets_its_rates_and_resumes_from_any_update(schedule, data, tmp_
     expected = first_rates(schedule, total, total_steps=total, steps_per_epoch=2 if is_scheduled else per_epoch[0])
     assert run() == close(expected)
     assert run(ckpt=folder / f"step={step}.ckpt") == close(expected[step:])
+
+
+def test_a_ramp_past_the_end_and_a_change_that_a_cooldown_ignores_are_told(caplog):
+    fit(0.1, sgd(), max_steps=2, save=True)
+    with pytest.warns(ScheduleWarning, match="the ramp lasts until step 102"):
+        fit(ScheduleCallback(0.2, resume_ramp=100), sgd(), max_steps=4, ckpt=2)
+    fit(ScheduleCallback(0.1, cooldown_from_checkpoint=2), sgd(scale=0.5), max_steps=4, ckpt=2)
+    assert "without effect on the cooldown: group group0: lr_scale: 1.0 -> 0.5" in messages(caplog)[-1]

@@ -308,3 +308,38 @@ def test_bad_hyperparameters_are_refused_before_the_first_update(hyperparameters
     with pytest.raises(ConfigError, match=message):
         fit(ScheduleCallback(0.1, hyperparameters=hyperparameters), model, max_steps=3)
     assert not model.batches
+
+
+def test_a_replaced_optimizer_stops_the_run():
+    class Replaces(Probe):
+        def on_train_epoch_end(self):
+            self.trainer.strategy.setup_optimizers(self.trainer)
+
+    with pytest.raises(ConfigError, match="replaced mid-run"):
+        fit(Cosine(0.1), Replaces(), max_epochs=2)
+
+
+@pytest.mark.parametrize("is_added", [True, False])
+def test_a_rate_from_before_training_counts_as_constructed(is_added):
+    class Early(Probe):
+        def on_fit_start(self):
+            optimizer = self.trainer.optimizers[0]
+            optimizer.add_param_group({"params": [self.v], "lr": 0.01}) if is_added else optimizer.param_groups[
+                1
+            ].update(lr=0.01)
+
+    model = Early(
+        lambda m: SGD([{"params": [weight]} for weight in ([m.w] if is_added else [m.w, m.v])], lr=0.1), ("w", "v")
+    )
+    assert fit(Warmup(0.1, 2), model, max_steps=3).moves["v"] == close([0.005, 0.01, 0.01])
+
+
+@pytest.mark.parametrize("make", [ls.RmsPropConfig(), partial(torch.optim.RMSprop, momentum=0.9)])
+def test_rmsprops_momentum_can_start_at_zero(make):
+    def run(**arguments):
+        callback = ScheduleCallback(0.1, hyperparameters={"momentum": ls.Piecewise([2, 4], [0, 0.9])})
+        return fit(callback, Probe(lambda module: make([module.w])), max_steps=5, **arguments).rates
+
+    whole = run(save=True)
+    assert whole[4] > whole[2]
+    assert run(ckpt=1) == close(whole[1:])

@@ -25,7 +25,7 @@ def test_a_long_run_is_drawn_without_torch_and_leaves_no_folder():
     ]
     assert "The first 200 updates" in result.stdout
     assert re.search("[\u2801-\u28ff]", result.stdout)
-    assert (result.stderr, os.listdir()) == ("", ["torch.py"])
+    assert (result.stderr, list(Path().iterdir())) == ("", [Path("torch.py")])
 
 
 def test_a_terminal_without_unicode_gets_the_table():
