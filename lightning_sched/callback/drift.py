@@ -14,7 +14,8 @@ class DriftWatch:
     def __init__(self, plan: RatePlan, given: set[str], is_manual: bool, warned: list[bool]) -> None:
         """`given` names the lengths that the user set. `warned` is shared, so that a run warns once."""
         cooldown, main = plan.cooldown, plan.main
-        self._total = cooldown.end if cooldown else main.total_steps if plan.uses("total_steps") else None
+        matters = plan.uses("total_steps") or "total_steps" in given  # the plan check went only so far
+        self._total = cooldown.end if cooldown else main.total_steps if matters else None
         per_epoch_is_derived = plan.uses("steps_per_epoch") and "steps_per_epoch" not in given and not cooldown
         self._per_epoch = main.steps_per_epoch if per_epoch_is_derived else None
         self._total_is_derived = self._total is not None and "total_steps" not in given and not cooldown

@@ -64,7 +64,10 @@ class Lane:
         """Lay the configured schedules over the run."""
         options = self._options
         if options.relative and not self.own_rate > 0:
-            raise ConfigError("multiplies the optimizer's own rate, and it has none above 0; give it lr=", "relative")
+            raise ConfigError(
+                "multiplies the optimizer's own rate, and it has none above 0; construct the optimizer with lr=",
+                "relative",
+            )
         main = Plan(self._schedule, total_steps, steps_per_epoch, key)
         hyperparameters = {
             name: replace(main, schedule=schedule, key=f"hyperparameters.{name}")

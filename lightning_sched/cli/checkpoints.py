@@ -15,6 +15,8 @@ def read_checkpoint(path: str) -> dict[str, Any]:
     allow_in_checkpoints()
     file = Path(path, "meta.pt") if Path(path).is_dir() else Path(path)  # a sharded one is a folder
     with in_file(path):
+        if not file.exists():
+            raise ConfigError("is a folder; name the checkpoint within it, such as last.ckpt")
         try:
             checkpoint = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
         except pickle.UnpicklingError as error:

@@ -32,6 +32,8 @@ def fit(job: Job, folder: Path) -> float | None:
         raise ConfigError(f"{type(model).__name__} is not a LightningModule", "model._target_")
     has_no_data_given = job.data and job.data["_target_"] == BUILT_IN_DATA and job.data["path"] is None
     if has_no_data_given and is_overridden("train_dataloader", model, pl.LightningModule):
+        for key in given_under("data", job.given):
+            raise ConfigError(f"has no effect, since {type(model).__name__} has its own train_dataloader", key)
         data = None
     _give_optimizer(job, model, pl)
     if job.ckpt_path and "://" not in job.ckpt_path:
@@ -39,7 +41,13 @@ def fit(job: Job, folder: Path) -> float | None:
 
     checkpoint = folder / "last.ckpt"
     trainer = _make_trainer(job, folder, checkpoint, pl)
-    trainer.fit(model, data, ckpt_path=job.ckpt_path, weights_only=True)
+    try:
+        trainer.fit(model, data, ckpt_path=job.ckpt_path, weights_only=True)
+    except Exception as error:
+        # Lightning can tell some mistakes only once it has the data.
+        if type(error).__name__ == "MisconfigurationException" or "`val_check_interval`" in str(error):
+            raise ConfigError(printable(" ".join(str(error).split())), "trainer") from None
+        raise
     for child in getattr(trainer.strategy.launcher, "procs", []):
         if hasattr(child, "wait"):
             child.wait()

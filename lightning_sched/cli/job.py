@@ -12,7 +12,7 @@ from typing import Any
 
 from lightning_sched.callback.options import Options
 from lightning_sched.cli.selection import path_at, select_groups, select_optimizer, select_schedule
-from lightning_sched.cli.settings import read_target, read_trainer
+from lightning_sched.cli.settings import BUILT_IN_MODEL, read_target, read_trainer
 from lightning_sched.config.base import Config, to_data
 from lightning_sched.config.errors import ConfigError, ScheduleWarning, shown, within
 from lightning_sched.config.readers import (
@@ -40,6 +40,8 @@ class Job:
     def __init__(self, config: dict[str, Any], given: Collection[str] = ()) -> None:
         """`given` holds the keys that were overridden, so that one without effect can be refused."""
         refuse_unknown_keys(list(config), _KEYS.split(), "the command")
+        for key in set(_KEYS.split()) - set(config):
+            raise ConfigError("cannot be removed", key)
         self.config, self.given = config, given
         _import_modules(config["imports"])
         self._selected, file_groups = select_schedule(config, given)
@@ -65,10 +67,18 @@ class Job:
             raise ConfigError(f"there is no checkpoint {shown(self.ckpt_path)}", "ckpt_path")
         if self.options.cooldown_from_checkpoint and not self.ckpt_path:
             raise ConfigError("needs a ckpt_path to cool down from", "callback.cooldown_from_checkpoint")
+        self._refuse_unused_rates()
         with within("checkpoint_every"):
             self.checkpoint_every: int = read_positive_count(config["checkpoint_every"])
         with within("seed"):
             self.seed: int = _read_seed(config["seed"])
+
+    def _refuse_unused_rates(self) -> None:
+        has_own_rate = isinstance(self.optimizer, dict)
+        if has_own_rate and "optimizer.lr" in self.given and not self.options.relative:
+            raise ConfigError("the schedule overwrites it; set lr=, or callback.relative=true", "optimizer.lr")
+        if self.options.relative and not has_own_rate and self.model["_target_"] == BUILT_IN_MODEL:
+            raise ConfigError("multiplies the optimizer's own rate, and ours have none; set lr=", "callback.relative")
 
     def resolved(self) -> dict[str, Any]:
         """The config with what the keys and files came to. A `Job` made from it is the same job."""

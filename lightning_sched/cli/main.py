@@ -3,7 +3,6 @@
 import io
 import os
 import sys
-from importlib import resources
 from typing import Any
 
 import hydra
@@ -11,7 +10,7 @@ from hydra.errors import HydraException
 from omegaconf.errors import OmegaConfBaseException
 
 from lightning_sched import __version__
-from lightning_sched.cli.overrides import HYDRA_ARGUMENTS, explain, rewrite
+from lightning_sched.cli.overrides import HYDRA_ARGUMENTS, explain, options_of, rewrite
 from lightning_sched.cli.show import show
 from lightning_sched.cli.train import train
 from lightning_sched.config.errors import ConfigError, shown, suggest
@@ -96,6 +95,5 @@ def _complete(arguments: list[str]) -> None:
 
 
 def _options(group: str) -> str:
-    files = resources.files("lightning_sched.conf").joinpath(group).iterdir()
-    names = sorted(file.name.removesuffix(".yaml") for file in files if file.name.endswith(".yaml"))
+    names = options_of(group)
     return f",\n{' ' * 21}".join(", ".join(names[i : i + 8]) for i in range(0, len(names), 8))

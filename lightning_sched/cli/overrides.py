@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import hydra
@@ -9,6 +11,8 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from lightning_sched.config.errors import ConfigError, printable, shown, suggest
+from lightning_sched.config.files import LAYOUTS
+from lightning_sched.config.readers import fold
 
 IS_HYDRA_1_3 = hydra.__version__.startswith("1.3")
 HYDRA_ARGUMENTS: dict[str, Any] = {"version_base": "1.3"} if IS_HYDRA_1_3 else {}
@@ -20,27 +24,58 @@ def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
+def options_of(group: str) -> list[str]:
+    files = resources.files("lightning_sched.conf").joinpath(group).iterdir()
+    return sorted(file.name.removesuffix(".yaml") for file in files if file.name.endswith(".yaml"))
+
+
 def rewrite(arguments: Sequence[str]) -> list[str]:
-    """Spare the user Hydra's `~` and `+` where the keys are theirs to choose."""
-    keys = [key_of(argument) for argument in arguments]
+    """Turn overrides as people type them into those that Hydra needs."""
+    flags: list[str] = []
+    overrides: list[str] = []
+    for before, argument in zip(["", *arguments], arguments):
+        is_flag = argument.startswith("-") or before in ("-sc", "--shell-completion")
+        (overrides if not is_flag and re.search("^~|=", argument) else flags).append(argument)
+    keys = [key_of(override) for override in overrides]
     replaced = [node for node in ("model", "data", "optimizer", "logger") if f"{node}._target_" in keys]
     for node in replaced:
         if node in keys:
             raise ConfigError(f"cannot be given with {node}=; keep one of the two", node, "_target_")
+    # There the keys are the user's to choose.
     open_ended = (*(f"{node}." for node in replaced), "callback.hyperparameters.")
-    # Python's argparse takes the overrides in one run, so the flags go first.
-    flags: list[str] = []
-    overrides = [f"~{node}" for node in replaced]
-    for argument, key in zip(arguments, keys):
-        if key.startswith(open_ended) and not argument.startswith("~"):
-            overrides.append(f"++{argument.lstrip('+')}")
-        elif (
-            "=" in argument and not argument.startswith("-") and flags[-1:] not in (["-sc"], ["--shell-completion"])
-        ) or argument.startswith("~"):
-            overrides.append(argument)
-        else:
-            flags.append(argument)
-    return flags + overrides if flags[-1:] not in (["--info"], ["-i"]) else overrides + flags
+    rewritten = [f"~{node}" for node in replaced]
+    for index, override in enumerate(overrides):
+        rewritten += _rewrite_one(override, keys[:index], keys[index + 1 :], open_ended)
+    return rewritten + flags  # argparse takes the overrides only in one run
+
+
+def _rewrite_one(override: str, earlier: list[str], later: list[str], open_ended: tuple[str, ...]) -> list[str]:
+    if override.startswith("~"):
+        return [override]
+    prefixed, _, value = override.partition("=")
+    prefixed = re.sub(r"\[(\d+)\]", r".\1", prefixed)
+    key = prefixed.lstrip("+")
+    if key in _GROUPS:
+        return [f"{key}={_as_option(key, value)}"]
+    inner_earlier, inner_later = ([each for each in keys if each.startswith(f"{key}.")] for keys in (earlier, later))
+    if key == "optimizer.momentum" and (inner_earlier or inner_later) and not value.startswith("{"):
+        no_dampening = [] if f"{key}.dampening" in inner_earlier else [f"{key}.dampening=0"]  # as for any bare number
+        return [f"{key}.momentum={value}", *no_dampening]
+    if inner_earlier and not value.startswith("{"):
+        raise ConfigError(f"would undo {inner_earlier[0]}; put it first", key)
+    prefixed = f"++{key}" if key.startswith(open_ended) else prefixed
+    # Hydra would merge a new child with the old one's fields.
+    is_new_child = key.startswith("schedule.") and prefixed == key and re.match(r"\{.*\btype:", value)
+    return [f"{key}=null"] * bool(is_new_child) + [f"{prefixed}={value}"]
+
+
+def _as_option(group: str, value: str) -> str:
+    if re.fullmatch(r"null|true|false|[-+.\de]*", value, re.IGNORECASE):
+        mend = f"write schedule=constant lr={value}" if group == "schedule" and re.search(r"\d", value) else ""
+        raise ConfigError(f"{shown(value)} is not an option; {mend or suggest('', options_of(group))}", group)
+    if Path(value).suffix.lower() in LAYOUTS:
+        raise ConfigError(f"takes an option's name; for a file write {group}_file={printable(value)}", group)
+    return {fold(option): option for option in options_of(group)}.get(fold(value), value)
 
 
 def explain(error: Exception, command: str, arguments: Sequence[str]) -> str:
@@ -51,7 +86,8 @@ def explain(error: Exception, command: str, arguments: Sequence[str]) -> str:
     if found := re.search(r"Could not override '([^']*)'", text):
         return _explain_unknown_key(found[1], command, arguments)
     if found := re.search(r"Ambiguous value for argument '([^=]*)=(.*)'", text):
-        return printable(f"{found[1]}: {found[2]} is a list; write decimals with a point, or sweep with --multirun")
+        mends = f"write decimals with a point, a list as [{found[2]}], and a sweep with --multirun"
+        return printable(f"{found[1]}: {found[2]} is ambiguous; {mends}")
     cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error
     key = getattr(cause, "full_key", None)
     lines = [line.strip() for line in str(cause).splitlines() if line.strip()]
@@ -59,7 +95,9 @@ def explain(error: Exception, command: str, arguments: Sequence[str]) -> str:
 
 
 def _explain_unknown_key(key: str, command: str, arguments: Sequence[str]) -> str:
-    selections = [argument.partition(",")[0] for argument in arguments if key_of(argument) in _GROUPS]
+    if key in ("optimizer.lr", "schedule.lr"):
+        return f"{key}: there is no such field; the rate is set with lr="
+    selections = [argument.partition(",")[0] for argument in rewrite(arguments) if key_of(argument) in _GROUPS]
     with hydra.initialize_config_module("lightning_sched.conf", **HYDRA_ARGUMENTS):
         try:
             node: Any = OmegaConf.to_container(hydra.compose(command, selections))
@@ -71,10 +109,17 @@ def _explain_unknown_key(key: str, command: str, arguments: Sequence[str]) -> st
         children = {str(child): value for child, value in items}
         owner = children.get("type", path[depth - 1] if depth else owner)
         if name not in children:
-            mend = suggest(name, children) if children else f"give it whole, like {'.'.join(path[:depth])}={{...}}"
+            inner = [
+                f"{child}.{field}" for child, value in children.items() if isinstance(value, dict) for field in value
+            ]
+            mend = (
+                suggest(name, [*children, *(each for each in inner if each.endswith(f".{name}"))])
+                if children
+                else f"give it whole, like {'.'.join(path[:depth])}={{...}}"
+            )
             return printable(f"{'.'.join(path[: depth + 1])}: {owner} has no such field; ") + mend
         node = children[name]
-    return printable(f"{key}: not every selection has this field")
+    return printable(f"{key}: cannot be overridden in this selection; --cfg job lists its fields")
 
 
 def as_plain(config: DictConfig) -> dict[str, Any]:

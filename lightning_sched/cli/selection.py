@@ -32,7 +32,12 @@ def select_schedule(
     """The schedule before `warmup` and `cooldown`, and the groups that its file holds."""
     path = path_at(config, "schedule_file")
     if path is None:
-        schedule = LrSchedulerConfig.parse(config.get("schedule"))
+        try:
+            schedule = LrSchedulerConfig.parse(config["schedule"])
+        except ConfigError as error:
+            if any(key.endswith(".type") for key in given):
+                error.problem += " (to change a type, select it with schedule=, or give a child whole as {type:...})"
+            raise
         if config["lr"] is None:
             return schedule, ()
         with within("lr"):

@@ -70,6 +70,14 @@ def _warnings(job: Job, plan: Plan) -> list[str]:
             found += check_plan(replace(plan, schedule=rule.schedule, key=f"groups.{index}.schedule"))
     for key, schedule in job.options.hyperparameters.items():
         found += check_plan(replace(plan, schedule=schedule, key=f"callback.hyperparameters.{key}"), None)
+    if (
+        "trainer.max_steps" in job.given
+        and job.options.total_steps
+        and job.trainer.get("max_steps") != plan.total_steps
+    ):
+        found.append(
+            f"callback.total_steps: the schedule is laid over {plan.total_steps} updates, unlike trainer.max_steps"
+        )
     return [f"warning: {job.in_command_terms(warning)}\n" for warning in found]
 
 
@@ -95,6 +103,9 @@ def _show_checkpoint(job: Job, path: str) -> tuple[dict[str, Plan], int]:
         return plans, step
 
     main = _plan(job, old.main.steps_per_epoch)
+    if (main.total_steps or 0) <= step:
+        print(f"\nThese overrides end the run at step {main.total_steps:,}, so train would make no update.")
+        return plans, step
     hyperparameters = {key: replace(main, schedule=each) for key, each in job.options.hyperparameters.items()}
     new_scale = scale if job.options.plateau else 1.0
     configured = replace(old, main=main, hyperparameters=hyperparameters, bridge=None)

@@ -74,4 +74,4 @@ def as_table(rows: Sequence[Sequence[str]]) -> str:
 
 def comma_hint(text: str) -> str:
     """The mend for `0,001`, or nothing."""
-    return "; write decimals with a point, not a comma" if re.search(r"\d,\d", text) else ""
+    return "; write decimals with a point, not a comma, and thousands with neither" if re.search(r"\d,\d", text) else ""

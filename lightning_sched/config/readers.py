@@ -75,6 +75,8 @@ def read_choice(options: Sequence[str], value: Any) -> str:
 
 
 def read_list(read_item: Reader, value: Any) -> tuple[Any, ...]:
+    if getattr(value, "ndim", None) == 1:  # an array or a tensor
+        value = value.tolist()
     if not is_list(value):
         raise ConfigError(f"expected a list, got {shown(value)}")
     items = []

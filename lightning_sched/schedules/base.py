@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, cast
@@ -52,6 +53,10 @@ class LrSchedulerConfig(Config, family="schedule", union=True):
             value = value.at
         if isinstance(value, type) or is_list(value):
             raise ConfigError(f"expected one schedule, got {shown(value)}")
+        if isinstance(value, str) and re.fullmatch(r"[A-Za-z_]{4,}|.*\.(json|ya?ml)", value):
+            raise ConfigError(
+                f"expected a schedule, got {shown(value)}; give a mapping with a type, or use load for a file"
+            )
         if callable(value) and not isinstance(value, Config):
             value = _Function(value)
         elif not isinstance(value, Config | Mapping):

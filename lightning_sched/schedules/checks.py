@@ -3,9 +3,10 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import islice
 
 from lightning_sched.config.errors import ConfigError
-from lightning_sched.schedules.base import LrSchedulerConfig
+from lightning_sched.schedules.base import Constant, LrSchedulerConfig
 from lightning_sched.schedules.combinators import Composed, Cooldown, Repeat, Sequential, Warmup
 from lightning_sched.schedules.outline import sample_steps
 from lightning_sched.schedules.phase import Phase
@@ -60,6 +61,11 @@ def _check_structure(schedule: LrSchedulerConfig, phase: Phase) -> Iterator[str]
                 f"{_key(phase, 'warmup_steps')}: the warmup lasts until step {end}, "
                 f"as long as all of its run, which ends at step {phase._stop}"
             )
+        case Cooldown() if (schedule._span(phase) or (1,))[0] == 0 and not isinstance(schedule.scheduler, Constant):
+            yield (
+                f"{_key(phase, 'num_iters')}: the cooldown starts at step {phase._start}, so the schedule within it is "
+                "never reached"
+            )
         case Sequential():
             for _, inner in schedule._parts(phase):
                 if inner._stop is not None and inner._stop <= inner._start:
@@ -68,15 +74,19 @@ def _check_structure(schedule: LrSchedulerConfig, phase: Phase) -> Iterator[str]
                         f"and its time is over at step {inner._stop}"
                     )
         case MultiStep() | Piecewise():
-            # The last point of a Piecewise is approached, so it may lie at the very end.
-            limit = reach + isinstance(schedule, Piecewise)
-            for index, step in enumerate(phase._milestones(schedule.milestones)):
-                if step >= limit and step != phase.length:
-                    yield (
-                        f"{_key(phase, 'milestones', index)}: step {phase._start + step} is never reached, "
-                        f"since this schedule ends at step {phase._stop}"
-                    )
-                    break
+            yield from islice(_check_milestones(schedule, phase, reach), 1)
+
+
+def _check_milestones(schedule: MultiStep | Piecewise, phase: Phase, reach: int) -> Iterator[str]:
+    steps, is_points = phase._milestones(schedule.milestones), isinstance(schedule, Piecewise)
+    for index, (before, step) in enumerate(zip([*steps[:1], *steps], steps)):
+        place = f"{_key(phase, 'milestones', index)}: step {phase._start + step}"
+        if step >= reach + is_points and step != phase.length:  # a point is approached, so it may lie at the end
+            yield f"{place} is never reached, since this schedule ends at step {phase._stop}"
+        elif is_points and step < before:
+            yield f"{place} lies before the previous point, at step {phase._start + before}, so the rate jumps there"
+        elif not is_points and -phase._warmed < step <= 0:
+            yield f"{place} lies within the warmup, so the rate before it is never reached"
 
 
 def _check_values(plan: Plan, scale: float | None) -> Iterator[str]:
@@ -145,7 +155,8 @@ def _written_rates(schedule: LrSchedulerConfig) -> dict[str, float]:
 def _blame_for_size(plan: Plan, step: int) -> str:
     written = {_key(phase, name): rate for each, phase in plan.nodes for name, rate in _written_rates(each).items()}
     too_large = next((key for key, rate in written.items() if rate > 1), None)
-    return too_large or _growing(plan) or _key(_in_use(plan, step)[-1][1])
+    sums = (_key(phase, "reduction") for each, phase in _in_use(plan, step) if getattr(each, "reduction", "") == "sum")
+    return too_large or _growing(plan) or next(sums, _key(_in_use(plan, step)[-1][1]))
 
 
 def _check_product(schedule: Composed, phase: Phase) -> Iterator[str]:

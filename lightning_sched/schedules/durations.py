@@ -40,7 +40,7 @@ def _read_milestone(value: Any) -> int | str:
     if not number.is_integer() or (abs(number) == 1 and not written_whole):
         share = f"{number * 100:g}%" if abs(number) <= 1 else "10%"
         raise ConfigError(
-            f'{shown(value)} is not a whole number of updates; write "{share}" for a share of the run, '
+            f'{shown(value)} is not a whole number of updates; round it, or write "{share}" for a share of the run, '
             f'or "{number:g}ep" for epochs'
         )
     return read_integer(value)

@@ -81,6 +81,7 @@ def test_a_run_that_departs_from_its_plan_gets_one_warning():
     one_warning("did not finish: .* 20 of its 100", Cosine(0.1), data=stream(20), max_steps=100, max_epochs=1)
     one_warning("now set to make 15", Cosine(0.1), data=stream(5), max_steps=100, max_epochs=3)
     one_warning("gone past", ScheduleCallback(Cosine(0.1), total_steps=3), data=stream(9), max_epochs=1)
+    one_warning("now set to make 6", ScheduleCallback(Cosine(0.1, 2), total_steps=2), max_steps=6)
     one_warning("now set to make 5", ScheduleCallback(Cosine(0.1), total_steps=9), max_steps=5)
 
 

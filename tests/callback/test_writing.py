@@ -40,7 +40,7 @@ def test_relative_acts_on_the_main_schedule_only():
     model = Probe(lambda module: ls.SgdConfig().init(module, lr=0.02, groups=[rule]), ("w", "v"))
     fit(ScheduleCallback(Warmup(1, 2), relative=True), model, max_steps=3, save=True)
     assert (model.moves["w"], model.moves["v"]) == (close([0.01, 0.02, 0.02]), close([0.15] * 3))
-    with pytest.raises(ConfigError, match=r"relative: .*give it lr="):
+    with pytest.raises(ConfigError, match=r"relative: .*with lr="):
         fit(ScheduleCallback(1, relative=True), Probe(ls.SgdConfig().init), max_steps=1)
 
 

@@ -8,15 +8,17 @@ import pytest
 import yaml
 
 import lightning_sched as ls
-from lightning_sched.cli.overrides import HYDRA_ARGUMENTS
+from lightning_sched.cli.overrides import HYDRA_ARGUMENTS, rewrite
 from lightning_sched.config.base import variants_of
 
 from harness import COMMAND, ROOT, command, run
 
+NESTEROV = ls.SgdConfig(momentum=ls.MomentumConfig(0.8, dampening=0, nesterov=True))
+
 
 def compose(*overrides):
     with hydra.initialize_config_module("lightning_sched.conf", **HYDRA_ARGUMENTS):
-        return hydra.compose("train", list(overrides))
+        return hydra.compose("train", rewrite(overrides))
 
 
 @pytest.mark.parametrize("variant", variants_of(ls.OptimizerConfig))
@@ -38,6 +40,8 @@ def test_each_schedule_has_an_option():
         ("optimizer.grad_clipping.norm=1", ls.AdamWConfig(grad_clipping=ls.GradientClippingConfig.Norm(1))),
         ("optimizer=sgd optimizer.momentum=0.8", ls.SgdConfig(momentum=0.8)),
         ("optimizer=sgd optimizer.momentum.nesterov=true", ls.SgdConfig(momentum=ls.MomentumConfig(nesterov=True))),
+        ("optimizer=SGD optimizer.momentum.nesterov=true optimizer.momentum=0.8", NESTEROV),
+        ("optimizer=sgd optimizer.momentum=0.8 optimizer.momentum.nesterov=true", NESTEROV),
         ("optimizer=muon optimizer.momentum.momentum=0.8", ls.MuonConfig(momentum=0.8)),
     ],
 )
@@ -53,6 +57,13 @@ def test_children_take_dotted_overrides_and_the_config_pickles():
     Path("config.pickle").write_bytes(pickle.dumps(config))
     script = "import pickle; print(pickle.load(open('config.pickle', 'rb')).schedule.type)"
     assert run(sys.executable, "-c", script).stdout == "sequential\n"
+
+
+def test_a_child_is_replaced_whole():
+    config = compose("schedule=composed", "schedule.schedulers[1]={type:step,initial_lr:1,step_size:5}")
+    assert ls.LrSchedulerConfig.parse(config.schedule).schedulers[1] == ls.Step(1, 5)
+    config = compose("schedule=warmup", "schedule.scheduler={type:constant,lr:1}")
+    assert ls.LrSchedulerConfig.parse(config.schedule) == ls.Warmup(1, "5%")
 
 
 def test_help_version_and_cfg():
