@@ -55,7 +55,10 @@ TRAFFIC = {"Sgd": 5, "AdaGrad": 5, "Adam": 7, "AdamW": 7, "RmsProp": 7, "RmsProp
 
 
 def parameters(case: str, size: str, device: str) -> list[torch.nn.Parameter]:
-    shapes = [shape for shape in SHAPES[size][1:] if len(shape) == 2] if case == "Muon" else SHAPES[size]
+    shapes = SHAPES[size]
+    if case == "Muon" and size == "27M":
+        # The hidden matrices. On a CPU one layer stands for all eight, since torch's step can take minutes there.
+        shapes = [shape for shape in transformer(1 if device == "cpu" else 8)[1:] if len(shape) == 2]
     params = [torch.nn.Parameter(torch.randn(shape, device=device)) for shape in shapes]
     for param in params:
         param.grad = torch.randn_like(param)
@@ -84,7 +87,7 @@ def speed(case: str, size: str, device: str, rounds: int, clip: bool) -> str:
         a, b, c = torch.rand(3, count, device=device)
         steps["limit"] = partial(a.addcmul_, b, c)
     slow = case == "Muon" and size != "400 small" and device == "cpu"
-    times = interleaved(steps, rounds=3 if slow else rounds, warmup=1 if slow else 2)
+    times = interleaved(steps, rounds=2 if slow else rounds, warmup=0 if slow else 2)
     ratios = ", ".join(f"{name} {seconds / times['ours']:.2f}x" for name, seconds in times.items() if name != "ours")
     return f"{case:17} {times['ours'] * 1e3:8.1f} ms   {ratios}"
 
@@ -134,7 +137,7 @@ def main() -> None:
         for case in arguments.cases:
             if table == "memory":
                 print(memory(case, arguments.device), flush=True)
-            elif case != "Muon" or table in ("27M", "400 small"):  # it has no clipping, and 270M takes an hour
+            elif case != "Muon" or table in ("27M", "400 small"):  # it has no clipping, and 270M would take hours
                 size, rounds = table.replace("clipped", "27M"), arguments.rounds // (5 if table == "270M" else 1)
                 print(speed(case, size, arguments.device, max(rounds, 1), table == "clipped"), flush=True)
 

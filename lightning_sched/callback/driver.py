@@ -1,6 +1,7 @@
 """`Driver` writes a plan's rates into one optimizer, and notices when something else does."""
 
 import math
+from operator import itemgetter
 from typing import Any
 
 from torch import Tensor
@@ -13,6 +14,7 @@ from lightning_sched.callback.messages import warn
 from lightning_sched.callback.rates import RatePlan
 from lightning_sched.config.errors import ConfigError
 
+_RATE = itemgetter("lr")
 _MEND = "Remove the other writer, or give the group an lr_scale or a schedule of its own."
 
 
@@ -101,12 +103,12 @@ class Driver:
         """Tensors are compared by identity and version, since reading one would wait for its device."""
         if self.has_stood_down:
             return []
-        live = [group["lr"] for group in self.optimizer.param_groups[: len(self._written)]]
+        live = list(map(_RATE, self.optimizer.param_groups))
+        if not self._tensors and live == self._written:
+            return []
         filled = [
             i for (i, tensor), version in zip(self._tensors.items(), self._versions) if tensor._version != version
         ]
-        if live == self._written:
-            return filled
         return filled + [i for i, (now, ours) in enumerate(zip(live, self._written)) if now is not ours and now != ours]
 
     def _describe_overwrite(self, index: int) -> str:

@@ -14,13 +14,14 @@ class RateLog:
     """Talks to the loggers directly: `self.log` is slow, rounds to float32 and waits for the device."""
 
     def __init__(self, trainer: Trainer, name: str | None) -> None:
-        self._trainer, self._name = trainer, name
+        self._trainer, self._name = trainer, name if trainer.is_global_zero else None
         self._unlogged: tuple[int, dict[int, Driver]] | None = None
         self._has_logged = False
+        self._group_keys: dict[int, list[str]] = {}
 
     def after_updates(self, drivers: dict[int, Driver]) -> None:
         """`drivers` are those that updated in this batch, by their optimizer's index."""
-        if self._name is None or not drivers or not self._trainer.is_global_zero:
+        if self._name is None or not drivers:
             return
         bar = internals.progress_bar_metrics(self._trainer)
         for index, driver in drivers.items():
@@ -47,8 +48,11 @@ class RateLog:
             prefix = _numbered(name, index)
             metrics[prefix] = driver.main
             if len(driver.rates) > 1:
-                metrics.update(zip([f"{prefix}/{group.name}" for group in driver.plan.groups], driver.rates))
-            metrics.update({_numbered(key, index): value for key, value in driver.hyperparameters.items()})
+                if len(self._group_keys.get(index, ())) != len(driver.rates):
+                    self._group_keys[index] = [f"{prefix}/{group.name}" for group in driver.plan.groups]
+                metrics.update(zip(self._group_keys[index], driver.rates))
+            for key, value in driver.hyperparameters.items():
+                metrics[_numbered(key, index)] = value
         for logger in self._trainer.loggers:
             logger.log_metrics(metrics, step=step)
 

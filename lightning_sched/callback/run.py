@@ -67,6 +67,8 @@ class Run:
         trainer = self._trainer
         self._log.forget()
         self._is_between_batches, self._global_step = False, trainer.global_step
+        for driver in () if self._is_manual else self._drivers.values():
+            driver.step = self._global_step
         if self._last_batch_idx is None and (scheduler := find_callback(trainer, "GradientAccumulationScheduler")):
             # A mid-epoch resume skips the hook in which it sets this.
             trainer.accumulate_grad_batches = scheduler.get_accumulate_grad_batches(trainer.current_epoch)
@@ -103,8 +105,8 @@ class Run:
             updated = {} if internals.is_accumulating(trainer) else self._drivers
             for driver in updated.values():
                 driver.step = trainer.global_step
-        if not self._has_stood_down:
-            for index, driver in updated.items():
+        for index, driver in updated.items():
+            if not driver.has_stood_down:
                 self._drifts[index].after_batch(driver.step)
         self._stop_after_cooldown()
         self._log.after_updates(updated)
@@ -155,8 +157,6 @@ class Run:
                     "the optimizer was replaced mid-run, and the new one has no schedule; keep one optimizer and "
                     "add groups to it, or start a new fit"
                 )
-            if not self._is_manual:
-                driver.step = self._trainer.global_step
             if swa_has_taken_over(self._trainer, driver.optimizer) and not driver.has_stood_down:
                 driver.has_stood_down = True
                 announce(f"SWA sets the rate from step {driver.step} on, so ScheduleCallback stands down.")

@@ -179,7 +179,7 @@ class Start:
         summary: list[Any] = [to_data(self.options.plateau), self.options.resume_ramp]
         for lane in self.lanes.values():
             plan, step = lane.driver.plan, lane.driver.step
-            last = (plan.main.total_steps or step + 1000) - 1
+            last = (plan.main.total_steps or step + 2) - 1
             summary += [(each.to_state()["schedule"], each.lengths_used) for each in plan.plans()]
             summary += [[group.ratio for group in plan.groups], plan.own_rate]
             summary += [plan.at(min(t, max(last, step)), 1.0) for t in (step, step + 1, (step + last) // 2)]

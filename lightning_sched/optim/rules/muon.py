@@ -33,7 +33,7 @@ def _muon(batch: Batch, group: Group, lr: float) -> None:
     with torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext():
         for param, grad, buffer in zip(batch.params, batch.grads, batch.moments["momentum_buffer"]):
             buffer.mul_(momentum).add_(grad, alpha=1 - dampening)
-            direction = _whole_matrix(grad.add(buffer, alpha=momentum) if group["nesterov"] else buffer, group)
+            direction = grad.add(buffer, alpha=momentum) if group["nesterov"] else buffer.clone()
             rows, columns = param.shape
             if group["adjust_lr_fn"] == "Original":
                 adjustment = math.sqrt(max(1, rows / max(columns, 1)))
@@ -41,7 +41,7 @@ def _muon(batch: Batch, group: Group, lr: float) -> None:
                 adjustment = 0.2 * math.sqrt(max(rows, columns))
             if group["weight_decay"]:
                 param.mul_(1 - lr * group["weight_decay"])
-            param.add_(direction, alpha=-lr * adjustment)
+            param.add_(_whole_matrix(direction, group), alpha=-lr * adjustment)
 
 
 def _whole_matrix(matrix: Any, group: Group) -> Any:
@@ -50,24 +50,28 @@ def _whole_matrix(matrix: Any, group: Group) -> Any:
         return _orthogonalized(matrix, group)
     from torch.distributed.tensor import distribute_tensor
 
-    whole = _orthogonalized(matrix.full_tensor(), group).contiguous()
+    whole = _orthogonalized(matrix.full_tensor(), group)
     return distribute_tensor(whole, matrix.device_mesh, matrix.placements, src_data_rank=None)
 
 
 def _orthogonalized(matrix: Tensor, group: Group) -> Tensor:
-    def rounded(tensor: Tensor) -> Tensor:
-        if group["ns_dtype"] != "bfloat16":
-            return tensor
-        return tensor.bfloat16().float() if tensor.is_cpu and _CPU_LACKS_BFLOAT16 else tensor.bfloat16()
+    """Overwrites `matrix`, so that the iteration needs only one more of its size."""
+    in_bfloat16 = group["ns_dtype"] == "bfloat16"
+    is_emulated = in_bfloat16 and matrix.is_cpu and _CPU_LACKS_BFLOAT16
 
-    a, b, c = group["ns_coefficients"]
-    is_tall = matrix.shape[0] > matrix.shape[1]
-    x = rounded(matrix / matrix.norm().clamp(min=group["eps"]))
+    def rounded(tensor: Tensor) -> Tensor:
+        return tensor.copy_(tensor.bfloat16()) if is_emulated else tensor
+
+    x = rounded(matrix.div_(matrix.norm().clamp(min=group["eps"])))
+    x = x.bfloat16() if in_bfloat16 and not is_emulated else x
+    is_tall = x.shape[0] > x.shape[1]
     x = x.T if is_tall else x
+    spare, (a, b, c) = torch.empty_like(x), group["ns_coefficients"]
     for _ in range(group["ns_steps"]):
         gram = rounded(x @ x.T)
-        x = rounded(torch.addmm(x, rounded(torch.addmm(gram, gram, gram, beta=b, alpha=c)), x, beta=a))
-    return (x.T if is_tall else x).to(matrix.dtype)
+        gram = rounded(torch.addmm(gram, gram, gram, beta=b, alpha=c))
+        x, spare = rounded(torch.addmm(x, gram, x, beta=a, out=spare)), x
+    return matrix.copy_(x.T if is_tall else x)
 
 
 MUON = Rule(lambda group: ["momentum_buffer"], _muon, elementwise=False)
