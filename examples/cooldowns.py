@@ -55,6 +55,8 @@ if __name__ == "__main__":
         for label, run in runs.items():
             axes.plot(*series(run, name), label=label)
         axes.set_ylabel(name)
+    losses = series(runs["trunk"], "val_loss")[1]
+    axes.set_ylim(top=losses[len(losses) // 6], bottom=0.95 * min(losses))  # the first fall would hide the branches
     axes.set_xlabel("update")
     axes.legend(frameon=False)
     figure.savefig(FOLDER / "cooldowns.png", dpi=130)

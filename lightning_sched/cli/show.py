@@ -114,7 +114,7 @@ def _show_checkpoint(job: Job, path: str) -> tuple[dict[str, Plan], int]:
     if not lines:
         print("\nThese overrides change nothing.")
         return plans, step
-    print("\nWith these overrides, train would change:", *lines, "", sep="\n  ")
+    print("\nWith these overrides, train would change:", *lines, sep="\n  ", end="\n\n")
     if new.bridge:
         curve = LrSchedulerConfig.parse(lambda t: new.at(t, new_scale)[0] if t >= step else old.main.rate.at(t))
         plans["with the overrides"] = Plan(curve, new.cooldown.end if new.cooldown else new.main.total_steps)

@@ -13,7 +13,8 @@ def print_plan(plan: Plan, reached: int | None = None) -> None:
     print(_curve(plan, None, height=14, reached=reached))
     if zoom := short_opening(plan):
         print(f"The first {zoom:,} updates:\n{_curve(plan, zoom, height=8, reached=reached)}")
-    print(_phases(plan))
+    if not plan.holds_callable:
+        print(_phases(plan))
 
 
 def _curve(plan: Plan, stop: int | None, height: int, reached: int | None) -> str:

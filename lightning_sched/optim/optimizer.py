@@ -82,6 +82,8 @@ class LBFGS(torch.optim.LBFGS):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         rate_of(self.param_groups[0])
+        if any(hasattr(param, "to_local") or not param.is_contiguous() for param in self.param_groups[0]["params"]):
+            raise ConfigError("lbfgs joins all tensors into one vector, so they cannot be sharded or channels-last")
         return super().step(closure)  # type: ignore[no-untyped-call]
 
 

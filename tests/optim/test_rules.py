@@ -240,6 +240,11 @@ def test_a_step_without_a_rate_names_the_callback(config):
     assert not param.any()
 
 
+def test_lbfgs_refuses_what_it_cannot_flatten():
+    with pytest.raises(ConfigError, match="channels-last"):
+        LBFGSConfig().init(nn.Conv2d(3, 3, 2).to(memory_format=torch.channels_last), lr=1).step(lambda: 0)
+
+
 def test_a_pickled_optimizer_steps_on():
     optimizer = pickle.loads(pickle.dumps(SgdConfig().init(nn.Linear(1, 1, bias=False), lr=0.5)))
     (param,) = optimizer.param_groups[0]["params"]
