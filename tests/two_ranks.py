@@ -1,7 +1,9 @@
 """A script for `test_distributed.py`: the scenarios that `argv` names, on two CPU processes."""
 
+import atexit
 import json
 import logging
+import os
 import sys
 import warnings
 from pathlib import Path
@@ -42,6 +44,8 @@ class Reports(L.Callback):
 
     def on_train_end(self, trainer, module):
         report(self.name, trainer, module.rates)
+        if self.name.startswith("spawn"):
+            atexit.register(os._exit, 0)  # as at the end of this file
 
 
 class Network(L.LightningModule):
@@ -155,4 +159,5 @@ if __name__ == "__main__":
     logging.getLogger("lightning.pytorch").setLevel(logging.INFO)
     {"ddp": ddp, "spawn": spawn, "fsdp": fsdp}[sys.argv[1]]()
     if torch.distributed.is_initialized():
-        torch.distributed.destroy_process_group()
+        torch.distributed.barrier()  # so that both ranks have written their reports
+        os._exit(0)  # a gloo thread can abort the interpreter's shutdown

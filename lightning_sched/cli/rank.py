@@ -42,3 +42,7 @@ if __name__ == "__main__":
         fit(Job(yaml.safe_load(Path(sys.argv[1], CONFIG_FILE).read_bytes())), Path(sys.argv[1]))
     except ConfigError:
         sys.exit(1)  # rank 0 reports it
+    # A gloo thread can abort the interpreter's shutdown, and Lightning would then kill the whole sweep.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)
