@@ -105,6 +105,18 @@ class ManualProbe(Probe):
                 self.moves[name].append(before - weight.item())
 
 
+class AddsGroup(L.Callback):
+    """Adds the weight `v` to the optimizer in `hook`, before update `step`."""
+
+    def __init__(self, hook, step=2, **keys):
+        def add(trainer, module, *_):
+            if trainer.global_step == step and len(trainer.optimizers[0].param_groups) == 1:
+                trainer.optimizers[0].add_param_group({"params": [module.v], **keys})
+                module.zero_grad()
+
+        setattr(self, hook, add)
+
+
 class Stream(IterableDataset):
     def __init__(self, size):
         self.size = size

@@ -2,7 +2,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import StochasticWeightAveraging
 
-from lightning_sched import ConfigError, Cosine, Linear, ScheduleCallback, ScheduleWarning, Warmup
+from lightning_sched import ConfigError, Cosine, Linear, ScheduleCallback, ScheduleWarning, SgdConfig, Warmup
 
 from harness import ManualProbe, Memory, close, cosine, fit
 
@@ -128,3 +128,30 @@ def test_a_cooldown_is_measured_against_the_pace_of_each_optimizer():
     assert branch(9) == close([0.1 * (1 - t / 9) for t in range(9)])
     with pytest.raises(ConfigError, match="allow 12"):
         branch(13)
+
+
+def test_a_cooldown_waits_for_the_slowest_optimizer():
+    fit(0.1, ManualProbe(lambda batch: (2, 1)), data=2, max_epochs=1).trainer.save_checkpoint("a.ckpt")
+    callback = ScheduleCallback(0.1, cooldown_from_checkpoint=4)
+    model = fit(callback, ManualProbe(lambda batch: (2, 1)), data=2, max_epochs=9, ckpt="a.ckpt")
+    assert model.moves["w"] == close([0.1, 0.075, 0.05, 0.025, 0, 0, 0, 0])
+    assert model.moves["v"] == close([0.1, 0.075, 0.05, 0.025])
+
+
+@pytest.mark.parametrize(
+    ("make", "pattern", "steps"),
+    [(SgdConfig().init, (3, 1), (6, 2)), (lambda weights: torch.optim.SGD(weights, lr=1), (1, 1), (2, 2))],
+    ids=["from the optimizer's state", "from global_step"],
+)
+def test_a_checkpoint_without_the_callback_gives_each_optimizer_its_count(make, pattern, steps):
+    def model():
+        probe = ManualProbe(lambda batch: pattern)
+        probe.make_optimizer = lambda module: [make([weight]) for weight in module.parameters()]
+        return probe
+
+    fit(0.1, model(), data=2, max_epochs=1).trainer.save_checkpoint("a.ckpt")
+    checkpoint = torch.load("a.ckpt")
+    torch.save(checkpoint | {"callbacks": {}}, "a.ckpt")
+    moves = fit(lambda t: t / 100, model(), data=2, max_epochs=2, ckpt="a.ckpt").moves
+    for name, step in zip("wv", steps):
+        assert moves[name] == close([t / 100 for t in range(step, 2 * step)])

@@ -1,3 +1,4 @@
+import dataclasses
 import math
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_sched import ConfigError, Linear, Plateau, ScheduleCallback, Warmup
+from lightning_sched import ConfigError, Linear, Plateau, ScheduleCallback, SgdConfig, Warmup
 from lightning_sched.schedules.plateau import PlateauProgress
 
 from harness import Probe, close, fit, messages
@@ -61,20 +62,20 @@ def test_its_fields_mean_what_torchs_do(values, mode, patience, cooldown):
 
 
 @pytest.mark.parametrize(
-    "setup",
+    ("setup", "cuts"),
     [
-        {"max_epochs": 4},
-        {"max_steps": 8},
-        {"max_epochs": 4, "val_check_interval": 1},
-        {"max_epochs": 4, "check_val_every_n_epoch": 2},
-        {"max_steps": 8, "check_val_every_n_epoch": None, "val_check_interval": 3},
+        ({"max_epochs": 4}, [0, 0, 0, 0, 1, 1, 2, 2]),
+        ({"max_steps": 8}, [0, 0, 0, 0, 1, 1, 2, 2]),
+        ({"max_epochs": 4, "val_check_interval": 1}, [0, 0, 1, 2, 3, 4, 5, 6]),
+        ({"max_epochs": 5, "check_val_every_n_epoch": 2}, [0, 0, 0, 0, 0, 0, 0, 0, 1, 1]),
+        ({"max_steps": 8, "check_val_every_n_epoch": None, "val_check_interval": 3}, [0, 0, 0, 0, 0, 0, 1, 1]),
     ],
     ids=str,
 )
 @pytest.mark.parametrize(
     "hook", ["on_train_batch_end", "on_validation_batch_end", "on_validation_end", "on_train_epoch_end"]
 )
-def test_a_resume_from_any_checkpoint_has_the_rates_of_the_unbroken_run(hook, setup):
+def test_a_resume_from_any_checkpoint_has_the_rates_of_the_unbroken_run(hook, setup, cuts):
     steps, saver, plateau = set(), L.Callback(), HALVES.with_patience(0)
 
     def save(trainer, *_):
@@ -83,7 +84,7 @@ def test_a_resume_from_any_checkpoint_has_the_rates_of_the_unbroken_run(hook, se
 
     setattr(saver, hook, save)
     whole = run(plateau=plateau, data=2, callbacks=[saver], **setup)
-    assert whole[-1] < 0.1 or "check_val_every_n_epoch" in setup
+    assert whole == close([0.1 / 2**count for count in cuts])
     for step in sorted(steps):
         assert run(plateau=plateau, data=2, ckpt=step, **setup) == close(whole[step:]), step
 
@@ -112,3 +113,32 @@ def test_cuts_apply_during_a_ramp_and_a_raised_floor_applies():
         [0.1, 0.125 / 2, 0.15 / 4, 0.175 / 8]
     )
     assert run(0.2, HALVES.with_min_scale(0.5), max_steps=6, ckpt=5) == close([0.1])
+
+
+def test_it_scales_a_groups_own_schedule_too():
+    model = Probe(lambda module: SgdConfig().init(module, groups={"match": "v", "schedule": Linear(1, 0)}), ("w", "v"))
+    fit(ScheduleCallback(0.1, plateau=HALVES), model, data=1, validate=True, max_epochs=5)
+    assert model.moves["w"] == close([0.1, 0.1, 0.1, 0.05, 0.05])
+    assert model.moves["v"] == close([1, 0.8, 0.6, 0.2, 0.1])
+
+
+@pytest.mark.parametrize("change", [{"monitor": "other"}, {"mode": "max"}], ids=str)
+def test_another_monitor_or_mode_resets_the_best_value_and_keeps_the_cuts(change):
+    class TwoMetrics(Probe):
+        def validation_step(self, batch, batch_idx):
+            self.log_dict({"metric": 1.0, "other": 5.0}, batch_size=1)
+
+    def rates(plateau, **arguments):
+        return fit(ScheduleCallback(0.1, plateau=plateau), TwoMetrics(), data=1, validate=True, **arguments).rates
+
+    eager = HALVES.with_patience(0)
+    assert rates(eager, max_epochs=3, save=True) == close([0.1, 0.1, 0.05])
+    # The first validation after the resume sets the new best value, so it makes no cut.
+    assert rates(dataclasses.replace(eager, **change), max_epochs=5, ckpt=3) == close([0.05, 0.025])
+
+
+@pytest.mark.parametrize("configured", [None, Plateau("metric", factor=0.9, patience=9)])
+def test_the_checkpoint_policy_keeps_the_saved_plateau(configured):
+    run(max_epochs=4, save=True)
+    callback = ScheduleCallback(0.1, plateau=configured, on_resume="checkpoint")
+    assert fit(callback, data=1, validate=True, max_epochs=8, ckpt=4).rates == close([0.05, 0.025, 0.025, 0.0125])

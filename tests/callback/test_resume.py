@@ -15,7 +15,7 @@ import lightning_sched as ls
 from lightning_sched import ConfigError, Cosine, Linear, ScheduleCallback, ScheduleWarning, Warmup
 
 import strategies
-from harness import DATA, ManualProbe, Probe, close, cosine, first_rates, fit, make_trainer, messages
+from harness import DATA, AddsGroup, ManualProbe, Probe, close, cosine, first_rates, fit, make_trainer, messages
 
 KEY = "lightning_sched.ScheduleCallback"
 
@@ -257,8 +257,10 @@ def test_the_schedule_ends_with_the_run_from_a_checkpoint_of_any_hook(hook, load
     setattr(saver, hook, lambda trainer, *_: trainer.global_step == 3 and trainer.save_checkpoint("a.ckpt"))
     validate |= hook == "on_validation_end"
     fit(Cosine(0.1), data=loader(range(3)), validate=validate, callbacks=[saver], **limit)
+    bare = fit(None, data=loader(range(3)), validate=validate, ckpt="a.ckpt", **limit)
+    updates_without_the_callback = bare.trainer.global_step
     rates = fit(Cosine(0.1), data=loader(range(3)), validate=validate, ckpt="a.ckpt", **limit).rates
-    assert rates == close(cosine(0.1, 3 + len(rates), 3))
+    assert rates == close(cosine(0.1, updates_without_the_callback, 3))
 
 
 def test_a_stateful_loader_keeps_its_place():
@@ -376,3 +378,32 @@ def test_a_ramp_past_the_end_and_a_change_that_a_cooldown_ignores_are_told(caplo
         fit(ScheduleCallback(0.2, resume_ramp=100), sgd(), max_steps=4, ckpt=2)
     fit(ScheduleCallback(0.1, cooldown_from_checkpoint=2), sgd(scale=0.5), max_steps=4, ckpt=2)
     assert "without effect on the cooldown: group group0: lr_scale: 1.0 -> 0.5" in messages(caplog)[-1]
+
+
+@pytest.mark.parametrize(
+    ("policy", "main"),
+    [
+        ({"resume_ramp": 4}, [0.2, 0.25, 0.3, 0.35, 0.4, 0.4]),
+        ({"cooldown_from_checkpoint": 5}, [0.2, 0.16, 0.12, 0.08, 0.04]),
+    ],
+    ids=["ramp", "cooldown"],
+)
+def test_a_group_added_during_a_ramp_or_cooldown_keeps_its_ratio_and_resumes(policy, main):
+    def run(schedule, **arguments):
+        model = Probe(lambda module: SGD([module.w]), ("w", "v"))
+        adder = AddsGroup("on_train_batch_start", step=4, lr=main[2] / 10)
+        return fit(schedule, model, callbacks=[adder], **arguments).moves
+
+    run(0.2, max_steps=2, save=True)
+    added = [0, 0, *(rate / 10 for rate in main[2:])]
+    assert run(ScheduleCallback(0.4, **policy), max_steps=8, ckpt=2, save=True) == {"w": close(main), "v": close(added)}
+    assert run(ScheduleCallback(0.4, **policy), max_steps=8, ckpt=5) == {"w": close(main[3:]), "v": close(added[3:])}
+
+
+def test_a_second_fit_drops_the_groups_that_the_first_added(caplog):
+    model = Probe(lambda module: SGD([module.w]), ("w", "v"))
+    fit(0.1, model, data=4, max_epochs=1, callbacks=[AddsGroup("on_train_batch_start", lr_scale=0.5)])
+    model.trainer.fit_loop.max_epochs = 2
+    model.trainer.fit(model, DataLoader(range(4)))
+    assert model.moves == {"w": close([0.1] * 8), "v": close([0, 0, 0.05, 0.05, 0, 0, 0, 0])}
+    assert not messages(caplog)

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 import lightning_sched as ls
 from lightning_sched import ConfigError, Cosine, Linear, ScheduleCallback, ScheduleWarning, Warmup
 
-from harness import Memory, Probe, close, cosine, fit, make_trainer
+from harness import AddsGroup, Memory, Probe, close, cosine, fit, make_trainer
 
 
 def two_groups(first, second, **defaults):
@@ -50,16 +50,6 @@ def test_an_optimizer_and_a_callback_serve_several_fits():
     model.make_optimizer, callback = lambda module: optimizer, ScheduleCallback(Cosine(1), relative=True)
     fit(callback, model, max_steps=3)
     assert fit(callback, model, max_steps=4).rates == close(cosine(0.1, 3) + cosine(0.1, 4))
-
-
-class AddsGroup(L.Callback):
-    def __init__(self, hook, **keys):
-        def add(trainer, module, *_):
-            if trainer.global_step == 2 and len(trainer.optimizers[0].param_groups) == 1:
-                trainer.optimizers[0].add_param_group({"params": [module.v], **keys})
-                module.zero_grad()
-
-        setattr(self, hook, add)
 
 
 @pytest.mark.parametrize("hook", ["on_train_epoch_start", "on_train_batch_start"])
@@ -343,3 +333,31 @@ def test_rmsprops_momentum_can_start_at_zero(make):
     whole = run(save=True)
     assert whole[4] > whole[2]
     assert run(ckpt=1) == close(whole[1:])
+
+
+def tensor_rate():
+    return Probe(lambda module: SGD([module.w], lr=torch.tensor(1.0, dtype=torch.float64)))
+
+
+class Fills(L.Callback):
+    def __init__(self, hook):
+        setattr(self, hook, lambda trainer, *_: trainer.optimizers[0].param_groups[0]["lr"].fill_(0.7))
+
+
+def test_a_tensor_rate_that_is_overwritten_in_place_is_noticed():
+    with pytest.warns(ScheduleWarning, match=r"At step 1 .* 0\.1 became 0\.7"):
+        model = fit(Cosine(0.1), tensor_rate(), max_steps=4, callbacks=[Fills("on_train_batch_end")])
+    assert model.rates == close(cosine(0.1, 4))
+    with pytest.raises(ConfigError, match=r"At step 0 .* overwrote"):
+        fit(Cosine(0.1), tensor_rate(), max_steps=4, callbacks=[Fills("on_train_batch_start")])
+
+
+def test_a_removed_group_stops_the_run():
+    class Removes(L.Callback):
+        def on_train_epoch_end(self, trainer, module):
+            trainer.optimizers[0].param_groups.pop(0)
+
+    model = two_groups({"lr": 1.0}, {"lr": 0.1})
+    with pytest.raises(ConfigError, match="group was removed"):
+        fit(0.1, model, data=2, max_epochs=2, callbacks=[Removes()])
+    assert model.moves["v"] == close([0.01, 0.01])

@@ -1,0 +1,132 @@
+"""Runs whose checkpoints are kept as fixtures. `python tests/released_runs.py FOLDER` records them.
+
+Each is resumed from its checkpoint by the release that wrote it, and `outcomes.json` holds what that run did.
+Later releases must do the same.
+"""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import torch
+
+import lightning_sched as ls
+from lightning_sched import Cosine, Linear, ScheduleCallback, Warmup
+
+from harness import AddsGroup, ManualProbe, Probe, fit, logged_rates, train
+from two_ranks import OPTIMIZERS, Network, train_network
+
+STEP = 4
+
+
+def two_groups():
+    rule = {"name": "slow", "match": "v", "lr_scale": 0.5}
+    return Probe(lambda module: ls.SgdConfig(momentum=0.5).init(module, groups=rule), ("w", "v"))
+
+
+def groups(**arguments):
+    rules = [{"name": "own", "match": "v", "schedule": Linear(0.2, 0.1)}, {"match": "u", "lr_scale": 0.25}]
+    model = Probe(lambda m: torch.optim.AdamW(ls.param_groups(m, rules), lr=0.5), ("w", "v", "u"))
+    callback = ScheduleCallback(
+        Warmup(Cosine(1), "1ep"), relative=True, hyperparameters={"weight_decay": Linear(0.1, 0.2)}, on_resume="error"
+    )
+    return fit(callback, model, data=3, max_epochs=3, **arguments)
+
+
+def added_group(**arguments):
+    model = Probe(lambda module: torch.optim.SGD([module.w], momentum=0.5), ("w", "v"))
+    adder = AddsGroup("on_train_batch_start", lr=0.01)
+    return fit(ScheduleCallback(Cosine(0.1), on_resume="error"), model, max_steps=8, callbacks=[adder], **arguments)
+
+
+def function(**arguments):
+    return fit(lambda t: 0.1 / (t + 1), two_groups(), max_steps=8, **arguments)
+
+
+def plateau(**arguments):
+    callback = ScheduleCallback(0.1, plateau=ls.Plateau("metric", 0.5, patience=1, cooldown=1), on_resume="error")
+    return fit(callback, two_groups(), data=1, validate=True, max_epochs=10, **arguments)
+
+
+def branch(policy, ckpt=None, **arguments):
+    """It leaves a constant trunk at step 2, so the checkpoint lies within the ramp or the cooldown."""
+    if ckpt is None:
+        fit(0.1, two_groups(), max_steps=2).trainer.save_checkpoint("trunk.ckpt")
+    callback = ScheduleCallback(Cosine(0.5), **policy)
+    return fit(callback, two_groups(), data=10, max_steps=10, ckpt=ckpt or "trunk.ckpt", **arguments)
+
+
+def manual(**arguments):
+    callback = ScheduleCallback([Cosine(0.1), Linear(0.2, 0)], total_steps=[12, 4], on_resume="error")
+    return fit(callback, ManualProbe(lambda batch: (3, 1)), data=4, max_epochs=1, **arguments)
+
+
+def optimizer(name, ckpt=None, save=False):
+    model = train_network(Network(name), ckpt, save="." if save else None)
+    if save:
+        Path("step=2.ckpt").rename(f"{STEP}.ckpt")
+    return model
+
+
+RUNS = {
+    "groups": groups,
+    "added_group": added_group,
+    "function": function,
+    "plateau": plateau,
+    "ramp": partial(branch, {"resume_ramp": 5}),
+    "cooldown": partial(branch, {"cooldown_from_checkpoint": 6}),
+    "manual": manual,
+    **{name: partial(optimizer, name) for name in OPTIMIZERS},
+}
+
+
+def flat(weights):
+    return [value for tensor in weights.values() for value in tensor.flatten().tolist()]
+
+
+def resume(name, folder):
+    """Each weight's moves, where the model records them, and the final weights."""
+    model = RUNS[name](ckpt=folder / f"{name}.ckpt")
+    return {**getattr(model, "moves", {}), "weights": flat(model.state_dict())}
+
+
+def run_command(overrides, folder):
+    Path("text.bin").write_bytes(bytes(range(256)) * 2)  # the default text differs between Python versions
+    recipe = "warmup=2 cooldown=20% optimizer=rmsprop groups=no_decay callback.total_steps=10 data.path=text.bin"
+    train(f"{recipe} {overrides}", folder)
+
+
+def resume_command(folder):
+    run_command(f"trainer.max_steps=10 callback.on_resume=error ckpt_path={folder}/command/last.ckpt", "resumed")
+    weights = torch.load("resumed/last.ckpt")["state_dict"]
+    return {"rates": logged_rates("resumed"), "weights": flat(weights)[::50]}
+
+
+def record(folder):
+    outcomes = {}
+    for name, run in RUNS.items():
+        os.chdir(tempfile.mkdtemp())
+        run(save=True)
+        checkpoint = torch.load(f"{STEP}.ckpt")
+        # The other callbacks' states hold paths of the machine that recorded them.
+        checkpoint["callbacks"] = {key: state for key, state in checkpoint["callbacks"].items() if "Schedule" in key}
+        torch.save(checkpoint, folder / f"{name}.ckpt")
+        outcomes[name] = resume(name, folder)
+
+    run_command(f"trainer.max_steps={STEP}", "run")
+    (folder / "command").mkdir()
+    for name in ("config.yaml", "last.ckpt", "metrics.csv"):
+        shutil.copy(Path("run", name), folder / "command")
+    outcomes["command"] = resume_command(folder)
+    lines = (f"{json.dumps(name)}: {json.dumps(outcome)}" for name, outcome in outcomes.items())
+    (folder / "outcomes.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+if __name__ == "__main__":
+    target = Path(sys.argv[1]).resolve()
+    target.mkdir()
+    record(target)
