@@ -12,8 +12,8 @@ import yaml
 from timing import describe_machine, interleaved
 
 from lightning_sched import ConfigError, LrSchedulerConfig, Piecewise
-from lightning_sched.schedules.checks import check_plan
-from lightning_sched.schedules.plan import Plan
+from lightning_sched.schedules.checks import check_schedule
+from lightning_sched.schedules.resolved import ResolvedSchedule
 
 PARSERS = {"json": json.loads, "yaml": partial(yaml.load, Loader=yaml.CSafeLoader)}
 
@@ -24,7 +24,7 @@ def python(*arguments: str) -> None:
 
 def load_and_check(path: Path) -> None:
     with suppress(ConfigError):
-        check_plan(Plan(LrSchedulerConfig.load(path), 10**6))
+        check_schedule(ResolvedSchedule(LrSchedulerConfig.load(path), 10**6))
 
 
 def main(folder: Path) -> None:

@@ -54,15 +54,15 @@ SequentialLrSchedulerConfig = Sequential
 
 if _typing.TYPE_CHECKING:
     from lightning_sched.callback.hooks import ScheduleCallback
+    from lightning_sched.scheduler.scheduler import Scheduler
 else:
 
     def __getattr__(name):
-        # Lightning takes seconds to import, so it waits until the callback is asked for.
-        if name != "ScheduleCallback":
+        # torch and Lightning take seconds to import, so they wait until these are asked for.
+        modules = {"ScheduleCallback": "callback.hooks", "Scheduler": "scheduler.scheduler"}
+        if name not in modules:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from lightning_sched.callback.hooks import ScheduleCallback
-
-        return ScheduleCallback
+        return _pkgutil.resolve_name(f"{__name__}.{modules[name]}:{name}")
 
 
 __all__ = [
@@ -106,6 +106,7 @@ __all__ = [
     "RmsPropMomentum",
     "ScheduleCallback",
     "ScheduleWarning",
+    "Scheduler",
     "Sequential",
     "SequentialLrSchedulerConfig",
     "SgdConfig",

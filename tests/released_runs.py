@@ -4,6 +4,7 @@ Each is resumed from its checkpoint by the release that wrote it, and `outcomes.
 Later releases must do the same.
 """
 
+import copy
 import json
 import os
 import shutil
@@ -18,6 +19,7 @@ import lightning_sched as ls
 from lightning_sched import Cosine, Linear, ScheduleCallback, Warmup
 
 from harness import AddsGroup, ManualProbe, Probe, fit, logged_rates, train
+from loops import Weights, load, loop, save
 from two_ranks import OPTIMIZERS, Network, train_network
 
 STEP = 4
@@ -84,6 +86,28 @@ RUNS = {
 }
 
 
+def in_a_loop(states=None):
+    """`Scheduler`, in a ramp after a plateau's cut. Return its saved states and its moves from there on."""
+
+    def parts(schedule):
+        model = Weights("wv")
+        optimizer = ls.SgdConfig(momentum=0.5).init(model, groups={"match": "v", "schedule": Linear(0.2, 0.1)})
+        plateau = ls.Plateau("metric", factor=0.5, patience=0)
+        return model, optimizer, ls.Scheduler(optimizer, schedule, total_steps=10, plateau=plateau, resume_ramp=4)
+
+    if states is None:
+        trunk, ramp = parts(0.1), parts(Cosine(0.5))
+        loop(*trunk, 2)
+        for value in (1, 2):
+            trunk[2].observe(value)
+        load(ramp, save(*trunk))
+        loop(*ramp, STEP - 2)
+        states = save(*ramp)
+    resumed = parts(Cosine(0.5))
+    load(resumed, copy.deepcopy(states))  # torch goes on with the very tensors that it is given
+    return states, loop(*resumed, 10 - STEP)
+
+
 def flat(weights):
     return [value for tensor in weights.values() for value in tensor.flatten().tolist()]
 
@@ -122,6 +146,8 @@ def record(folder):
     for name in ("config.yaml", "last.ckpt", "metrics.csv"):
         shutil.copy(Path("run", name), folder / "command")
     outcomes["command"] = resume_command(folder)
+    states, outcomes["scheduler"] = in_a_loop()
+    torch.save(states, folder / "scheduler.pt")
     lines = (f"{json.dumps(name)}: {json.dumps(outcome)}" for name, outcome in outcomes.items())
     (folder / "outcomes.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 

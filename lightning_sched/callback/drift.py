@@ -1,41 +1,38 @@
-"""Compares the updates that a run makes with those that were planned."""
+"""Compares the updates that a Trainer makes with those that were planned."""
 
-from lightning_sched.callback.length import Outlook
-from lightning_sched.callback.messages import warn
-from lightning_sched.callback.rates import RatePlan
+from collections.abc import Collection
+
+from lightning_sched.callback.length import RemainingRun
 from lightning_sched.config.errors import ConfigError
+from lightning_sched.engine.controller import Controller
+from lightning_sched.engine.messages import Messages
 
 _TRIAL_BATCHES = 10
 
 
 class DriftWatch:
-    """Watches one optimizer, and only for the lengths that its schedule depends on."""
+    """Watches one optimizer, and only for the lengths that its schedule depends on. A run warns once."""
 
-    def __init__(self, plan: RatePlan, given: set[str], is_manual: bool, warned: list[bool]) -> None:
-        """`given` names the lengths that the user set. `warned` is shared, so that a run warns once."""
-        cooldown, main = plan.cooldown, plan.main
-        matters = plan.uses("total_steps") or "total_steps" in given  # the plan check went only so far
-        self._total = cooldown.end if cooldown else main.total_steps if matters else None
-        per_epoch_is_derived = plan.uses("steps_per_epoch") and "steps_per_epoch" not in given and not cooldown
-        self._per_epoch = main.steps_per_epoch if per_epoch_is_derived else None
-        self._total_is_derived = self._total is not None and "total_steps" not in given and not cooldown
+    def __init__(self, controller: Controller, given: Collection[str], is_manual: bool, messages: Messages) -> None:
+        """`given` names the lengths that the user set."""
+        self._controller, self._messages = controller, messages
+        plan = controller.plan
+        derived = [] if plan.cooldown else [name for name in plan.lengths_used if name not in given]
+        self._total_is_derived = "total_steps" in derived
+        self._total = plan.end if plan.cooldown or self._total_is_derived or "total_steps" in given else None
+        self._per_epoch = plan.steps_per_epoch if "steps_per_epoch" in derived else None
         # Nothing tells how often a manual optimizer with a given length steps, and a cooldown stops by itself.
-        self._foresees_total = self._total_is_derived or not (is_manual or cooldown)
-        self._is_cooling = cooldown is not None  # a faster optimizer then waits at rate 0 for the others
-        self._warned = warned
+        self._foresees_total = self._total_is_derived or not (is_manual or plan.cooldown)
 
-    def at_epoch_start(self, step: int, outlook: Outlook) -> None:
-        left = outlook.updates_left
+    def at_epoch_start(self, remaining: RemainingRun) -> None:
+        step, left, per_epoch = self._controller.step, remaining.updates_left, remaining.steps_per_epoch
         if self._foresees_total and self._total is not None and left is not None and step + left != self._total:
             self._warn(
                 f"The schedule is laid over {self._total} updates, but the run is now set to make {step + left}."
             )
-        if self._per_epoch is not None and outlook.steps_per_epoch not in (None, self._per_epoch):
-            self._warn(
-                f"The schedule counts {self._per_epoch} updates to an epoch, but from step {step} an epoch has "
-                f"{outlook.steps_per_epoch}.",
-                "steps_per_epoch",
-            )
+        if self._per_epoch is not None and per_epoch not in (None, self._per_epoch):
+            problem = f"The schedule counts {self._per_epoch} updates to an epoch"
+            self._warn(f"{problem}, but from step {step} an epoch has {per_epoch}.", "steps_per_epoch")
 
     def after_manual_batch(self, batch: int, updates: int, shares_max_steps_unevenly: bool) -> None:
         """The derived lengths assume that every optimizer makes one update in each batch."""
@@ -51,15 +48,17 @@ class DriftWatch:
             raise ConfigError(f"{problem} Pass {argument} to ScheduleCallback, as a list with one for each optimizer.")
         self._warn(problem, argument)
 
-    def after_batch(self, step: int) -> None:
-        if self._total is not None and step > self._total and not self._is_cooling:
+    def after_update(self) -> None:
+        # In a cooldown, a faster optimizer waits at rate 0 for the others.
+        if self._total is not None and self._controller.step > self._total and not self._controller.plan.cooldown:
             self._warn(f"The schedule is laid over {self._total} updates, and the run has gone past them.")
 
-    def at_end(self, step: int) -> None:
+    def at_end(self) -> None:
+        step = self._controller.step
         if self._total is not None and step < self._total:
             self._warn(f"The schedule did not finish: the run ended after {step} of its {self._total} updates.")
 
     def _warn(self, problem: str, argument: str = "total_steps") -> None:
-        if not self._warned:
-            self._warned.append(True)
-            warn(f"{problem} If that is not meant, pass the real count to ScheduleCallback as {argument}.")
+        if self._controller.is_in_charge:
+            fix = f"If that is not meant, pass the real count to ScheduleCallback as {argument}."
+            self._messages.warn(f"{problem} {fix}", "length")

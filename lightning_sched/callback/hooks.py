@@ -8,15 +8,14 @@ import lightning.pytorch
 import pytorch_lightning
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_sched.callback import internals
-from lightning_sched.callback.cooldown import refuse_skipped_cooldown
-from lightning_sched.callback.messages import warn
-from lightning_sched.callback.neighbours import find_callback
-from lightning_sched.callback.options import Options, read_schedules
+from lightning_sched.callback import repairs, tuner
+from lightning_sched.callback.limits import refuse_skipped_cooldown
 from lightning_sched.callback.run import Run
-from lightning_sched.callback.start import Start
-from lightning_sched.callback.state import KEY, State, blank_state, read_state
+from lightning_sched.callback.start import FitStart, has_trained
 from lightning_sched.config.errors import ConfigError
+from lightning_sched.engine.added_groups import without_added_groups
+from lightning_sched.engine.options import Options, read_schedules
+from lightning_sched.engine.state import CALLBACK_KEY, State, read_state, write_state
 from lightning_sched.schedules.base import LrSchedulerConfig
 from lightning_sched.schedules.plateau import Plateau
 from lightning_sched.schedules.rate import LearningRate
@@ -75,17 +74,17 @@ class ScheduleCallback(EitherCallback):
             cooldown_from_checkpoint,
             log_name,
         )
-        self._state: State | None = None  # from a checkpoint, or from the last fit
+        self._state = State()  # from a checkpoint, or from the last fit
         self._has_checkpoint = self._is_evaluating = self._finder_has_run = False
-        self._start: Start | None = None
+        self._start: FitStart | None = None
         self._run: Run | None = None
 
     @property
     def state_key(self) -> str:
-        return KEY
+        return CALLBACK_KEY
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._let_go()  # of a fit that ended in an exception
+        self._release_fit()  # one that ended in an exception
         self._is_evaluating = stage != "fit"
         if self._is_evaluating:
             return
@@ -95,26 +94,22 @@ class ScheduleCallback(EitherCallback):
         # Going first, we see the optimizer as it was constructed, and the others see the rate that is used.
         trainer.callbacks = [self, *others]  # type: ignore[attr-defined]
         self._has_checkpoint = False
-        if trainer.fit_loop.total_batch_idx < 0:
-            self._state = None
-        elif self._state:  # a second fit goes on with the plan, but with optimizers built anew
-            for saved in filter(None, self._state["optimizers"]):
-                saved["groups"] = [group for group in saved["groups"] if not group["added"]]
+        # A second fit of one Trainer goes on with the plan, but with optimizers that are built anew.
+        self._state = without_added_groups(self._state) if has_trained(trainer) else State()
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._start = Start(trainer, pl_module, self._schedules, self._options, lambda: self._state)
-        finder = find_callback(trainer, "LearningRateFinder")
-        self._finder_has_run |= finder is not None and internals.sets_the_rate(finder)
-        if self._has_checkpoint and (finder or find_callback(trainer, "BatchSizeFinder")):
-            warn("With a finder, Lightning keeps only the checkpoint's weights: the schedule starts over at step 0.")
+        self._start = FitStart(trainer, pl_module, self._schedules, self._options, lambda: self._state)
+        self._finder_has_run |= tuner.picks_the_rate(trainer)
+        if self._has_checkpoint:
+            tuner.warn_of_lost_progress(trainer, self._start.messages)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert self._start is not None
         if self._finder_has_run and not self._options.relative:
-            warn("The rate that lr_find picked is unused: the schedule overwrites it. Pass relative=True to use it.")
+            self._start.messages.warn(tuner.UNUSED_RATE)
         self._finder_has_run = False
-        self._start.plan(self._has_checkpoint)
-        self._run = Run(self._start)
+        controllers = self._start.make_controllers(self._has_checkpoint)
+        self._run = Run(trainer, controllers, self._options, self._state, self._start.messages)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._run:
@@ -126,7 +121,7 @@ class ScheduleCallback(EitherCallback):
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         if self._run:
-            self._run.verify()
+            self._run.during_update(optimizer)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -155,30 +150,30 @@ class ScheduleCallback(EitherCallback):
             refuse_skipped_cooldown(self._state)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._let_go()
+        self._release_fit()
         self._is_evaluating = False
 
-    def state_dict(self) -> State:
-        return self._run.to_state() if self._run else self._state or blank_state()
+    def state_dict(self) -> dict[str, Any]:
+        return write_state(self._run.state() if self._run else self._state)
 
-    def load_state_dict(self, state_dict: State) -> None:
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if not self._is_evaluating:
             self._state = read_state(state_dict)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if self._run:
-            self._run.amend_checkpoint(checkpoint)
+        if self._run and self._run.awaits_validation:
+            repairs.keep_validation_due(trainer, checkpoint)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if not self._is_evaluating:
-            self._state, self._has_checkpoint = None, True  # `load_state_dict` follows, if it holds our state
+            self._state, self._has_checkpoint = State(), True  # `load_state_dict` follows, if it holds our state
 
-    def _let_go(self) -> None:
-        """Keep the state for later checkpoints, and nothing of the Trainer."""
+    def _release_fit(self) -> None:
+        """Keep the state for later checkpoints, as it would be saved, and nothing of the Trainer."""
         start, run, self._start, self._run = self._start, self._run, None, None
-        if start:
-            start.detach()
         if run:
             run.detach()
-            with suppress(ConfigError):  # the one that has ended the fit
-                self._state = run.to_state()
+            with suppress(ConfigError):  # a function's bad value, which has ended the fit
+                self._state = read_state(write_state(run.state()))
+        elif start:
+            start.abandon()

@@ -1,11 +1,21 @@
 """Every private name of Lightning that the callback relies on."""
 
 import sys
+import warnings
 from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
+
+
+def is_a(value: object, class_name: str) -> bool:
+    """By name, because `lightning.pytorch` and `pytorch_lightning` each have their own classes."""
+    return any(base.__name__ == class_name for base in type(value).__mro__)
+
+
+def find_callback(trainer: Any, class_name: str) -> Any:
+    return next((callback for callback in trainer.callbacks if is_a(callback, class_name)), None)
 
 
 def logging_step(trainer: Trainer) -> int:
@@ -44,12 +54,19 @@ def sets_the_rate(finder: Any) -> bool:
 
 
 def has_default_epoch_limit(trainer: Trainer) -> bool:
-    """Whether `max_epochs` is the very 1000 that Lightning fills in. Only its identity shows that."""
+    """Whether `max_epochs` is the 1000 that Lightning fills in, before any hook, when no limit is given.
+
+    It keeps no record of that. So we ask it for its default again, and see if the Trainer holds that very object.
+    """
+    if trainer.max_epochs != 1000:
+        return False
     fill_in = sys.modules[type(trainer.fit_loop).__module__.replace("fit_loop", "utilities")]._parse_loop_limits
-    return trainer.max_epochs == 1000 and any(trainer.max_epochs is c for c in fill_in.__code__.co_consts)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return trainer.max_epochs is fill_in(None, -1, None, None, trainer)[1]
 
 
-def _validation_is_due(trainer: Trainer) -> bool:
+def validation_is_due(trainer: Trainer) -> bool:
     fetcher = trainer.fit_loop._data_fetcher
     return fetcher is not None and trainer.fit_loop.epoch_loop._should_check_val_fx(fetcher)
 
@@ -69,7 +86,7 @@ def first_batch(trainer: Trainer) -> int | None:
     if loop.restarted_on_train_batch_end:
         return done if done < batches else 0
     is_at_end = done == batches or loop.batch_progress.is_last_batch
-    return None if is_at_end and _validation_is_due(trainer) else done
+    return None if is_at_end and validation_is_due(trainer) else done
 
 
 def _restores_a_used_up_loader(trainer: Any) -> bool:
@@ -79,29 +96,3 @@ def _restores_a_used_up_loader(trainer: Any) -> bool:
         and sized_len(loader) == trainer.num_training_batches
         for loader in trainer.fit_loop._combined_loader.flattened
     )
-
-
-def keep_validation_due(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
-    """Make a checkpoint from between a batch and the end of its validation resume with that validation.
-
-    Lightning would skip it, or run only a part. It runs it whole if the loops say that it had just begun.
-    """
-    if not _validation_is_due(trainer):
-        return
-    loops = checkpoint["loops"]["fit_loop"]
-    for counts in (loops["epoch_loop.batch_progress"][scope] for scope in ("total", "current")):
-        counts["completed"] = counts["processed"]
-    validation = loops["epoch_loop.val_loop.batch_progress"]
-    done = validation["total"]["completed"]
-    validation["total"] = {"ready": done + 1, "started": done + 1, "processed": done, "completed": done}
-    validation["current"] = dict.fromkeys(validation["current"], 0)
-    validation["is_last_batch"] = False
-
-
-def mend_resumed_loops(trainer: Trainer) -> None:
-    """At `on_train_start`: straighten counters that would mislead the next resume, and so change the run's length."""
-    fit_loop, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
-    loop.val_loop.batch_progress.total.reset_on_restart()
-    if fit_loop.restarted_mid_epoch and loop.restarted_on_train_batch_end and loop.batch_progress.is_last_batch:
-        # Lightning has moved on to the next epoch, but would neither count its start nor call its hooks.
-        fit_loop.reset_restart_stage()

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 from lightning.pytorch import Trainer
 
-from lightning_sched.callback import internals
-from lightning_sched.callback.neighbours import find_callback
+from lightning_sched.callback import internals, swa
+from lightning_sched.engine.planner import Lengths
+from lightning_sched.engine.state import OptimizerState
 
 
 @dataclass(frozen=True)
-class Outlook:
+class RemainingRun:
     """The rest of a run, from a place in it. `None` stands for unknown or unlimited."""
 
     batches: int | None  # in an epoch
@@ -51,6 +52,16 @@ class Outlook:
         counts = {self._per_epoch(epoch) for epoch in range(max(min(last, self.settled_from), 0) + 1)}
         return counts.pop() if len(counts) == 1 else None
 
+    def lengths(self, step: int, saved: OptimizerState | None) -> Lengths:
+        """The whole run's, `step` updates into it. An epoch has no length if the past ones had another."""
+        left, per_epoch = self.updates_left, self.steps_per_epoch
+        if saved:
+            past_differs = per_epoch != saved.plan.steps_per_epoch
+        else:  # a resume can shift Lightning's count of epochs by one
+            past_differs = per_epoch is not None and abs(step - self.epoch * per_epoch) > per_epoch
+        total = None if left is None else max(step + left, 1)
+        return {"total_steps": total, "steps_per_epoch": None if past_differs else per_epoch}
+
     def why_unknown(self, argument: str) -> str:
         if self.batches is None and (argument == "steps_per_epoch" or self.epochs_left is not None):
             return "the training data has no length"
@@ -63,7 +74,7 @@ class Outlook:
         return math.ceil(self.batches / self.accumulation(epoch))
 
 
-def look_ahead(trainer: Trainer, batch: int | None, batches_seen: int | None = None) -> Outlook:
+def remaining_run(trainer: Trainer, batch: int | None, batches_seen: int | None = None) -> RemainingRun:
     """`batches_seen` is the length that data without a length turned out to have."""
     batches: float | None = trainer.num_training_batches
     if batches == math.inf:
@@ -73,15 +84,17 @@ def look_ahead(trainer: Trainer, batch: int | None, batches_seen: int | None = N
     max_epochs = trainer.max_epochs
     if max_epochs in (None, -1) or internals.has_default_epoch_limit(trainer):
         max_epochs = None
-    elif swa := find_callback(trainer, "StochasticWeightAveraging"):
-        max_epochs = swa.swa_end + 1  # it appends an epoch that only refreshes batch norms
+    else:
+        max_epochs = swa.training_epochs(trainer) or max_epochs
 
     # In manual optimization `global_step` sums over the optimizers, each of which is taken to step once a batch.
     steps_left = math.ceil((trainer.max_steps - trainer.global_step) / len(trainer.optimizers))
-    scheduler, fixed = (find_callback(trainer, "GradientAccumulationScheduler"), trainer.accumulate_grad_batches)
-    return Outlook(
+    scheduler = internals.find_callback(trainer, "GradientAccumulationScheduler")
+    return RemainingRun(
         batches=None if batches is None else int(batches),
-        accumulation=scheduler.get_accumulate_grad_batches if scheduler else lambda epoch: fixed,
+        accumulation=scheduler.get_accumulate_grad_batches
+        if scheduler
+        else lambda epoch: trainer.accumulate_grad_batches,
         settled_from=max(scheduler.scheduling) if scheduler else 0,
         epoch=trainer.current_epoch,
         batch=batch,

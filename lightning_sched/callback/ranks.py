@@ -7,28 +7,41 @@ import torch
 from lightning.pytorch import Trainer
 
 from lightning_sched.config.errors import ConfigError
+from lightning_sched.engine.controller import Controller
+from lightning_sched.engine.state import as_data
 
 
-def plan_in_agreement(trainer: Trainer, plan: Callable[[], None], summary: Callable[[], Any]) -> None:
-    """Run `plan`. If it fails on any rank, or `summary` differs between them, fail on all of them."""
+def start_in_agreement(trainer: Trainer, start: Callable[[], dict[int, Controller]]) -> dict[int, Controller]:
+    """Call `start`. If it fails on any rank, or the ranks' plans differ, fail on all of them."""
     if trainer.world_size == 1:
-        plan()
-        return
-    error = None
+        return start()
     try:
-        plan()
-        mine = summary()
-    except ConfigError as raised:
-        error, mine = raised, str(raised)
-    is_like_first = trainer.strategy.broadcast(mine) == mine
-    all_agree = trainer.strategy.reduce_boolean_decision(is_like_first, all=True)
-    if error:
-        raise error
-    if not all_agree:
+        controllers = start()
+        summary = [_summary(controller) for controller in controllers.values()]
+    except ConfigError as error:
+        _all_agree(trainer, str(error))  # the other ranks are waiting in it
+        raise
+    if not _all_agree(trainer, summary):
         raise ConfigError(
             "the ranks have different schedules, run lengths or group ratios, so their weights would drift "
             "apart; give every rank the same settings"
         )
+    return controllers
+
+
+def _all_agree(trainer: Trainer, value: object) -> bool:
+    return trainer.strategy.reduce_boolean_decision(trainer.strategy.broadcast(value) == value, all=True)
+
+
+def _summary(controller: Controller) -> Any:
+    """All that decides a rate. A function is known only by its values."""
+    plan, step = controller.plan, controller.step
+    last = max((plan.total_steps or step + 2) - 1, step)
+    samples = [plan.rates_at(t) for t in (step, min(step + 1, last), (step + last) // 2)]
+    schedules = [each.schedule for each in plan.all_schedules]
+    lengths = [getattr(plan, name) for name in plan.lengths_used]
+    ratios = [group.ratio for group in plan.groups]
+    return as_data([schedules, lengths, ratios, plan.base_rate, plan.transition, controller.plateau, samples])
 
 
 def mean_over_ranks(trainer: Trainer, value: Any) -> float | None:

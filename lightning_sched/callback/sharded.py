@@ -9,11 +9,12 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
+from lightning_sched.callback.internals import is_a
 from lightning_sched.config.errors import ConfigError
 
 
 def loads_shards(trainer: Trainer) -> bool:
-    return any(base.__name__ == "ModelParallelStrategy" for base in type(trainer.strategy).__mro__)
+    return is_a(trainer.strategy, "ModelParallelStrategy")
 
 
 def ask_only_for_saved_keys(trainer: Trainer, index: int, optimizer: Optimizer, wanted: dict[str, Any]) -> None:

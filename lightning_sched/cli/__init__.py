@@ -1,1 +1,1 @@
-"""The `lightning-sched` command. Only `fit` and the built-in task import Lightning."""
+"""The `lightning-sched` command. Only `commands.fit` and the built-in task import Lightning."""

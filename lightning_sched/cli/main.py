@@ -10,9 +10,9 @@ from hydra.errors import HydraException
 from omegaconf.errors import OmegaConfBaseException
 
 from lightning_sched import __version__
-from lightning_sched.cli.overrides import HYDRA_ARGUMENTS, explain, options_of, rewrite
-from lightning_sched.cli.show import show
-from lightning_sched.cli.train import train
+from lightning_sched.cli.commands.show import show
+from lightning_sched.cli.commands.train import train
+from lightning_sched.cli.hydra_glue.overrides import HYDRA_ARGUMENTS, explain, options_of, rewrite
 from lightning_sched.config.errors import ConfigError, shown, suggest
 
 _COMMANDS = {"train": train, "show": show}

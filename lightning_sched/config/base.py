@@ -102,8 +102,8 @@ class Config:
         """Burn's builders: `config.with_<field>(value)` is a changed copy."""
         builders = [f"with_{field}" for field in field_names(type(self))]
         if name not in builders:
-            mend = f"; {suggest(name, builders)}" if name.startswith("with_") else ""
-            raise AttributeError(f"{type(self).__name__} has no attribute {name}{mend}")
+            fix = f"; {suggest(name, builders)}" if name.startswith("with_") else ""
+            raise AttributeError(f"{type(self).__name__} has no attribute {name}{fix}")
         return lambda value: dataclasses.replace(self, **{name.removeprefix("with_"): value})
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -163,8 +163,8 @@ class Config:
         if variant is None:
             other = next((name for name, variants in _FAMILIES.items() if folded in variants), None)
             known = (each._tag for each in variants_of(cls))
-            mend = f"it is a type of {other}" if other else suggest(shown(tag).strip("'"), known)
-            raise ConfigError(f"{shown(tag)} is not a type of {cls._family}; {mend}")
+            fix = f"it is a type of {other}" if other else suggest(shown(tag).strip("'"), known)
+            raise ConfigError(f"{shown(tag)} is not a type of {cls._family}; {fix}")
         if not issubclass(variant, cls):
             raise ConfigError(f"expected {cls._tag}, got {variant._tag}")
         return variant
@@ -228,10 +228,14 @@ def variants_of(union: type[Config]) -> list[type[Config]]:
 
 
 def allow_in_checkpoints() -> None:
-    """Let a weights-only `torch.load` rebuild configs, without importing torch for it."""
-    serialization = sys.modules.get("torch.serialization")
-    if serialization is not None:
-        serialization.add_safe_globals([_unpickle])
+    """Let a weights-only `torch.load` rebuild configs. It acts once, at the first call after torch is imported."""
+    if "torch" in sys.modules:
+        _add_safe_global()
+
+
+@cache
+def _add_safe_global() -> None:
+    sys.modules["torch"].serialization.add_safe_globals([_unpickle])
 
 
 def _unpickle(family: str, tag: str, fields: dict[str, Any]) -> Config:

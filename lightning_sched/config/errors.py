@@ -61,7 +61,7 @@ def shown(value: object) -> str:
 
 
 def suggest(word: object, options: Iterable[str]) -> str:
-    """The mend for a word that is not among `options`."""
+    """The fix for a word that is not among `options`."""
     options = list(options)
     near = difflib.get_close_matches(str(word)[:100].lower(), options, n=1)
     return printable(f"did you mean {near[0]}?" if near else f"choose from {', '.join(options)}")
@@ -73,5 +73,5 @@ def as_table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def comma_hint(text: str) -> str:
-    """The mend for `0,001`, or nothing."""
+    """The fix for `0,001`, or nothing."""
     return "; write decimals with a point, not a comma, and thousands with neither" if re.search(r"\d,\d", text) else ""

@@ -96,8 +96,8 @@ def refuse_unknown_keys(keys: Sequence[Any], known: Sequence[str], owner: str) -
     for key in keys:
         if key not in known:
             # `{lr: 0,001}` is valid YAML, with a key named 001.
-            mend = "write decimals with a point, not a comma" if str(key).isdigit() else suggest(key, known)
-            raise ConfigError(f"{owner} has no such field; {mend}", str(key)[:100])
+            fix = "write decimals with a point, not a comma" if str(key).isdigit() else suggest(key, known)
+            raise ConfigError(f"{owner} has no such field; {fix}", str(key)[:100])
 
 
 @dataclass(frozen=True)

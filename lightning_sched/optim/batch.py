@@ -55,7 +55,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Rule:
+class UpdateRule:
     """An update rule: the moments that a group's settings call for, and the update itself."""
 
     moments: Callable[[Group], Sequence[str]]

@@ -1,4 +1,4 @@
-"""Notices a frozen parameter that thaws while no optimizer holds it."""
+"""Notices a frozen parameter that is unfrozen while no optimizer holds it."""
 
 import warnings
 from collections.abc import Iterable, Mapping
@@ -20,7 +20,7 @@ class FrozenWatch:
         self._frozen = []
 
     def check_added(self, group: Mapping[str, Any]) -> None:
-        """The rules have run by the time a thawed parameter joins, so what they set for it would be lost."""
+        """The rules have run by the time an unfrozen parameter joins, so what they set for it would be lost."""
         for member in filter(None, (self._by_tensor.get(id(tensor)) for tensor in group["params"])):
             settings = {"lr_scale": 1.0} | member.settings
             settings["lr_scale"] *= member.layer_scale
@@ -40,13 +40,13 @@ class FrozenWatch:
                 return
 
     def check(self, optimizers: Iterable[Optimizer]) -> None:
-        """Warn once for each batch of parameters that has thawed."""
-        thawed = [member for member in self._frozen if member.tensor.requires_grad]
-        if not thawed:
+        """Warn once for each batch of parameters that has been unfrozen."""
+        unfrozen = [member for member in self._frozen if member.tensor.requires_grad]
+        if not unfrozen:
             return
         self._frozen = [member for member in self._frozen if not member.tensor.requires_grad]
         held = {id(p) for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
-        lost = [member.names[0] if member.names else "?" for member in thawed if id(member.tensor) not in held]
+        lost = [member.names[0] if member.names else "?" for member in unfrozen if id(member.tensor) not in held]
         if lost:
             warnings.warn(
                 f"{len(lost)} parameters ({printable(', '.join(lost[:3]))}) were frozen when the optimizer was "

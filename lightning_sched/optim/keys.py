@@ -17,7 +17,7 @@ SCHEDULE = "lr_schedule"
 # These say what a group is. They follow the program, never a checkpoint.
 IDENTITY = (RULE, NAME, PARAMETER_NAMES, "param_names", LR_SCALE, SCHEDULE)
 
-# A callable has no text, so its group holds a ticket for it.
+# Functions cannot be saved, so the group stores an id that refers to one.
 _callables: dict[str, LrSchedulerConfig] = {}
 
 
@@ -25,9 +25,9 @@ def schedule_as_text(schedule: LrSchedulerConfig) -> str:
     try:
         return json.dumps(to_data(schedule))
     except ConfigError:
-        ticket = f"callable {id(schedule)}"
-        _callables[ticket] = schedule
-        return ticket
+        reference = f"callable {id(schedule)}"
+        _callables[reference] = schedule
+        return reference
 
 
 def schedule_of(group: Mapping[str, Any]) -> LrSchedulerConfig | None:
@@ -35,6 +35,11 @@ def schedule_of(group: Mapping[str, Any]) -> LrSchedulerConfig | None:
     if text is None:
         return None
     return _callables.get(text) or LrSchedulerConfig.parse(json.loads(text))
+
+
+def stored_names(group: Mapping[str, Any]) -> list[str]:
+    """The names of a group's parameters, if we or torch have stored them in it."""
+    return [readable_name(name) for name in group.get(PARAMETER_NAMES) or group.get("param_names", [])]
 
 
 def readable_name(name: str) -> str:

@@ -12,9 +12,9 @@ from lightning_sched.config.base import allow_in_checkpoints
 from lightning_sched.config.errors import ConfigError
 from lightning_sched.optim import keys
 from lightning_sched.optim.frozen import FrozenWatch
-from lightning_sched.optim.realign import realign
 from lightning_sched.optim.rules import RULES
 from lightning_sched.optim.rules.muon import refuse_non_matrices
+from lightning_sched.optim.state_matching import match_state
 from lightning_sched.optim.update import update_group
 
 allow_in_checkpoints()
@@ -25,8 +25,8 @@ def rate_of(group: Mapping[str, Any]) -> float:
     rate = float(group["lr"])
     if math.isnan(rate):
         raise ConfigError(
-            "the optimizer has no rate yet; add a ScheduleCallback to the Trainer, or pass lr= to init "
-            "(a group with its own schedule always needs the callback)"
+            "the optimizer has no rate yet; add a ScheduleCallback to the Trainer, use a Scheduler, or pass lr= to "
+            "init (which is not enough for a group with its own schedule)"
         )
     return rate
 
@@ -38,12 +38,12 @@ class BurnOptimizer(Optimizer):
 
     def __init__(self, groups: list[dict[str, Any]], defaults: dict[str, Any]) -> None:
         super().__init__(groups, defaults)
-        self.register_load_state_dict_pre_hook(_realign)
+        self.register_load_state_dict_pre_hook(_match_loaded_state)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if _realign not in self._optimizer_load_state_dict_pre_hooks.values():  # pickling drops hooks
-            self.register_load_state_dict_pre_hook(_realign)
+        if _match_loaded_state not in self._optimizer_load_state_dict_pre_hooks.values():  # pickling drops hooks
+            self.register_load_state_dict_pre_hook(_match_loaded_state)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if keys.SCHEDULE in param_group:
@@ -87,5 +87,5 @@ class LBFGS(torch.optim.LBFGS):
         return super().step(closure)  # type: ignore[no-untyped-call]
 
 
-def _realign(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
-    return realign(state_dict, optimizer.param_groups, live_wins_if_regrouped=True)
+def _match_loaded_state(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
+    return match_state(state_dict, optimizer.param_groups, live_wins_if_regrouped=True)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from lightning_sched.optim.batch import CPU_BLOCK, CUDA_BLOCK, Batch, Group, Path, Rule, runs
+from lightning_sched.optim.batch import CPU_BLOCK, CUDA_BLOCK, Batch, Group, Path, UpdateRule, runs
 
 State = MutableMapping[Tensor, dict[str, Any]]
 
@@ -18,7 +18,7 @@ _HALF = (torch.float16, torch.bfloat16)
 _ORDINARY = (Tensor, Parameter)
 
 
-def update_group(rule: Rule, group: Group, lr: float, state: State) -> None:
+def update_group(rule: UpdateRule, group: Group, lr: float, state: State) -> None:
     params = [param for param in group["params"] if param.grad is not None]
     if not params:
         return
@@ -82,7 +82,7 @@ def _ordinary_batch(names: Sequence[str], params: list[Tensor], grads: list[Tens
 
 
 def _sorted_batches(
-    rule: Rule, names: Sequence[str], params: list[Tensor], grads: list[Tensor], state: State
+    rule: UpdateRule, names: Sequence[str], params: list[Tensor], grads: list[Tensor], state: State
 ) -> Iterable[Batch]:
     rows: dict[tuple[Any, ...], list[list[Tensor]]] = {}
     for param, grad in zip(params, grads):
@@ -118,7 +118,7 @@ def _path(row: list[Tensor]) -> Path:
     return Path.CPU if param.is_cpu else Path.CUDA if param.is_cuda else Path.PLAIN
 
 
-def _update_in_float32(rule: Rule, batch: Batch, group: Group, lr: float) -> None:
+def _update_in_float32(rule: UpdateRule, batch: Batch, group: Group, lr: float) -> None:
     """16-bit tensors are rounded once, at the end. torch's fused SGD also gets them wrong on the CPU."""
 
     def widened(tensors: list[Tensor]) -> list[Tensor]:

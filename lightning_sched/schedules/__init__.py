@@ -1,1 +1,1 @@
-"""Durations, shapes, combinators and the plan of a run. Nothing here knows of optimizers."""
+"""Durations, shapes, combinators and their check. Nothing here knows of optimizers."""

@@ -35,9 +35,9 @@ class LrSchedulerConfig(Config, family="schedule", union=True):
     def plot(self, total_steps: int, steps_per_epoch: int | None = None) -> Figure:
         """A matplotlib figure of the rate over a run. Needs the `plot` extra."""
         from lightning_sched.schedules.figure import draw
-        from lightning_sched.schedules.plan import Plan
+        from lightning_sched.schedules.resolved import ResolvedSchedule
 
-        return draw({self._tag: Plan(self, total_steps, steps_per_epoch)})
+        return draw({self._tag: ResolvedSchedule(self, total_steps, steps_per_epoch)})
 
     def _parts(self, phase: Phase) -> list[tuple[LrSchedulerConfig, Phase]]:
         """The children, each with its phase."""

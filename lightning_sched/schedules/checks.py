@@ -1,4 +1,4 @@
-"""The check of a plan before step 0, which `show` and the callback share."""
+"""The check of one schedule, laid over its run, before step 0."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
@@ -10,8 +10,8 @@ from lightning_sched.schedules.base import Constant, LrSchedulerConfig
 from lightning_sched.schedules.combinators import Composed, Cooldown, Repeat, Sequential, Warmup
 from lightning_sched.schedules.outline import sample_steps
 from lightning_sched.schedules.phase import Phase
-from lightning_sched.schedules.plan import Node, Plan
 from lightning_sched.schedules.rate import LearningRate
+from lightning_sched.schedules.resolved import Node, ResolvedSchedule
 from lightning_sched.schedules.shapes import Cosine, Linear, MultiStep, Noam, Piecewise, Step
 
 _LARGEST_FLOAT32 = 3.4e38
@@ -19,15 +19,15 @@ _ABSOLUTE_BELOW = 0.1  # a factor that never reaches this is taken to be a rate,
 _ENDLESS_HORIZON = 10_000  # the updates that are checked in a run of unknown length
 
 
-def check_plan(plan: Plan, scale: float | None = 1.0) -> list[str]:
-    """Return the warnings, and raise `ConfigError` for a plan that cannot work.
+def check_schedule(resolved: ResolvedSchedule, scale: float | None = 1.0) -> list[str]:
+    """Return the warnings, and raise `ConfigError` for a schedule that cannot work.
 
     The schedule's values times `scale` are rates. `None` says that they are something else, like a momentum.
     """
-    plan.rate  # noqa: B018 (names the length that is missing, if one is)
-    warnings = [warning for node in plan.nodes for warning in _check_structure(*node)]
-    if not plan.holds_callable:  # which is first called for the update that needs it
-        warnings += _check_values(plan, scale)
+    resolved.rate  # noqa: B018 (names the length that is missing, if one is)
+    warnings = [warning for node in resolved.nodes for warning in _check_structure(*node)]
+    if not resolved.holds_callable:  # which is first called for the update that needs it
+        warnings += _check_values(resolved, scale)
     return list(dict.fromkeys(warnings))
 
 
@@ -89,11 +89,11 @@ def _check_milestones(schedule: MultiStep | Piecewise, phase: Phase, reach: int)
             yield f"{place} lies within the warmup, so the rate before it is never reached"
 
 
-def _check_values(plan: Plan, scale: float | None) -> Iterator[str]:
-    endless = plan.total_steps is None
+def _check_values(resolved: ResolvedSchedule, scale: float | None) -> Iterator[str]:
+    endless = resolved.total_steps is None
     if endless:
-        plan = replace(plan, total_steps=_ENDLESS_HORIZON)
-    steps, at = sample_steps(plan), plan.rate.at
+        resolved = replace(resolved, total_steps=_ENDLESS_HORIZON)
+    steps, at = sample_steps(resolved), resolved.rate.at
 
     def overflows(step: int) -> bool:
         try:
@@ -102,23 +102,23 @@ def _check_values(plan: Plan, scale: float | None) -> Iterator[str]:
             return True
 
     # A run of unknown length may well end before a growing rate is a problem.
-    span = steps[:1] if endless and _growing(plan) else steps
+    span = steps[:1] if endless and _growing(resolved) else steps
     if (step := _first(span, overflows)) is not None:
-        raise ConfigError(f"the value would overflow at step {step}", _growing(plan) or plan.key)
+        raise ConfigError(f"the value would overflow at step {step}", _growing(resolved) or resolved.key)
     if scale is None:
         return
     if (step := _first(span, lambda step: at(step) * scale > 1)) is not None:
         yield (
-            f"{_blame_for_size(plan, step)}: the rate is above 1 from step {step}, and reaches "
+            f"{_blame_for_size(resolved, step)}: the rate is above 1 from step {step}, and reaches "
             f"{max(map(at, span)) * scale:g}; is the minus sign of an exponent missing, as in 1e3 for 1e-3?"
         )
     if not endless and at(steps[-1]) == 0:
         last_moving = next((step for step in reversed(steps) if at(step) > 0), None)
         step = 0 if last_moving is None else _first([last_moving, steps[-1]], lambda step: at(step) == 0) or 0
         if step < steps[-1] or step == 0:  # some recipes spend just their last update at 0
-            key = _key(_in_use(plan, step)[-1][1])
+            key = _key(_in_use(resolved, step)[-1][1])
             yield f"{key}: the rate is 0 from step {step} for the rest of the run, which ends at step {steps[-1] + 1}"
-    for schedule, phase in plan.nodes:
+    for schedule, phase in resolved.nodes:
         if isinstance(schedule, Composed) and schedule.reduction == "prod":
             yield from _check_product(schedule, phase)
 
@@ -131,13 +131,13 @@ def _first(steps: list[int], test: Callable[[int], bool]) -> int | None:
     return None
 
 
-def _in_use(plan: Plan, step: int) -> list[Node]:
+def _in_use(resolved: ResolvedSchedule, step: int) -> list[Node]:
     """The schedules that give `step` its value, outermost first."""
-    return [node for node in plan.nodes if node[1]._start <= step < (node[1]._stop or 0)] or plan.nodes[:1]
+    return [node for node in resolved.nodes if node[1]._start <= step < (node[1]._stop or 0)] or resolved.nodes[:1]
 
 
-def _growing(plan: Plan) -> str | None:
-    for schedule, phase in plan.nodes:
+def _growing(resolved: ResolvedSchedule) -> str | None:
+    for schedule, phase in resolved.nodes:
         if isinstance(schedule, Step | MultiStep | Repeat) and schedule.gamma > 1:
             return _key(phase, "gamma")
     return None
@@ -147,16 +147,23 @@ def _written_rates(schedule: LrSchedulerConfig) -> dict[str, float]:
     """The rates that stand in a schedule's own fields."""
     if isinstance(schedule, Piecewise):
         return {f"lrs.{index}": lr for index, lr in enumerate(schedule.lrs)}
-    fields = [schedule._peak_field]
-    fields += ["final_lr"] * isinstance(schedule, Linear | Cooldown) + ["initial_lr"] * isinstance(schedule, Warmup)
-    return {name: getattr(schedule, name) or 0.0 for name in fields if name}
+    end_field = (
+        "final_lr"
+        if isinstance(schedule, Linear | Cooldown)
+        else "initial_lr"
+        if isinstance(schedule, Warmup)
+        else None
+    )
+    return {name: getattr(schedule, name) or 0.0 for name in (schedule._peak_field, end_field) if name}
 
 
-def _blame_for_size(plan: Plan, step: int) -> str:
-    written = {_key(phase, name): rate for each, phase in plan.nodes for name, rate in _written_rates(each).items()}
+def _blame_for_size(resolved: ResolvedSchedule, step: int) -> str:
+    written = {_key(phase, name): rate for each, phase in resolved.nodes for name, rate in _written_rates(each).items()}
     too_large = next((key for key, rate in written.items() if rate > 1), None)
-    sums = (_key(phase, "reduction") for each, phase in _in_use(plan, step) if getattr(each, "reduction", "") == "sum")
-    return too_large or _growing(plan) or next(sums, _key(_in_use(plan, step)[-1][1]))
+    sums = (
+        _key(phase, "reduction") for each, phase in _in_use(resolved, step) if getattr(each, "reduction", "") == "sum"
+    )
+    return too_large or _growing(resolved) or next(sums, _key(_in_use(resolved, step)[-1][1]))
 
 
 def _check_product(schedule: Composed, phase: Phase) -> Iterator[str]:

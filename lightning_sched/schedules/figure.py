@@ -1,4 +1,4 @@
-"""A plan as a matplotlib figure."""
+"""A schedule as a matplotlib figure."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from lightning_sched.schedules.outline import sample_steps, short_opening
-from lightning_sched.schedules.plan import Plan
+from lightning_sched.schedules.resolved import ResolvedSchedule
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -15,34 +15,34 @@ if TYPE_CHECKING:
 _FEW_STEPS = 100  # up to here, each update is drawn as a stair of its own
 
 
-def draw(plans: Mapping[str, Plan], reached: int | None = None) -> Figure:
-    """One line for each plan, and a second panel if the last plan opens too fast to see."""
+def draw(schedules: Mapping[str, ResolvedSchedule], reached: int | None = None) -> Figure:
+    """One line for each schedule, and a second panel if the last one opens too fast to see."""
     try:
         from matplotlib.figure import Figure
     except ImportError as error:
         raise ImportError("pictures need matplotlib: pip install matplotlib") from error
 
-    zoom = short_opening(list(plans.values())[-1])
+    zoom = short_opening(list(schedules.values())[-1])
     figure = Figure(figsize=(9 if zoom else 7, 3.2), layout="constrained")
     axes = figure.subplots(1, 2 if zoom else 1, width_ratios=[3, 1] if zoom else [1], squeeze=False)[0]
-    for label, plan in plans.items():
-        draw_on(axes[0], plan, label)
+    for label, resolved in schedules.items():
+        draw_on(axes[0], resolved, label)
         if zoom:
-            draw_on(axes[1], plan, label, zoom)
+            draw_on(axes[1], resolved, label, zoom)
     if zoom:
         axes[1].set_title(f"first {zoom:,} updates", fontsize="medium")
     if reached is not None:
         axes[0].axvline(reached, color="gray", linestyle=":", label="checkpoint")
-    if len(plans) > 1 or reached is not None:
+    if len(schedules) > 1 or reached is not None:
         axes[0].legend(frameon=False)
     axes[0].set_ylabel("learning rate")
     return figure
 
 
-def draw_on(axes: Axes, plan: Plan, label: str, stop: int | None = None) -> None:
-    steps = sample_steps(plan, stop)
+def draw_on(axes: Axes, resolved: ResolvedSchedule, label: str, stop: int | None = None) -> None:
+    steps = sample_steps(resolved, stop)
     style = "steps-post" if steps[-1] < _FEW_STEPS else "default"
-    axes.plot(steps, [plan.rate.at(step) for step in steps], drawstyle=style, label=label)
+    axes.plot(steps, [resolved.rate.at(step) for step in steps], drawstyle=style, label=label)
     axes.update_datalim([(0, 0)])
     axes.autoscale_view()
     axes.set_xlabel("update")

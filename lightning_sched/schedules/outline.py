@@ -1,4 +1,4 @@
-"""The outline of a plan: its stretches, and the steps at which to sample it without missing one."""
+"""The outline of a schedule: its stretches, and the steps at which to sample it without missing one."""
 
 import math
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from lightning_sched.schedules.base import LrSchedulerConfig
 from lightning_sched.schedules.combinators import Composed, Cooldown, Repeat, Sequential, Warmup
 from lightning_sched.schedules.phase import Phase
-from lightning_sched.schedules.plan import Plan
+from lightning_sched.schedules.resolved import ResolvedSchedule
 from lightning_sched.schedules.shapes import Cosine, Linear, MultiStep, Noam, OneCycle, Piecewise, Polynomial
 
 _GRID = 400
@@ -74,12 +74,12 @@ def _turns(schedule: LrSchedulerConfig, phase: Phase) -> list[tuple[int, str | N
     return [(0, name)]
 
 
-def sample_steps(plan: Plan, stop: int | None = None) -> list[int]:
+def sample_steps(resolved: ResolvedSchedule, stop: int | None = None) -> list[int]:
     """Rising steps below `stop` (default: the run's end): an even grid, and both sides of every turn."""
-    stop = stop or plan.total_steps
+    stop = stop or resolved.total_steps
     assert stop is not None
     steps = {stop * i // _GRID for i in range(_GRID)}
-    for schedule, phase in plan.nodes:
+    for schedule, phase in resolved.nodes:
         turns = [stretch.start for stretch in _own_stretches(schedule, phase)]
         if isinstance(schedule, Repeat):
             period = phase.steps(schedule.period, "period")
@@ -87,13 +87,13 @@ def sample_steps(plan: Plan, stop: int | None = None) -> list[int]:
             turns += [phase._start + schedule._cycle_start(period, i + 1) for i in range(cycles)]
         steps.update(turn + side for turn in turns for side in (-1, 0))
     inside = sorted(step for step in steps if 0 <= step < stop - 1)
-    stride = math.ceil(len(inside) / max(_MOST_EVALUATIONS // len(plan.nodes), 20))
+    stride = math.ceil(len(inside) / max(_MOST_EVALUATIONS // len(resolved.nodes), 20))
     return [*inside[:: stride or 1], stop - 1]
 
 
-def short_opening(plan: Plan) -> int | None:
+def short_opening(resolved: ResolvedSchedule) -> int | None:
     """How many updates to zoom in on, if the run opens with a stretch too short to see."""
-    assert plan.total_steps is not None
-    ends = [each.stop for node in plan.nodes for each in _own_stretches(*node)[:1] if each.start == 0]
-    end = min(ends, default=plan.total_steps)
-    return 2 * end if end * 25 < plan.total_steps else None
+    assert resolved.total_steps is not None
+    ends = [each.stop for node in resolved.nodes for each in _own_stretches(*node)[:1] if each.start == 0]
+    end = min(ends, default=resolved.total_steps)
+    return 2 * end if end * 25 < resolved.total_steps else None

@@ -32,6 +32,8 @@ class LearningRate:
             value = self._rate(step)
         except OverflowError:
             raise ConfigError(f"the rate overflows at step {step}") from None
+        if type(value) is float and 0 <= value < math.inf:
+            return value
         if isinstance(value, bool) or not hasattr(value, "__float__"):
             raise ConfigError(f"the schedule gave {shown(value)} at step {step}, which is not a number")
         rate = float(value)

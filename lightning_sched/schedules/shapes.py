@@ -72,9 +72,14 @@ class Cosine(LrSchedulerConfig):
 
     def curve(self, phase: Phase) -> Curve:
         n, swings = phase.steps(self.num_iters, "num_iters"), self._swings
-        return lambda t: between(
-            self.initial_lr, self.min_lr, half_cosine((n - abs(t % (2 * n) - n) if swings else min(t, n)) / n)
-        )
+        peak, floor = self.initial_lr, self.min_lr
+
+        def rate(t: int) -> float:
+            if t > n:
+                t = n - abs(t % (2 * n) - n) if swings else n
+            return between(peak, floor, half_cosine(t / n))
+
+        return rate
 
 
 @dataclass(frozen=True)

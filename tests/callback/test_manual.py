@@ -1,6 +1,7 @@
 import pytest
 import torch
 from lightning.pytorch.callbacks import StochasticWeightAveraging
+from lightning.pytorch.plugins import MixedPrecision
 
 from lightning_sched import ConfigError, Cosine, Linear, ScheduleCallback, ScheduleWarning, SgdConfig, Warmup
 
@@ -155,3 +156,49 @@ def test_a_checkpoint_without_the_callback_gives_each_optimizer_its_count(make, 
     moves = fit(lambda t: t / 100, model(), data=2, max_epochs=2, ckpt="a.ckpt").moves
     for name, step in zip("wv", steps):
         assert moves[name] == close([t / 100 for t in range(step, 2 * step)])
+
+
+def test_an_update_that_the_scaler_skips_counts_also_within_a_batch():
+    class Overflows(ManualProbe):
+        def training_step(self, batch):
+            optimizer = self.optimizers()[0]
+            assert "step" not in vars(optimizer), "nothing is patched"
+            for _ in range(3):
+                before = self.w.item()
+                optimizer.zero_grad()
+                self.manual_backward(self.w.sum() * (torch.inf if self.global_step in (0, 1, 5) else 1))
+                optimizer.step()
+                self.rates.append(before - self.w.item())
+
+    scaler = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
+    callback = ScheduleCallback([Cosine(0.1), None], total_steps=[9, None])
+    rates = fit(callback, Overflows().float(), data=3, max_epochs=1, plugins=[scaler]).rates
+    assert rates == pytest.approx([0 if t in (0, 1, 5) else rate for t, rate in enumerate(cosine(0.1, 9))], abs=1e-7)
+
+
+@pytest.mark.parametrize("raw", [False, True])
+@pytest.mark.parametrize("closure_calls", [0, 1, 2])
+def test_a_wrapper_of_two_optimizers_makes_one_update(closure_calls, raw):
+    class Pair(torch.optim.Optimizer):
+        def __init__(self, weights):
+            self.parts, self.defaults, self.state = [torch.optim.SGD([weight]) for weight in weights], {}, {}
+            self.param_groups = [group for part in self.parts for group in part.param_groups]
+
+        def step(self, closure=lambda: None):
+            for _ in range(closure_calls):
+                closure()
+            for part in self.parts:
+                part.step()
+
+    class Paired(ManualProbe):
+        def configure_optimizers(self):
+            return Pair(self.parameters())
+
+        def training_step(self, batch):
+            for _ in range(2):
+                self.zero_grad()
+                self.manual_backward(self.loss())
+                self.optimizers(use_pl_optimizer=not raw).step()
+
+    model = fit(ScheduleCallback(Linear(0.4, 0), total_steps=4), Paired(), data=2, max_epochs=1)
+    assert model.w.item() == model.v.item() == close(-1)

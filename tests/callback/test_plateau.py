@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_sched import ConfigError, Linear, Plateau, ScheduleCallback, SgdConfig, Warmup
-from lightning_sched.schedules.plateau import PlateauProgress
+from lightning_sched.engine.plateau import PlateauProgress
 
 from harness import Probe, close, fit, messages
 
@@ -54,10 +54,13 @@ def test_a_metric_that_is_never_logged_is_an_error():
 def test_its_fields_mean_what_torchs_do(values, mode, patience, cooldown):
     settings = {"mode": mode, "factor": 0.5, "patience": patience, "threshold": 0.1, "cooldown": cooldown}
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
-    theirs, ours = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, min_lr=0.1, **settings), PlateauProgress()
+    theirs, ours = (
+        torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, min_lr=0.1, **settings),
+        PlateauProgress(Plateau("metric", min_scale=0.1, **settings)),
+    )
     for value in values:
         theirs.step(value)
-        ours.observe(value, Plateau("metric", min_scale=0.1, **settings))
+        ours = ours.after(value)
         assert ours.scale == optimizer.param_groups[0]["lr"]
 
 

@@ -336,11 +336,12 @@ def test_a_checkpoint_of_format_1_opens_whole():
     assert format_1_run(ckpt=DATA / "format_1.ckpt", on_resume="error") == expected
 
 
-def test_a_newer_format_is_refused_by_name():
+@pytest.mark.parametrize("number", [2, 3], ids=["with contents that it does not know", "with a higher number"])
+def test_a_newer_format_is_refused_by_name(number):
     checkpoint = torch.load(DATA / "format_1.ckpt")
-    checkpoint["callbacks"][KEY]["format"] = 2
+    checkpoint["callbacks"][KEY]["format"] = number
     torch.save(checkpoint, "new.ckpt")
-    with pytest.raises(ConfigError, match=r"has format 2.*upgrade"):
+    with pytest.raises(ConfigError, match=rf"has format {number}.*upgrade"):
         format_1_run(ckpt="new.ckpt")
 
 

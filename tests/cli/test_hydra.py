@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 import lightning_sched as ls
-from lightning_sched.cli.overrides import HYDRA_ARGUMENTS, rewrite
+from lightning_sched.cli.hydra_glue.overrides import HYDRA_ARGUMENTS, rewrite
 from lightning_sched.config.base import variants_of
 
 from harness import COMMAND, ROOT, command, run

@@ -96,3 +96,15 @@ def test_a_checkpoint_runs_no_code():
     torch.save({"callbacks": Trap()}, "a.ckpt")
     assert command("show ckpt_path=a.ckpt", check=False).stderr.startswith("error: a.ckpt: holds ")
     assert not Path("ran").exists()
+
+
+def test_show_refuses_what_train_would():
+    result = command("show callback.hyperparameters.momentum=1.5", check=False)
+    assert result.stderr == "error: callback.hyperparameters.momentum: is 1.5 at step 0, and must stay below 1\n"
+    train("trainer.max_steps=2 schedule=constant")
+    line = "schedule=constant trainer.max_steps=4 ckpt_path=run/last.ckpt callback.on_resume=error"
+    line += " callback.plateau.monitor=val_loss"
+    shown, trained = command(f"show {line}", check=False), train(line, "resumed", check=False)
+    assert shown.returncode == trained.returncode == 1
+    assert "plateau: None -> (monitor=val_loss" in shown.stderr
+    assert trained.stderr.endswith(shown.stderr)

@@ -24,8 +24,11 @@ class Model(L.LightningModule):
         super().__init__()
         self.blocks, self.head = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), nn.Linear(2, 1)
 
-    def training_step(self, batch):
+    def forward(self, batch):
         return self.head(self.blocks(batch)).square().mean()
+
+    def training_step(self, batch):
+        return self(batch)
 
     def validation_step(self, batch):
         self.log("val_loss", self.training_step(batch))

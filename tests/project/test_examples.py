@@ -34,6 +34,15 @@ def test_plain_trainer():
     assert logged("train_loss")[-1] < 0.05
 
 
+def test_fabric_loop():
+    def rates(*arguments):
+        lines = example("fabric_loop.py", *arguments).stdout.splitlines()
+        return [float(line.split()[-1]) for line in lines if line.startswith("step")]
+
+    expected = [3e-2 * (t + 1) / 10 for t in range(10)] + cosine(3e-2, 190)
+    assert rates("--stop-at", "80") + rates() == pytest.approx(expected[19::20], rel=1e-2)
+
+
 def test_lightning_cli():
     flags = [
         "--trainer.callbacks.schedule.num_iters=20%",

@@ -44,6 +44,17 @@ def test_the_command_runs_from_an_install(source, checkout):
         assert logged_rates() == [1e-3, 5e-4]
 
 
+def test_the_scheduler_loads_no_lightning():
+    script = """
+import sys, torch, lightning_sched as ls
+scheduler = ls.Scheduler(ls.SgdConfig().init([torch.zeros(1, requires_grad=True)]), 0.1)
+scheduler.step()
+scheduler.load_state_dict(scheduler.state_dict())
+print([name for name in sys.modules if name.startswith(("lightning.", "pytorch_lightning", "hydra"))])
+"""
+    assert run(sys.executable, "-c", script).stdout == "[]\n"
+
+
 def test_configs_and_schemas_load_neither_torch_nor_lightning():
     script = """
 import sys, lightning_sched as ls, lightning_sched.conf
@@ -51,3 +62,14 @@ str(ls.Warmup(ls.Cosine(1), "5%")), ls.MuonConfig(), ls.ParamGroup(optimizer=ls.
 print({"torch", "lightning", "matplotlib"} & set(sys.modules))
 """
     assert run(sys.executable, "-c", script).stdout == "set()\n"
+
+
+def test_configs_become_loadable_once_even_if_torch_is_imported_last():
+    script = """
+import lightning_sched as ls, torch
+calls, add = [], torch.serialization.add_safe_globals
+torch.serialization.add_safe_globals = lambda names: calls.append(add(names))
+torch.save([ls.Cosine(0.1, count) for count in range(1, 9)], "a.pt")
+print(len(torch.load("a.pt", weights_only=True)), len(calls))
+"""
+    assert run(sys.executable, "-c", script).stdout == "8 1\n"

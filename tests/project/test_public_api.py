@@ -7,7 +7,7 @@ import torch
 from omegaconf import OmegaConf
 
 import lightning_sched as ls
-from lightning_sched.cli.overrides import HYDRA_ARGUMENTS
+from lightning_sched.cli.hydra_glue.overrides import HYDRA_ARGUMENTS
 
 from harness import DATA, ROOT
 

@@ -1,13 +1,18 @@
 """Checkpoints of every released format resume to the rates and weights that their own release reached."""
 
 import json
+import sys
 
 import pytest
+import torch
+import yaml
+
+from lightning_sched.cli.hydra_glue.targets import instantiate
 
 import released_runs
-from harness import DATA, close, messages
+from harness import DATA, close, messages, run
 
-FORMATS = [DATA / "format_1"]
+FORMATS = [DATA / "format_1", DATA / "format_2"]
 
 
 def recorded(folder, name):
@@ -26,3 +31,20 @@ def test_a_run_resumes_as_it_did_and_reports_no_change(name, folder, caplog):
 @pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
 def test_the_command_resumes_as_it_did(folder):
     assert released_runs.resume_command(folder) == recorded(folder, "command")
+
+
+@pytest.mark.parametrize("folder", FORMATS[1:], ids=lambda folder: folder.name)
+def test_a_scheduler_resumes_as_it_did(folder, caplog):
+    assert released_runs.in_a_loop(torch.load(folder / "scheduler.pt"))[1] == recorded(folder, "scheduler")
+    assert not messages(caplog)
+
+
+def test_the_config_of_a_released_run_folder_still_names_its_task():
+    config = yaml.safe_load((DATA / "format_1" / "command" / "config.yaml").read_text())
+    assert type(instantiate(config["model"], "model")).__name__ == "ByteTransformer"
+    assert type(instantiate(config["data"] | {"path": None}, "data")).__name__ == "TextData"
+
+
+def test_a_hydra_config_that_the_release_pickled_loads_in_a_new_process():
+    script = f"import pickle; print(pickle.load(open({str(DATA / 'format_1_hydra.pickle')!r}, 'rb')).schedule.type)"
+    assert run(sys.executable, "-c", script).stdout == "cosine\n"

@@ -21,9 +21,9 @@ from lightning_sched import (
     Step,
     Warmup,
 )
-from lightning_sched.schedules.checks import check_plan
+from lightning_sched.schedules.checks import check_schedule
 from lightning_sched.schedules.outline import stretches
-from lightning_sched.schedules.plan import Plan
+from lightning_sched.schedules.resolved import ResolvedSchedule
 
 import strategies
 
@@ -50,7 +50,7 @@ import strategies
     ],
 )
 def test_one_warning_names_key_and_step(schedule, key, words):
-    (warning,) = check_plan(Plan(schedule, 100))
+    (warning,) = check_schedule(ResolvedSchedule(schedule, 100))
     assert warning.startswith(f"{key}: ")
     assert words in warning
 
@@ -77,7 +77,7 @@ def test_one_warning_names_key_and_step(schedule, key, words):
     ids=repr,
 )
 def test_ordinary_recipes_get_no_warning(schedule, total):
-    assert check_plan(Plan(schedule, total)) == []
+    assert check_schedule(ResolvedSchedule(schedule, total)) == []
 
 
 @pytest.mark.parametrize(
@@ -91,18 +91,18 @@ def test_ordinary_recipes_get_no_warning(schedule, total):
 )
 def test_errors(schedule, message):
     with pytest.raises(ConfigError, match=re.escape(message)):
-        check_plan(Plan(schedule, 10**6))
+        check_schedule(ResolvedSchedule(schedule, 10**6))
 
 
 def test_a_run_of_unknown_length_is_checked_as_far_as_it_can_be():
-    assert check_plan(Plan(Warmup(Exponential(0.1, 0.5), 50_000))) == []
-    assert "above 1" in check_plan(Plan(Warmup(1e3, 50)))[0]
+    assert check_schedule(ResolvedSchedule(Warmup(Exponential(0.1, 0.5), 50_000))) == []
+    assert "above 1" in check_schedule(ResolvedSchedule(Warmup(1e3, 50)))[0]
 
 
 @given(strategies.schedules, st.sampled_from([1, 3, 50, 10**9]))
 def test_the_stretches_of_any_plan_tile_its_run(schedule, total):
-    plan = Plan(schedule, total, steps_per_epoch=4)
-    check_plan(plan)
+    plan = ResolvedSchedule(schedule, total, steps_per_epoch=4)
+    check_schedule(plan)
     found = list(stretches(schedule, plan.phase))
     assert [0, *(each.stop for each in found)] == [*(each.start for each in found), total]
 

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from lightning_sched.optim.batch import Batch, Group, Path, Rule
+from lightning_sched.optim.batch import Batch, Group, Path, UpdateRule
 from lightning_sched.optim.rules.kernel import fused_step, plain_step
 
 _MOMENTS = ("exp_avg", "neg_exp_avg_diff", "exp_avg_sq", "previous_grad")
@@ -40,4 +40,4 @@ def _adan(batch: Batch, group: Group, lr: float) -> None:
             del numerators  # so that the next block gets their memory
 
 
-ADAN = Rule(lambda group: _MOMENTS, _adan)
+ADAN = UpdateRule(lambda group: _MOMENTS, _adan)

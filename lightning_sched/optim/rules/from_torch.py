@@ -7,7 +7,7 @@ from torch.optim.adagrad import adagrad
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
-from lightning_sched.optim.batch import Batch, Group, Path, Rule
+from lightning_sched.optim.batch import Batch, Group, Path, UpdateRule
 
 
 def _adagrad(batch: Batch, group: Group, lr: float) -> None:
@@ -78,10 +78,10 @@ def _decay_cautiously(batch: Batch, beta_1: float, amount: float) -> None:
 
 
 def _adam_moments(group: Group) -> list[str]:
-    return ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * group["amsgrad"]
+    return ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"] if group["amsgrad"] else ["exp_avg", "exp_avg_sq"]
 
 
-ADAGRAD = Rule(lambda group: ["sum"], _adagrad)
-SGD = Rule(lambda group: ["momentum_buffer"] if group["momentum"] else [], _sgd, half_on_cuda=True)
-ADAM = Rule(_adam_moments, partial(_adam, decoupled=False), half_on_cuda=True)
-ADAMW = Rule(_adam_moments, partial(_adam, decoupled=True), half_on_cuda=True)
+ADAGRAD = UpdateRule(lambda group: ["sum"], _adagrad)
+SGD = UpdateRule(lambda group: ["momentum_buffer"] if group["momentum"] else [], _sgd, half_on_cuda=True)
+ADAM = UpdateRule(_adam_moments, partial(_adam, decoupled=False), half_on_cuda=True)
+ADAMW = UpdateRule(_adam_moments, partial(_adam, decoupled=True), half_on_cuda=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_sched.config.errors import ConfigError, printable
 from lightning_sched.optim import keys
-from lightning_sched.optim.batch import Batch, Group, Rule
+from lightning_sched.optim.batch import Batch, Group, UpdateRule
 
 # Such a CPU has no bfloat16 product. Rounding float32 products gives its numbers several times faster.
 _CPU_LACKS_BFLOAT16 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "NO AVX")
@@ -74,4 +74,4 @@ def _orthogonalized(matrix: Tensor, group: Group) -> Tensor:
     return matrix.copy_(x.T if is_tall else x)
 
 
-MUON = Rule(lambda group: ["momentum_buffer"], _muon, elementwise=False)
+MUON = UpdateRule(lambda group: ["momentum_buffer"], _muon, elementwise=False)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lightning_sched.optim.batch import Batch, Group, Path, Rule
+from lightning_sched.optim.batch import Batch, Group, Path, UpdateRule
 from lightning_sched.optim.parts import RmsPropMomentum
 from lightning_sched.optim.rules.kernel import NEARLY_ONE, fused_step
 
@@ -40,7 +40,8 @@ def _variances(grads: list[Tensor], squares: list[Tensor], means: list[Tensor], 
 
 
 def _moments(group: Group) -> list[str]:
-    return ["square_avg"] + ["grad_avg"] * group["centered"] + ["momentum_buffer"] * bool(group["momentum"])
+    is_needed = {"square_avg": True, "grad_avg": group["centered"], "momentum_buffer": group["momentum"]}
+    return [name for name in is_needed if is_needed[name]]
 
 
-RMSPROP = Rule(_moments, _rmsprop)
+RMSPROP = UpdateRule(_moments, _rmsprop)

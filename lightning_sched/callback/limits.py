@@ -1,0 +1,48 @@
+"""Refuses a `cooldown_from_checkpoint` that the Trainer's limits would cut short or prolong."""
+
+import math
+from dataclasses import replace
+from fractions import Fraction
+
+from lightning.pytorch import Trainer
+
+from lightning_sched.callback import internals
+from lightning_sched.callback.length import RemainingRun
+from lightning_sched.config.errors import ConfigError
+from lightning_sched.engine.controller import Controller
+from lightning_sched.engine.state import State
+
+_KEY = "cooldown_from_checkpoint"
+
+
+def refuse_hindered_cooldown(trainer: Trainer, controller: Controller, remaining: RemainingRun) -> None:
+    cooldown = controller.plan.cooldown
+    if cooldown is None or controller.step >= cooldown.end:
+        return
+    needed = cooldown.end - controller.step
+    # In manual optimization an optimizer is taken to keep its pace so far.
+    is_manual = not trainer.lightning_module.automatic_optimization and controller.step > 0
+    per_batch = Fraction(controller.step, trainer.fit_loop.total_batch_idx + 1) if is_manual else 1
+    per_global_step = Fraction(controller.step, trainer.global_step) if is_manual and trainer.global_step else 1
+
+    by_epochs = replace(remaining, steps_left=None).updates_left
+    allowed = min(
+        math.inf if by_epochs is None else round(by_epochs * per_batch),
+        math.inf if trainer.max_steps == -1 else math.ceil((trainer.max_steps - trainer.global_step) * per_global_step),
+    )
+    problem = f"the cooldown needs {needed} more updates, but the Trainer's"
+    if allowed < needed:
+        raise ConfigError(f"{problem} max_steps or max_epochs allow {allowed}; raise them", _KEY)
+
+    epochs_owed = (trainer.min_epochs or 0) - internals.epochs_done(trainer)
+    owed = remaining.updates_in(epochs_owed) if epochs_owed > 0 else 0
+    steps_owed = ((trainer.min_steps or 0) - trainer.global_step) * per_global_step
+    if allowed > needed and (owed is None or max(owed * per_batch, steps_owed) > needed):
+        raise ConfigError(f"{problem} min_steps or min_epochs would keep it going at rate 0; lower them", _KEY)
+
+
+def refuse_skipped_cooldown(state: State) -> None:
+    """Lightning calls no training hook if the checkpoint is at the Trainer's limit already."""
+    saved = state.first_optimizer
+    if not (saved and saved.plan.cooldown and saved.step >= saved.plan.cooldown.end):
+        raise ConfigError("the Trainer's max_steps or max_epochs leave no update for the cooldown; raise them", _KEY)

@@ -1,0 +1,45 @@
+"""Repairs of Lightning's loops around a resume. Each says what Lightning 2.6 does without it."""
+
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_sched.callback.internals import find_callback, validation_is_due
+
+
+def keep_validation_due(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    """From a checkpoint between a batch and the end of its validation, Lightning skips all or part of that validation.
+
+    A plateau would miss it. Lightning runs it whole if the saved loops say that it had just begun.
+    """
+    if not validation_is_due(trainer):
+        return
+    loops = checkpoint["loops"]["fit_loop"]
+    for counts in (loops["epoch_loop.batch_progress"][scope] for scope in ("total", "current")):
+        counts["completed"] = counts["processed"]
+    validation = loops["epoch_loop.val_loop.batch_progress"]
+    done = validation["total"]["completed"]
+    validation["total"] = {"ready": done + 1, "started": done + 1, "processed": done, "completed": done}
+    validation["current"] = dict.fromkeys(validation["current"], 0)
+    validation["is_last_batch"] = False
+
+
+def reset_validation_count(trainer: Trainer) -> None:
+    """Lightning keeps an unfinished validation's count, and would resume later checkpoints in mid-validation."""
+    trainer.fit_loop.epoch_loop.val_loop.batch_progress.total.reset_on_restart()
+
+
+def start_next_epoch(trainer: Trainer) -> None:
+    """From a checkpoint of an epoch's last batch, Lightning enters the next epoch without counting it or calling hooks.
+
+    A job that is requeued twice would repeat an epoch.
+    """
+    fit_loop, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+    if fit_loop.restarted_mid_epoch and loop.restarted_on_train_batch_end and loop.batch_progress.is_last_batch:
+        fit_loop.reset_restart_stage()
+
+
+def restore_accumulation(trainer: Trainer) -> None:
+    """In mid-epoch, Lightning skips the hook in which `GradientAccumulationScheduler` sets the accumulation."""
+    if scheduler := find_callback(trainer, "GradientAccumulationScheduler"):
+        trainer.accumulate_grad_batches = scheduler.get_accumulate_grad_batches(trainer.current_epoch)

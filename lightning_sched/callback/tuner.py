@@ -1,0 +1,47 @@
+"""`LearningRateFinder` and `BatchSizeFinder`, and whatever else sets a rate before training starts."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from lightning.pytorch import Trainer
+from torch.optim import Optimizer
+
+from lightning_sched.callback.internals import find_callback, sets_the_rate
+from lightning_sched.engine.groups import Snapshot
+from lightning_sched.engine.messages import Messages
+from lightning_sched.engine.optimizers import live_rates
+
+UNUSED_RATE = "The rate that lr_find picked is unused: the schedule overwrites it. Pass relative=True to use it."
+
+
+def picks_the_rate(trainer: Trainer) -> bool:
+    finder = find_callback(trainer, "LearningRateFinder")
+    return finder is not None and sets_the_rate(finder)
+
+
+def warn_of_lost_progress(trainer: Trainer, messages: Messages) -> None:
+    if find_callback(trainer, "LearningRateFinder") or find_callback(trainer, "BatchSizeFinder"):
+        messages.warn(
+            "With a finder, Lightning keeps only the checkpoint's weights: the schedule starts over at step 0."
+        )
+
+
+def allow_trial_steps(optimizer: Optimizer) -> list[float]:
+    """A finder's steps run without any callback, so an optimizer that has no rate gets 0. Return the rates."""
+    for group in optimizer.param_groups:
+        if math.isnan(group["lr"]):
+            group["lr"] = 0.0
+    return live_rates(optimizer)
+
+
+def with_early_rates(trainer: Trainer, snapshot: Snapshot, earlier: Sequence[float], was_loaded: bool) -> Snapshot:
+    """Rates that have been set since the `earlier` ones, other than by a checkpoint, count as constructed."""
+    rates = live_rates(snapshot.optimizer)[: len(earlier)]
+    if rates == earlier:
+        return snapshot
+    if find_callback(trainer, "LearningRateFinder"):
+        return replace(
+            snapshot, own_rate=max(rates)
+        )  # it gives all groups one rate, which says nothing of their ratios
+    return snapshot if was_loaded else snapshot.with_rates(rates)

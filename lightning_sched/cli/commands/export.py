@@ -1,0 +1,41 @@
+"""`show output=`: a picture, every step's rate, or the schedule itself."""
+
+import importlib.util
+from collections.abc import Mapping
+from pathlib import Path
+
+from lightning_sched.config import files
+from lightning_sched.config.errors import ConfigError, printable, shown
+from lightning_sched.schedules.figure import draw
+from lightning_sched.schedules.resolved import ResolvedSchedule
+
+_PICTURES = (".png", ".svg")
+_SUFFIXES = (*_PICTURES, ".csv", *files.LAYOUTS)
+
+
+def check_output(path: str | None) -> None:
+    suffix = Path(path or "").suffix.lower()
+    if path is not None and suffix not in _SUFFIXES:
+        raise ConfigError(f"{shown(path)} must end in one of {', '.join(_SUFFIXES)}", "output")
+    if suffix in _PICTURES and importlib.util.find_spec("matplotlib") is None:
+        raise ConfigError("pictures need matplotlib: pip install matplotlib", "output")
+
+
+def write_output(path: str, schedules: Mapping[str, ResolvedSchedule], reached: int | None) -> None:
+    """A picture shows all the schedules. The other formats hold the last."""
+    suffix, resolved = Path(path).suffix.lower(), list(schedules.values())[-1]
+    try:
+        if suffix in files.LAYOUTS:
+            resolved.schedule.save(path)
+        elif suffix in _PICTURES:
+            with files.replacing(path) as scratch:
+                draw(schedules, reached).savefig(scratch, format=suffix[1:], dpi=130)
+        else:
+            with files.replacing(path) as scratch, scratch.open("w", encoding="utf-8") as file:
+                file.write("step,lr\n")
+                file.writelines(
+                    f"{step},{rate!r}\n" for step, rate in zip(range(resolved.total_steps or 0), resolved.rate)
+                )
+    except OSError as error:
+        raise ConfigError(f"{shown(path)} cannot be written: {error.strerror}", "output") from None
+    print(f"\nWrote {printable(path)}")

@@ -1,0 +1,1 @@
+"""All that talks to Hydra: schemas, overrides, `instantiate`, and the running job."""

@@ -1,0 +1,122 @@
+"""What Hydra is given on the command line, and what it says back about it."""
+
+import re
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import hydra
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from lightning_sched.config.errors import ConfigError, printable, shown, suggest
+from lightning_sched.config.files import LAYOUTS
+from lightning_sched.config.readers import fold
+
+IS_HYDRA_1_3 = hydra.__version__.startswith("1.3")
+HYDRA_ARGUMENTS: dict[str, Any] = {"version_base": "1.3"} if IS_HYDRA_1_3 else {}
+
+_GROUPS = ("schedule", "optimizer")
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def options_of(group: str) -> list[str]:
+    files = resources.files("lightning_sched.conf").joinpath(group).iterdir()
+    return sorted(file.name.removesuffix(".yaml") for file in files if file.name.endswith(".yaml"))
+
+
+def rewrite(arguments: Sequence[str]) -> list[str]:
+    """Turn overrides as people type them into those that Hydra needs."""
+    flags: list[str] = []
+    overrides: list[str] = []
+    for before, argument in zip(["", *arguments], arguments):
+        is_flag = argument.startswith("-") or before in ("-sc", "--shell-completion")
+        (overrides if not is_flag and re.search("^~|=", argument) else flags).append(argument)
+    keys = [key_of(override) for override in overrides]
+    replaced = [node for node in ("model", "data", "optimizer", "logger") if f"{node}._target_" in keys]
+    for node in replaced:
+        if node in keys:
+            raise ConfigError(f"cannot be given with {node}=; keep one of the two", node, "_target_")
+    # There the keys are the user's to choose.
+    open_ended = (*(f"{node}." for node in replaced), "callback.hyperparameters.")
+    rewritten = [f"~{node}" for node in replaced]
+    for index, override in enumerate(overrides):
+        rewritten += _rewrite_one(override, keys[:index], keys[index + 1 :], open_ended)
+    return rewritten + flags  # argparse takes the overrides only in one run
+
+
+def _rewrite_one(override: str, earlier: list[str], later: list[str], open_ended: tuple[str, ...]) -> list[str]:
+    if override.startswith("~"):
+        return [override]
+    prefixed, _, value = override.partition("=")
+    prefixed = re.sub(r"\[(\d+)\]", r".\1", prefixed)
+    key = prefixed.lstrip("+")
+    if key in _GROUPS:
+        return [f"{key}={_as_option(key, value)}"]
+    inner_earlier, inner_later = ([each for each in keys if each.startswith(f"{key}.")] for keys in (earlier, later))
+    if key == "optimizer.momentum" and (inner_earlier or inner_later) and not value.startswith("{"):
+        no_dampening = [] if f"{key}.dampening" in inner_earlier else [f"{key}.dampening=0"]  # as for any bare number
+        return [f"{key}.momentum={value}", *no_dampening]
+    if inner_earlier and not value.startswith("{"):
+        raise ConfigError(f"would undo {inner_earlier[0]}; put it first", key)
+    prefixed = f"++{key}" if key.startswith(open_ended) else prefixed
+    # Hydra would merge a new child with the old one's fields.
+    is_new_child = key.startswith("schedule.") and prefixed == key and re.match(r"\{.*\btype:", value)
+    return [f"{key}=null", f"{key}={value}"] if is_new_child else [f"{prefixed}={value}"]
+
+
+def _as_option(group: str, value: str) -> str:
+    if re.fullmatch(r"null|true|false|[-+.\de]*", value, re.IGNORECASE):
+        fix = f"write schedule=constant lr={value}" if group == "schedule" and re.search(r"\d", value) else ""
+        raise ConfigError(f"{shown(value)} is not an option; {fix or suggest('', options_of(group))}", group)
+    if Path(value).suffix.lower() in LAYOUTS:
+        raise ConfigError(f"takes an option's name; for a file write {group}_file={printable(value)}", group)
+    return {fold(option): option for option in options_of(group)}.get(fold(value), value)
+
+
+def explain(error: Exception, command: str, arguments: Sequence[str]) -> str:
+    """One of Hydra's errors as a line that names the key and the fix."""
+    text = str(error)
+    if found := re.search(r"Could not find '(\w+)/(.*)'\s+Available options in '\w+':((?:\s\t.*)+)", text):
+        return f"{found[1]}: {shown(found[2])} is not an option; {suggest(found[2], found[3].split())}"
+    if found := re.search(r"Could not override '([^']*)'", text):
+        return _explain_unknown_key(found[1], command, arguments)
+    if found := re.search(r"Ambiguous value for argument '([^=]*)=(.*)'", text):
+        fixes = f"write decimals with a point, a list as [{found[2]}], and a sweep with --multirun"
+        return printable(f"{found[1]}: {found[2]} is ambiguous; {fixes}")
+    cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error
+    key = getattr(cause, "full_key", None)
+    lines = [line.strip() for line in str(cause).splitlines() if line.strip()]
+    return printable(f"{key}: {lines[0]}" if key else " ".join(lines[:2]))
+
+
+def _explain_unknown_key(key: str, command: str, arguments: Sequence[str]) -> str:
+    if key in ("optimizer.lr", "schedule.lr"):
+        return f"{key}: there is no such field; the rate is set with lr="
+    selections = [argument.partition(",")[0] for argument in rewrite(arguments) if key_of(argument) in _GROUPS]
+    with hydra.initialize_config_module("lightning_sched.conf", **HYDRA_ARGUMENTS):
+        try:
+            node: Any = OmegaConf.to_container(hydra.compose(command, selections))
+        except hydra.errors.HydraException:  # the selection is from a folder of the user's
+            return printable(f"{key}: there is no such key; --cfg job lists them, and +{key}= adds one")
+    owner, path = command, key.split(".")
+    for depth, name in enumerate(path):
+        items = enumerate(node) if isinstance(node, list) else node.items() if isinstance(node, dict) else ()
+        children = {str(child): value for child, value in items}
+        owner = children.get("type", path[depth - 1] if depth else owner)
+        if name not in children:
+            inner = [
+                f"{child}.{field}" for child, value in children.items() if isinstance(value, dict) for field in value
+            ]
+            fix = (
+                suggest(name, [*children, *(each for each in inner if each.endswith(f".{name}"))])
+                if children
+                else f"give it whole, like {'.'.join(path[:depth])}={{...}}"
+            )
+            return printable(f"{'.'.join(path[: depth + 1])}: {owner} has no such field; ") + fix
+        node = children[name]
+    return printable(f"{key}: cannot be overridden in this selection; --cfg job lists its fields")

@@ -1,0 +1,34 @@
+"""The Hydra job that is running: its config, its overrides, and how it ends on a mistake."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from lightning_sched.cli.hydra_glue.overrides import key_of
+from lightning_sched.config.errors import ConfigError
+
+
+def as_plain(config: DictConfig) -> dict[str, Any]:
+    plain: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    return dict(plain)
+
+
+def overridden_keys() -> list[str]:
+    return [key_of(override) for override in HydraConfig.get().overrides.task]
+
+
+@contextmanager
+def reporting_mistakes() -> Iterator[None]:
+    """A single run ends with one line. A sweep goes on, and Hydra names the failed job at its end."""
+    try:
+        yield
+    except ConfigError as error:
+        print(f"error: {error}", file=sys.stderr)
+        if HydraConfig.get().mode == RunMode.MULTIRUN:
+            raise
+        sys.exit(1)

@@ -1,0 +1,1 @@
+"""A composed config, read and checked into a `Job` before Lightning is imported."""

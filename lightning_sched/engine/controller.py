@@ -1,0 +1,174 @@
+"""`Controller`: the one owner of an optimizer's progress and plan."""
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from lightning_sched.config.errors import ConfigError
+from lightning_sched.engine import loading
+from lightning_sched.engine.added_groups import unfrozen_parameters, with_added_groups
+from lightning_sched.engine.changes import changed_settings, describe_settings
+from lightning_sched.engine.groups import Snapshot, plain_settings
+from lightning_sched.engine.hyperparameters import check_hyperparameter_names, scheduled_keys, write_hyperparameters
+from lightning_sched.engine.messages import Messages
+from lightning_sched.engine.optimizers import live_rates, type_name
+from lightning_sched.engine.options import Options
+from lightning_sched.engine.plan import Plan
+from lightning_sched.engine.planner import check_plan
+from lightning_sched.engine.plateau import PlateauProgress, resume_plateau
+from lightning_sched.engine.resume import ResumePoint, main_rate_of, reconcile
+from lightning_sched.engine.state import OptimizerState
+from lightning_sched.engine.values import Values
+from lightning_sched.engine.writer import RateWriter
+
+_FIX = "Remove the other writer, or give the group an lr_scale or a schedule of its own."
+
+
+class Controller:
+    """A loop calls `before_update`, makes the update, and calls `advance`. Others only read the attributes."""
+
+    def __init__(self, snapshot: Snapshot, plan: Plan, options: Options, messages: Messages) -> None:
+        self.optimizer = snapshot.optimizer
+        self.step = 0  # the number of updates made, which is the index of the coming one
+        self.plan = plan
+        self.plateau: PlateauProgress | None = resume_plateau(options.plateau, None)
+        self.values = Values(snapshot.own_rate, snapshot.rates)  # as last written
+        self.is_in_charge = True
+        self._snapshot, self._configured, self._options, self._messages = snapshot, plan, options, messages
+        self._writer = RateWriter(self.optimizer, snapshot.rates, [group["lr"] for group in snapshot.groups])
+        self.use = self._writer.use
+        self._constructed: Sequence[Mapping[str, Any]] = snapshot.groups
+        self._keys_to_restore: Sequence[Collection[str]] = ()
+        self._rises_until = 0  # the main schedule is known to rise up to this step
+
+    def check(self) -> list[str]:
+        """Return the plan's warnings, and raise `ConfigError` if it cannot work."""
+        check_hyperparameter_names(self.plan)
+        return check_plan(self.plan)
+
+    def before_update(self, follow_added_groups: bool = False) -> None:
+        """Write the values of the coming update. A rate that was overwritten since the last one is put back.
+
+        With `follow_added_groups`, the overwritten rate of an added group becomes its new ratio instead.
+        """
+        if not self._writer.is_intact():
+            self.adopt_new_groups()
+            for index in self._writer.overwritten():
+                self._handle_overwrite(index, follow_added_groups)
+        self.write()
+
+    def verify(self) -> None:
+        """During an update it is too late to put a rate back, since the optimizer may have read it."""
+        if not self.is_in_charge or self._writer.is_intact():
+            return
+        if overwritten := self._writer.overwritten():
+            raise ConfigError(f"{self._describe(overwritten[0])} {_FIX}")
+        self.before_update()
+
+    def advance(self, updates: int = 1) -> None:
+        self.step += updates
+
+    def observe(self, metric: float) -> None:
+        """Give the plateau a value. It ignores those from the opening warmup and from a cooldown."""
+        if self.plateau and not self.plan.cooldown and not self._is_warming_up():
+            self.plateau = self.plateau.after(metric)
+
+    def share_plateau_of(self, other: "Controller") -> None:
+        self.plateau = other.plateau
+
+    def hand_over(self) -> None:
+        """Another scheduler sets the rates from now on, and `values` only reports them."""
+        self.is_in_charge = False
+        self._writer.forget()
+
+    def write(self) -> None:
+        if not self.is_in_charge:
+            rates = live_rates(self.optimizer)
+            self.values = Values(max(rates), rates)
+            return
+        try:
+            self.values = self.plan.rates_at(self.step, self.plateau.scale if self.plateau else 1.0)
+            if self.plan.hyperparameters:
+                written = write_hyperparameters(self.plan, self.optimizer.param_groups, self.step)
+                self.values = replace(self.values, hyperparameters=tuple(written.items()))
+        except (ConfigError, IndexError):
+            if self.step != self.plan.end:  # a function need not have a value just past the run's last update
+                raise
+        self._writer.write(self.values.groups)
+
+    def is_intact(self) -> bool:
+        """Whether the optimizer has the planned groups, and the rates that were last written."""
+        return self._writer.is_intact()
+
+    @property
+    def is_finished(self) -> bool:
+        end = self.plan.end
+        return end is not None and self.step >= end
+
+    def adopt_new_groups(self) -> None:
+        if len(self.optimizer.param_groups) != len(self.plan.groups):
+            self.plan = with_added_groups(self.plan, self._snapshot, self.step, self.values.main)
+
+    def state(self) -> OptimizerState:
+        """What a checkpoint keeps. Asking for it changes nothing."""
+        plan = self.plan
+        with suppress(ConfigError):  # the next update reports it, and a checkpoint must not be lost to it
+            plan = with_added_groups(plan, self._snapshot, self.step, self.values.main)
+        return OptimizerState(
+            step=self.step,
+            plan=plan,
+            optimizer_type=type_name(self.optimizer),
+            defaults=plain_settings(self._snapshot.defaults),
+            unfrozen=unfrozen_parameters(plan, self.optimizer),
+            lengths_used=plan.lengths_used,
+            function_values=plan.function_values(self.step),
+        )
+
+    def resume(self, point: ResumePoint) -> list[str]:
+        """Go on from a checkpoint, and return the lines that say what has changed. An error changes nothing."""
+        plan, snapshot, saved = self._configured, self._snapshot, point.saved
+        if saved:
+            plan = with_added_groups(plan, snapshot, point.step, self.values.main, saved)
+            changed = changed_settings(saved.plan, plan)
+        else:
+            plan = with_added_groups(plan, snapshot, point.step, main_rate_of(point.loaded_rates, plan))
+            changed = loading.settings_unlike_loaded(snapshot, scheduled_keys(plan))
+        self.plan, self.plateau, lines = reconcile(point, plan, self._options, describe_settings(plan, changed))
+        self.step, self._rises_until = point.step, 0
+
+        added = zip(self.optimizer.param_groups[len(snapshot.groups) :], plan.groups[len(snapshot.groups) :])
+        self._constructed = [*snapshot.groups, *({**live, **group.settings} for live, group in added)]
+        # The loaded groups also hold the last values of the hyperparameters that the saved plan scheduled.
+        stale = scheduled_keys(saved.plan) if saved else set()
+        keeps_saved = self._options.on_resume == "checkpoint"
+        self._keys_to_restore = [stale if keeps_saved else {*stale, *settings} for settings in changed]
+        self.restore_settings()
+        return lines
+
+    def restore_settings(self) -> None:
+        """Loading the optimizer overwrites its settings. Put back those that the resume has decided on."""
+        loading.restore_settings(self.optimizer, self._constructed, self._keys_to_restore)
+
+    def _handle_overwrite(self, index: int, follow_added_groups: bool) -> None:
+        group = self.plan.groups[index]
+        if follow_added_groups and group.added and self.values.main:
+            ratio = float(self.optimizer.param_groups[index]["lr"]) / self.values.main
+            self.plan = self.plan.with_group(index, replace(group, ratio=ratio), self.step)
+        else:
+            self._messages.warn(f"{self._describe(index)} The schedule's rate is put back. {_FIX}", "overwrite")
+
+    def _describe(self, index: int) -> str:
+        return (
+            f"At step {self.step} something other than {self._messages.owner} overwrote the rate of group "
+            f"{self.plan.groups[index].name}: {self.values.groups[index]:g} became "
+            f"{float(self.optimizer.param_groups[index]['lr']):g}."
+        )
+
+    def _is_warming_up(self) -> bool:
+        """Whether every update so far, and the coming one, has a higher rate than the one before it."""
+        rate, total = self.plan.main.rate, self.plan.total_steps
+        step = min(self.step, total - 1) if total else self.step
+        while self._rises_until < step and rate.at(self._rises_until + 1) > rate.at(self._rises_until):
+            self._rises_until += 1
+        return self._rises_until == step > 0

@@ -1,0 +1,91 @@
+"""Reads an optimizer's parameter groups: their names, their settings and the ratios of their rates."""
+
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from lightning_sched.config.errors import printable, within
+from lightning_sched.config.readers import is_list, read_non_negative
+from lightning_sched.engine.plan import GroupPlan
+from lightning_sched.engine.writer import constructed_rates
+from lightning_sched.optim import keys
+from lightning_sched.optim.assignment import unique_name
+
+Group = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """An optimizer's groups as they were constructed, before a checkpoint or a schedule wrote to them."""
+
+    optimizer: Optimizer
+    module: Module | None
+    groups: Sequence[Group]
+    defaults: Mapping[str, Any]
+    rates: Sequence[float] = ()
+    top_rate: float = math.nan  # a group that was constructed with this rate runs at the schedule
+    own_rate: float = math.nan  # what a relative schedule multiplies: the top rate, unless a finder has picked one
+
+    @classmethod
+    def take(cls, optimizer: Optimizer, module: Module | None) -> "Snapshot":
+        groups, defaults = [dict(group) for group in optimizer.param_groups], dict(getattr(optimizer, "defaults", {}))
+        return cls(optimizer, module, groups, defaults).with_rates(constructed_rates(optimizer))
+
+    def with_rates(self, rates: Sequence[float]) -> "Snapshot":
+        telling = [rate for group, rate in zip(self.groups, rates) if rate_sets_ratio(group)]
+        top_rate = max(telling, default=float(self.defaults.get("lr", math.nan)))
+        return replace(self, rates=rates, top_rate=top_rate, own_rate=top_rate)
+
+    def plan_groups(self) -> list[GroupPlan]:
+        plans: list[GroupPlan] = []
+        for group, names, rate in zip(self.groups, parameter_names(self.module, self.groups), self.rates):
+            plans.append(plan_group(group, names, rate / self.top_rate if self.top_rate > 0 else 1.0, plans))
+        return plans
+
+
+def rate_sets_ratio(group: Group) -> bool:
+    """An `lr_scale` or a schedule of its own overrules the rate that a group was given."""
+    return keys.LR_SCALE not in group and keys.SCHEDULE not in group
+
+
+def plan_group(group: Group, names: Sequence[str], ratio: float, earlier: Sequence[GroupPlan]) -> GroupPlan:
+    """`ratio` is the one that the group's rate implies."""
+    name = unique_name(printable(str(group.get(keys.NAME, f"group{len(earlier)}"))), [each.name for each in earlier])
+    schedule = keys.schedule_of(group)
+    with within(f"group {name}", keys.LR_SCALE):
+        ratio = read_non_negative(group.get(keys.LR_SCALE, 1.0 if schedule else ratio))
+    return GroupPlan(name, tuple(names), plain_settings(group), ratio, schedule)
+
+
+def parameter_names(module: Module | None, groups: Sequence[Group]) -> list[tuple[str, ...]]:
+    """The module's names, or without one those that the groups store. Other tensors are numbered in order."""
+    if module is None:
+        named = [pair for group in groups for pair in zip(keys.stored_names(group), group["params"])]
+    else:
+        named = list(module.named_parameters())
+    names = {id(tensor): keys.readable_name(name) for name, tensor in named}
+    known = len(names)
+    return [tuple(names.setdefault(id(p), f"<tensor {len(names) - known}>") for p in each["params"]) for each in groups]
+
+
+def plain_settings(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: _plain(value) for key, value in group.items() if key not in ("params", "lr", *keys.IDENTITY)}
+
+
+def _plain(value: Any) -> Any:
+    """A setting in built-in types. What has no such form is known only by its type."""
+    if isinstance(value, Tensor) and value.numel() == 1:
+        return value.item()
+    if isinstance(value, bool | None):
+        return value
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if is_list(value):
+        return [_plain(item) for item in value]
+    return str(value) if isinstance(value, str) else f"<{type(value).__name__}>"

@@ -1,0 +1,71 @@
+"""Puts an optimizer right around `load_state_dict`, which pairs state by position and overwrites every setting."""
+
+import inspect
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from lightning_sched.config.errors import ConfigError, printable
+from lightning_sched.engine.added_groups import add_saved_groups
+from lightning_sched.engine.changes import ChangedSettings
+from lightning_sched.engine.groups import Snapshot, parameter_names, plain_settings
+from lightning_sched.engine.optimizers import local_optimizer, type_name
+from lightning_sched.engine.state import OptimizerState
+from lightning_sched.optim import keys
+from lightning_sched.optim.state_matching import match_state, rule_of
+
+
+def refuse_another_type(optimizer: Optimizer, saved: OptimizerState) -> None:
+    # An optimizer with a known update rule is compared by that, group by group, as it loads.
+    if saved.optimizer_type != type_name(optimizer) and rule_of(optimizer.param_groups[0]) is None:
+        raise ConfigError(
+            f"the optimizer was {printable(saved.optimizer_type)} in the checkpoint, and is {type_name(optimizer)} "
+            "now. Its state does not carry over: keep the optimizer, or load only the weights and start a new run"
+        )
+
+
+def refuse_other_groups(snapshot: Snapshot, saved: OptimizerState, obstacle: str) -> None:
+    """`obstacle` says what keeps the optimizer's state from being moved between groups."""
+    every = [group.parameters for group in saved.plan.groups]
+    constructed = [group.parameters for group in saved.plan.groups if not group.added]
+    if parameter_names(snapshot.module, snapshot.groups) not in (every, constructed):
+        raise ConfigError(
+            f"the parameters are grouped differently than in the checkpoint. Their moments cannot be moved with "
+            f"{obstacle}; resume with the saved groups"
+        )
+
+
+def match_to_module(
+    optimizer: Optimizer, loaded: Mapping[str, Any], module: Module, saved: OptimizerState | None
+) -> dict[str, Any]:
+    """The `loaded` state dict, with each parameter's state at that parameter's place in the optimizer."""
+    if saved is None:
+        return match_state(loaded, optimizer.param_groups)
+    if optimizer is local_optimizer(optimizer):
+        add_saved_groups(optimizer, module, saved, loaded)
+    saved_names = [group.parameters for group in saved.plan.groups]
+    return match_state(loaded, optimizer.param_groups, (saved_names, parameter_names(module, optimizer.param_groups)))
+
+
+def settings_unlike_loaded(snapshot: Snapshot, scheduled: Collection[str] = ()) -> ChangedSettings:
+    """For a checkpoint without our state. There only the constructor tells a setting from running state."""
+    arguments = inspect.signature(type(local_optimizer(snapshot.optimizer))).parameters
+    takes_any = any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values())
+    changed = []
+    for constructed, live in zip(snapshot.groups, snapshot.optimizer.param_groups):
+        new, old = plain_settings(constructed), plain_settings(constructed | live)
+        settings = [key for key in new if key in arguments or takes_any or keys.RULE in constructed]
+        changed.append({key: [old[key]] for key in settings if old[key] != new[key] and key not in scheduled})
+    return changed
+
+
+def restore_settings(
+    optimizer: Optimizer, constructed: Sequence[Mapping[str, Any]], forced: Sequence[Collection[str]]
+) -> None:
+    """Write back each group's `forced` keys, the keys that say what the group is, and those that the load dropped."""
+    for group, settings, forced_keys in zip(optimizer.param_groups, constructed, forced):
+        for key in (*keys.IDENTITY, "initial_lr"):
+            group.pop(key, None)
+        group.update({key: value for key, value in settings.items() if key in forced_keys or key not in group})

@@ -1,0 +1,46 @@
+"""Makes and checks the plan of a run. `ScheduleCallback`, `Scheduler` and `show` all start here."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from lightning_sched.config.errors import ConfigError
+from lightning_sched.engine.hyperparameters import check_hyperparameter_values
+from lightning_sched.engine.options import Options
+from lightning_sched.engine.plan import GroupPlan, Plan
+from lightning_sched.schedules.base import LrSchedulerConfig
+from lightning_sched.schedules.checks import check_schedule
+
+Lengths = Mapping[str, int | None]  # `total_steps` and `steps_per_epoch`
+
+
+def make_plan(
+    schedule: LrSchedulerConfig,
+    options: Options,
+    lengths: Lengths,
+    groups: Sequence[GroupPlan],
+    optimizer_rate: float = 1.0,
+    key: str = "schedule",
+) -> Plan:
+    """Lay the configured schedules over a run of these lengths. Raise `MissingLength` if they need another."""
+    if options.relative and not optimizer_rate > 0:
+        problem = "multiplies the optimizer's own rate, and it has none above 0; construct the optimizer with lr="
+        raise ConfigError(problem, "relative")
+    base_rate = optimizer_rate if options.relative else 1.0
+    total_steps, steps_per_epoch = lengths.get("total_steps"), lengths.get("steps_per_epoch")
+    plan = Plan(schedule, tuple(groups), total_steps, steps_per_epoch, base_rate, options.hyperparameters, key=key)
+    return plan.resolve()
+
+
+def check_plan(plan: Plan, knows_base_rate: bool = True) -> list[str]:
+    """Return the warnings, and raise `ConfigError` for a plan that cannot work."""
+    check_hyperparameter_values(plan)
+    if plan.cooldown:
+        return []
+    warnings = check_schedule(plan.main, plan.base_rate if knows_base_rate else None)
+    if plan.transition and plan.transition.end > (plan.total_steps or math.inf):
+        warnings.append(f"resume_ramp: the ramp lasts until step {plan.transition.end}, past the end of the run")
+    for schedule in plan.group_schedules.values():
+        warnings += check_schedule(schedule)
+    for schedule in plan.hyperparameter_schedules.values():
+        warnings += check_schedule(schedule, scale=None)
+    return warnings

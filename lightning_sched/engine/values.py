@@ -1,0 +1,32 @@
+"""`Values`: what one update uses, and the keys under which that is logged."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+
+@dataclass(slots=True)  # not frozen, which would double the cost of making one at each step
+class Values:
+    main: float  # the main schedule's learning rate
+    groups: Sequence[float]  # each parameter group's
+    hyperparameters: Sequence[tuple[str, float]] = ()
+
+    def metrics(self, name: str, group_names: tuple[str, ...], optimizer_index: int = 0) -> dict[str, float]:
+        """`name` for the main rate, `name/<group>` if there are several groups, and each hyperparameter's key."""
+        name = numbered(name, optimizer_index)
+        metrics = {name: self.main}
+        if len(self.groups) > 1:
+            metrics.update(zip(_group_keys(name, group_names), self.groups))
+        for key, value in self.hyperparameters:
+            metrics[numbered(key, optimizer_index)] = value
+        return metrics
+
+
+def numbered(name: str, optimizer_index: int) -> str:
+    """The second optimizer's `lr` is `lr-1`."""
+    return f"{name}-{optimizer_index}" if optimizer_index else name
+
+
+@lru_cache(maxsize=16)
+def _group_keys(name: str, group_names: tuple[str, ...]) -> list[str]:
+    return [f"{name}/{group}" for group in group_names]

@@ -1,0 +1,94 @@
+"""Writes learning rates into an optimizer, and notices when something else has."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import isclose
+from operator import itemgetter
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_sched.engine.optimizers import live_rates
+
+_RATE = itemgetter("lr")
+
+
+@dataclass
+class Use:
+    """One run's use of an optimizer."""
+
+    constructed: Sequence[float]
+    left: Sequence[float]
+    is_superseded: bool = False  # a later run has taken the optimizer over
+
+
+# An optimizer may serve several runs, and the next must not take the last one's rates for the constructed ones.
+_last_uses: WeakKeyDictionary[Optimizer, Use] = WeakKeyDictionary()
+
+
+def constructed_rates(optimizer: Optimizer) -> Sequence[float]:
+    rates, last = live_rates(optimizer), _last_uses.get(optimizer)
+    if last is None or len(last.constructed) != len(rates):
+        return rates
+    is_as_left = all(isclose(now, left, rel_tol=1e-6) for now, left in zip(rates, last.left))  # a tensor rounds
+    return last.constructed if is_as_left else rates
+
+
+def remember_rates(optimizer: Optimizer, constructed: Sequence[float]) -> Use:
+    """The rates that the optimizer holds now are a run's, which began with the `constructed` ones."""
+    if optimizer in _last_uses:
+        _last_uses[optimizer].is_superseded = True
+    use = _last_uses[optimizer] = Use(constructed, live_rates(optimizer))
+    return use
+
+
+class RateWriter:
+    """It never keeps the group dicts, since loading a state and `BaseFinetuning` replace them."""
+
+    def __init__(self, optimizer: Optimizer, constructed: Sequence[float], first_values: Sequence[Any]) -> None:
+        """`first_values` are the groups' `lr` as constructed: numbers, or the tensors to keep filling."""
+        self._optimizer, self.use = optimizer, remember_rates(optimizer, constructed)
+        self._written: Sequence[Any] = []
+        self._group_count = 0
+        self._tensors: dict[int, Tensor] = {}
+        self._versions: dict[int, int] = {}
+        self._take_groups(first_values)
+
+    def write(self, rates: Sequence[float]) -> None:
+        groups = self._optimizer.param_groups
+        if len(rates) > self._group_count:
+            self._take_groups([group["lr"] for group in groups[self._group_count : len(rates)]])
+        self.use.left = rates
+        self._written = self._fill_tensors(rates) if self._tensors else rates
+        for group, rate in zip(groups, self._written):
+            group["lr"] = rate
+
+    def forget(self) -> None:
+        self._written, self._versions = [], {}
+
+    def is_intact(self) -> bool:
+        """Whether the optimizer has just the groups and rates that were written."""
+        if self._tensors:
+            return len(self._optimizer.param_groups) == len(self._written) and not self.overwritten()
+        return [*map(_RATE, self._optimizer.param_groups)] == self._written
+
+    def overwritten(self) -> list[int]:
+        """The groups whose rate is not the one that was written. Tensors are not read, which would sync a device."""
+        live = map(_RATE, self._optimizer.param_groups)
+        filled = [index for index, version in self._versions.items() if self._tensors[index]._version != version]
+        return filled + [i for i, (now, ours) in enumerate(zip(live, self._written)) if now is not ours and now != ours]
+
+    def _fill_tensors(self, rates: Sequence[float]) -> list[Any]:
+        filled = {index: tensor.fill_(rates[index]) for index, tensor in self._tensors.items()}
+        self._versions = {index: tensor._version for index, tensor in filled.items()}
+        return [filled.get(index, rate) for index, rate in enumerate(rates)]
+
+    def _take_groups(self, values: Sequence[Any]) -> None:
+        """A tensor rate stays a tensor. torch lets groups share one, which would give them all one value."""
+        for index, value in enumerate(values, self._group_count):
+            if isinstance(value, Tensor):
+                is_shared = any(value is other for other in self._tensors.values())
+                self._tensors[index] = value.clone() if is_shared else value
+        self._group_count += len(values)

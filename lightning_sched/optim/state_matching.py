@@ -1,0 +1,126 @@
+"""Fits a saved optimizer state to the live groups, so that no tensor gets another's moments.
+
+torch pairs them by position alone, and checks only the size of each group.
+"""
+
+from collections.abc import Mapping, Sequence
+from itertools import chain, count
+from typing import Any
+
+from torch import Tensor
+
+from lightning_sched.config.errors import ConfigError, printable
+from lightning_sched.optim import keys
+
+Group = Mapping[str, Any]
+Names = Sequence[Sequence[str]]
+
+_MOMENTS = ("exp_avg", "exp_avg_sq", "square_avg", "sum", "momentum_buffer")
+
+_TELLING_KEYS = {
+    "amsgrad": "adamw or adam",
+    "lr_decay": "adagrad",
+    "centered": "rmsprop",
+    "dampening": "sgd",
+    "history_size": "lbfgs",
+}
+
+# A setting, the state that shows that its rule has run, and the state that the setting adds to that.
+_SETTINGS_WITH_STATE = [
+    ("amsgrad", "exp_avg_sq", "max_exp_avg_sq"),
+    ("centered", "square_avg", "grad_avg"),
+    ("momentum", "square_avg", "momentum_buffer"),
+]
+
+
+def rule_of(group: Group) -> str | None:
+    """Our name for a group's update rule, which torch's own optimizers show by their keys."""
+    if keys.RULE in group:
+        return str(group[keys.RULE])
+    if "amsgrad" in group and "decoupled_weight_decay" in group:
+        return "adamw" if group["decoupled_weight_decay"] else "adam"
+    return next((rule for key, rule in _TELLING_KEYS.items() if key in group), None)
+
+
+def match_state(
+    saved: Mapping[str, Any],
+    groups: Sequence[Group],
+    names: tuple[Names, Names] | None = None,
+    live_wins_if_regrouped: bool = False,
+) -> dict[str, Any]:
+    """A state dict in the layout of `groups`, or a `ConfigError`.
+
+    `names` holds the saved and the live parameter names. By default they are taken from the groups.
+    """
+    saved_groups = saved["param_groups"]
+    saved_names, live_names = _pairing(saved_groups, groups, names)
+    sources = {
+        name: (group, index)
+        for group, group_names in zip(saved_groups, saved_names)
+        for name, index in zip(group_names, group["params"])
+    }
+    live = set(chain(*live_names))
+    lost, fresh = sorted(sources.keys() - live), sorted(live - sources.keys())
+    if lost and fresh:
+        raise ConfigError(
+            printable(f"the checkpoint's optimizer has {lost[0]} and lacks {fresh[0]}; ")
+            + "if parameters were renamed, their moments cannot be paired"
+        )
+
+    keep_saved = not live_wins_if_regrouped or saved_names == live_names
+    new_indices = count(len(sources))
+    aligned = []
+    for group, group_names in zip(groups, live_names):
+        for tensor, name in zip(group["params"], group_names):
+            if name in sources:
+                source, index = sources[name]
+                _check_pair(name, tensor, group, source, saved["state"].get(index) or {})
+        source = next((sources[name][0] for name in group_names if name in sources), {}) if keep_saved else {}
+        settings = {**group, **{key: value for key, value in source.items() if key not in keys.IDENTITY}}
+        indices = [sources[name][1] if name in sources else next(new_indices) for name in group_names]
+        aligned.append(settings | {"params": indices})
+    dropped = {sources[name][1] for name in lost}
+    state = {index: moments for index, moments in saved["state"].items() if index not in dropped}
+    return {**saved, "state": state, "param_groups": aligned}
+
+
+def _pairing(saved: Sequence[Group], live: Sequence[Group], names: tuple[Names, Names] | None) -> tuple[Names, Names]:
+    """Names to pair the parameters by: their own, or else their positions."""
+    if names is None:
+        names = (list(map(keys.stored_names, saved)), list(map(keys.stored_names, live)))
+    # torch's distributed checkpoints arrive keyed by name and already in the live order.
+    is_distributed = any(isinstance(index, str) for group in saved for index in group["params"])
+    sizes = [[len(group["params"]) for group in groups] for groups in (saved, live)]
+    if not is_distributed and [[len(group) for group in side] for side in names] == sizes:
+        return names
+    if sizes[0] != sizes[1]:
+        raise ConfigError(
+            f"the checkpoint's optimizer has groups of {sizes[0]} tensors, and this one of {sizes[1]}. It does "
+            "not name them, so their moments cannot be paired; resume with the groups that it was saved with"
+        )
+    positions = [[f"parameter {i} of group {g}" for i in range(size)] for g, size in enumerate(sizes[0])]
+    return positions, positions
+
+
+def _check_pair(name: str, tensor: Tensor, group: Group, source: Group, moments: Mapping[str, Any]) -> None:
+    # torch's distributed loader leaves a group that is newly split off without any settings.
+    source = source if "lr" in source else group
+    name, old, new = printable(name), rule_of(source), rule_of(group)
+    if old != new and not (old == "adamw or adam" and new in ("adam", "adamw")):
+        raise ConfigError(
+            f"the optimizer of {name} was {old or 'of another type'} in the checkpoint, and is "
+            f"{new or 'of another type'} now. Its state does not carry over: keep the optimizer, or load "
+            "only the weights and start a new run"
+        )
+    for setting, evidence, needed in _SETTINGS_WITH_STATE:
+        is_switched_on = group.get(setting) and not source.get(setting)
+        if is_switched_on and evidence in moments and needed not in moments:
+            raise ConfigError(
+                f"{setting} needs the state {needed}, which the checkpoint lacks; resume with {setting} as it was"
+            )
+    for key in _MOMENTS if new else ():
+        if isinstance(moments.get(key), Tensor) and moments[key].shape != tensor.shape:
+            raise ConfigError(
+                f"{name} has the shape {list(tensor.shape)}, and its saved {key} {list(moments[key].shape)}; "
+                "resume with the parameters and groups that the checkpoint was saved with"
+            )

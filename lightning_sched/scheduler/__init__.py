@@ -1,0 +1,1 @@
+"""`Scheduler`, which brings the engine to any training loop."""

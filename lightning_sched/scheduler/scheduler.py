@@ -1,0 +1,255 @@
+"""`Scheduler`: the engine as a torch learning-rate scheduler."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Module
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from lightning_sched.config.errors import ConfigError, shown
+from lightning_sched.config.readers import is_list
+from lightning_sched.engine.controller import Controller
+from lightning_sched.engine.groups import Snapshot
+from lightning_sched.engine.messages import Messages
+from lightning_sched.engine.optimizers import check_optimizer
+from lightning_sched.engine.options import Options
+from lightning_sched.engine.planner import make_plan
+from lightning_sched.engine.updates import UpdateWatcher, call_uncompiled
+from lightning_sched.engine.values import Values
+from lightning_sched.scheduler.loader import Loader, saved_form
+from lightning_sched.scheduler.pace import PaceWatch
+from lightning_sched.schedules.base import LrSchedulerConfig
+from lightning_sched.schedules.phase import MissingLength
+from lightning_sched.schedules.plateau import Plateau
+from lightning_sched.schedules.rate import LearningRate
+
+_Schedule = LrSchedulerConfig | float | Mapping[str, Any] | Callable[[int], float] | LearningRate
+
+_SCHEDULER_FIX = "Remove it. To resume its run, construct Scheduler first, and then load the checkpoint"
+
+
+class Scheduler(LRScheduler):
+    """Gives every update its scheduled rate, in any training loop. Call `step` after each `optimizer.step()`.
+
+    >>> from lightning_sched import Linear
+    >>> optimizer = torch.optim.SGD([torch.zeros(1)])
+    >>> scheduler = Scheduler(optimizer, Linear(1.0, 0.0), total_steps=4)
+    >>> optimizer.step()
+    >>> scheduler.step()
+    >>> scheduler.metrics, scheduler.get_last_lr()
+    ({'lr': 1.0}, [0.75])
+
+    Args:
+        optimizer: Any torch optimizer, or Fabric's or Accelerate's wrapper of one.
+        schedule: Whatever `LrSchedulerConfig.parse` takes.
+        module: Names the parameters, so that a resume can tell if they have moved between groups.
+        total_steps: The run's length in updates, for a schedule that needs it.
+        steps_per_epoch: Likewise, for durations in epochs.
+        relative: The schedule multiplies the optimizer's own rate.
+        hyperparameters: Schedules for `momentum`, `weight_decay` or any other number in a parameter group.
+        plateau: Cuts all rates when the values given to `observe` stop improving.
+        on_resume: What wins if the run differs from its checkpoint: `config`, `checkpoint`, or neither (`error`).
+        resume_ramp: After a change, go from the saved rate to the new curve over this many updates.
+        cooldown_from_checkpoint: Go from the saved rate to 0 over this many updates. Then `finished` is true.
+        log_name: The rate's key in `metrics`. With `None`, `metrics` is empty.
+        process_group: The ranks that train this model together. By default the world, if there is one.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        schedule: _Schedule,
+        *,
+        module: Module | None = None,
+        total_steps: int | None = None,
+        steps_per_epoch: int | None = None,
+        relative: bool = False,
+        hyperparameters: Mapping[str, _Schedule] | None = None,
+        plateau: Plateau | Mapping[str, Any] | None = None,
+        on_resume: Literal["config", "checkpoint", "error"] = "config",
+        resume_ramp: int | str = 0,
+        cooldown_from_checkpoint: int | str | None = None,
+        log_name: str | None = "lr",
+        process_group: "dist.ProcessGroup | None" = None,
+    ) -> None:
+        # The base class's constructor is left out: it would patch `optimizer.step` and add `initial_lr` to the groups.
+        if not hasattr(optimizer, "param_groups"):
+            raise ConfigError(f"expected one torch optimizer, got {shown(optimizer)}", "optimizer")
+        if module is not None and not isinstance(module, Module):
+            raise ConfigError(f"expected a torch module, got {shown(module)}", "module")
+        if is_list(total_steps) or is_list(steps_per_epoch):
+            raise ConfigError("a Scheduler has one optimizer, so its lengths are numbers; make one for each optimizer")
+        options = Options(
+            total_steps,
+            steps_per_epoch,
+            relative,
+            hyperparameters,
+            plateau,  # type: ignore[arg-type]
+            on_resume,
+            resume_ramp,
+            cooldown_from_checkpoint,
+            log_name,
+        )
+        is_distributed = dist.is_available() and dist.is_initialized()
+        self.optimizer, self._log_name, self._process_group = optimizer, options.log_name, process_group
+        self._messages = Messages("Scheduler", not is_distributed or dist.get_rank(process_group) == 0)
+        self._step_count = 0  # Accelerate's wrapper adds to it
+        self._used: Values | None = None  # by the last update
+        self._awaits_update = True  # no update has used the values that were last written
+
+        check_optimizer(_unwrapped(optimizer), self._messages, _SCHEDULER_FIX)
+        snapshot = Snapshot.take(_unwrapped(optimizer), module)
+        with _naming_the_argument():
+            parsed = LrSchedulerConfig.parse(schedule)
+            plan = make_plan(parsed, options, options.given_lengths(), snapshot.plan_groups(), snapshot.own_rate)
+        self._controller = Controller(snapshot, plan, options, self._messages)
+        warnings = self._controller.check()
+        for warning in [] if options.cooldown_from_checkpoint else warnings:
+            self._messages.warn(warning)
+        self._controller.write()
+        self._loader = Loader(self._controller, snapshot, options, self._messages)
+        self._attach()
+        self._pace = PaceWatch(self._messages, dist.get_world_size() if is_distributed else 1, self._updates.sees_steps)
+
+    def step(self) -> None:  # type: ignore[override]
+        """Count one update, and write the values of the next."""
+        if is_dynamo_compiling():
+            call_uncompiled(self.step)
+            return
+        controller = self._controller
+        if controller.use.is_superseded:
+            raise ConfigError("a newer Scheduler or ScheduleCallback has taken over this optimizer; step only that one")
+        if self._loader.is_pending:
+            self._loader.finish()
+        if self._awaits_update:  # a gradient scaler has skipped it
+            self._used = controller.values
+        if self._updates.depth:  # a step has raised
+            self._updates.settle()
+        self._pace.count_call()
+        self._awaits_update = True
+        controller.advance()
+        end = controller.plan.end
+        if end is not None and controller.step > end:
+            self._warn_past_the_end()
+        controller.before_update()
+
+    def observe(self, value: float | torch.Tensor) -> None:
+        """Give the plateau one value of its metric. A cut applies to the coming update.
+
+        Call it on every rank, since it takes the mean of their values.
+        """
+        controller = self._controller
+        if controller.plateau is None:
+            raise ConfigError("observe needs a plateau; construct Scheduler with plateau=Plateau(...)")
+        try:
+            values = [float(value.detach() if isinstance(value, torch.Tensor) else value)]
+        except (TypeError, ValueError, RuntimeError):
+            raise ConfigError(f"observe takes one number, got {shown(value)}") from None
+        if dist.is_available() and dist.is_initialized():
+            own, values = values[0], values * dist.get_world_size(self._process_group)
+            dist.all_gather_object(values, own, self._process_group)
+        scale = controller.plateau.scale
+        controller.observe(sum(values) / len(values))
+        if controller.plateau.scale != scale:
+            controller.before_update()
+
+    def get_last_lr(self) -> list[float]:  # type: ignore[override]
+        """The groups' rates for the coming update."""
+        controller = self._controller
+        if len(self.optimizer.param_groups) != len(controller.plan.groups):
+            controller.before_update()
+        return list(controller.values.groups)
+
+    get_lr = get_last_lr  # type: ignore[assignment]
+
+    @property
+    def last_epoch(self) -> int:  # type: ignore[override]
+        """torch's name for the number of updates made."""
+        return self._controller.step
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """What the last update used, under the keys that `ScheduleCallback` logs. Empty before the first."""
+        if self._used is None or self._log_name is None:
+            return {}
+        return self._used.metrics(self._log_name, self._controller.plan.group_names)
+
+    @property
+    def finished(self) -> bool:
+        """Whether `total_steps`, or the cooldown, is used up."""
+        return self._controller.is_finished
+
+    def state_dict(self) -> dict[str, Any]:
+        """Always the keys `format`, `last_epoch` and `state`, which is a JSON string."""
+        return saved_form(self._controller)
+
+    def load_state_dict(self, state_dict: dict[str, Any], step: int | None = None) -> None:
+        """Resume as `on_resume` says, from our state or a torch scheduler's. `step` overrides its `last_epoch`."""
+        with _naming_the_argument():
+            self._loader.load(state_dict, step)
+        self._used, self._awaits_update = None, True
+        for warning in self._controller.check():
+            self._messages.warn(warning)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._attach()  # an optimizer loses its hooks when it is copied or pickled
+        self._controller.write()
+
+    def _attach(self) -> None:
+        self._updates = UpdateWatcher(self._controller, self._begin_update)
+        self._loader.attach()
+
+    def _begin_update(self) -> None:
+        controller = self._controller
+        if controller.use.is_superseded:
+            return
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            self._enter_cuda_graph()
+            return
+        if self._loader.is_pending:
+            self._loader.finish()
+        if not controller.is_intact():
+            if not self._awaits_update or controller.is_finished:
+                return  # the loop has stopped stepping us, and sets the rate by other means, such as SWALR
+            controller.before_update()
+        self._used, self._awaits_update = controller.values, False
+        self._pace.count_update()
+
+    def _enter_cuda_graph(self) -> None:
+        """A graph replays its updates without any hook, and with the numbers that it captured."""
+        self._pace.is_active = False
+        if not all(getattr(group["lr"], "is_cuda", False) for group in self.optimizer.param_groups):
+            self._messages.warn(
+                "A CUDA graph is capturing the learning rate as a constant, so its replays will ignore the schedule. "
+                'Construct the optimizer with lr=torch.tensor(..., device="cuda").'
+            )
+
+    def _warn_past_the_end(self) -> None:
+        plan = self._controller.plan
+        if plan.cooldown:
+            problem = f"The cooldown ended at step {plan.end}, and the run goes on at rate 0."
+        else:
+            problem = f"The schedule is laid over total_steps={plan.end} updates, and the run has gone past them."
+        self._messages.warn(f"{problem} If that is not meant, stop when scheduler.finished is true.", "length")
+
+
+def _unwrapped(optimizer: Optimizer) -> Optimizer:
+    """The optimizer within Fabric's and Accelerate's wrappers, which share its groups and take no hooks."""
+    inner: Any = getattr(optimizer, "optimizer", None)
+    is_wrapped = isinstance(inner, Optimizer) and inner.param_groups is optimizer.param_groups
+    return _unwrapped(inner) if is_wrapped else optimizer
+
+
+@contextmanager
+def _naming_the_argument() -> Iterator[None]:
+    try:
+        yield
+    except MissingLength as error:
+        error.problem += f"; pass {error.argument} to Scheduler"
+        raise

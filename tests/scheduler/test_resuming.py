@@ -1,0 +1,293 @@
+import json
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.optim import SGD, lr_scheduler
+
+import lightning_sched as ls
+from lightning_sched import ConfigError, Cosine, Linear, ScheduleCallback, Scheduler, ScheduleWarning, Warmup
+
+import strategies
+from harness import Probe, close, cosine, fit, messages
+from loops import Weights, load, loop, save
+
+EITHER_ORDER = pytest.mark.parametrize("scheduler_first", [False, True], ids=["optimizer first", "scheduler first"])
+
+
+def build(schedule, decay=0.0, scale=0.5, momentum=0.0, **arguments):
+    model = Weights("wv")
+    groups = [{"params": [model.w]}, {"params": [model.v], "lr_scale": scale}]
+    optimizer = SGD(groups, lr=1.0, momentum=momentum, weight_decay=decay)
+    return model, optimizer, Scheduler(optimizer, schedule, **arguments)
+
+
+def checkpoint(parts, step):
+    loop(*parts, step)
+    return save(*parts)
+
+
+def resumed(parts, states, scheduler_first, count):
+    load(parts, states, scheduler_first)
+    assert [float(group["lr"]) for group in parts[1].param_groups] == close(parts[2].get_last_lr())
+    return loop(*parts, count)
+
+
+def test_the_state_has_fixed_keys_and_saving_changes_nothing():
+    parts = build(Cosine(0.1), total_steps=4)
+    fresh = parts[2].state_dict()
+    loop(*parts, 2)
+    state = parts[2].state_dict()
+    assert list(fresh) == list(state) == ["format", "last_epoch", "state"]
+    assert (state["format"], state["last_epoch"]) == (2, 2)
+    assert json.loads(state["state"])["optimizers"][0]["plan"]["total_steps"] == 4
+    assert parts[2].state_dict() == state
+
+
+@EITHER_ORDER
+def test_an_unchanged_resume_is_exact_and_silent(scheduler_first, caplog):
+    def parts():
+        schedules = {"hyperparameters": {"momentum": Linear(0.5, 0.9)}, "total_steps": 10}
+        return build(Warmup(Cosine(0.1), 2, initial_lr=0), 0.1, momentum=0.5, on_resume="error", **schedules)
+
+    whole = loop(*parts(), 10)
+    for step in range(11):
+        moves = resumed(parts(), checkpoint(parts(), step), scheduler_first, 10 - step)
+        assert moves == {name: each[step:] for name, each in whole.items()}
+    assert not messages(caplog)
+
+
+@EITHER_ORDER
+def test_changes_apply_with_one_message(scheduler_first, caplog):
+    states = checkpoint(build(0.1, momentum=0.5), 2)
+    moves = resumed(build(0.2, decay=0.2, scale=2, momentum=0.5), states, scheduler_first, 1)
+    # After two updates the buffers are 1.5, and the weights -0.25 and -0.125.
+    assert moves == {"w": close([0.2 * (1.75 - 0.2 * 0.25)]), "v": close([0.4 * (1.75 - 0.2 * 0.125)])}
+    (message,) = messages(caplog)
+    assert message.startswith("Scheduler resumes at step 2:\n  schedule.lr: 0.1 -> 0.2\n  group group1: lr_scale")
+    assert message.endswith("weight_decay: 0.0 -> 0.2\n  rate: 0.1 -> 0.2")
+
+
+@EITHER_ORDER
+def test_the_other_policies(scheduler_first):
+    states = checkpoint(build(Cosine(0.1), total_steps=6), 2)
+    parts = build(0.5, decay=0.2, scale=2, total_steps=99, on_resume="checkpoint")
+    assert resumed(parts, states, scheduler_first, 4) == {"w": close(cosine(0.1, 6, 2)), "v": close(cosine(0.05, 6, 2))}
+    assert parts[2].finished
+    parts = build(Cosine(0.1), total_steps=7, on_resume="error")
+    with pytest.raises(ConfigError, match="total_steps: 6 -> 7"):
+        load(parts, states, scheduler_first)
+    assert (parts[2].last_epoch, parts[2].get_last_lr()) == (0, [0.1, 0.05])
+
+
+@EITHER_ORDER
+@pytest.mark.parametrize(
+    ("policy", "rates"),
+    [
+        ({"resume_ramp": 4}, [0.2, 0.25, 0.3, 0.35, 0.4]),
+        ({"cooldown_from_checkpoint": 5}, [0.2, 0.16, 0.12, 0.08, 0.04]),
+    ],
+    ids=["ramp", "cooldown"],
+)
+def test_a_ramp_or_cooldown_starts_and_a_requeued_job_goes_on_with_it(policy, rates, scheduler_first):
+    first, second = build(0.4, **policy), build(0.4, **policy)
+    assert resumed(first, checkpoint(build(0.2), 2), scheduler_first, 2)["w"] == close(rates[:2])
+    assert resumed(second, save(*first), scheduler_first, 3)["v"] == close([rate / 2 for rate in rates[2:]])
+    assert second[2].finished == ("cooldown_from_checkpoint" in policy)
+
+
+def test_a_cooldown_needs_a_checkpoint_and_a_loop_that_stops():
+    parts = build(0.1, cooldown_from_checkpoint=2)
+    with pytest.raises(ConfigError, match="no checkpoint to cool down from"):
+        loop(*parts, 1)
+    assert parts[0].read() == {"w": 0, "v": 0}
+    with pytest.warns(ScheduleWarning, match=r"cooldown ended at step 3.*scheduler.finished"):
+        resumed(build(0.1, cooldown_from_checkpoint=2), checkpoint(build(0.1), 1), False, 3)
+
+
+@EITHER_ORDER
+def test_a_live_run_can_be_rolled_back(scheduler_first):
+    parts = build(Cosine(0.1), total_steps=8, plateau=ls.Plateau("loss", patience=0))
+    states = checkpoint(parts, 2)
+    loop(*parts, 3)
+    parts[2].observe(1), parts[2].observe(2)
+    assert resumed(parts, states, scheduler_first, 6)["w"] == close(cosine(0.1, 8, 2))
+
+
+@EITHER_ORDER
+def test_an_added_group_resumes_once_it_is_added_again(scheduler_first, caplog):
+    def parts():
+        model = Weights("wv")
+        optimizer = SGD([model.w], lr=1.0)
+        return model, optimizer, Scheduler(optimizer, Warmup(0.1, 4, initial_lr=0))
+
+    first, second = parts(), parts()
+    loop(*first, 2)
+    for model, optimizer, _ in (first, second):
+        optimizer.add_param_group({"params": [model.v], "lr": 0.005})
+    states = save(*first)
+    second[2].state_dict()  # as torch.distributed.checkpoint asks for it
+    assert resumed(second, states, scheduler_first, 3)["v"] == close([0.005, 0.0075, 0.01])
+    assert not messages(caplog)
+    with pytest.raises(ConfigError, match="add that group before"):
+        parts()[2].load_state_dict(states[2])
+
+
+@EITHER_ORDER
+@pytest.mark.parametrize(
+    "make", [ls.SgdConfig(momentum=0.5).init, "param_groups", "bare"], ids=["ours", "named", "bare"]
+)
+def test_regrouped_parameters_keep_their_own_momentum_or_are_refused(make, scheduler_first):
+    def parts(first):
+        model = Weights("wv")
+        model.forward = lambda: (model.w + 10 * model.v).sum()
+        groups = [{"params": [getattr(model, name)], "parameter_names": [name]} for name in (first, *{*"wv"} - {first})]
+        if make == "bare":
+            groups = [{"params": group["params"]} for group in groups]
+        optimizer = SGD(groups, momentum=0.5) if isinstance(make, str) else make(groups)
+        return model, optimizer, Scheduler(optimizer, 0.1, module=model)
+
+    states = checkpoint(parts("w"), 2)
+    if make == "bare":
+        with pytest.raises(ConfigError, match="grouped differently"):
+            load(parts("v"), states, scheduler_first)
+    else:
+        assert resumed(parts("v"), states, scheduler_first, 1) == {"w": close([0.175]), "v": close([1.75])}
+
+
+def test_names_may_change_with_a_wrapper_or_be_left_out(caplog):
+    def parts(name_by):
+        model = Weights("wv")
+        optimizer = SGD([{"params": [model.w]}, {"params": [model.v], "lr": 0.5}], lr=1.0)
+        return model, optimizer, Scheduler(optimizer, Cosine(0.1), module=name_by(model), total_steps=4)
+
+    states = checkpoint(parts(lambda model: model), 2)
+    for name_by in (torch.nn.Sequential, lambda model: None):
+        assert resumed(parts(name_by), states, False, 2)["v"] == close(cosine(0.05, 4, 2))
+    assert not messages(caplog)
+
+
+def torchs_checkpoint(step, make=lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 10)):
+    model = Weights("wv")
+    optimizer = SGD([{"params": [model.w]}, {"params": [model.v], "lr": 0.05}], lr=0.1)
+    return checkpoint((model, optimizer, make(optimizer)), step)
+
+
+@EITHER_ORDER
+def test_a_torch_schedulers_state_is_taken_over(scheduler_first, caplog):
+    moves = resumed(build(Cosine(0.1), total_steps=10), torchs_checkpoint(5), scheduler_first, 5)
+    assert moves == {"w": close(cosine(0.1, 10, 5)), "v": close(cosine(0.05, 10, 5))}
+    (message,) = messages(caplog)
+    assert "last_epoch is read as updates" in message
+    assert message.endswith("rate: 0.05 -> 0.05")
+
+    parts = build(0.15, decay=1e-30, resume_ramp=2)
+    assert resumed(parts, torchs_checkpoint(5), scheduler_first, 3)["v"] == close([0.025, 0.05, 0.075])
+    assert "weight_decay: 0 -> 1e-30" in messages(caplog)[-1]
+    assert [group["weight_decay"] for group in parts[1].param_groups] == [1e-30] * 2
+    with pytest.raises(ConfigError, match="needs the saved plan, and the checkpoint is from another scheduler"):
+        load(build(0.1, on_resume="error"), torchs_checkpoint(5), scheduler_first)
+
+
+def test_step_overrides_the_saved_position():
+    for state in (torchs_checkpoint(2)[2], checkpoint(build(Cosine(0.1), total_steps=10), 2)[2], {}):
+        parts = build(Cosine(0.1), total_steps=10)
+        parts[2].load_state_dict(state, step=6)
+        assert loop(*parts, 4)["w"] == close(cosine(0.1, 10, 6))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format": 3, "state": b"\0"}, "has format 3.*upgrade"),
+        ({"state": '{"optimizers": [{"step'}, "damaged"),
+        ({"state": "[]"}, "damaged"),
+        ({"state": '{"optimizers": []}'}, "damaged"),
+        ({"last_epoch": -1}, "last_epoch: must be 0 or more"),
+    ],
+)
+def test_a_bad_state_is_refused(change, message):
+    scheduler = build(0.1)[2]
+    with pytest.raises(ConfigError, match=message):
+        scheduler.load_state_dict(scheduler.state_dict() | change)
+    with pytest.raises(ConfigError, match=r"no last_epoch.*step="):
+        scheduler.load_state_dict({"t_initial": 3})
+
+
+def test_an_optimizer_that_is_loaded_alone_is_told_of(caplog):
+    states, parts = checkpoint(build(Cosine(0.1), total_steps=4), 2), build(Cosine(0.1), total_steps=4)
+    parts[1].load_state_dict(states[1])
+    assert loop(*parts, 4)["w"] == close(cosine(0.1, 4))
+    (message,) = messages(caplog)
+    assert "the Scheduler's was not, so the schedule is at step 0" in message
+
+
+@EITHER_ORDER
+def test_a_tensor_rate_stays_the_same_tensor(scheduler_first):
+    def parts():
+        model = Weights()
+        optimizer = SGD(model.parameters(), lr=torch.tensor(1.0, dtype=torch.float64))
+        return model, optimizer, Scheduler(optimizer, Cosine(0.1), total_steps=4)
+
+    second = parts()
+    rate = second[1].param_groups[0]["lr"]
+    assert resumed(second, checkpoint(parts(), 2), scheduler_first, 2)["w"] == close(cosine(0.1, 4, 2))
+    assert second[1].param_groups[0]["lr"] is rate
+
+
+RULES = st.builds(
+    dict, lr_scale=st.none() | strategies.shares, schedule=st.none() | strategies.shapes, weight_decay=st.just(0.1)
+)
+POLICIES = st.sampled_from([{}, {"on_resume": "checkpoint"}, {"resume_ramp": 3}, {"cooldown_from_checkpoint": 2}])
+
+
+@pytest.mark.filterwarnings("ignore:(schedule|groups|resume_ramp|The sch):lightning_sched.ScheduleWarning")
+@given(schedules=st.tuples(*[strategies.schedules] * 2), rules=st.tuples(RULES, RULES), policy=POLICIES, data=st.data())
+@settings(max_examples=60)
+def test_the_callback_and_the_scheduler_make_the_same_updates(schedules, rules, policy, data, tmp_path_factory):
+    """A first run is interrupted, and a second one resumes it, unchanged or with another schedule and groups."""
+    total, folder = data.draw(st.integers(3, 12)), tmp_path_factory.mktemp("run")
+    step, second = data.draw(st.integers(1, total - 2)), data.draw(st.sampled_from([0, 1]))
+    is_ours, scheduler_first = data.draw(st.booleans()), data.draw(st.booleans())
+    metrics = data.draw(st.lists(st.sampled_from([1.0, 2.0, 3.0]), min_size=total, max_size=total))
+    shared = {
+        "steps_per_epoch": 2,
+        "relative": data.draw(st.booleans()),
+        "hyperparameters": data.draw(st.sampled_from([None, {"momentum": Linear(0.1, 0.5)}])),
+        "plateau": data.draw(st.sampled_from([None, ls.Plateau("metric", factor=0.5, patience=0)])),
+    }
+
+    def make_optimizer(module, run):
+        rule = {"match": "v", **rules[run]}
+        if is_ours:
+            return ls.SgdConfig(momentum=0.5).init(module, lr=0.5, groups=rule)
+        return SGD(ls.param_groups(module, rule), lr=0.5, momentum=0.5)
+
+    def under_the_callback(run, arguments, **fit_arguments):
+        model = Probe(lambda module: make_optimizer(module, run), "wv", lambda module: metrics[module.global_step - 1])
+        callback = ScheduleCallback(schedules[run], **shared, **arguments)
+        return fit(callback, model, data=1, validate=True, max_epochs=total, **fit_arguments).moves
+
+    def in_a_loop(run, arguments, stop, states=None):
+        model = Weights("wv")
+        optimizer = make_optimizer(model, run)
+        scheduler = Scheduler(optimizer, schedules[run], total_steps=total, **shared, **arguments)
+        if states:
+            load((model, optimizer, scheduler), states, scheduler_first)
+        moves = {"w": [], "v": []}
+        while not scheduler.finished and scheduler.last_epoch < stop:
+            for name, move in loop(model, optimizer, scheduler, 1).items():
+                moves[name] += move
+            if shared["plateau"]:
+                scheduler.observe(metrics[scheduler.last_epoch - 1])
+        return {name: close(each) for name, each in moves.items()}, save(model, optimizer, scheduler)
+
+    saver = ModelCheckpoint(folder, "{step}", save_top_k=-1, save_on_train_epoch_end=True)
+    assert under_the_callback(0, {}, callbacks=[saver]) == in_a_loop(0, {}, total)[0]
+    states = in_a_loop(0, {}, step)[1]
+    assert (
+        under_the_callback(second, policy, ckpt=folder / f"step={step}.ckpt")
+        == in_a_loop(second, policy, total, states)[0]
+    )
