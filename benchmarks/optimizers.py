@@ -79,6 +79,8 @@ def speed(case: str, size: str, device: str, rounds: int, clip: bool) -> str:
         config = getattr(config, f"with_{field}")(ls.GradientClippingConfig.Norm(CLIP))
     steps = {"ours": config.init(parameters(case, size, device), lr=1e-3).step}
     for name, make in peers.items():
+        if (case, name, device) == ("AdaGrad", "fused", "cuda"):
+            continue  # torch 2.11 has no such kernel
         optimizer = make(parameters(case, size, device))
         steps[name] = partial(clipped_step, optimizer) if clip else optimizer.step
     if size == "27M" and case in TRAFFIC and not clip:

@@ -168,12 +168,17 @@ class ScheduleCallback(EitherCallback):
         if not self._is_evaluating:
             self._state, self._has_checkpoint = State(), True  # `load_state_dict` follows, if it holds our state
 
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        if not isinstance(self._state, State):  # pickled with format 1
+            self._state = read_state(self._state) if self._state else State()
+
     def _release_fit(self) -> None:
-        """Keep the state for later checkpoints, as it would be saved, and nothing of the Trainer."""
+        """Keep the state for later checkpoints, and nothing of the Trainer."""
         start, run, self._start, self._run = self._start, self._run, None, None
         if run:
             run.detach()
             with suppress(ConfigError):  # a function's bad value, which has ended the fit
-                self._state = read_state(write_state(run.state()))
+                self._state = read_state(write_state(run.state()))  # without functions, so that it can be pickled
         elif start:
             start.abandon()

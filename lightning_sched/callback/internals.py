@@ -2,6 +2,8 @@
 
 import sys
 import warnings
+from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
@@ -56,14 +58,17 @@ def sets_the_rate(finder: Any) -> bool:
 def has_default_epoch_limit(trainer: Trainer) -> bool:
     """Whether `max_epochs` is the 1000 that Lightning fills in, before any hook, when no limit is given.
 
-    It keeps no record of that. So we ask it for its default again, and see if the Trainer holds that very object.
+    It keeps no record of that. So we ask it for its default, and see if the Trainer holds that very object.
     """
-    if trainer.max_epochs != 1000:
-        return False
-    fill_in = sys.modules[type(trainer.fit_loop).__module__.replace("fit_loop", "utilities")]._parse_loop_limits
+    return trainer.max_epochs == 1000 and trainer.max_epochs is _default_epoch_limit(type(trainer.fit_loop).__module__)
+
+
+@cache
+def _default_epoch_limit(fit_loop_module: str) -> object:
+    fill_in = sys.modules[fit_loop_module.replace("fit_loop", "utilities")]._parse_loop_limits
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return trainer.max_epochs is fill_in(None, -1, None, None, trainer)[1]
+        return fill_in(None, -1, None, None, SimpleNamespace(callbacks=[]))[1]
 
 
 def validation_is_due(trainer: Trainer) -> bool:

@@ -46,9 +46,9 @@ class RateLog:
                 f"The module logs {name} too, so the two will mix. Remove its self.log, or set log_name."
             )
         self._has_logged = True
-        metrics = {}
-        for index, each in controllers.items():
-            metrics.update(each.values.metrics(name, each.plan.group_names, index))
+        metrics, *others = (each.values.metrics(name, each.plan.group_names, i) for i, each in controllers.items())
+        for other in others:
+            metrics.update(other)
         for logger in self._trainer.loggers:
             logger.log_metrics(metrics, step=step)
 

@@ -5,9 +5,11 @@ from collections.abc import Callable
 from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
+from lightning_sched.callback import repairs
 from lightning_sched.engine.controller import Controller
+from lightning_sched.engine.optimizers import fires_step_hooks
 from lightning_sched.engine.state import OptimizerState
-from lightning_sched.engine.updates import UpdateWatcher
+from lightning_sched.engine.updates import UpdateWatcher, is_dummy_step
 
 
 def updates_in_checkpoint(trainer: Trainer, optimizer: Optimizer, saved: OptimizerState | None) -> int:
@@ -18,39 +20,46 @@ def updates_in_checkpoint(trainer: Trainer, optimizer: Optimizer, saved: Optimiz
 
 
 class UpdateCounter:
-    """Gives each `step()` its rate, and counts it.
+    """Gives each `step()` its rate, and counts it. torch's hooks show the steps, but not those that a scaler skips."""
 
-    torch's hooks see every step that is made. Lightning's `on_before_optimizer_step` adds those that a gradient
-    scaler skips.
-    """
-
-    def __init__(self, controller: Controller, write: Callable[[], None], log: Callable[[], None]) -> None:
+    def __init__(
+        self, trainer: Trainer, controller: Controller, write: Callable[[], None], log: Callable[[], None]
+    ) -> None:
         """`write` prepares an update. `log` is called after one that is made between batches."""
-        self._controller, self._log = controller, log
-        self._watcher = UpdateWatcher(controller, write, self._count)
+        self._controller, self._write, self._log = controller, write, log
+        self._is_updating = False
         self._batch_began_at: int | None = None
-        self._global_step: int | None = None
+        self._watcher = UpdateWatcher(controller.optimizer, self._begin, self._end)
+        controller.claim.hooks += self._watcher.hooks
+        if not fires_step_hooks(controller.optimizer):
+            controller.claim.hooks.append(repairs.StepBracket(trainer, controller.optimizer, self._watcher))
 
     def start_batch(self) -> None:
-        self._watcher.settle()
-        self._batch_began_at = self._controller.step
+        self._watcher.reset()
+        self._batch_began_at, self._is_updating = self._controller.step, False
 
-    def during_update(self, global_step: int) -> None:
-        """Lightning calls its hook each time that a closure runs, and raises `global_step` once the step is over."""
-        self._watcher.begin(may_be_open=global_step == self._global_step)
-        self._global_step = global_step
+    def before_optimizer_step(self) -> None:
+        """Lightning calls its hook within the step. But under a gradient scaler it comes first, and may stay alone."""
+        if self._watcher.depth == 0:
+            self._end()
+            self._begin()
 
     def end_batch(self) -> int:
         """Return the number of updates in the batch."""
-        self._watcher.settle()
+        if self._watcher.depth == 0:
+            self._end()
         began_at, self._batch_began_at = self._batch_began_at, None
         return 0 if began_at is None else self._controller.step - began_at
 
-    def detach(self) -> None:
-        self._watcher.detach()
+    def _begin(self) -> None:
+        if self._batch_began_at is not None or not is_dummy_step(self._controller.optimizer):
+            self._is_updating = True
+            self._write()
 
-    def _count(self) -> None:
-        self._controller.verify()
-        self._controller.advance()
-        if self._batch_began_at is None:
-            self._log()
+    def _end(self) -> None:
+        if self._is_updating:
+            self._is_updating = False
+            self._controller.verify()
+            self._controller.advance()
+            if self._batch_began_at is None:
+                self._log()

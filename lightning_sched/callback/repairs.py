@@ -1,10 +1,12 @@
-"""Repairs of Lightning's loops around a resume. Each says what Lightning 2.6 does without it."""
+"""Repairs of Lightning's loops. Each says what Lightning 2.6 does without it."""
 
 from typing import Any
 
 from lightning.pytorch import Trainer
+from torch.optim import Optimizer
 
 from lightning_sched.callback.internals import find_callback, validation_is_due
+from lightning_sched.engine.updates import UpdateWatcher
 
 
 def keep_validation_due(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
@@ -43,3 +45,26 @@ def restore_accumulation(trainer: Trainer) -> None:
     """In mid-epoch, Lightning skips the hook in which `GradientAccumulationScheduler` sets the accumulation."""
     if scheduler := find_callback(trainer, "GradientAccumulationScheduler"):
         trainer.accumulate_grad_batches = scheduler.get_accumulate_grad_batches(trainer.current_epoch)
+
+
+class StepBracket:
+    """Lightning has no hook around a manual `step()`, and torch's do not fire for many wrappers of optimizers.
+
+    Only for such an optimizer, this wraps the `step` of Lightning's `LightningOptimizer`, which lasts for one fit.
+    """
+
+    def __init__(self, trainer: Trainer, optimizer: Optimizer, watcher: UpdateWatcher) -> None:
+        wrappers = trainer.lightning_module.optimizers()
+        self._wrapper: Any = wrappers[trainer.optimizers.index(optimizer)] if isinstance(wrappers, list) else wrappers
+        step = self._wrapper.step
+
+        def watched_step(*args: Any, **kwargs: Any) -> Any:
+            watcher.enter()
+            result = step(*args, **kwargs)
+            watcher.leave()
+            return result
+
+        self._wrapper.step = watched_step  # type: ignore[method-assign]
+
+    def remove(self) -> None:
+        del self._wrapper.step

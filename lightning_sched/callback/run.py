@@ -49,7 +49,7 @@ class Run:
             if self._is_manual:
                 write = partial(controller.before_update, self._follows_added_groups)
                 log = partial(self._log.after_updates, {index: controller})
-                self._counters[index] = UpdateCounter(controller, write, log)
+                self._counters[index] = UpdateCounter(trainer, controller, write, log)
             if isinstance(controller.optimizer, BurnOptimizer):
                 controller.optimizer.frozen.hand_over()
         show_groups(controllers)
@@ -86,7 +86,7 @@ class Run:
             if not self._is_manual:
                 controller.verify()
             elif optimizer is controller.optimizer:
-                self._counters[index].during_update(self._trainer.global_step)
+                self._counters[index].before_optimizer_step()
 
     def after_batch(self) -> None:
         self._is_between_batches = True
@@ -114,8 +114,8 @@ class Run:
 
     def detach(self) -> None:
         self._modes.detach()
-        for counter in self._counters.values():
-            counter.detach()
+        for controller in self._controllers.values():
+            controller.claim.release(controller.optimizer)
 
     def state(self) -> State:
         controllers = [self._controllers.get(index) for index in range(max(self._controllers) + 1)]

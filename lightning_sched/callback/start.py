@@ -19,10 +19,9 @@ from lightning_sched.engine.groups import Snapshot
 from lightning_sched.engine.messages import Messages
 from lightning_sched.engine.optimizers import check_optimizer, is_wrapper, live_rates, takes_hooks
 from lightning_sched.engine.options import Options, PerOptimizer, for_each_optimizer
-from lightning_sched.engine.planner import make_plan
-from lightning_sched.engine.resume import ResumePoint, kept_lengths
-from lightning_sched.engine.state import State
-from lightning_sched.engine.writer import remember_rates
+from lightning_sched.engine.planner import Lengths, make_plan, run_lengths
+from lightning_sched.engine.resume import ResumePoint
+from lightning_sched.engine.state import OptimizerState, State
 from lightning_sched.schedules.base import LrSchedulerConfig
 from lightning_sched.schedules.phase import MissingLength
 
@@ -49,7 +48,7 @@ class FitStart:
         self._warnings: list[str] = []
         self._announcements: list[str] = []
         self._snapshots: dict[int, Snapshot] = {}
-        self._first_rates: dict[int, list[float]] = {}
+        self._early_rates: dict[int, list[float]] = {}
         self._hooks = []
         for index, optimizer in enumerate(trainer.optimizers):
             if self._schedules[index] is None:
@@ -57,7 +56,8 @@ class FitStart:
             swa.refuse_other_schedulers(trainer, optimizer, self.messages)
             check_optimizer(optimizer, self.messages, swa.SCHEDULER_FIX)
             self._snapshots[index] = Snapshot.take(optimizer, module)
-            self._first_rates[index] = tuner.allow_trial_steps(optimizer)
+            self._snapshots[index].new_claim().take(optimizer)
+            self._early_rates[index] = tuner.allow_trial_steps(optimizer)
             self._refuse_what_cannot_load(index)
             if takes_hooks(optimizer):
                 self._hooks.append(optimizer.register_load_state_dict_pre_hook(partial(self._match, index), True))
@@ -79,7 +79,7 @@ class FitStart:
         """The fit has ended before its first update, perhaps with a checkpoint's rates in the optimizers."""
         self._remove_hooks()
         for snapshot in self._snapshots.values():
-            remember_rates(snapshot.optimizer, snapshot.rates)
+            snapshot.new_claim().take(snapshot.optimizer)
 
     def _remove_hooks(self) -> None:
         for hook in self._hooks:
@@ -127,31 +127,31 @@ class FitStart:
             self._warnings += controller.check()
             if resumes_swa and has_trained(trainer):
                 controller.hand_over()
+            controller.claim.take(controller.optimizer)
             controllers[index] = controller
         return controllers
 
     def _start_fresh(self, index: int, remaining: RemainingRun, has_checkpoint: bool) -> Controller:
         constructed = self._snapshots[index]
-        snapshot = tuner.with_early_rates(self._trainer, constructed, self._first_rates[index], has_checkpoint)
-        was_set_early = snapshot.rates != constructed.rates and snapshot.own_rate != constructed.own_rate
+        snapshot = tuner.with_early_rates(self._trainer, constructed, self._early_rates[index], has_checkpoint)
+        was_set_early = snapshot.rates != constructed.rates and snapshot.top_rate != constructed.top_rate
         if was_set_early and not self._options.relative:
             self._warnings.append(
                 f"Something set the optimizer's rate to {max(snapshot.rates):g} before training, and the schedule "
                 "overwrites it. With relative=True the schedule multiplies that rate."
             )
         if has_checkpoint:  # from before the first batch, so there is nothing to resume
-            loading.restore_settings(snapshot.optimizer, snapshot.groups, loading.settings_unlike_loaded(snapshot))
-        controller = self._make_controller(index, snapshot, remaining.lengths(0, None))
+            loading.overwrite_settings(snapshot.optimizer, snapshot.groups, loading.settings_unlike_loaded(snapshot))
+        controller = self._make_controller(index, snapshot, remaining.lengths(0, None), None)
         controller.adopt_new_groups()
         return controller
 
     def _resume(self, index: int, remaining: RemainingRun) -> Controller:
-        self._refuse_what_cannot_load(index)
+        self._refuse_what_cannot_load(index)  # again, for a sharded strategy
         trainer, snapshot, saved = self._trainer, self._snapshots[index], self._state().of_optimizer(index)
         is_automatic = self._module.automatic_optimization
         step = trainer.global_step if is_automatic else updates_in_checkpoint(trainer, snapshot.optimizer, saved)
-        lengths = {**remaining.lengths(step, saved), **kept_lengths(saved, self._options)}
-        controller = self._make_controller(index, snapshot, lengths)
+        controller = self._make_controller(index, snapshot, remaining.lengths(step, saved), saved)
         if lines := controller.resume(ResumePoint(step, saved, self._state().plateau, live_rates(snapshot.optimizer))):
             which = f" optimizer {index}" if len(trainer.optimizers) > 1 else ""
             self._announcements.append("\n  ".join([f"ScheduleCallback resumes{which} at step {step}:", *lines]))
@@ -159,9 +159,11 @@ class FitStart:
             finetuning.unfreeze_as_saved(self._module, saved)
         return controller
 
-    def _make_controller(self, index: int, snapshot: Snapshot, lengths: Mapping[str, int | None]) -> Controller:
+    def _make_controller(
+        self, index: int, snapshot: Snapshot, derived: Lengths, saved: OptimizerState | None
+    ) -> Controller:
         schedule, key = self._schedules[index], f"schedule.{index}" if self._is_listed else "schedule"
         assert schedule is not None
-        lengths = {**lengths, **self._options.given_lengths(index, len(self._schedules))}
+        lengths = run_lengths(derived, self._options.given_lengths(index, len(self._schedules)), saved, self._options)
         plan = make_plan(schedule, self._options, lengths, snapshot.plan_groups(), snapshot.own_rate, key)
         return Controller(snapshot, plan, self._options, self.messages)

@@ -40,8 +40,6 @@ def with_early_rates(trainer: Trainer, snapshot: Snapshot, earlier: Sequence[flo
     rates = live_rates(snapshot.optimizer)[: len(earlier)]
     if rates == earlier:
         return snapshot
-    if find_callback(trainer, "LearningRateFinder"):
-        return replace(
-            snapshot, own_rate=max(rates)
-        )  # it gives all groups one rate, which says nothing of their ratios
-    return snapshot if was_loaded else snapshot.with_rates(rates)
+    if find_callback(trainer, "LearningRateFinder"):  # it gives all groups one rate, which says nothing of their ratios
+        return replace(snapshot, found_rate=max(rates))
+    return snapshot if was_loaded else replace(snapshot, rates=rates)

@@ -35,9 +35,9 @@ class Controller:
         self.plateau: PlateauProgress | None = resume_plateau(options.plateau, None)
         self.values = Values(snapshot.own_rate, snapshot.rates)  # as last written
         self.is_in_charge = True
+        self.claim = snapshot.new_claim()
         self._snapshot, self._configured, self._options, self._messages = snapshot, plan, options, messages
-        self._writer = RateWriter(self.optimizer, snapshot.rates, [group["lr"] for group in snapshot.groups])
-        self.use = self._writer.use
+        self._writer = RateWriter(self.optimizer, [group["lr"] for group in snapshot.groups])
         self._constructed: Sequence[Mapping[str, Any]] = snapshot.groups
         self._keys_to_restore: Sequence[Collection[str]] = ()
         self._rises_until = 0  # the main schedule is known to rise up to this step
@@ -83,19 +83,16 @@ class Controller:
         self._writer.forget()
 
     def write(self) -> None:
-        if not self.is_in_charge:
+        plan = self.claim.plan = self.plan
+        if self.is_in_charge:
+            values = plan.rates_at(self.step, self.plateau.scale if self.plateau else 1.0)
+            if plan.hyperparameters:
+                values.hyperparameters = write_hyperparameters(plan, self.optimizer.param_groups, self.step)
+            self._writer.write(values.groups)
+        else:
             rates = live_rates(self.optimizer)
-            self.values = Values(max(rates), rates)
-            return
-        try:
-            self.values = self.plan.rates_at(self.step, self.plateau.scale if self.plateau else 1.0)
-            if self.plan.hyperparameters:
-                written = write_hyperparameters(self.plan, self.optimizer.param_groups, self.step)
-                self.values = replace(self.values, hyperparameters=tuple(written.items()))
-        except (ConfigError, IndexError):
-            if self.step != self.plan.end:  # a function need not have a value just past the run's last update
-                raise
-        self._writer.write(self.values.groups)
+            values = Values(max(rates), rates)
+        self.values, self.claim.last_rates = values, values.groups
 
     def is_intact(self) -> bool:
         """Whether the optimizer has the planned groups, and the rates that were last written."""
@@ -133,7 +130,7 @@ class Controller:
             changed = changed_settings(saved.plan, plan)
         else:
             plan = with_added_groups(plan, snapshot, point.step, main_rate_of(point.loaded_rates, plan))
-            changed = loading.settings_unlike_loaded(snapshot, scheduled_keys(plan))
+            changed = loading.settings_unlike_loaded(snapshot, plan.hyperparameters)
         self.plan, self.plateau, lines = reconcile(point, plan, self._options, describe_settings(plan, changed))
         self.step, self._rises_until = point.step, 0
 
@@ -148,7 +145,7 @@ class Controller:
 
     def restore_settings(self) -> None:
         """Loading the optimizer overwrites its settings. Put back those that the resume has decided on."""
-        loading.restore_settings(self.optimizer, self._constructed, self._keys_to_restore)
+        loading.overwrite_settings(self.optimizer, self._constructed, self._keys_to_restore)
 
     def _handle_overwrite(self, index: int, follow_added_groups: bool) -> None:
         group = self.plan.groups[index]
@@ -156,7 +153,8 @@ class Controller:
             ratio = float(self.optimizer.param_groups[index]["lr"]) / self.values.main
             self.plan = self.plan.with_group(index, replace(group, ratio=ratio), self.step)
         else:
-            self._messages.warn(f"{self._describe(index)} The schedule's rate is put back. {_FIX}", "overwrite")
+            topic = f"overwritten rates of {id(self)}"
+            self._messages.warn(f"{self._describe(index)} The schedule's rate is put back. {_FIX}", topic)
 
     def _describe(self, index: int) -> str:
         return (

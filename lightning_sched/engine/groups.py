@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from lightning_sched.config.errors import printable, within
 from lightning_sched.config.readers import is_list, read_non_negative
 from lightning_sched.engine.plan import GroupPlan
-from lightning_sched.engine.writer import constructed_rates
+from lightning_sched.engine.reuse import Claim, constructed_groups, constructed_rates
 from lightning_sched.optim import keys
 from lightning_sched.optim.assignment import unique_name
 
@@ -27,25 +27,39 @@ class Snapshot:
     optimizer: Optimizer
     module: Module | None
     groups: Sequence[Group]
+    names: Sequence[tuple[str, ...]]
     defaults: Mapping[str, Any]
-    rates: Sequence[float] = ()
-    top_rate: float = math.nan  # a group that was constructed with this rate runs at the schedule
-    own_rate: float = math.nan  # what a relative schedule multiplies: the top rate, unless a finder has picked one
+    default_rate: float
+    rates: Sequence[float]
+    found_rate: float | None = None  # what a learning-rate finder has picked
 
     @classmethod
     def take(cls, optimizer: Optimizer, module: Module | None) -> "Snapshot":
-        groups, defaults = [dict(group) for group in optimizer.param_groups], dict(getattr(optimizer, "defaults", {}))
-        return cls(optimizer, module, groups, defaults).with_rates(constructed_rates(optimizer))
+        groups, defaults = constructed_groups(optimizer), dict(getattr(optimizer, "defaults", {}))
+        names, default_rate = parameter_names(module, groups), float(defaults.get("lr", math.nan))
+        return cls(optimizer, module, groups, names, defaults, default_rate, constructed_rates(optimizer))
 
-    def with_rates(self, rates: Sequence[float]) -> "Snapshot":
-        telling = [rate for group, rate in zip(self.groups, rates) if rate_sets_ratio(group)]
-        top_rate = max(telling, default=float(self.defaults.get("lr", math.nan)))
-        return replace(self, rates=rates, top_rate=top_rate, own_rate=top_rate)
+    @property
+    def top_rate(self) -> float:
+        """A group that was constructed with this rate runs at the schedule."""
+        rates = [rate for group, rate in zip(self.groups, self.rates) if rate_sets_ratio(group)]
+        return max(rates, default=self.default_rate)
+
+    @property
+    def own_rate(self) -> float:
+        """What a relative schedule multiplies."""
+        return self.top_rate if self.found_rate is None else self.found_rate
+
+    def new_claim(self) -> Claim:
+        return Claim(
+            [{k: v for k, v in group.items() if k not in ("params", "lr")} for group in self.groups], self.rates
+        )
 
     def plan_groups(self) -> list[GroupPlan]:
         plans: list[GroupPlan] = []
-        for group, names, rate in zip(self.groups, parameter_names(self.module, self.groups), self.rates):
-            plans.append(plan_group(group, names, rate / self.top_rate if self.top_rate > 0 else 1.0, plans))
+        top_rate = self.top_rate
+        for group, names, rate in zip(self.groups, self.names, self.rates):
+            plans.append(plan_group(group, names, rate / top_rate if top_rate > 0 else 1.0, plans))
         return plans
 
 

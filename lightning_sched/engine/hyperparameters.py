@@ -32,10 +32,10 @@ def check_hyperparameter_values(plan: Plan) -> None:
             _value(plan, "momentum", step)
 
 
-def write_hyperparameters(plan: Plan, groups: Sequence[dict[str, Any]], step: int) -> dict[str, float]:
+def write_hyperparameters(plan: Plan, groups: Sequence[dict[str, Any]], step: int) -> list[tuple[str, float]]:
     """Return the schedules' values. Weight decays keep their ratios between the groups."""
-    values = {key: _value(plan, key, step) for key in plan.hyperparameters}
-    for key, value in values.items():
+    values = [(key, _value(plan, key, step)) for key in plan.hyperparameters]
+    for key, value in values:
         top_decay = _top_decay(plan) if key == "weight_decay" else None
         for group, group_plan in zip(groups, plan.groups):
             if key in group:

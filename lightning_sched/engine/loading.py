@@ -1,6 +1,5 @@
 """Puts an optimizer right around `load_state_dict`, which pairs state by position and overwrites every setting."""
 
-import inspect
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from lightning_sched.config.errors import ConfigError, printable
 from lightning_sched.engine.added_groups import add_saved_groups
 from lightning_sched.engine.changes import ChangedSettings
 from lightning_sched.engine.groups import Snapshot, parameter_names, plain_settings
-from lightning_sched.engine.optimizers import local_optimizer, type_name
+from lightning_sched.engine.optimizers import constructor_settings, local_optimizer, type_name
 from lightning_sched.engine.state import OptimizerState
 from lightning_sched.optim import keys
 from lightning_sched.optim.state_matching import match_state, rule_of
@@ -30,7 +29,7 @@ def refuse_other_groups(snapshot: Snapshot, saved: OptimizerState, obstacle: str
     """`obstacle` says what keeps the optimizer's state from being moved between groups."""
     every = [group.parameters for group in saved.plan.groups]
     constructed = [group.parameters for group in saved.plan.groups if not group.added]
-    if parameter_names(snapshot.module, snapshot.groups) not in (every, constructed):
+    if snapshot.names not in (every, constructed):
         raise ConfigError(
             f"the parameters are grouped differently than in the checkpoint. Their moments cannot be moved with "
             f"{obstacle}; resume with the saved groups"
@@ -50,22 +49,22 @@ def match_to_module(
 
 
 def settings_unlike_loaded(snapshot: Snapshot, scheduled: Collection[str] = ()) -> ChangedSettings:
-    """For a checkpoint without our state. There only the constructor tells a setting from running state."""
-    arguments = inspect.signature(type(local_optimizer(snapshot.optimizer))).parameters
-    takes_any = any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values())
+    """For a checkpoint without our state, whose settings are known only from the optimizer that has loaded it."""
     changed = []
     for constructed, live in zip(snapshot.groups, snapshot.optimizer.param_groups):
         new, old = plain_settings(constructed), plain_settings(constructed | live)
-        settings = [key for key in new if key in arguments or takes_any or keys.RULE in constructed]
-        changed.append({key: [old[key]] for key in settings if old[key] != new[key] and key not in scheduled})
+        settings = constructor_settings(snapshot.optimizer, constructed).difference(scheduled)
+        changed.append({key: [old[key]] for key in new if key in settings and old[key] != new[key]})
     return changed
 
 
-def restore_settings(
+def overwrite_settings(
     optimizer: Optimizer, constructed: Sequence[Mapping[str, Any]], forced: Sequence[Collection[str]]
 ) -> None:
-    """Write back each group's `forced` keys, the keys that say what the group is, and those that the load dropped."""
+    """Give each group its constructed `forced` keys, the keys that say what it is, and those that a load dropped."""
     for group, settings, forced_keys in zip(optimizer.param_groups, constructed, forced):
         for key in (*keys.IDENTITY, "initial_lr"):
             group.pop(key, None)
-        group.update({key: value for key, value in settings.items() if key in forced_keys or key not in group})
+        for key, value in settings.items():
+            if key in forced_keys or key not in group:
+                group[key] = tuple(value) if key == "betas" else value  # a saved tuple comes back as a list

@@ -15,9 +15,9 @@ class Messages:
         self.owner, self._is_rank_zero = owner, is_rank_zero
         self._topics: set[str] = set()
 
-    def warn(self, message: str, topic: str | None = None) -> None:
+    def warn(self, message: str, topic: str | None = None, on_every_rank: bool = False) -> None:
         """Report a probable mistake. A run gives each message once, and one message for each `topic`."""
-        if self._is_rank_zero and (topic or message) not in self._topics:
+        if (self._is_rank_zero or on_every_rank) and (topic or message) not in self._topics:
             self._topics.add(topic or message)
             warnings.warn(message, ScheduleWarning, stacklevel=2)
 

@@ -7,10 +7,20 @@ from lightning_sched.config.errors import ConfigError
 from lightning_sched.engine.hyperparameters import check_hyperparameter_values
 from lightning_sched.engine.options import Options
 from lightning_sched.engine.plan import GroupPlan, Plan
+from lightning_sched.engine.state import OptimizerState
 from lightning_sched.schedules.base import LrSchedulerConfig
 from lightning_sched.schedules.checks import check_schedule
+from lightning_sched.schedules.resolved import LENGTHS
 
 Lengths = Mapping[str, int | None]  # `total_steps` and `steps_per_epoch`
+
+
+def run_lengths(derived: Lengths, given: Lengths, saved: OptimizerState | None, options: Options) -> Lengths:
+    """The lengths that the user has `given` win. Next come the saved ones, if the run goes on with the saved plan."""
+    kept = {}
+    if saved and (options.cooldown_from_checkpoint or options.on_resume == "checkpoint"):
+        kept = {name: getattr(saved.plan, name) for name in LENGTHS if getattr(saved.plan, name)}
+    return {**derived, **kept, **given}
 
 
 def make_plan(

@@ -1,19 +1,18 @@
 """Reconciles a checkpoint with the run as it is configured now. It is pure, and needs no torch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from lightning_sched.config.errors import ConfigError
 from lightning_sched.engine.changes import differences, group_origins, other_changes, rate_changes
 from lightning_sched.engine.options import Options
 from lightning_sched.engine.plan import Plan
-from lightning_sched.engine.planner import Lengths
 from lightning_sched.engine.plateau import PlateauProgress, resume_plateau, scale_of
 from lightning_sched.engine.state import OptimizerState, as_data
-from lightning_sched.engine.transition import Transition, choose_transition
+from lightning_sched.engine.transition import Transition
 from lightning_sched.engine.values import Values
-from lightning_sched.schedules.resolved import LENGTHS
 
 
 @dataclass(frozen=True)
@@ -27,52 +26,65 @@ class ResumePoint:
     origin: str = "a run without the callback"  # for messages, if nothing is `saved`
 
 
-def kept_lengths(saved: OptimizerState | None, options: Options) -> Lengths:
-    """The saved lengths, if the run goes on with the saved plan or cools down from it."""
-    if saved is None or not (options.cooldown_from_checkpoint or options.on_resume == "checkpoint"):
-        return {}
-    return {name: getattr(saved.plan, name) for name in LENGTHS if getattr(saved.plan, name)}
-
-
 def reconcile(
-    point: ResumePoint, plan: Plan, options: Options, setting_changes: Sequence[str]
+    point: ResumePoint, configured: Plan, options: Options, setting_changes: Sequence[str]
 ) -> tuple[Plan, PlateauProgress | None, list[str]]:
     """Return the plan and the plateau to go on with, and the lines that tell the user what has changed."""
-    saved, keeps_saved = point.saved, options.on_resume == "checkpoint"
     if options.on_resume != "config":
-        saved_plan = _require_saved_plan(point, f'on_resume="{options.on_resume}"')
-    if options.ramps and saved:
-        _require_saved_plan(point, "resume_ramp")
-    saved_plateau = point.plateau.config if point.plateau else None
-    plateau = resume_plateau(saved_plateau if keeps_saved else options.plateau, point.plateau)
-
-    if saved:
-        moves = rate_changes(saved, plan)
-        if scale_of(point.plateau) != scale_of(plateau):
-            moves.append(f"plateau multiplier: {scale_of(point.plateau):g} -> {scale_of(plateau):g}")
-        others = differences(as_data(saved_plateau), as_data(options.plateau), "plateau") + other_changes(saved, plan)
-    else:
-        moves, others = [f"the checkpoint is from {point.origin}, so the schedule takes over here"], []
+        _saved_plan(point, f'on_resume="{options.on_resume}"')
+    if options.ramps and point.saved:
+        _saved_plan(point, "resume_ramp")
+    plan, plateau = configured, resume_plateau(options.plateau, point.plateau)
+    moves, others = _differences(point, plan, plateau)
     if options.cooldown_from_checkpoint:
-        moves = [f"without effect on the cooldown: {line}" for line in moves] if saved else []
+        moves = [f"without effect on the cooldown: {line}" for line in moves if point.saved]
     lines = list(dict.fromkeys([*moves, *setting_changes, *others]))
-    if lines and options.on_resume == "error":
+    if options.on_resume == "error" and lines:
         raise ConfigError('the run differs from its checkpoint, and on_resume is "error":\n  ' + "\n  ".join(lines))
-    if keeps_saved:
-        plan, moves, lines = saved_plan, [], [f'ignored, since on_resume is "checkpoint": {line}' for line in lines]
+    if options.on_resume == "checkpoint":
+        plan, plateau, moves = _saved_plan(point, "on_resume"), point.plateau, []
+        lines = [f'ignored, since on_resume is "checkpoint": {line}' for line in lines]
 
-    ongoing = _saved_transition(point, plan)
     before = _rates_before(point, plan)
-    here = Transition("ramp", point.step, 0, before.main, before.groups, scale_of(plateau))
-    transition, note = choose_transition(options, plan.main.phase, ongoing, here, rates_changed=bool(moves))
-    if saved and options.cooldown_from_checkpoint and transition is not ongoing:
-        _require_saved_plan(point, "cooldown_from_checkpoint")
+    start = partial(Transition, point.step, before.main, before.groups, scale_of(plateau))
+    transition, notes = _choose_transition(point, plan, options, start, rates_changed=bool(moves))
     plan = replace(plan, transition=transition)
-    if note:
-        lines.append(note)
-    if lines:
-        lines.append(f"rate: {before.main:.6g} -> {plan.rates_at(point.step, scale_of(plateau)).main:.6g}")
+    if lines or notes:
+        lines += [*notes, f"rate: {before.main:.6g} -> {plan.rates_at(point.step, scale_of(plateau)).main:.6g}"]
     return plan, plateau, lines
+
+
+def _differences(point: ResumePoint, plan: Plan, plateau: PlateauProgress | None) -> tuple[list[str], list[str]]:
+    """Those that move a learning rate, and the others."""
+    if point.saved is None:
+        return [f"the checkpoint is from {point.origin}, so the schedule takes over here"], []
+    moves = rate_changes(point.saved, plan)
+    if scale_of(point.plateau) != scale_of(plateau):
+        moves.append(f"plateau multiplier: {scale_of(point.plateau):g} -> {scale_of(plateau):g}")
+    old, new = (as_data(each and each.config) for each in (point.plateau, plateau))
+    return moves, differences(old, new, "plateau") + other_changes(point.saved, plan)
+
+
+def _choose_transition(
+    point: ResumePoint, plan: Plan, options: Options, start: Callable[..., Transition], rates_changed: bool
+) -> tuple[Transition | None, list[str]]:
+    """Go on with the saved ramp or cooldown, `start` one, or have none. Also return what to tell the user."""
+    saved, run = _saved_transition(point, plan), plan.main.phase
+    was_cooling = saved is not None and saved.kind == "cooldown"
+    if options.cooldown_from_checkpoint:
+        length = run.steps(options.cooldown_from_checkpoint, "cooldown_from_checkpoint")
+        if saved and was_cooling and saved.length == length:
+            return saved, []
+        if point.saved:
+            _saved_plan(point, "cooldown_from_checkpoint")
+        cooldown = start("cooldown", length)
+        return cooldown, [f"cooling down to 0 over {length} updates; the run stops at step {cooldown.end}"]
+    if saved and point.step < saved.end and not rates_changed:
+        return saved, [f"going on with the cooldown; the run stops at step {saved.end}"] if was_cooling else []
+    if options.ramps and (rates_changed or was_cooling):
+        ramp = start("ramp", run.steps(options.resume_ramp, "resume_ramp"))
+        return ramp, [f"ramping to the new schedule, which is reached at step {ramp.end}"]
+    return None, ["leaving the checkpoint's cooldown for the schedule"] if was_cooling else []
 
 
 def main_rate_of(rates: Sequence[float], plan: Plan) -> float:
@@ -82,7 +94,7 @@ def main_rate_of(rates: Sequence[float], plan: Plan) -> float:
     return rate / (ratio or 1)
 
 
-def _require_saved_plan(point: ResumePoint, needed_by: str) -> Plan:
+def _saved_plan(point: ResumePoint, needed_by: str) -> Plan:
     if point.saved is None:
         raise ConfigError(f"{needed_by} needs the saved plan, and the checkpoint is from {point.origin}")
     try:

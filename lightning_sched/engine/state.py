@@ -8,12 +8,13 @@ from dataclasses import dataclass, fields, is_dataclass
 from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
-from lightning_sched.config.base import to_data
+from lightning_sched.config.base import field_names, to_data
 from lightning_sched.config.errors import ConfigError, shown, within
 from lightning_sched.engine.plan import Plan
 from lightning_sched.engine.plateau import PlateauProgress
 from lightning_sched.schedules.base import LrSchedulerConfig
 from lightning_sched.schedules.phase import Phase
+from lightning_sched.schedules.plateau import Plateau
 from lightning_sched.schedules.rate import Curve
 
 FORMAT = 2
@@ -64,16 +65,20 @@ def write_state(state: State) -> dict[str, Any]:
     return {"format": FORMAT, **as_data(state)}
 
 
-def read_state(data: Mapping[str, Any]) -> State:
-    number = data.get("format")
-    problem = f"the checkpoint's lightning_sched state has format {shown(number)}"
+def check_format(number: Any) -> None:
     if number not in (1, FORMAT):
+        problem = f"the checkpoint's lightning_sched state has format {shown(number)}"
         raise ConfigError(f"{problem}, and this release reads formats 1 and {FORMAT}; upgrade lightning_sched")
+
+
+def read_state(data: Mapping[str, Any]) -> State:
+    body = dict(data)
+    check_format(number := body.pop("format", None))
     try:
-        body = _from_format_1(data) if number == 1 else {key: data[key] for key in data if key != "format"}
-        state: State = _read(State, body)
+        state: State = _read(State, _from_format_1(body) if number == 1 else body)
     except (AttributeError, LookupError, TypeError):
-        raise ConfigError(f"{problem}, but unknown contents; unless it is damaged, upgrade lightning_sched") from None
+        problem = f"the checkpoint's lightning_sched state has format {number}, but unknown contents"
+        raise ConfigError(f"{problem}; unless it is damaged, upgrade lightning_sched") from None
     return state
 
 
@@ -87,7 +92,8 @@ def as_data(value: Any) -> Any:
         except ConfigError:
             return _CALLABLE
     if is_dataclass(value):
-        return {field.name: as_data(getattr(value, field.name)) for field in fields(value)}
+        record = Plateau if isinstance(value, Plateau) else value  # a subclass's own fields move no rate
+        return {field.name: as_data(getattr(value, field.name)) for field in fields(record)}
     if isinstance(value, Mapping):
         return {key: as_data(item) for key, item in value.items()}
     return [as_data(item) for item in value] if isinstance(value, list | tuple) else value
@@ -123,7 +129,8 @@ def _from_format_1(old: Mapping[str, Any]) -> dict[str, Any]:
     plateau = old["plateau"]
     return {
         "optimizers": [each and _optimizer_from_format_1(each) for each in old["optimizers"]],
-        "plateau": plateau and {"config": plateau["config"], **plateau["progress"]},
+        "plateau": plateau
+        and {"config": {key: plateau["config"][key] for key in field_names(Plateau)}, **plateau["progress"]},
         "last_validated_batch": plateau and plateau["last_batch"],
         "swa_has_started": old.get("stood_down", False),
     }

@@ -4,9 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from lightning_sched.engine.options import Options
 from lightning_sched.engine.values import Values
-from lightning_sched.schedules.phase import Phase
 from lightning_sched.schedules.shapes import between
 
 
@@ -14,12 +12,12 @@ from lightning_sched.schedules.shapes import between
 class Transition:
     """A line from the rates at a resume, to the schedule (a ramp) or to 0 (a cooldown)."""
 
-    kind: Literal["ramp", "cooldown"]
     start: int
-    length: int
     first_rate: float
     first_group_rates: Sequence[float]
     plateau_scale: float  # at the start
+    kind: Literal["ramp", "cooldown"]
+    length: int
 
     @property
     def end(self) -> int:
@@ -36,25 +34,3 @@ class Transition:
         """Set where one group's line starts. The index after the last group adds one."""
         rates = self.first_group_rates
         return replace(self, first_group_rates=(*rates[:index], first_rate, *rates[index + 1 :]))
-
-
-def choose_transition(
-    options: Options, run: Phase, saved: Transition | None, here: Transition, rates_changed: bool
-) -> tuple[Transition | None, str | None]:
-    """Go on with the `saved` transition, start one, or have none. Return it, and a line for the user.
-
-    `here` is a transition of no length at the resumed step, from which a new one is made.
-    """
-    was_cooling = saved is not None and saved.kind == "cooldown"
-    if options.cooldown_from_checkpoint:
-        length = run.steps(options.cooldown_from_checkpoint, "cooldown_from_checkpoint")
-        if saved and was_cooling and saved.length == length:
-            return saved, None
-        cooldown = replace(here, kind="cooldown", length=length)
-        return cooldown, f"cooling down to 0 over {length} updates; the run stops at step {cooldown.end}"
-    if saved and here.start < saved.end and not rates_changed:
-        return saved, f"going on with the cooldown; the run stops at step {saved.end}" if was_cooling else None
-    if options.ramps and (rates_changed or was_cooling):
-        ramp = replace(here, kind="ramp", length=run.steps(options.resume_ramp, "resume_ramp"))
-        return ramp, f"ramping to the new schedule, which is reached at step {ramp.end}"
-    return None, "leaving the checkpoint's cooldown for the schedule" if was_cooling else None

@@ -1,55 +1,21 @@
 """Writes learning rates into an optimizer, and notices when something else has."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from math import isclose
 from operator import itemgetter
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_sched.engine.optimizers import live_rates
-
 _RATE = itemgetter("lr")
-
-
-@dataclass
-class Use:
-    """One run's use of an optimizer."""
-
-    constructed: Sequence[float]
-    left: Sequence[float]
-    is_superseded: bool = False  # a later run has taken the optimizer over
-
-
-# An optimizer may serve several runs, and the next must not take the last one's rates for the constructed ones.
-_last_uses: WeakKeyDictionary[Optimizer, Use] = WeakKeyDictionary()
-
-
-def constructed_rates(optimizer: Optimizer) -> Sequence[float]:
-    rates, last = live_rates(optimizer), _last_uses.get(optimizer)
-    if last is None or len(last.constructed) != len(rates):
-        return rates
-    is_as_left = all(isclose(now, left, rel_tol=1e-6) for now, left in zip(rates, last.left))  # a tensor rounds
-    return last.constructed if is_as_left else rates
-
-
-def remember_rates(optimizer: Optimizer, constructed: Sequence[float]) -> Use:
-    """The rates that the optimizer holds now are a run's, which began with the `constructed` ones."""
-    if optimizer in _last_uses:
-        _last_uses[optimizer].is_superseded = True
-    use = _last_uses[optimizer] = Use(constructed, live_rates(optimizer))
-    return use
 
 
 class RateWriter:
     """It never keeps the group dicts, since loading a state and `BaseFinetuning` replace them."""
 
-    def __init__(self, optimizer: Optimizer, constructed: Sequence[float], first_values: Sequence[Any]) -> None:
+    def __init__(self, optimizer: Optimizer, first_values: Sequence[Any]) -> None:
         """`first_values` are the groups' `lr` as constructed: numbers, or the tensors to keep filling."""
-        self._optimizer, self.use = optimizer, remember_rates(optimizer, constructed)
+        self._optimizer = optimizer
         self._written: Sequence[Any] = []
         self._group_count = 0
         self._tensors: dict[int, Tensor] = {}
@@ -60,7 +26,6 @@ class RateWriter:
         groups = self._optimizer.param_groups
         if len(rates) > self._group_count:
             self._take_groups([group["lr"] for group in groups[self._group_count : len(rates)]])
-        self.use.left = rates
         self._written = self._fill_tensors(rates) if self._tensors else rates
         for group, rate in zip(groups, self._written):
             group["lr"] = rate

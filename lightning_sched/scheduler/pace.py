@@ -14,13 +14,15 @@ _RULE = "Call it once after each optimizer.step()."
 class PaceWatch:
     """Judges by the median number of calls between two updates, which a few skipped updates do not move."""
 
-    def __init__(self, messages: Messages, world_size: int, is_active: bool) -> None:
-        self.is_active = is_active
+    def __init__(self, messages: Messages, world_size: int) -> None:
+        self.was_ever_called = False
+        self._is_active = True
         self._messages, self._world_size = messages, world_size
         self._calls = 0  # since the last update
         self._gaps: list[int] = []
 
     def count_call(self) -> None:
+        self.was_ever_called = True
         self._calls += 1
         if self._calls == _WINDOW:
             self._warn(
@@ -47,6 +49,13 @@ class PaceWatch:
         elif usual >= 2:
             self._warn(f"{seen}, so the schedule runs ahead. Is it called for each micro-batch? {_RULE}")
 
+    def skip_update(self) -> None:
+        """An update was made that says nothing about the pace."""
+        self._calls = 0
+
+    def stop(self) -> None:
+        self._is_active = False
+
     def _warn(self, message: str) -> None:
-        if self.is_active:
-            self._messages.warn(message, "pace")
+        if self._is_active:
+            self._messages.warn(message, "pace", on_every_rank=not self.was_ever_called)

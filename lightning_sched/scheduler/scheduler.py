@@ -19,9 +19,9 @@ from lightning_sched.engine.messages import Messages
 from lightning_sched.engine.optimizers import check_optimizer
 from lightning_sched.engine.options import Options
 from lightning_sched.engine.planner import make_plan
-from lightning_sched.engine.updates import UpdateWatcher, call_uncompiled
-from lightning_sched.engine.values import Values
-from lightning_sched.scheduler.loader import Loader, saved_form
+from lightning_sched.engine.updates import call_uncompiled
+from lightning_sched.scheduler.guard import UpdateGuard
+from lightning_sched.scheduler.loader import Loader, saved_form, write_ahead
 from lightning_sched.scheduler.pace import PaceWatch
 from lightning_sched.schedules.base import LrSchedulerConfig
 from lightning_sched.schedules.phase import MissingLength
@@ -99,8 +99,7 @@ class Scheduler(LRScheduler):
         self.optimizer, self._log_name, self._process_group = optimizer, options.log_name, process_group
         self._messages = Messages("Scheduler", not is_distributed or dist.get_rank(process_group) == 0)
         self._step_count = 0  # Accelerate's wrapper adds to it
-        self._used: Values | None = None  # by the last update
-        self._awaits_update = True  # no update has used the values that were last written
+        self._may_have_observed = False
 
         check_optimizer(_unwrapped(optimizer), self._messages, _SCHEDULER_FIX)
         snapshot = Snapshot.take(_unwrapped(optimizer), module)
@@ -111,10 +110,9 @@ class Scheduler(LRScheduler):
         warnings = self._controller.check()
         for warning in [] if options.cooldown_from_checkpoint else warnings:
             self._messages.warn(warning)
-        self._controller.write()
         self._loader = Loader(self._controller, snapshot, options, self._messages)
-        self._attach()
-        self._pace = PaceWatch(self._messages, dist.get_world_size() if is_distributed else 1, self._updates.sees_steps)
+        pace = PaceWatch(self._messages, dist.get_world_size() if is_distributed else 1)
+        self._guard = UpdateGuard(self._controller, self._loader, pace, self._messages)
 
     def step(self) -> None:  # type: ignore[override]
         """Count one update, and write the values of the next."""
@@ -122,21 +120,21 @@ class Scheduler(LRScheduler):
             call_uncompiled(self.step)
             return
         controller = self._controller
-        if controller.use.is_superseded:
+        if controller.claim.is_superseded:
             raise ConfigError("a newer Scheduler or ScheduleCallback has taken over this optimizer; step only that one")
         if self._loader.is_pending:
             self._loader.finish()
-        if self._awaits_update:  # a gradient scaler has skipped it
-            self._used = controller.values
-        if self._updates.depth:  # a step has raised
-            self._updates.settle()
-        self._pace.count_call()
-        self._awaits_update = True
+        self._guard.count_call()
         controller.advance()
         end = controller.plan.end
+        if controller.step == end:
+            write_ahead(controller)
+            return
         if end is not None and controller.step > end:
             self._warn_past_the_end()
         controller.before_update()
+        if controller.plateau and end and controller.step == 3 * end // 4 + 1:
+            self._warn_if_never_observed()
 
     def observe(self, value: float | torch.Tensor) -> None:
         """Give the plateau one value of its metric. A cut applies to the coming update.
@@ -153,7 +151,7 @@ class Scheduler(LRScheduler):
         if dist.is_available() and dist.is_initialized():
             own, values = values[0], values * dist.get_world_size(self._process_group)
             dist.all_gather_object(values, own, self._process_group)
-        scale = controller.plateau.scale
+        scale, self._may_have_observed = controller.plateau.scale, True
         controller.observe(sum(values) / len(values))
         if controller.plateau.scale != scale:
             controller.before_update()
@@ -166,6 +164,7 @@ class Scheduler(LRScheduler):
         return list(controller.values.groups)
 
     get_lr = get_last_lr  # type: ignore[assignment]
+    _last_lr = property(get_last_lr)  # torch's attribute, which many loops read
 
     @property
     def last_epoch(self) -> int:  # type: ignore[override]
@@ -175,9 +174,9 @@ class Scheduler(LRScheduler):
     @property
     def metrics(self) -> dict[str, float]:
         """What the last update used, under the keys that `ScheduleCallback` logs. Empty before the first."""
-        if self._used is None or self._log_name is None:
+        if self._guard.used is None or self._log_name is None:
             return {}
-        return self._used.metrics(self._log_name, self._controller.plan.group_names)
+        return self._guard.used.metrics(self._log_name, self._controller.plan.group_names)
 
     @property
     def finished(self) -> bool:
@@ -192,43 +191,10 @@ class Scheduler(LRScheduler):
         """Resume as `on_resume` says, from our state or a torch scheduler's. `step` overrides its `last_epoch`."""
         with _naming_the_argument():
             self._loader.load(state_dict, step)
-        self._used, self._awaits_update = None, True
+        self._guard.restart()
+        self._may_have_observed = True  # in the run that was saved
         for warning in self._controller.check():
             self._messages.warn(warning)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._attach()  # an optimizer loses its hooks when it is copied or pickled
-        self._controller.write()
-
-    def _attach(self) -> None:
-        self._updates = UpdateWatcher(self._controller, self._begin_update)
-        self._loader.attach()
-
-    def _begin_update(self) -> None:
-        controller = self._controller
-        if controller.use.is_superseded:
-            return
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            self._enter_cuda_graph()
-            return
-        if self._loader.is_pending:
-            self._loader.finish()
-        if not controller.is_intact():
-            if not self._awaits_update or controller.is_finished:
-                return  # the loop has stopped stepping us, and sets the rate by other means, such as SWALR
-            controller.before_update()
-        self._used, self._awaits_update = controller.values, False
-        self._pace.count_update()
-
-    def _enter_cuda_graph(self) -> None:
-        """A graph replays its updates without any hook, and with the numbers that it captured."""
-        self._pace.is_active = False
-        if not all(getattr(group["lr"], "is_cuda", False) for group in self.optimizer.param_groups):
-            self._messages.warn(
-                "A CUDA graph is capturing the learning rate as a constant, so its replays will ignore the schedule. "
-                'Construct the optimizer with lr=torch.tensor(..., device="cuda").'
-            )
 
     def _warn_past_the_end(self) -> None:
         plan = self._controller.plan
@@ -237,6 +203,14 @@ class Scheduler(LRScheduler):
         else:
             problem = f"The schedule is laid over total_steps={plan.end} updates, and the run has gone past them."
         self._messages.warn(f"{problem} If that is not meant, stop when scheduler.finished is true.", "length")
+
+    def _warn_if_never_observed(self) -> None:
+        plateau = self._controller.plateau
+        if plateau and not self._may_have_observed:
+            self._messages.warn(
+                "Three quarters of the run are over, and the plateau has had no value. Scheduler does not fetch "
+                f"{shown(plateau.config.monitor)}: call scheduler.observe(value) after each validation."
+            )
 
 
 def _unwrapped(optimizer: Optimizer) -> Optimizer:

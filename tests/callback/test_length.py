@@ -106,3 +106,12 @@ def test_the_plan_is_checked_before_the_first_update():
     with pytest.raises(ConfigError, match=r"gave -1\.0 at step 2"):
         fit(lambda t: 0.1 if t < 2 else -1, model, max_steps=5)
     assert model.rates == close([0.1, 0.1])
+
+
+def test_the_default_epoch_limit_is_no_length_also_with_a_late_timer():
+    class Timed(Probe):
+        def configure_callbacks(self):
+            return L.pytorch.callbacks.Timer("00:01:00:00")
+
+    with pytest.raises(ConfigError, match="neither max_steps nor max_epochs"):
+        fit(Cosine(0.1), Timed())

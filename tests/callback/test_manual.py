@@ -177,7 +177,7 @@ def test_an_update_that_the_scaler_skips_counts_also_within_a_batch():
 
 
 @pytest.mark.parametrize("raw", [False, True])
-@pytest.mark.parametrize("closure_calls", [0, 1, 2])
+@pytest.mark.parametrize("closure_calls", [0, 1, 2, "passed on"])
 def test_a_wrapper_of_two_optimizers_makes_one_update(closure_calls, raw):
     class Pair(torch.optim.Optimizer):
         def __init__(self, weights):
@@ -185,10 +185,10 @@ def test_a_wrapper_of_two_optimizers_makes_one_update(closure_calls, raw):
             self.param_groups = [group for part in self.parts for group in part.param_groups]
 
         def step(self, closure=lambda: None):
-            for _ in range(closure_calls):
+            for _ in range(0 if closure_calls == "passed on" else closure_calls):
                 closure()
             for part in self.parts:
-                part.step()
+                part.step(closure if closure_calls == "passed on" else None)
 
     class Paired(ManualProbe):
         def configure_optimizers(self):
@@ -202,3 +202,23 @@ def test_a_wrapper_of_two_optimizers_makes_one_update(closure_calls, raw):
 
     model = fit(ScheduleCallback(Linear(0.4, 0), total_steps=4), Paired(), data=2, max_epochs=1)
     assert model.w.item() == model.v.item() == close(-1)
+
+
+def test_a_wrapper_that_copies_its_rate_inwards_gets_each_one_in_time():
+    class Copies(torch.optim.Optimizer):
+        def __init__(self, weight):
+            self.inner, self.defaults, self.state = {"sgd": torch.optim.SGD([weight])}, {}, {}
+            self.param_groups = [{"params": [weight], "lr": 1.0}]
+
+        def step(self, closure=None):
+            self.inner["sgd"].param_groups[0]["lr"] = self.param_groups[0]["lr"]
+            self.inner["sgd"].step()
+
+        def zero_grad(self):
+            self.inner["sgd"].zero_grad()
+
+    model = ManualProbe(lambda batch: (2, 2))
+    model.make_optimizer = lambda module: [Copies(weight) for weight in module.parameters()]
+    fit(ScheduleCallback(Linear(0.4, 0), total_steps=4), model, data=2, max_epochs=1)
+    assert model.moves["w"] == model.moves["v"] == close([0.4, 0.3, 0.2, 0.1])
+    assert not any("step" in vars(wrapper) for wrapper in model.optimizers())

@@ -145,3 +145,15 @@ def test_the_checkpoint_policy_keeps_the_saved_plateau(configured):
     run(max_epochs=4, save=True)
     callback = ScheduleCallback(0.1, plateau=configured, on_resume="checkpoint")
     assert fit(callback, data=1, validate=True, max_epochs=8, ckpt=4).rates == close([0.05, 0.025, 0.025, 0.0125])
+
+
+def test_a_subclass_with_a_field_of_its_own_resumes():
+    @dataclasses.dataclass(frozen=True)
+    class Annotated(Plateau):
+        note: str = ""
+
+    def rates(**arguments):
+        callback = ScheduleCallback(0.1, plateau=Annotated("metric", 0.5, 0, note="a"), on_resume="error")
+        return fit(callback, data=1, validate=True, max_epochs=4, **arguments).rates
+
+    assert rates(save=True)[3:] == rates(ckpt=3) == close([0.025])

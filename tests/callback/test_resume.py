@@ -408,3 +408,17 @@ def test_a_second_fit_drops_the_groups_that_the_first_added(caplog):
     model.trainer.fit(model, DataLoader(range(4)))
     assert model.moves == {"w": close([0.1] * 8), "v": close([0, 0, 0.05, 0.05, 0, 0, 0, 0])}
     assert not messages(caplog)
+
+
+def test_a_changed_second_beta_applies_beside_a_scheduled_momentum():
+    fit(None, with_(torch.optim.Adam), max_steps=1, save=True)
+    callback = ScheduleCallback(0.1, hyperparameters={"momentum": 0.5})
+    model = fit(callback, with_(torch.optim.Adam, betas=(0.9, 0.95)), max_steps=2, ckpt=1)
+    assert model.trainer.optimizers[0].param_groups[0]["betas"] == (0.5, 0.95)
+
+
+def test_a_callback_that_was_pickled_with_format_1_still_saves():
+    callback, old = ScheduleCallback(0.1), torch.load(DATA / "format_1.ckpt")["callbacks"][KEY]
+    for state, steps in [(None, []), (old, [5])]:
+        callback.__setstate__(vars(callback) | {"_state": state})
+        assert [each["step"] for each in callback.state_dict()["optimizers"]] == steps

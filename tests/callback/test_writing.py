@@ -361,3 +361,18 @@ def test_a_removed_group_stops_the_run():
     with pytest.raises(ConfigError, match="group was removed"):
         fit(0.1, model, data=2, max_epochs=2, callbacks=[Removes()])
     assert model.moves["v"] == close([0.01, 0.01])
+
+
+def test_an_optimizer_that_is_reloaded_at_the_end_of_a_fit_serves_the_next_alike():
+    class RestoresTheBest(Probe):
+        def on_train_batch_end(self, *_):
+            self.best = getattr(self, "best", None) or (self.global_step == 2 and optimizer.state_dict())
+
+        def on_train_end(self):
+            optimizer.load_state_dict(self.best)
+
+    model = RestoresTheBest(lambda module: optimizer)
+    optimizer = SGD(model.parameters(), lr=0.1)
+    for _ in range(2):
+        fit(ScheduleCallback(Cosine(1), relative=True), model, max_steps=4)
+    assert model.rates == close(cosine(0.1, 4) * 2)

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import schedulefree
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -291,3 +292,69 @@ def test_the_callback_and_the_scheduler_make_the_same_updates(schedules, rules, 
         under_the_callback(second, policy, ckpt=folder / f"step={step}.ckpt")
         == in_a_loop(second, policy, total, states)[0]
     )
+
+
+@pytest.mark.parametrize(
+    ("step", "arguments", "decay"),
+    [(2, {"relative": True}, 0.1), (4, {}, 0.1), (2, {}, 0.5), (2, {}, 0.1)],
+    ids=["relative", "at rate 0", "a changed setting", "harmless"],
+)
+def test_an_optimizer_that_was_loaded_before_construction_is_refused_where_that_matters(
+    step, arguments, decay, request
+):
+    def optimizer_of(model, decay):
+        return SGD([{"params": [model.w]}, {"params": [model.v], "lr": 0.05}], lr=0.5, weight_decay=decay)
+
+    model = Weights("wv")
+    first, second = optimizer_of(model, 0.1), optimizer_of(model, decay)
+    states = checkpoint((model, first, Scheduler(first, Linear(1, 0), total_steps=4, **arguments)), step)
+    second.load_state_dict(states[1])
+    scheduler = Scheduler(second, Linear(1, 0), total_steps=4, **arguments)
+    if request.node.callspec.id == "harmless":
+        scheduler.load_state_dict(states[2])
+        assert scheduler.get_last_lr() == close([0.5, 0.05])
+    else:
+        with pytest.raises(ConfigError, match="construct Scheduler first"):
+            scheduler.load_state_dict(states[2])
+
+
+def test_an_optimizer_loaded_alone_is_noticed_by_its_state_too(caplog):
+    states, parts = checkpoint(build(0.1, momentum=0.5), 2), build(0.1, momentum=0.5)
+    parts[1].load_state_dict(states[1])
+    loop(*parts, 1)
+    assert "the Scheduler's was not" in messages(caplog)[0]
+
+
+def test_skipping_ahead_keeps_the_plan_and_the_cuts(caplog):
+    parts = build(Linear(1, 0), total_steps=10, plateau=ls.Plateau("loss", patience=0), on_resume="error")
+    parts[2].observe(1), parts[2].observe(2)
+    parts[2].load_state_dict({}, step=5)
+    assert (loop(*parts, 1)["w"], messages(caplog)) == (close([0.05]), [])
+    parts = build(Linear(1, 0), total_steps=10, cooldown_from_checkpoint=2)
+    parts[2].load_state_dict({}, step=5)
+    assert loop(*parts, 2)["w"] == close([0.5, 0.25])
+
+
+def test_names_that_torch_stores_may_change_too():
+    def parts(wrap):
+        model = Weights("wv")
+        optimizer = SGD(wrap(model).named_parameters(), momentum=0.5)
+        return model, optimizer, Scheduler(optimizer, 0.1, on_resume="error")
+
+    states = checkpoint(parts(torch.nn.Sequential), 2)
+    assert resumed(parts(lambda model: model), states, False, 1)["w"] == close([0.175])
+
+
+def test_the_running_state_that_an_earlier_phase_left_in_the_groups_is_no_setting(caplog):
+    def second_phase(first_phase):
+        model = Weights()
+        optimizer = schedulefree.SGDScheduleFree(model.parameters())
+        optimizer.train()
+        if first_phase:
+            loop(model, optimizer, Scheduler(optimizer, 0.1), first_phase)
+        return model, optimizer, Scheduler(optimizer, 0.05)
+
+    whole = second_phase(5)
+    states = checkpoint(whole, 2)
+    assert resumed(second_phase(0), states, False, 2) == loop(*whole, 2)
+    assert not messages(caplog)

@@ -1,5 +1,7 @@
 import copy
+import gc
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -307,3 +309,110 @@ def test_a_step_that_raises_is_forgotten():
     with pytest.raises(ZeroDivisionError):
         optimizer.step(lambda: 1 / 0)
     assert loop(model, optimizer, scheduler, 70)["w"] == close(cosine(0.1, 70))
+
+
+@pytest.mark.parametrize("is_added_in_between", [True, False])
+@pytest.mark.parametrize(
+    "make", [lambda weights: SGD(weights, lr=0.1), lambda weights: ls.SgdConfig().init(weights, 0.1)]
+)
+def test_a_second_scheduler_keeps_the_ratio_of_an_added_group(make, is_added_in_between):
+    model = Weights("wv")
+    optimizer = make([model.w])
+    first = Scheduler(optimizer, Linear(0.1, 0), total_steps=2)
+    if not is_added_in_between:
+        optimizer.add_param_group({"params": [model.v], "lr": 0.01})
+    loop(model, optimizer, first, 2)
+    if is_added_in_between:
+        optimizer.add_param_group({"params": [model.v], "lr": 0.01})
+    assert loop(model, optimizer, Scheduler(optimizer, 2, relative=True), 1) == {"w": close([0.2]), "v": close([0.02])}
+
+
+def test_a_second_scheduler_starts_from_the_constructed_hyperparameters_and_without_the_firsts_hooks():
+    model = Weights()
+    optimizer = SGD(model.parameters(), weight_decay=0.1)
+    first = Scheduler(optimizer, 0.1, total_steps=2, hyperparameters={"weight_decay": Linear(0.1, 0)})
+    loop(model, optimizer, first, 2)
+    second = Scheduler(optimizer, 0.1)
+    assert optimizer.param_groups[0]["weight_decay"] == 0.1
+    assert len(optimizer._optimizer_step_pre_hooks) == 1
+    with pytest.raises(ConfigError, match="no such number"):
+        Scheduler(optimizer, 0.1, hyperparameters={"decay": 1})
+    second.step()
+    assert second.last_epoch == 1, "a construction that fails takes nothing over"
+
+
+def test_an_optimizer_is_freed_with_its_last_reference():
+    gc.disable()
+    try:
+        model, optimizer, scheduler = plain()
+        loop(model, optimizer, scheduler, 2)
+        reference = weakref.ref(optimizer)
+        del optimizer, scheduler
+        assert reference() is None
+    finally:
+        gc.enable()
+
+
+def test_a_dropped_scheduler_lets_go_unless_it_was_never_stepped():
+    model, optimizer, scheduler = plain()
+    loop(model, optimizer, scheduler, 2)
+    del scheduler
+    optimizer.param_groups[0]["lr"] = 0.001
+    assert [update(model, optimizer)["w"] for _ in range(40)] == close([0.001] * 40)
+    Scheduler(optimizer, Warmup(0.1, 9, initial_lr=0))
+    with pytest.warns(ScheduleWarning, match="or never"):
+        for _ in range(40):
+            update(model, optimizer)
+
+
+def test_a_loop_can_change_over_to_a_scheduler_that_it_makes_later():
+    model, optimizer, scheduler = plain()
+    loop(model, optimizer, scheduler, 2)
+    rates = loop(model, optimizer, lr_scheduler.LinearLR(optimizer, 0.1, total_iters=2), 40)["w"]
+    assert rates == close([0.01, 0.055] + [0.1] * 38)
+
+
+def test_a_loop_may_stop_stepping_at_the_end_or_for_swas_first_epoch():
+    for arguments, has_swa in [({"total_steps": 9}, False), ({}, True)]:
+        model, optimizer, scheduler = plain(**arguments)
+        if has_swa:
+            swa_utils.SWALR(optimizer, 0.01)
+        loop(model, optimizer, scheduler, 9)
+        assert [update(model, optimizer)["w"] for _ in range(70)] == close([0.1] * 70)
+
+
+@pytest.mark.parametrize("steps_ours", [True, False])
+def test_a_leftover_torch_scheduler_is_told_of(steps_ours):
+    model, optimizer, scheduler = plain(Warmup(0.1, 10))
+    leftover = lr_scheduler.LambdaLR(optimizer, lambda t: 1 / (t + 1))
+    with pytest.warns(ScheduleWarning, match="overwrote" if steps_ours else "or never"):
+        for _ in range(40):
+            rate = update(model, optimizer)["w"]
+            if steps_ours:
+                scheduler.step()
+            leftover.step()
+    assert rate == close(0.1 if steps_ours else 0.01 / 40)
+
+
+def test_a_rate_that_is_overwritten_within_the_step_stops_the_run():
+    model, optimizer, scheduler = plain()
+    optimizer.register_step_pre_hook(lambda *_: optimizer.param_groups[0].update(lr=0.7))
+    with pytest.raises(ConfigError, match=r"0\.1 became 0\.7"):
+        loop(model, optimizer, scheduler, 1)
+
+
+def test_a_tensor_that_cannot_hold_the_rate_is_told_of():
+    with pytest.raises(ConfigError, match=r"tensor of torch\.int64"):
+        Scheduler(SGD(Weights().parameters(), lr=torch.tensor(1)), 0.1)
+    with pytest.warns(ScheduleWarning, match=r"tensor of torch\.float16"):
+        Scheduler(SGD(Weights().parameters(), lr=torch.tensor(1.0).half()), 0.1)
+
+
+def test_a_plateau_that_is_never_observed_is_told_of():
+    with pytest.warns(ScheduleWarning, match=r"does not fetch 'loss': call scheduler\.observe"):
+        loop(*plain(total_steps=20, plateau=Plateau("loss")), 20)
+
+
+def test_an_update_past_the_end_does_need_a_value():
+    with pytest.raises(ConfigError, match=r"gave -1\.0 at step 2"):
+        loop(*plain(lambda t: 0.1 if t < 2 else -1, total_steps=2), 3)

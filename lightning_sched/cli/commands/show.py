@@ -11,12 +11,12 @@ from lightning_sched.cli.commands.terminal import print_schedule
 from lightning_sched.cli.hydra_glue.running import as_plain, overridden_keys, reporting_mistakes
 from lightning_sched.cli.job.job import Job
 from lightning_sched.cli.job.selection import path_at
-from lightning_sched.config.errors import ConfigError, in_file
+from lightning_sched.config.errors import ConfigError, in_file, within
 from lightning_sched.engine.changes import differences
 from lightning_sched.engine.plan import GroupPlan, Plan
-from lightning_sched.engine.planner import Lengths, check_plan, make_plan
+from lightning_sched.engine.planner import Lengths, check_plan, make_plan, run_lengths
 from lightning_sched.engine.plateau import scale_of
-from lightning_sched.engine.resume import ResumePoint, kept_lengths, reconcile
+from lightning_sched.engine.resume import ResumePoint, reconcile
 from lightning_sched.engine.state import CALLBACK_KEY, OptimizerState, as_data, read_state
 from lightning_sched.optim.configs import OptimizerConfig
 from lightning_sched.optim.groups import ParamGroup
@@ -42,12 +42,7 @@ def show(config: DictConfig) -> None:
 
 
 def _show_fresh(job: Job) -> dict[str, ResolvedSchedule]:
-    # Without the model, a rule that has a schedule stands for its group.
-    rules = {
-        str(index): rule for index, rule in enumerate(job.groups) if isinstance(rule, ParamGroup) and rule.schedule
-    }
-    groups = [GroupPlan(name, (), {}, schedule=LrSchedulerConfig.parse(rule.schedule)) for name, rule in rules.items()]
-    plan = make_plan(job.schedule, job.options, _lengths(job, None), groups)
+    plan = make_plan(job.schedule, job.options, _lengths(job, None), _groups_with_schedules(job))
     warnings = check_plan(plan, knows_base_rate=not job.options.relative)
     print_schedule(plan.main)
     _print_warnings(job, plan, warnings)
@@ -85,10 +80,10 @@ def _show_resume(job: Job, saved: OptimizerState, point: ResumePoint) -> Resolve
     if total_steps <= point.step:
         print(f"\nThese overrides end the run at step {total_steps:,}, so train would make no update.")
         return None
-    lengths = {**lengths, **kept_lengths(saved, job.options), **job.options.given_lengths()}
+    lengths = run_lengths(lengths, job.options.given_lengths(), saved, job.options)
     configured = make_plan(job.schedule, job.options, lengths, old.groups, old.base_rate)
     plan, plateau, lines = reconcile(point, configured, job.options, _optimizer_changes(job, old))
-    warnings = check_plan(plan)
+    warnings = check_plan(replace(plan, groups=_groups_with_schedules(job)))
     if not lines:
         print("\nThese overrides change nothing.")
         return None
@@ -104,9 +99,16 @@ def _show_resume(job: Job, saved: OptimizerState, point: ResumePoint) -> Resolve
     return curve
 
 
+def _groups_with_schedules(job: Job) -> list[GroupPlan]:
+    """Without the model, a rule that has a schedule stands for its group."""
+    rules = [(index, rule) for index, rule in enumerate(job.groups) if isinstance(rule, ParamGroup) and rule.schedule]
+    return [GroupPlan(str(index), (), {}, schedule=LrSchedulerConfig.parse(rule.schedule)) for index, rule in rules]
+
+
 def _lengths(job: Job, saved_per_epoch: int | None) -> Lengths:
     """The run's lengths, as far as the Trainer's limits give them without the data."""
-    given = job.options.given_lengths()
+    with within("callback"):
+        given = job.options.given_lengths()
     total, per_epoch = given.get("total_steps"), given.get("steps_per_epoch", saved_per_epoch)
     steps, epochs = (job.trainer.get(key, -1) for key in ("max_steps", "max_epochs"))
     if total is None:

@@ -1,0 +1,78 @@
+"""An optimizer may serve several runs. The next must not take what the last one wrote for its own settings."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch.optim import Optimizer
+
+from lightning_sched.engine.hyperparameters import scheduled_keys
+from lightning_sched.engine.optimizers import constructor_settings, live_rates
+from lightning_sched.engine.plan import Plan
+
+
+@dataclass
+class Claim:
+    """One run's hold on an optimizer. It refers to no parameter, so it keeps none alive."""
+
+    settings: Sequence[Mapping[str, Any]]  # these two for each group, as it was constructed
+    rates: Sequence[float]
+    last_rates: Sequence[float] = ()
+    plan: Plan | None = None
+    hooks: list[Any] = field(default_factory=list)  # each has a method `remove`
+    is_superseded: bool = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"hooks": []}  # a copy of the optimizer has none of them
+
+    def take(self, optimizer: Optimizer) -> None:
+        """Supersede the optimizer's earlier run, and put back the hyperparameters that it scheduled."""
+        earlier, _claims[optimizer] = _claims.get(optimizer), self
+        self.last_rates = live_rates(optimizer)
+        if earlier and earlier is not self:
+            earlier.is_superseded = True
+            earlier.remove_hooks()
+            for group, settings in zip(optimizer.param_groups, earlier.settings):
+                group.update({key: settings[key] for key in earlier.scheduled if key in settings})
+
+    def release(self, optimizer: Optimizer) -> None:
+        self.last_rates = live_rates(optimizer)
+        self.remove_hooks()
+
+    def remove_hooks(self) -> None:
+        while self.hooks:
+            self.hooks.pop().remove()
+
+    @property
+    def scheduled(self) -> set[str]:
+        return scheduled_keys(self.plan) if self.plan else set()
+
+
+_claims: WeakKeyDictionary[Optimizer, Claim] = WeakKeyDictionary()
+
+
+def constructed_groups(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """Copies of the groups, without an earlier run's scheduled hyperparameters and running state."""
+    groups, earlier = [dict(group) for group in optimizer.param_groups], _claims.get(optimizer)
+    if earlier:
+        for group, settings in zip(groups, earlier.settings):
+            running_state = set(getattr(optimizer, "defaults", ())) - constructor_settings(optimizer, group)
+            group.update({key: settings[key] for key in running_state | earlier.scheduled if key in settings})
+    return groups
+
+
+def constructed_rates(optimizer: Optimizer) -> list[float]:
+    """The groups' rates. One that an earlier run has left stands for the rate that the group had before that run."""
+    rates, earlier = live_rates(optimizer), _claims.get(optimizer)
+    if earlier is None:
+        return rates
+    before = list(earlier.rates)
+    if earlier.plan and len(earlier.plan.groups) > len(before):  # only a ratio is known of an added group
+        unit = max(before) if max(before) > 0 else 1.0
+        before = [group.ratio * unit for group in earlier.plan.groups]
+    for index, (rate, left, first) in enumerate(zip(rates, earlier.last_rates, before)):
+        if math.isclose(rate, left, rel_tol=1e-6):  # a float32 tensor rounds it
+            rates[index] = first
+    return rates

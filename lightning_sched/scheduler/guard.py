@@ -1,0 +1,108 @@
+"""Checks each update of a `Scheduler`'s optimizer from its step hooks."""
+
+import weakref
+from typing import Any
+
+import torch
+
+from lightning_sched.engine.controller import Controller
+from lightning_sched.engine.messages import Messages
+from lightning_sched.engine.optimizers import has_torch_scheduler
+from lightning_sched.engine.updates import UpdateWatcher, is_dummy_step
+from lightning_sched.engine.values import Values
+from lightning_sched.scheduler.loader import Loader, write_ahead
+from lightning_sched.scheduler.pace import PaceWatch
+
+
+class UpdateGuard:
+    """Makes sure that the update after each `Scheduler.step` gets the rates that were written for it."""
+
+    def __init__(self, controller: Controller, loader: Loader, pace: PaceWatch, messages: Messages) -> None:
+        self._controller, self._loader, self._pace, self._messages = controller, loader, pace, messages
+        self.used: Values | None = None  # by the last update
+        self._awaits_update = True
+        self._is_guarding = self._has_let_go = False
+        self._may_let_go = True
+        self._attach()
+
+    def count_call(self) -> None:
+        """`Scheduler.step` has been called."""
+        if self._awaits_update:  # a gradient scaler has skipped it
+            self.used = self._controller.values
+        if self._has_let_go:  # the loop has not changed over after all
+            self._may_let_go = self._has_let_go = False
+        self._awaits_update = True
+        self._pace.count_call()
+        if self._watcher.depth:
+            self._watcher.reset()
+
+    def restart(self) -> None:
+        self.used, self._awaits_update = None, True
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_watcher"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._attach()  # an optimizer loses its hooks when it is copied or pickled
+
+    def _attach(self) -> None:
+        """The hooks refer to us weakly, so that an optimizer is freed with its last reference."""
+        controller, pace, this = self._controller, self._pace, weakref.ref(self)
+
+        def begin() -> None:
+            if guard := this():
+                guard._begin_update()
+            elif not pace.was_ever_called:  # the Scheduler was made and dropped
+                pace.count_update()
+
+        def end() -> None:
+            if (guard := this()) and guard._is_guarding:
+                guard._is_guarding = False
+                guard._controller.verify()
+
+        controller.claim.take(controller.optimizer)
+        write_ahead(controller)
+        self._watcher, load_hooks = UpdateWatcher(controller.optimizer, begin, end), self._loader.attach()
+        controller.claim.hooks += [*self._watcher.hooks, *load_hooks]
+        for hook in load_hooks:
+            weakref.finalize(self, hook.remove)
+        if not self._watcher.hooks:
+            pace.stop()
+
+    def _begin_update(self) -> None:
+        controller = self._controller
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            self._enter_cuda_graph()
+            return
+        is_intact = controller.is_intact()
+        if not is_intact and is_dummy_step(controller.optimizer):
+            return
+        if self._loader.is_pending and (controller.values.main or not is_intact):  # at rate 0 it may be a dummy too
+            self._loader.finish()
+            is_intact = controller.is_intact()
+        is_awaited, self._awaits_update = self._awaits_update, False
+        if not (is_awaited and is_intact) and self._has_changed_over(is_awaited, is_intact):
+            self._has_let_go = True
+            self._pace.skip_update()
+            return
+        if is_awaited and (not is_intact or controller.is_finished):
+            controller.before_update()
+        self.used, self._is_guarding = controller.values, is_awaited
+        self._pace.count_update()
+
+    def _has_changed_over(self, is_awaited: bool, is_intact: bool) -> bool:
+        """Whether the loop seems to have left us: at our end, for another scheduler, or for rates of its own."""
+        if not (self._may_let_go and self._pace.was_ever_called):
+            return False
+        sets_its_own = not is_awaited and not is_intact
+        return sets_its_own or self._controller.is_finished or has_torch_scheduler(self._controller.optimizer)
+
+    def _enter_cuda_graph(self) -> None:
+        """A graph replays its updates without any hook, and with the numbers that it captured."""
+        self._pace.stop()
+        if not all(getattr(group["lr"], "is_cuda", False) for group in self._controller.optimizer.param_groups):
+            self._messages.warn(
+                "A CUDA graph is capturing the learning rate as a constant, so its replays will ignore the schedule. "
+                'Construct the optimizer with lr=torch.tensor(..., device="cuda").'
+            )
