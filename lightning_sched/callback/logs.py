@@ -18,7 +18,7 @@ class RateLog:
         self._trainer, self._name = trainer, name if trainer.is_global_zero else None
         self._unlogged: tuple[int, dict[int, Controller]] | None = None
         self._has_logged = False
-        self._messages = messages
+        self._warn = messages.warn
 
     def after_updates(self, controllers: dict[int, Controller]) -> None:
         """`controllers` are those that updated in this batch, by their optimizer's index."""
@@ -42,9 +42,7 @@ class RateLog:
     def _log(self, name: str, step: int, controllers: dict[int, Controller]) -> None:
         self._unlogged = None
         if not self._has_logged and internals.module_logs(self._trainer, name):
-            self._messages.warn(
-                f"The module logs {name} too, so the two will mix. Remove its self.log, or set log_name."
-            )
+            self._warn(f"The module logs {name} too, so the two will mix. Remove its self.log, or set log_name.")
         self._has_logged = True
         metrics, *others = (each.values.metrics(name, each.plan.group_names, i) for i, each in controllers.items())
         for other in others:

@@ -58,9 +58,7 @@ class Run:
     @property
     def awaits_validation(self) -> bool:
         """Whether the plateau has yet to count the validation of the last batch, if one is due."""
-        return (
-            self._validations is not None and self._is_between_batches and not self._validations.has_counted_this_batch
-        )
+        return self._is_between_batches and bool(self._validations and not self._validations.has_counted_this_batch)
 
     def before_epoch(self) -> None:
         """Callbacks that add a group read the live rate here."""
@@ -135,12 +133,12 @@ class Run:
             if self._trainer.lr_scheduler_configs:
                 swa.hand_over_if_started(self._trainer, controller, self._messages)
             if not self._is_manual:
-                controller.advance(self._trainer.global_step - controller.step)  # a user may have moved the Trainer's
+                controller.move_to(self._trainer.global_step)
             controller.before_update(self._follows_added_groups)
 
     def _count_automatic_update(self) -> dict[int, Controller]:
         self._first.verify()
-        self._first.advance(self._trainer.global_step - self._first.step)
+        self._first.move_to(self._trainer.global_step)
         return {} if internals.is_accumulating(self._trainer) else self._controllers
 
     def _count_manual_updates(self) -> dict[int, Controller]:

@@ -66,8 +66,12 @@ class Controller:
             raise ConfigError(f"{self._describe(overwritten[0])} {_FIX}")
         self.before_update()
 
-    def advance(self, updates: int = 1) -> None:
-        self.step += updates
+    def advance(self) -> None:
+        self.step += 1
+
+    def move_to(self, step: int) -> None:
+        """For a loop that counts the updates itself."""
+        self.step = step
 
     def observe(self, metric: float) -> None:
         """Give the plateau a value. It ignores those from the opening warmup and from a cooldown."""

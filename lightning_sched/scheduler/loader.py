@@ -80,7 +80,7 @@ class Loader:
                     "settings that it was configured with; construct Scheduler first, and then load both"
                 )
         else:
-            last_rates = [float(rate) for rate in state_dict.get("_last_lr", ())]
+            last_rates = [float(rate) for rate in state_dict.get("_last_lr") or ()]
             counted = "whose last_epoch is read as updates (pass step= if it counted epochs)"
             origin = f"another scheduler, {counted}" if step is None else "another scheduler"
             point = ResumePoint(position, None, None, last_rates if len(last_rates) == len(rates) else rates, origin)
