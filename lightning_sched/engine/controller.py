@@ -91,7 +91,9 @@ class Controller:
         if self.is_in_charge:
             values = plan.rates_at(self.step, self.plateau.scale if self.plateau else 1.0)
             if plan.hyperparameters:
-                values.hyperparameters = write_hyperparameters(plan, self.optimizer.param_groups, self.step)
+                groups, keys = self.optimizer.param_groups, scheduled_keys(plan)
+                values.hyperparameters = write_hyperparameters(plan, groups, self.step)
+                self.claim.last_hyperparameters = [{key: group.get(key) for key in keys} for group in groups]
             self._writer.write(values.groups)
         else:
             rates = live_rates(self.optimizer)

@@ -8,7 +8,6 @@ from weakref import WeakKeyDictionary
 
 from torch.optim import Optimizer
 
-from lightning_sched.engine.hyperparameters import scheduled_keys
 from lightning_sched.engine.optimizers import constructor_settings, live_rates
 from lightning_sched.engine.plan import Plan
 
@@ -20,6 +19,7 @@ class Claim:
     settings: Sequence[Mapping[str, Any]]  # these two for each group, as it was constructed
     rates: Sequence[float]
     last_rates: Sequence[float] = ()
+    last_hyperparameters: Sequence[Mapping[str, Any]] = ()
     plan: Plan | None = None
     hooks: list[Any] = field(default_factory=list)  # each has a method `remove`
     is_superseded: bool = False
@@ -28,26 +28,29 @@ class Claim:
         return vars(self) | {"hooks": []}  # a copy of the optimizer has none of them
 
     def take(self, optimizer: Optimizer) -> None:
-        """Supersede the optimizer's earlier run, and put back the hyperparameters that it scheduled."""
+        """Supersede the optimizer's earlier run, and put back the hyperparameters that it has left."""
         earlier, _claims[optimizer] = _claims.get(optimizer), self
-        self.last_rates = live_rates(optimizer)
+        self.note_rates(optimizer)
         if earlier and earlier is not self:
             earlier.is_superseded = True
             earlier.remove_hooks()
-            for group, settings in zip(optimizer.param_groups, earlier.settings):
-                group.update({key: settings[key] for key in earlier.scheduled if key in settings})
+            earlier.undo_hyperparameters(optimizer.param_groups)
 
     def release(self, optimizer: Optimizer) -> None:
-        self.last_rates = live_rates(optimizer)
+        self.note_rates(optimizer)
         self.remove_hooks()
+
+    def note_rates(self, optimizer: Optimizer) -> None:
+        self.last_rates = live_rates(optimizer)
+
+    def undo_hyperparameters(self, groups: Sequence[dict[str, Any]]) -> None:
+        """A value that the user has set since the last update stays."""
+        for group, settings, last in zip(groups, self.settings, self.last_hyperparameters):
+            group.update({key: settings[key] for key in last if key in settings and group.get(key) == last[key]})
 
     def remove_hooks(self) -> None:
         while self.hooks:
             self.hooks.pop().remove()
-
-    @property
-    def scheduled(self) -> set[str]:
-        return scheduled_keys(self.plan) if self.plan else set()
 
 
 _claims: WeakKeyDictionary[Optimizer, Claim] = WeakKeyDictionary()
@@ -57,9 +60,10 @@ def constructed_groups(optimizer: Optimizer) -> list[dict[str, Any]]:
     """Copies of the groups, without an earlier run's scheduled hyperparameters and running state."""
     groups, earlier = [dict(group) for group in optimizer.param_groups], _claims.get(optimizer)
     if earlier:
+        earlier.undo_hyperparameters(groups)
         for group, settings in zip(groups, earlier.settings):
             running_state = set(getattr(optimizer, "defaults", ())) - constructor_settings(optimizer, group)
-            group.update({key: settings[key] for key in running_state | earlier.scheduled if key in settings})
+            group.update({key: settings[key] for key in running_state if key in settings})
     return groups
 
 

@@ -37,7 +37,9 @@ class UpdateGuard:
             self._watcher.reset()
 
     def restart(self) -> None:
+        """A state has been loaded, which sets the position as a call would."""
         self.used, self._awaits_update = None, True
+        self._pace.count_call()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_watcher"}
@@ -48,7 +50,7 @@ class UpdateGuard:
 
     def _attach(self) -> None:
         """The hooks refer to us weakly, so that an optimizer is freed with its last reference."""
-        controller, pace, this = self._controller, self._pace, weakref.ref(self)
+        controller, claim, pace, this = self._controller, self._controller.claim, self._pace, weakref.ref(self)
 
         def begin() -> None:
             if guard := this():
@@ -61,10 +63,12 @@ class UpdateGuard:
                 guard._is_guarding = False
                 guard._controller.verify()
 
-        controller.claim.take(controller.optimizer)
+        claim.take(controller.optimizer)
         write_ahead(controller)
         self._watcher, load_hooks = UpdateWatcher(controller.optimizer, begin, end), self._loader.attach()
-        controller.claim.hooks += [*self._watcher.hooks, *load_hooks]
+        claim.hooks += [*self._watcher.hooks, *load_hooks]
+        if load_hooks:  # the claim outlives us, and a later Scheduler must know loaded rates for a run's
+            claim.hooks.append(controller.optimizer.register_load_state_dict_post_hook(claim.note_rates))
         for hook in load_hooks:
             weakref.finalize(self, hook.remove)
         if not self._watcher.hooks:
@@ -85,6 +89,14 @@ class UpdateGuard:
         if not (is_awaited and is_intact) and self._has_changed_over(is_awaited, is_intact):
             self._has_let_go = True
             self._pace.skip_update()
+            if (
+                controller.is_finished
+                and is_intact
+                and not any(controller.values.groups)
+                and controller.optimizer.state
+            ):
+                problem = f"The schedule ended at step {controller.step}, and the run goes on at rate 0."
+                self._messages.warn(f"{problem} Stop when scheduler.finished is true.", "length")
             return
         if is_awaited and (not is_intact or controller.is_finished):
             controller.before_update()

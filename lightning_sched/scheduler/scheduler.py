@@ -21,8 +21,9 @@ from lightning_sched.engine.options import Options
 from lightning_sched.engine.planner import make_plan
 from lightning_sched.engine.updates import call_uncompiled
 from lightning_sched.scheduler.guard import UpdateGuard
-from lightning_sched.scheduler.loader import Loader, saved_form, write_ahead
+from lightning_sched.scheduler.loader import Loader, write_ahead
 from lightning_sched.scheduler.pace import PaceWatch
+from lightning_sched.scheduler.saved import saved_form
 from lightning_sched.schedules.base import LrSchedulerConfig
 from lightning_sched.schedules.phase import MissingLength
 from lightning_sched.schedules.plateau import Plateau
@@ -30,6 +31,7 @@ from lightning_sched.schedules.rate import LearningRate
 
 _Schedule = LrSchedulerConfig | float | Mapping[str, Any] | Callable[[int], float] | LearningRate
 
+_SUPERSEDED = "a newer Scheduler or ScheduleCallback has taken over this optimizer; use only that one"
 _SCHEDULER_FIX = "Remove it. To resume its run, construct Scheduler first, and then load the checkpoint"
 
 
@@ -121,7 +123,7 @@ class Scheduler(LRScheduler):
             return
         controller = self._controller
         if controller.claim.is_superseded:
-            raise ConfigError("a newer Scheduler or ScheduleCallback has taken over this optimizer; step only that one")
+            raise ConfigError(_SUPERSEDED)
         if self._loader.is_pending:
             self._loader.finish()
         self._guard.count_call()
@@ -142,6 +144,8 @@ class Scheduler(LRScheduler):
         Call it on every rank, since it takes the mean of their values.
         """
         controller = self._controller
+        if controller.claim.is_superseded:
+            raise ConfigError(_SUPERSEDED)
         if controller.plateau is None:
             raise ConfigError("observe needs a plateau; construct Scheduler with plateau=Plateau(...)")
         try:
@@ -189,6 +193,8 @@ class Scheduler(LRScheduler):
 
     def load_state_dict(self, state_dict: dict[str, Any], step: int | None = None) -> None:
         """Resume as `on_resume` says, from our state or a torch scheduler's. `step` overrides its `last_epoch`."""
+        if self._controller.claim.is_superseded:
+            raise ConfigError(_SUPERSEDED)
         with _naming_the_argument():
             self._loader.load(state_dict, step)
         self._guard.restart()

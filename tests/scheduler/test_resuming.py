@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.optim import SGD, lr_scheduler
+from torch.optim.swa_utils import SWALR
 
 import lightning_sched as ls
 from lightning_sched import ConfigError, Cosine, Linear, ScheduleCallback, Scheduler, ScheduleWarning, Warmup
@@ -294,28 +295,60 @@ def test_the_callback_and_the_scheduler_make_the_same_updates(schedules, rules, 
     )
 
 
-@pytest.mark.parametrize(
-    ("step", "arguments", "decay"),
-    [(2, {"relative": True}, 0.1), (4, {}, 0.1), (2, {}, 0.5), (2, {}, 0.1)],
-    ids=["relative", "at rate 0", "a changed setting", "harmless"],
-)
-def test_an_optimizer_that_was_loaded_before_construction_is_refused_where_that_matters(
-    step, arguments, decay, request
-):
-    def optimizer_of(model, decay):
-        return SGD([{"params": [model.w]}, {"params": [model.v], "lr": 0.05}], lr=0.5, weight_decay=decay)
-
-    model = Weights("wv")
-    first, second = optimizer_of(model, 0.1), optimizer_of(model, decay)
-    states = checkpoint((model, first, Scheduler(first, Linear(1, 0), total_steps=4, **arguments)), step)
+@pytest.mark.parametrize("make", [SGD, torch.optim.Adam])
+def test_an_optimizer_that_was_loaded_before_construction_is_told_of(make):
+    model = Weights()
+    first, second = make(model.parameters(), lr=0.5), make(model.parameters(), lr=0.5)
+    states = checkpoint((model, first, Scheduler(first, Linear(1, 0), total_steps=4, relative=True)), 2)
     second.load_state_dict(states[1])
-    scheduler = Scheduler(second, Linear(1, 0), total_steps=4, **arguments)
-    if request.node.callspec.id == "harmless":
-        scheduler.load_state_dict(states[2])
-        assert scheduler.get_last_lr() == close([0.5, 0.05])
-    else:
-        with pytest.raises(ConfigError, match="construct Scheduler first"):
-            scheduler.load_state_dict(states[2])
+    scheduler = Scheduler(second, Linear(1, 0), total_steps=4, relative=True)
+    scheduler.load_state_dict(states[2])
+    before = model.read()
+    with pytest.raises(ScheduleWarning, match="Construct Scheduler first"):  # the test settings make it an error
+        loop(model, second, scheduler, 1)
+    assert model.read() == before
+
+
+@EITHER_ORDER
+def test_the_right_order_is_not_taken_for_the_wrong_one(scheduler_first):
+    def parts(unused_decay):
+        model = Weights()
+        optimizer = SGD([{"params": [model.w], "lr": 0.1, "weight_decay": 0}], weight_decay=unused_decay)
+        return model, optimizer, Scheduler(optimizer, 0.1)
+
+    assert resumed(parts(0.2), checkpoint(parts(0.1), 2), scheduler_first, 1)["w"] == close([0.1])
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 3, 2, 1)], ids=["optimizer first", "optimizer last"])
+@pytest.mark.parametrize("step", [2, 5])
+@pytest.mark.parametrize(
+    "make", [lambda optimizer: lr_scheduler.StepLR(optimizer, 1, 0.9), lambda optimizer: SWALR(optimizer, 0.01, 5)]
+)
+def test_a_run_that_changes_over_to_a_torch_scheduler_resumes_before_and_after_that(make, step, order, caplog):
+    def parts():
+        model, optimizer, scheduler = build(0.1)
+        return model, optimizer, scheduler, make(optimizer)
+
+    def run(model, optimizer, ours, theirs, steps):
+        return [loop(model, optimizer, ours if t < 3 else theirs, 1)["w"][0] for t in steps]
+
+    first, second = parts(), parts()
+    run(*first, range(step))
+    states = save(*first)
+    for index in order:
+        second[index].load_state_dict(states[index])
+    assert run(*second, range(step, 45)) == close(run(*first, range(step, 45)))
+    assert not messages(caplog)
+
+
+@pytest.mark.parametrize("is_optimizer_first", [True, False])
+def test_a_step_without_a_state_takes_over_from_a_loaded_optimizer(is_optimizer_first, caplog):
+    parts, state = build(1.0, decay=1e-30, resume_ramp=2), torchs_checkpoint(5)[1]
+    loads = [lambda: parts[1].load_state_dict(state), lambda: parts[2].load_state_dict({}, step=5)]
+    for each in loads if is_optimizer_first else reversed(loads):
+        each()
+    assert loop(*parts, 3)["w"] == close([0.05, 0.525, 1])
+    assert "weight_decay: 0 -> 1e-30" in messages(caplog)[0]
 
 
 def test_an_optimizer_loaded_alone_is_noticed_by_its_state_too(caplog):

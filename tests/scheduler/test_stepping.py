@@ -416,3 +416,34 @@ def test_a_plateau_that_is_never_observed_is_told_of():
 def test_an_update_past_the_end_does_need_a_value():
     with pytest.raises(ConfigError, match=r"gave -1\.0 at step 2"):
         loop(*plain(lambda t: 0.1 if t < 2 else -1, total_steps=2), 3)
+
+
+def test_between_two_schedulers_a_reload_changes_no_base_rate_and_the_users_momentum_stays():
+    model = Weights()
+    optimizer = SGD(model.parameters(), lr=0.1, momentum=0.9)
+    first = Scheduler(optimizer, Linear(1, 0), total_steps=4, relative=True, hyperparameters={"momentum": 0.5})
+    loop(model, optimizer, first, 2)
+    best = copy.deepcopy(optimizer.state_dict())
+    loop(model, optimizer, first, 2)
+    del first
+    optimizer.load_state_dict(best)
+    optimizer.param_groups[0]["momentum"] = 0
+    assert loop(model, optimizer, Scheduler(optimizer, 1, relative=True), 2)["w"] == close([0.1, 0.1])
+
+
+def test_a_superseded_scheduler_writes_nothing():
+    _, optimizer, first = plain(plateau=Plateau("loss"))
+    second = Scheduler(optimizer, 0.2)
+    for call in (lambda: first.load_state_dict(first.state_dict()), lambda: first.observe(1)):
+        with pytest.raises(ConfigError, match="has taken over"):
+            call()
+    assert [optimizer.param_groups[0]["lr"]] == second.get_last_lr() == [0.2]
+
+
+def test_updates_at_rate_0_after_the_end_are_told_of_also_without_a_call():
+    model = Weights()
+    optimizer = SGD(model.parameters(), momentum=0.5)
+    scheduler = Scheduler(optimizer, Cosine(0.1), total_steps=2)
+    loop(model, optimizer, scheduler, 2)
+    with pytest.warns(ScheduleWarning, match="ended at step 2, and the run goes on at rate 0"):
+        assert [update(model, optimizer)["w"] for _ in range(2)] == [0, 0]
