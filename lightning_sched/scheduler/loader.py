@@ -139,25 +139,22 @@ class Loader:
     def _write(self, point: ResumePoint) -> None:
         """Write our rates, unless the saved run had changed over to a torch scheduler, which goes on from its own."""
         write_ahead(self._controller)
+        if not (point.saved and self._initial_rates):
+            return
         groups = self._controller.optimizer.param_groups
-        for group, initial_rate in zip(groups, self._initial_rates if point.saved else ()):
+        for group, initial_rate in zip(groups, self._initial_rates):
             group["initial_lr"] = initial_rate
-        if (
-            point.saved
-            and self._initial_rates
-            and self._loaded_rates
-            and _are_saved(self._loaded_rates, point) is False
-        ):
+        if self._loaded_rates and _are_saved(self._loaded_rates, point) is False:
             for group, rate in zip(groups, self._loaded_rates):
                 group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
 
     def _was_loaded_before_construction(self, point: ResumePoint) -> bool:
         """An optimizer that keeps no state shows it only by rates that are the checkpoint's and not its default."""
+        if self._has_seen_a_load:
+            return False
         rates = self._snapshot.rates
-        has_saved_rates = (
-            not self._is_skipping and self._snapshot.default_rate not in rates and _are_saved(rates, point)
-        )
-        return not self._has_seen_a_load and bool(self._was_trained or has_saved_rates)
+        has_saved_rates = self._snapshot.default_rate not in rates and bool(_are_saved(rates, point))
+        return self._was_trained or (has_saved_rates and not self._is_skipping)
 
 
 def _are_saved(rates: Sequence[float], point: ResumePoint) -> bool | None:
