@@ -1,3 +1,4 @@
+import copy
 import json
 
 import pytest
@@ -334,7 +335,7 @@ def test_a_run_that_changes_over_to_a_torch_scheduler_resumes_before_and_after_t
 
     first, second = parts(), parts()
     run(*first, range(step))
-    states = save(*first)
+    states = copy.deepcopy([part.state_dict() for part in first])  # torch 2.8's SWALR does not load weights-only
     for index in order:
         second[index].load_state_dict(states[index])
     assert run(*second, range(step, 45)) == close(run(*first, range(step, 45)))
