@@ -87,7 +87,7 @@ class Controller:
         self._writer.forget()
 
     def write(self) -> None:
-        plan = self.claim.plan = self.plan
+        plan = self.plan
         if self.is_in_charge:
             values = plan.rates_at(self.step, self.plateau.scale if self.plateau else 1.0)
             if plan.hyperparameters:
@@ -98,7 +98,8 @@ class Controller:
         else:
             rates = live_rates(self.optimizer)
             values = Values(max(rates), rates)
-        self.values, self.claim.last_rates = values, values.groups
+        self.values = values
+        self.claim.groups, self.claim.last_rates = plan.groups, values.groups
 
     def is_intact(self) -> bool:
         """Whether the optimizer has the planned groups, and the rates that were last written."""

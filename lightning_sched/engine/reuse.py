@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from torch.optim import Optimizer
 
 from lightning_sched.engine.optimizers import constructor_settings, live_rates
-from lightning_sched.engine.plan import Plan
+from lightning_sched.engine.plan import GroupPlan
 
 
 @dataclass
@@ -20,7 +20,7 @@ class Claim:
     rates: Sequence[float]
     last_rates: Sequence[float] = ()
     last_hyperparameters: Sequence[Mapping[str, Any]] = ()
-    plan: Plan | None = None
+    groups: Sequence[GroupPlan] = ()  # not the whole plan, whose schedule may be a method of the model
     hooks: list[Any] = field(default_factory=list)  # each has a method `remove`
     is_superseded: bool = False
 
@@ -73,9 +73,9 @@ def constructed_rates(optimizer: Optimizer) -> list[float]:
     if earlier is None:
         return rates
     before = list(earlier.rates)
-    if earlier.plan and len(earlier.plan.groups) > len(before):  # only a ratio is known of an added group
+    if len(earlier.groups) > len(before):  # only a ratio is known of an added group
         unit = max(before) if max(before) > 0 else 1.0
-        before = [group.ratio * unit for group in earlier.plan.groups]
+        before = [group.ratio * unit for group in earlier.groups]
     for index, (rate, left, first) in enumerate(zip(rates, earlier.last_rates, before)):
         if math.isclose(rate, left, rel_tol=1e-6):  # a float32 tensor rounds it
             rates[index] = first

@@ -1,3 +1,5 @@
+import gc
+import weakref
 from functools import partial
 
 import lightning as L
@@ -376,3 +378,15 @@ def test_an_optimizer_that_is_reloaded_at_the_end_of_a_fit_serves_the_next_alike
     for _ in range(2):
         fit(ScheduleCallback(Cosine(1), relative=True), model, max_steps=4)
     assert model.rates == close(cosine(0.1, 4) * 2)
+
+
+def test_a_schedule_that_is_a_method_of_the_module_keeps_no_finished_run_alive():
+    class Schedules(Probe):
+        def rate(self, step):
+            return 0.1
+
+    model = Schedules()
+    optimizer = weakref.ref(fit(model.rate, model, max_steps=2).trainer.optimizers[0])
+    del model
+    gc.collect()
+    assert optimizer() is None
