@@ -229,13 +229,13 @@ def variants_of(union: type[Config]) -> list[type[Config]]:
 
 def allow_in_checkpoints() -> None:
     """Let a weights-only `torch.load` rebuild configs. It acts once, at the first call after torch is imported."""
-    if "torch" in sys.modules:
+    if "torch.serialization" in sys.modules:
         _add_safe_global()
 
 
 @cache
 def _add_safe_global() -> None:
-    sys.modules["torch"].serialization.add_safe_globals([_unpickle])
+    sys.modules["torch.serialization"].add_safe_globals([_unpickle])
 
 
 def _unpickle(family: str, tag: str, fields: dict[str, Any]) -> Config:

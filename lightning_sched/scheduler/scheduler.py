@@ -1,6 +1,6 @@
 """`Scheduler`: the engine as a torch learning-rate scheduler."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -24,12 +24,9 @@ from lightning_sched.scheduler.guard import UpdateGuard
 from lightning_sched.scheduler.loader import Loader, write_ahead
 from lightning_sched.scheduler.pace import PaceWatch
 from lightning_sched.scheduler.saved import saved_form
-from lightning_sched.schedules.base import LrSchedulerConfig
+from lightning_sched.schedules.base import LrSchedulerConfig, ScheduleLike
 from lightning_sched.schedules.phase import MissingLength
 from lightning_sched.schedules.plateau import Plateau
-from lightning_sched.schedules.rate import LearningRate
-
-_Schedule = LrSchedulerConfig | float | Mapping[str, Any] | Callable[[int], float] | LearningRate
 
 _SUPERSEDED = "a newer Scheduler or ScheduleCallback has taken over this optimizer; use only that one"
 _SCHEDULER_FIX = "Remove it. To resume its run, construct Scheduler first, and then load the checkpoint"
@@ -65,13 +62,13 @@ class Scheduler(LRScheduler):
     def __init__(
         self,
         optimizer: Optimizer,
-        schedule: _Schedule,
+        schedule: ScheduleLike,
         *,
         module: Module | None = None,
         total_steps: int | None = None,
         steps_per_epoch: int | None = None,
         relative: bool = False,
-        hyperparameters: Mapping[str, _Schedule] | None = None,
+        hyperparameters: Mapping[str, ScheduleLike] | None = None,
         plateau: Plateau | Mapping[str, Any] | None = None,
         on_resume: Literal["config", "checkpoint", "error"] = "config",
         resume_ramp: int | str = 0,
