@@ -2,13 +2,17 @@ PYTHON ?= python3
 OLDEST_PYTHON ?= python3.10
 PYTEST = -m pytest -n 2 -q
 
-.PHONY: demo test lint test-range test-peers benchmarks pictures
+.PHONY: demo test test-long lint test-range test-peers benchmarks pictures
 
 demo: .venv/.runtime
 	.venv/bin/lightning-sched train schedule=cosine lr=2e-3 warmup=5% optimizer=rmsprop optimizer.centered=true
 
 test: .venv/.dev
 	.venv/bin/python $(PYTEST)
+
+# The property test of whole runs, on many more cases.
+test-long: .venv/.dev
+	DRAWN_RUNS=5000 .venv/bin/python $(PYTEST) tests/callback/test_any_run.py
 
 lint: .venv/.dev
 	.venv/bin/ruff check .

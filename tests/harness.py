@@ -125,6 +125,14 @@ class Stream(IterableDataset):
         return iter(range(self.size))
 
 
+class Overstated(Stream):
+    def __init__(self, size, stated):
+        self.size, self.stated = size, stated
+
+    def __len__(self):
+        return self.stated
+
+
 def stream(size):
     return DataLoader(Stream(size))
 

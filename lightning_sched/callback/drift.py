@@ -1,9 +1,12 @@
 """Compares the updates that a Trainer makes with those that were planned."""
 
+import math
 from collections.abc import Collection
+from dataclasses import replace
 
 from lightning_sched.callback.length import RemainingRun
 from lightning_sched.config.errors import ConfigError
+from lightning_sched.config.phrases import Phrase
 from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.messages import Messages
 
@@ -13,9 +16,17 @@ _TRIAL_BATCHES = 10
 class DriftWatch:
     """Watches one optimizer, and only for the lengths that its schedule depends on. A run warns once."""
 
-    def __init__(self, controller: Controller, given: Collection[str], is_manual: bool, messages: Messages) -> None:
+    def __init__(
+        self,
+        controller: Controller,
+        given: Collection[str],
+        is_manual: bool,
+        remaining: RemainingRun,
+        messages: Messages,
+    ) -> None:
         """`given` names the lengths that the user set."""
         self._controller, self._messages = controller, messages
+        self._epoch_began_at, self._remaining = controller.step, remaining
         plan = controller.plan
         derived = [] if plan.cooldown else [name for name in plan.lengths_used if name not in given]
         self._total_is_derived = "total_steps" in derived
@@ -26,6 +37,7 @@ class DriftWatch:
 
     def at_epoch_start(self, remaining: RemainingRun) -> None:
         step, left, per_epoch = self._controller.step, remaining.updates_left, remaining.steps_per_epoch
+        self._epoch_began_at, self._remaining = step, remaining
         if self._foresees_total and self._total is not None and left is not None and step + left != self._total:
             self._warn(
                 f"The schedule is laid over {self._total} updates, but the run is now set to make {step + left}."
@@ -33,6 +45,27 @@ class DriftWatch:
         if self._per_epoch is not None and per_epoch not in (None, self._per_epoch):
             problem = f"The schedule counts {self._per_epoch} updates to an epoch"
             self._warn(f"{problem}, but from step {step} an epoch has {per_epoch}.", "steps_per_epoch")
+
+    def at_epoch_end(self) -> None:
+        """For an epoch that no stop has cut short. Whatever made it differ, its count of updates shows it."""
+        remaining, began_at, step = self._remaining, self._epoch_began_at, self._controller.step
+        planned, made = remaining.updates_in(1), step - began_at
+        self._epoch_began_at, self._remaining = step, replace(remaining, batches=None)  # until a batch starts
+        if planned is None or planned == made:
+            return
+        fixes = []
+        if self._per_epoch is not None:
+            fixes.append(f"steps_per_epoch={self._per_epoch + made - planned}")
+        if self._total_is_derived and remaining.epochs_left is not None:
+            by_epochs = began_at + (remaining.updates_in(remaining.epochs_left) or 0)
+            by_steps = math.inf if remaining.steps_left is None else began_at + remaining.steps_left
+            if fixes or min(by_epochs + made - planned, by_steps) != self._total:
+                at_this_pace = min(by_epochs + (made - planned) * remaining.epochs_left, by_steps)
+                fixes += [f"total_steps={at_this_pace}"] if at_this_pace != self._total else []
+        if fixes and self._controller.is_in_charge:
+            problem = f"Epoch {remaining.epoch} made {made} updates, and the schedule had counted on {planned}."
+            fix = self._messages.pass_argument(*fixes)
+            self._messages.warn(Phrase(f"{problem} If every epoch is like that, ", fix, "."), "length")
 
     def after_manual_batch(self, batch: int, updates: int, shares_max_steps_unevenly: bool) -> None:
         """The derived lengths assume that every optimizer makes one update in each batch."""
@@ -60,5 +93,5 @@ class DriftWatch:
 
     def _warn(self, problem: str, argument: str = "total_steps") -> None:
         if self._controller.is_in_charge:
-            fix = f"If that is not meant, pass the real count to ScheduleCallback as {argument}."
-            self._messages.warn(f"{problem} {fix}", "length")
+            fix = self._messages.pass_argument(argument)
+            self._messages.warn(Phrase(f"{problem} If that is not meant, ", fix, " with the real count."), "length")

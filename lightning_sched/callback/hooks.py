@@ -1,19 +1,17 @@
 """`ScheduleCallback`: a list of hooks, each of which hands over to a part."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal
 
 import lightning.pytorch
 import pytorch_lightning
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_sched.callback import repairs, tuner
+from lightning_sched.callback import tuner
+from lightning_sched.callback.fits import Fits
 from lightning_sched.callback.limits import refuse_skipped_cooldown
-from lightning_sched.callback.run import Run
-from lightning_sched.callback.start import FitStart, has_trained
-from lightning_sched.config.errors import ConfigError
-from lightning_sched.engine.added_groups import without_added_groups
+from lightning_sched.config.errors import ConfigError, ScheduleWarning
 from lightning_sched.engine.options import Options, read_schedules
 from lightning_sched.engine.state import CALLBACK_KEY, State, read_state, write_state
 from lightning_sched.schedules.base import LrSchedulerConfig
@@ -30,6 +28,11 @@ else:
 
     _Schedule = float | dict[str, Any]  # what LightningCLI can parse
 
+_UNDER_FABRIC = (
+    "ScheduleCallback needs a Trainer, and schedules nothing under Fabric. Use lightning_sched.Scheduler(optimizer, "
+    "schedule) instead, and call its step() after each optimizer.step()."
+)
+
 
 class ScheduleCallback(EitherCallback):
     """Gives every update its scheduled rate, logs it, and resumes it from checkpoints.
@@ -41,12 +44,14 @@ class ScheduleCallback(EitherCallback):
         steps_per_epoch: Likewise, for durations in epochs.
         relative: The schedule multiplies the optimizer's own rate, such as the one that `lr_find` has set.
         hyperparameters: Schedules for `momentum`, `weight_decay` or any other number in a parameter group.
-        plateau: Cuts all rates when a validation metric stops improving.
+        plateau: Cuts all rates when a metric of the validation or the training loop stops improving.
         on_resume: What wins if the run differs from its checkpoint: `config`, `checkpoint`, or neither (`error`).
         resume_ramp: After a change, go from the saved rate to the new curve over this many updates.
         cooldown_from_checkpoint: Go from the saved rate to 0 over this many updates, then stop the run.
         log_name: The rate's key in the logs and the progress bar. `None` logs nothing.
     """
+
+    _has_warned_of_fabric = False
 
     def __init__(
         self,
@@ -74,111 +79,98 @@ class ScheduleCallback(EitherCallback):
             cooldown_from_checkpoint,
             log_name,
         )
-        self._state = State()  # from a checkpoint, or from the last fit
-        self._has_checkpoint = self._is_evaluating = self._finder_has_run = False
-        self._start: FitStart | None = None
-        self._run: Run | None = None
+        self._fits = Fits(State())
+        self._finder_has_run = False
 
     @property
     def state_key(self) -> str:
         return CALLBACK_KEY
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._release_fit()  # one that ended in an exception
-        self._is_evaluating = stage != "fit"
-        if self._is_evaluating:
+        if stage != "fit":
+            self._fits.begin_evaluation(trainer)
             return
         others = [callback for callback in trainer.callbacks if callback is not self]  # type: ignore[attr-defined]
         if any(isinstance(callback, ScheduleCallback) for callback in others):
             raise ConfigError("a Trainer takes one ScheduleCallback; give it a list with a schedule for each optimizer")
         # Going first, we see the optimizer as it was constructed, and the others see the rate that is used.
         trainer.callbacks = [self, *others]  # type: ignore[attr-defined]
-        self._has_checkpoint = False
-        # A second fit of one Trainer goes on with the plan, but with optimizers that are built anew.
-        self._state = without_added_groups(self._state) if has_trained(trainer) else State()
+        self._fits.begin_fit(trainer)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._start = FitStart(trainer, pl_module, self._schedules, self._options, lambda: self._state)
+        self._fits.of(trainer).prepare(self._schedules, self._options)
         self._finder_has_run |= tuner.picks_the_rate(trainer)
-        if self._has_checkpoint:
-            tuner.warn_of_lost_progress(trainer, self._start.messages)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        assert self._start is not None
-        if self._finder_has_run and not self._options.relative:
-            self._start.messages.warn(tuner.UNUSED_RATE)
-        self._finder_has_run = False
-        controllers = self._start.make_controllers(self._has_checkpoint)
-        self._run = Run(trainer, controllers, self._options, self._state, self._start.messages)
+        has_a_found_rate, self._finder_has_run = self._finder_has_run, False
+        self._fits.of(trainer).start_training(self._options, has_a_found_rate)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._run:
-            self._run.before_epoch()
+        if run := self._fits.run_of(trainer):
+            run.before_epoch()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if self._run:
-            self._run.before_batch(batch_idx)
+        if run := self._fits.run_of(trainer):
+            run.before_batch(batch_idx)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
-        if self._run:
-            self._run.during_update(optimizer)
+        if run := self._fits.run_of(trainer):
+            run.during_update(optimizer)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self._run:
-            self._run.after_batch()
+        if run := self._fits.run_of(trainer):
+            run.after_batch(batch_idx)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._run:
-            self._run.pause()
+        if run := self._fits.run_of(trainer):
+            run.pause()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._run:
-            self._run.after_validation()
+        if (run := self._fits.run_of(trainer)) and not self._fits.is_evaluating(trainer):
+            run.after_validation()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._run:
-            self._run.pause()
+        if run := self._fits.run_of(trainer):
+            run.after_epoch()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._run:
-            self._run.finish()
+        if run := self._fits.run_of(trainer):
+            run.finish()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._options.cooldown_from_checkpoint and not self._run:
-            refuse_skipped_cooldown(self._state)
+        if self._options.cooldown_from_checkpoint and not self._fits.run_of(trainer):
+            refuse_skipped_cooldown(self._fits.of(trainer).state())
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        """Lightning calls no `teardown` after an exception or Ctrl-C."""
+        self._fits.leave(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._release_fit()
-        self._is_evaluating = False
+        self._fits.leave(trainer)
+
+    def on_after_optimizer_step(self, **_: Any) -> None:
+        """Only Fabric calls this hook, and it calls none of those that would set a rate."""
+        if not self._has_warned_of_fabric:
+            self._has_warned_of_fabric = True
+            warnings.warn(_UNDER_FABRIC, ScheduleWarning, stacklevel=2)
 
     def state_dict(self) -> dict[str, Any]:
-        return write_state(self._run.state() if self._run else self._state)
+        return write_state(self._fits.latest_state())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if not self._is_evaluating:
-            self._state = read_state(state_dict)
+        if self._fits.takes_a_state:
+            self._fits.load(read_state(state_dict))
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if self._run and self._run.awaits_validation:
-            repairs.keep_validation_due(trainer, checkpoint)
+        self._fits.complete_checkpoint(trainer, checkpoint, self.state_key)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if not self._is_evaluating:
-            self._state, self._has_checkpoint = State(), True  # `load_state_dict` follows, if it holds our state
+        self._fits.begin_loading(trainer, checkpoint)
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
-        if not isinstance(self._state, State):  # pickled with format 1
-            self._state = read_state(self._state) if self._state else State()
-
-    def _release_fit(self) -> None:
-        """Keep the state for later checkpoints, and nothing of the Trainer."""
-        start, run, self._start, self._run = self._start, self._run, None, None
-        if run:
-            run.detach()
-            with suppress(ConfigError):  # a function's bad value, which has ended the fit
-                self._state = read_state(write_state(run.state()))  # without functions, so that it can be pickled
-        elif start:
-            start.abandon()
+        if "_state" in attributes:  # pickled with format 1
+            state = vars(self).pop("_state")
+            self._fits = Fits(read_state(state) if state else State())

@@ -1,5 +1,6 @@
 """Every private name of Lightning that the callback relies on."""
 
+import math
 import sys
 import warnings
 from functools import cache
@@ -9,6 +10,8 @@ from typing import Any
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
+
+from lightning_sched.engine.plateau import EpochValue
 
 
 def is_a(value: object, class_name: str) -> bool:
@@ -38,6 +41,24 @@ def epochs_done(trainer: Any) -> int:
     return int(trainer.fit_loop.epoch_progress.current.processed)
 
 
+def has_begun_an_epoch(trainer: Any) -> bool:
+    """Since the Trainer was made, or since its count of epochs was reset."""
+    return bool(trainer.fit_loop.epoch_progress.current.ready or epochs_done(trainer))
+
+
+def is_between_epochs(trainer: Any) -> bool:
+    """Whether Lightning has put away the last epoch's metrics, which it does after all hooks of that epoch."""
+    return all(result.has_reset for result in trainer.fit_loop.epoch_loop._results.values())
+
+
+def reloads_its_data(trainer: Any) -> bool:
+    return bool(trainer.reload_dataloaders_every_n_epochs)
+
+
+def is_last_batch(trainer: Trainer) -> bool:
+    return trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+
+
 def is_accumulating(trainer: Trainer) -> bool:
     return trainer.fit_loop._should_accumulate()
 
@@ -47,8 +68,31 @@ def progress_bar_metrics(trainer: Trainer) -> dict[str, Any]:
     return trainer._logger_connector._progress_bar_metrics
 
 
-def module_logs(trainer: Trainer, name: str) -> bool:
-    return any(result.meta.name == name for result in trainer.fit_loop.epoch_loop._results.values())
+def training_logs(trainer: Trainer, name: str) -> bool:
+    """Whether `self.log` has been called with this name in the training loop."""
+    return bool(_results_named(trainer.fit_loop.epoch_loop._results, name))
+
+
+def validation_logs(trainer: Trainer, name: str) -> bool:
+    return bool(_results_named(trainer.fit_loop.epoch_loop.val_loop._results, name))
+
+
+def training_value(trainer: Trainer, name: str) -> EpochValue | None:
+    """This rank's value of a metric that has been logged in this epoch. Nothing is computed or synchronised."""
+    results = [each for each in _results_named(trainer.fit_loop.epoch_loop._results, name) if not each.has_reset]
+    if not results:
+        return None
+    result, meta = results[-1], results[-1].meta
+    if not meta.on_epoch or name == f"{meta.name}_step":
+        return EpochValue(None if result._forward_cache is None else float(result._forward_cache))
+    if result.is_tensor and meta.is_mean_reduction:
+        return EpochValue(float(result.value / result.cumulated_batch_size), float(result.cumulated_batch_size))
+    return EpochValue(None if result._computed is None else float(result._computed))
+
+
+def _results_named(results: Any, name: str) -> list[Any]:
+    name = name.partition("/dataloader_idx_")[0]
+    return [each for each in results.values() if name in (each.meta.name, *map(each.meta.forked_name, (True, False)))]
 
 
 def sets_the_rate(finder: Any) -> bool:
@@ -74,6 +118,16 @@ def _default_epoch_limit(fit_loop_module: str) -> object:
 def validation_is_due(trainer: Trainer) -> bool:
     fetcher = trainer.fit_loop._data_fetcher
     return fetcher is not None and trainer.fit_loop.epoch_loop._should_check_val_fx(fetcher)
+
+
+def validation_is_due_by_count(trainer: Trainer) -> bool:
+    """An interval in time is up at another moment on each rank."""
+    return trainer.val_check_batch is not None and validation_is_due(trainer)
+
+
+def validates_within_epochs(trainer: Trainer) -> bool:
+    interval = trainer.val_check_batch if trainer.enable_validation else math.inf
+    return interval is None or interval < trainer.num_training_batches
 
 
 def first_batch(trainer: Trainer) -> int | None:

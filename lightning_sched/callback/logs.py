@@ -4,11 +4,10 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_sched.callback import internals
-from lightning_sched.config.errors import as_table
 from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.messages import Messages
+from lightning_sched.engine.table import group_table
 from lightning_sched.engine.values import numbered
-from lightning_sched.optim.state_matching import rule_of
 
 
 class RateLog:
@@ -41,7 +40,7 @@ class RateLog:
 
     def _log(self, name: str, step: int, controllers: dict[int, Controller]) -> None:
         self._unlogged = None
-        if not self._has_logged and internals.module_logs(self._trainer, name):
+        if not self._has_logged and internals.training_logs(self._trainer, name):
             self._warn(f"The module logs {name} too, so the two will mix. Remove its self.log, or set log_name.")
         self._has_logged = True
         metrics, *others = (each.values.metrics(name, each.plan.group_names, i) for i, each in controllers.items())
@@ -52,20 +51,4 @@ class RateLog:
 
 
 def show_groups(controllers: dict[int, Controller]) -> None:
-    rows = [("group", "optimizer", "parameters", "follows", "first rate", "decay")]
-    for index, controller in controllers.items():
-        for group, plan, rate in zip(
-            controller.optimizer.param_groups, controller.plan.groups, controller.values.groups
-        ):
-            schedule = "own schedule" if plan.schedule else "schedule"
-            rows.append(
-                (
-                    plan.name,
-                    numbered(rule_of(group) or type(controller.optimizer).__name__, index),
-                    f"{sum(tensor.numel() for tensor in group['params']):,}",
-                    schedule if plan.ratio == 1 else f"{schedule} x {plan.ratio:.4g}",
-                    f"{rate:.4g}",
-                    f"{float(group.get('weight_decay') or 0):g}",
-                )
-            )
-    rank_zero_info(as_table(rows))
+    rank_zero_info(group_table(controllers))

@@ -12,11 +12,11 @@ from lightning_sched.engine.state import OptimizerState
 from lightning_sched.engine.updates import UpdateWatcher, is_dummy_step
 
 
-def updates_in_checkpoint(trainer: Trainer, optimizer: Optimizer, saved: OptimizerState | None) -> int:
+def updates_in_checkpoint(optimizer: Optimizer, saved: OptimizerState | None, estimate: int) -> int:
     if saved:
         return saved.step
     counts = [int(state["step"]) for state in optimizer.state.values() if state and "step" in state]
-    return max(counts, default=trainer.global_step // len(trainer.optimizers))
+    return max(counts, default=estimate)
 
 
 class UpdateCounter:
@@ -29,7 +29,7 @@ class UpdateCounter:
         self._controller, self._write, self._log = controller, write, log
         self._is_updating = False
         self._batch_began_at: int | None = None
-        self._watcher = UpdateWatcher(controller.optimizer, self._begin, self._end)
+        self._watcher = UpdateWatcher(controller, self._begin, self._end)
         controller.claim.hooks += self._watcher.hooks
         if not fires_step_hooks(controller.optimizer):
             controller.claim.hooks.append(repairs.StepBracket(trainer, controller.optimizer, self._watcher))
@@ -43,6 +43,10 @@ class UpdateCounter:
         if self._watcher.depth == 0:
             self._end()
             self._begin()
+
+    @property
+    def has_updated_in_this_batch(self) -> bool:
+        return self._batch_began_at is not None and self._controller.step > self._batch_began_at
 
     def end_batch(self) -> int:
         """Return the number of updates in the batch."""
@@ -59,7 +63,7 @@ class UpdateCounter:
     def _end(self) -> None:
         if self._is_updating:
             self._is_updating = False
-            self._controller.verify()
+            self._controller.after_update()
             self._controller.advance()
             if self._batch_began_at is None:
                 self._log()

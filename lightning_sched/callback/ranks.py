@@ -1,11 +1,13 @@
 """Keeps the ranks of a distributed run at one rate."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 
+from lightning_sched.callback import internals
 from lightning_sched.config.errors import ConfigError
 from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.state import as_data
@@ -51,3 +53,22 @@ def mean_over_ranks(trainer: Trainer, value: Any) -> float | None:
     mine = torch.tensor([0.0, 0.0] if value is None else [float(value), 1.0], device=trainer.strategy.root_device)
     total, count = trainer.strategy.reduce(mine, reduce_op="sum").tolist()
     return total / count if count else None
+
+
+class EpochAgreement:
+    """A plateau averages over the ranks, so they would wait for each other forever if they read it at other steps."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, batches = trainer, trainer.num_training_batches
+        may_differ = batches == math.inf or internals.reloads_its_data(trainer)
+        self.is_needed = trainer.world_size > 1 and (not _all_agree(trainer, batches) or may_differ)
+
+    def check(self, reads_now: bool) -> None:
+        """Call it on every rank after each batch."""
+        if mean_over_ranks(self._trainer, reads_now) not in (0, 1):
+            raise ConfigError(
+                f"the ranks' epochs differ in length, so only some of them would read the metric at step "
+                f"{self._trainer.global_step}. Give them equal epochs with limit_train_batches, or validate by steps "
+                "with val_check_interval=N and check_val_every_n_epoch=None",
+                "plateau",
+            )

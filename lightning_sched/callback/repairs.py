@@ -1,21 +1,60 @@
 """Repairs of Lightning's loops. Each says what Lightning 2.6 does without it."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
-from lightning_sched.callback.internals import find_callback, validation_is_due
+from lightning_sched.callback.internals import find_callback
 from lightning_sched.engine.updates import UpdateWatcher
 
+_COUNTS = ("ready", "started", "processed", "completed")
 
-def keep_validation_due(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+
+@dataclass(frozen=True)
+class Interruption:
+    """What is known of the moment of a checkpoint that its loops do not show."""
+
+    has_made_its_update: bool  # the batch that is under way
+    awaits_validation: bool  # which is due, and which a plateau has yet to count
+
+    def record_in(self, checkpoint: dict[str, Any]) -> None:
+        if self.has_made_its_update:
+            _finish_batch(checkpoint)
+        if self.awaits_validation:
+            _keep_validation_due(checkpoint)
+
+
+def _finish_batch(checkpoint: dict[str, Any]) -> None:
+    """Lightning repeats a batch that was under way, even if its update had been made."""
+    progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
+    if progress["current"]["processed"] < progress["current"]["started"]:
+        for scope in ("total", "current"):
+            progress[scope]["processed"] += 1
+
+
+def forget_unfinished_batch(checkpoint: dict[str, Any]) -> None:
+    """Lightning repeats a batch that was under way, but counts it twice in all and may take the epoch for finished.
+
+    That moves validations by a batch, and misreads every later checkpoint of the run.
+    """
+    progress = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.batch_progress")
+    if progress is None or progress["current"]["processed"] > progress["current"]["started"]:  # a skipped batch
+        return
+    total, current = progress["total"], progress["current"]
+    before_this_epoch = total["ready"] - current["ready"]
+    if current["processed"] < current["ready"]:
+        current.update(dict.fromkeys(_COUNTS, current["completed"]))
+        progress["is_last_batch"] = False
+    total.update({name: before_this_epoch + current[name] for name in _COUNTS})
+
+
+def _keep_validation_due(checkpoint: dict[str, Any]) -> None:
     """From a checkpoint between a batch and the end of its validation, Lightning skips all or part of that validation.
 
     A plateau would miss it. Lightning runs it whole if the saved loops say that it had just begun.
     """
-    if not validation_is_due(trainer):
-        return
     loops = checkpoint["loops"]["fit_loop"]
     for counts in (loops["epoch_loop.batch_progress"][scope] for scope in ("total", "current")):
         counts["completed"] = counts["processed"]

@@ -10,7 +10,7 @@ from lightning_sched.callback.drift import DriftWatch
 from lightning_sched.callback.length import remaining_run
 from lightning_sched.callback.logs import RateLog, show_groups
 from lightning_sched.callback.manual import UpdateCounter
-from lightning_sched.callback.plateau import ValidationFeed
+from lightning_sched.callback.plateau import PlateauFeed
 from lightning_sched.callback.schedule_free import ModeSwitch
 from lightning_sched.config.errors import ConfigError
 from lightning_sched.engine.controller import Controller
@@ -28,10 +28,10 @@ class Run:
     ) -> None:
         module, self._first = trainer.lightning_module, next(iter(controllers.values()))
         self._trainer, self._controllers, self._messages = trainer, controllers, messages
-        self._validations: ValidationFeed | None = None
+        self._first_global_step = saved.first_global_step
+        self._plateau: PlateauFeed | None = None
         if plateau := self._first.plateau:
-            monitor = plateau.config.monitor
-            self._validations = ValidationFeed(trainer, [*controllers.values()], monitor, saved.last_validated_batch)
+            self._plateau = PlateauFeed(trainer, [*controllers.values()], plateau.config.monitor, saved, messages)
         self._is_manual = not module.automatic_optimization
         self._follows_added_groups = finetuning.sets_rates_of_added_groups(trainer)
         self._log = RateLog(trainer, options.log_name, messages)
@@ -39,13 +39,16 @@ class Run:
         self._frozen = FrozenWatch(members_of(module) if trainer.is_global_zero else ())
         self._last_batch_idx: int | None = None
         self._global_step = trainer.global_step  # at the start of the batch
-        self._is_between_batches = False
+        self._is_in_batch = self._is_after_batch = False
+        self._batches_seen: int | None = None  # in the last epoch that ran whole
+        self._began_mid_epoch = bool(internals.first_batch(trainer))
         self._drifts: dict[int, DriftWatch] = {}
         self._counters: dict[int, UpdateCounter] = {}
+        remaining = remaining_run(trainer, internals.first_batch(trainer))
         for index, controller in controllers.items():
             controller.write()
             given = options.given_lengths(index, len(trainer.optimizers))
-            self._drifts[index] = DriftWatch(controller, given, self._is_manual, messages)
+            self._drifts[index] = DriftWatch(controller, given, self._is_manual, remaining, messages)
             if self._is_manual:
                 write = partial(controller.before_update, self._follows_added_groups)
                 log = partial(self._log.after_updates, {index: controller})
@@ -55,23 +58,21 @@ class Run:
         show_groups(controllers)
         self._stop_after_cooldown()
 
-    @property
-    def awaits_validation(self) -> bool:
-        """Whether the plateau has yet to count the validation of the last batch, if one is due."""
-        return self._is_between_batches and bool(self._validations and not self._validations.has_counted_this_batch)
-
     def before_epoch(self) -> None:
         """Callbacks that add a group read the live rate here."""
+        if self._plateau:
+            self._plateau.between_epochs()
         self._write()
 
     def before_batch(self, batch_idx: int) -> None:
-        self._is_between_batches, self._global_step = False, self._trainer.global_step
+        self._is_in_batch, self._is_after_batch, self._global_step = True, False, self._trainer.global_step
         if self._last_batch_idx is None:
             repairs.restore_accumulation(self._trainer)
+        if self._plateau:
+            self._plateau.before_batch(batch_idx)
         self._write()
         if batch_idx == 0 or self._last_batch_idx is None:
-            batches_seen = None if self._last_batch_idx is None else self._last_batch_idx + 1
-            remaining = remaining_run(self._trainer, batch_idx, batches_seen)
+            remaining = remaining_run(self._trainer, batch_idx, self._batches_seen)
             for drift in self._drifts.values():
                 drift.at_epoch_start(remaining)
         self._last_batch_idx = batch_idx
@@ -86,8 +87,8 @@ class Run:
             elif optimizer is controller.optimizer:
                 self._counters[index].before_optimizer_step()
 
-    def after_batch(self) -> None:
-        self._is_between_batches = True
+    def after_batch(self, batch_idx: int) -> None:
+        self._is_in_batch, self._is_after_batch = False, True
         self._modes.end_batch()
         self._frozen.check(self._trainer.optimizers)
         updated = self._count_manual_updates() if self._is_manual else self._count_automatic_update()
@@ -95,6 +96,8 @@ class Run:
             self._drifts[index].after_update()
         self._stop_after_cooldown()
         self._log.after_updates(updated)
+        if self._plateau and self._first.is_in_charge:
+            self._plateau.after_batch(batch_idx)
 
     def pause(self) -> None:
         """Before a validation, and at the end of an epoch."""
@@ -102,11 +105,31 @@ class Run:
         self._modes.evaluate()
 
     def after_validation(self) -> None:
-        if self._validations and self._first.is_in_charge:
-            self._validations.after_validation()
+        if self._plateau and self._first.is_in_charge:
+            self._plateau.after_validation()
+
+    def before_another_evaluation(self) -> None:
+        """Before a `validate`, `test` or `predict` that is called in mid-fit."""
+        self._modes.evaluate_between_batches()
+
+    def after_epoch(self) -> None:
+        trainer = self._trainer
+        self.pause()
+        self._is_in_batch = False  # a module can end the epoch in on_train_batch_start
+        is_stopping = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+        is_cut_short = is_stopping and not internals.is_last_batch(trainer)
+        if self._last_batch_idx is not None and not self._began_mid_epoch:
+            self._batches_seen = self._last_batch_idx + 1
+        self._began_mid_epoch = False
+        for drift in [] if is_stopping else self._drifts.values():
+            drift.at_epoch_end()
+        if self._plateau and self._first.is_in_charge:
+            self._plateau.at_epoch_end(is_cut_short)
 
     def finish(self) -> None:
         self._modes.evaluate()
+        if self._plateau:
+            self._plateau.between_epochs()
         for drift in self._drifts.values():
             drift.at_end()
 
@@ -118,8 +141,28 @@ class Run:
     def state(self) -> State:
         controllers = [self._controllers.get(index) for index in range(max(self._controllers) + 1)]
         optimizers = [controller.state() if controller else None for controller in controllers]
-        last_validated_batch = self._validations.last_batch if self._validations else None
-        return State(optimizers, self._first.plateau, last_validated_batch, not self._first.is_in_charge)
+        return State(
+            optimizers,
+            self._first.plateau,
+            last_validated_batch=self._plateau.last_validated_batch if self._plateau else None,
+            swa_has_started=not self._first.is_in_charge,
+            epoch_value=self._plateau.epoch_value() if self._plateau else None,
+            first_global_step=self._first_global_step,
+        )
+
+    def interruption(self) -> repairs.Interruption:
+        trainer = self._trainer
+        if self._is_manual:
+            has_updated = all(counter.has_updated_in_this_batch for counter in self._counters.values())
+        else:
+            has_updated = self._is_in_batch and trainer.global_step > self._global_step
+        awaits_validation = (
+            (self._is_after_batch or has_updated)
+            and self._plateau is not None
+            and not self._plateau.has_validated_this_batch
+            and internals.validation_is_due(trainer)
+        )
+        return repairs.Interruption(has_updated, awaits_validation)
 
     def _write(self) -> None:
         self._log.forget()
@@ -133,12 +176,12 @@ class Run:
             if self._trainer.lr_scheduler_configs:
                 swa.hand_over_if_started(self._trainer, controller, self._messages)
             if not self._is_manual:
-                controller.move_to(self._trainer.global_step)
+                controller.move_to(self._trainer.global_step - self._first_global_step)
             controller.before_update(self._follows_added_groups)
 
     def _count_automatic_update(self) -> dict[int, Controller]:
-        self._first.verify()
-        self._first.move_to(self._trainer.global_step)
+        self._first.after_update()
+        self._first.move_to(self._trainer.global_step - self._first_global_step)
         return {} if internals.is_accumulating(self._trainer) else self._controllers
 
     def _count_manual_updates(self) -> dict[int, Controller]:

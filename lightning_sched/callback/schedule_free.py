@@ -5,17 +5,17 @@ from typing import Any
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from lightning_sched.engine.wrappers import inner_optimizers
+
 
 class ModeSwitch:
     """They train only from the start of a batch, so whatever else looks at the weights sees those to keep."""
 
     def __init__(self, optimizers: list[Optimizer], module: Module) -> None:
-        self._optimizers: list[Any] = [
-            each for each in optimizers if all(callable(getattr(each, mode, None)) for mode in ("train", "eval"))
-        ]
+        self._optimizers: list[Any] = [each for optimizer in optimizers for each in _with_modes(optimizer)]
         self._is_in_batch = False
         # A checkpoint of the weights alone calls no callback, but it does ask for the module's state.
-        self._hook = module.register_state_dict_pre_hook(self._before_state_dict) if self._optimizers else None
+        self._hook = module.register_state_dict_pre_hook(self.evaluate_between_batches) if self._optimizers else None
 
     def start_batch(self) -> None:
         self._is_in_batch = True
@@ -29,10 +29,18 @@ class ModeSwitch:
         for optimizer in self._optimizers:
             optimizer.eval()
 
+    def evaluate_between_batches(self, *_: Any) -> None:
+        if not self._is_in_batch:
+            self.evaluate()
+
     def detach(self) -> None:
+        self.evaluate()
         if self._hook:
             self._hook.remove()
 
-    def _before_state_dict(self, *_: Any) -> None:
-        if not self._is_in_batch:
-            self.evaluate()
+
+def _with_modes(optimizer: Optimizer) -> list[Optimizer]:
+    """The optimizer itself, or else those inside it. Their switches do nothing if they are in that mode already."""
+    candidates = [optimizer, *inner_optimizers(optimizer)]
+    found = [each for each in candidates if all(callable(getattr(each, mode, None)) for mode in ("train", "eval"))]
+    return found[:1] if found[:1] == [optimizer] else found

@@ -1,6 +1,8 @@
 """`FitStart`: everything from `on_fit_start` to the first update, at which the run is right or refused."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from enum import Enum, auto
 from functools import partial
 from typing import Any
 
@@ -13,11 +15,13 @@ from lightning_sched.callback.limits import refuse_hindered_cooldown
 from lightning_sched.callback.manual import updates_in_checkpoint
 from lightning_sched.callback.ranks import start_in_agreement
 from lightning_sched.config.errors import ConfigError
+from lightning_sched.config.phrases import with_details
 from lightning_sched.engine import loading
 from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.groups import Snapshot
 from lightning_sched.engine.messages import Messages
-from lightning_sched.engine.optimizers import check_optimizer, is_wrapper, live_rates, takes_hooks
+from lightning_sched.engine.optimizer_checks import check_optimizer
+from lightning_sched.engine.optimizers import live_rates, loads_in_its_own_way, takes_load_hooks
 from lightning_sched.engine.options import Options, PerOptimizer, for_each_optimizer
 from lightning_sched.engine.planner import Lengths, make_plan, run_lengths
 from lightning_sched.engine.resume import ResumePoint
@@ -25,6 +29,16 @@ from lightning_sched.engine.reuse import Claim
 from lightning_sched.engine.state import OptimizerState, State
 from lightning_sched.schedules.base import LrSchedulerConfig
 from lightning_sched.schedules.phase import MissingLength
+
+
+class Origin(Enum):
+    """What a fit goes on from."""
+
+    NOTHING = auto()
+    CHECKPOINT = auto()
+    EARLIER_FIT = auto()  # of the same Trainer
+    ANOTHER_MODULE = auto()  # likewise, but only its count of steps carries over
+    RESET = auto()  # a Trainer whose counts were set back, so the schedule starts over
 
 
 def has_trained(trainer: Trainer) -> bool:
@@ -50,18 +64,19 @@ class FitStart:
         self._announcements: list[str] = []
         self._snapshots: dict[int, Snapshot] = {}
         self._early_rates: dict[int, list[float]] = {}
+        self._matched: dict[int, Optimizer] = {}  # the outermost whose loading we have seen
         self._claims: dict[int, Claim] = {}  # they hold our load hooks, until the controllers' claims supersede them
         for index, optimizer in enumerate(trainer.optimizers):
             if self._schedules[index] is not None:
                 self._prepare_for_loading(index, optimizer)
 
-    def make_controllers(self, has_checkpoint: bool) -> dict[int, Controller]:
+    def make_controllers(self, origin: Origin) -> dict[int, Controller]:
         """A controller for each scheduled optimizer, by its index."""
-        controllers = start_in_agreement(self._trainer, partial(self._start_all, has_checkpoint))
+        controllers = start_in_agreement(self._trainer, partial(self._start_all, origin))
         for warning in [] if internals.is_dev_run(self._trainer) else self._warnings:
             self.messages.warn(warning)
-        if self._announcements:
-            self.messages.announce("\n".join(self._announcements))
+        for announcement in self._announcements:
+            self.messages.announce(announcement)
         return controllers
 
     def abandon(self) -> None:
@@ -77,28 +92,31 @@ class FitStart:
         claim.take(optimizer)
         self._early_rates[index] = tuner.allow_trial_steps(optimizer)
         self._refuse_what_cannot_load(index)
-        if takes_hooks(optimizer):
-            claim.hooks.append(optimizer.register_load_state_dict_pre_hook(partial(self._match, index), prepend=True))
-        if takes_hooks(optimizer) and sharded.loads_shards(self._trainer):
+        for each in filter(takes_load_hooks, [optimizer, *self._snapshots[index].inner.with_the_same_groups]):
+            claim.hooks.append(each.register_load_state_dict_pre_hook(partial(self._match, index), prepend=True))
+        if takes_load_hooks(optimizer) and sharded.loads_shards(self._trainer):
             hook = partial(sharded.ask_only_for_saved_keys, self._trainer, index)
             claim.hooks.append(optimizer.register_state_dict_post_hook(hook))
 
-    def _match(self, index: int, optimizer: Optimizer, loaded: Mapping[str, Any]) -> dict[str, Any]:
+    def _match(self, index: int, optimizer: Optimizer, loaded: Mapping[str, Any]) -> dict[str, Any] | None:
+        """A wrapper may pass the state on to the optimizer inside it, which must not rearrange it once more."""
+        if self._matched.setdefault(index, optimizer) is not optimizer:
+            return None
         return loading.match_to_module(optimizer, loaded, self._module, self._state().of_optimizer(index))
 
-    def _refuse_what_cannot_load(self, index: int) -> None:
+    def _refuse_what_cannot_load(self, index: int, was_loaded_unseen: bool = False) -> None:
         saved, optimizer = self._state().of_optimizer(index), self._trainer.optimizers[index]
         if saved is None:
             return
         loading.refuse_another_type(optimizer, saved)
         keeps_saved_groups = self._options.on_resume == "checkpoint" or finetuning.restores_groups(self._trainer)
-        if keeps_saved_groups or is_wrapper(optimizer):
+        if keeps_saved_groups or was_loaded_unseen or loads_in_its_own_way(optimizer):
             obstacle = 'on_resume="checkpoint", a finetuning callback or a wrapped optimizer'
             loading.refuse_other_groups(self._snapshots[index], saved, obstacle)
 
-    def _start_all(self, has_checkpoint: bool) -> dict[int, Controller]:
+    def _start_all(self, origin: Origin) -> dict[int, Controller]:
         trainer, key = self._trainer, "cooldown_from_checkpoint"
-        resumes = has_trained(trainer)
+        has_checkpoint, resumes = origin is Origin.CHECKPOINT, has_trained(trainer) and origin is not Origin.RESET
         resumes_swa = resumes and has_checkpoint and swa.is_resumed(trainer, self._state())
         if self._options.cooldown_from_checkpoint and not (resumes and has_checkpoint):
             raise ConfigError("there is no checkpoint to cool down from; pass ckpt_path", key)
@@ -107,23 +125,26 @@ class FitStart:
         if resumes:
             repairs.reset_validation_count(trainer)
             repairs.start_next_epoch(trainer)
+        if origin is Origin.RESET:
+            self._announcements.append("The Trainer's progress was reset, so the schedule starts over.")
         remaining = remaining_run(trainer, internals.first_batch(trainer))
         controllers = {}
-        for index in self._snapshots:
+        for index, snapshot in self._snapshots.items():
+            snapshot.inner.reconnect()
             try:
                 if resumes:
-                    controller = self._resume(index, remaining)
+                    controller = self._resume(index, remaining, origin)
                 else:
                     controller = self._start_fresh(index, remaining, has_checkpoint)
             except MissingLength as error:
                 reason = remaining.why_unknown(error.argument)
-                error.problem += f", but {reason}; pass {error.argument} to ScheduleCallback"
+                error.add(f", but {reason}; ", self.messages.pass_argument(error.argument))
                 raise
             refuse_hindered_cooldown(trainer, controller, remaining)
             self._warnings += controller.check()
             if resumes_swa:
                 controller.hand_over()
-            controller.claim.take(controller.optimizer)
+            controller.take_charge()
             controllers[index] = controller
         return controllers
 
@@ -142,18 +163,23 @@ class FitStart:
         if has_checkpoint:  # from before the first batch, so there is nothing to resume
             loading.overwrite_settings(snapshot.optimizer, snapshot.groups, loading.settings_unlike_loaded(snapshot))
         controller = self._controller(index, snapshot, remaining.lengths(0, None), None)
-        controller.adopt_new_groups()
+        controller.adopt_changes()
         return controller
 
-    def _resume(self, index: int, remaining: RemainingRun) -> Controller:
-        self._refuse_what_cannot_load(index)  # again, for a sharded strategy
-        trainer, snapshot, saved = self._trainer, self._snapshots[index], self._state().of_optimizer(index)
-        is_automatic = self._module.automatic_optimization
-        step = trainer.global_step if is_automatic else updates_in_checkpoint(trainer, snapshot.optimizer, saved)
+    def _resume(self, index: int, remaining: RemainingRun, origin: Origin) -> Controller:
+        trainer, snapshot, state = self._trainer, self._snapshots[index], self._state()
+        was_loaded_unseen = origin is Origin.CHECKPOINT and bool(snapshot.inner.all) and index not in self._matched
+        self._refuse_what_cannot_load(index, was_loaded_unseen)  # again, since a sharded strategy loads late
+        saved, step = state.of_optimizer(index), trainer.global_step - state.first_global_step
+        if not self._module.automatic_optimization:
+            step = updates_in_checkpoint(snapshot.optimizer, saved, step // len(trainer.optimizers))
         controller = self._controller(index, snapshot, remaining.lengths(step, saved), saved)
-        if lines := controller.resume(ResumePoint(step, saved, self._state().plateau, live_rates(snapshot.optimizer))):
+        point = ResumePoint(step, saved, state.plateau, live_rates(snapshot.optimizer))
+        if origin is Origin.ANOTHER_MODULE:
+            point = replace(point, origin="this Trainer's fit of another module")
+        if lines := controller.resume(point):
             which = f" optimizer {index}" if len(trainer.optimizers) > 1 else ""
-            self._announcements.append("\n  ".join([f"ScheduleCallback resumes{which} at step {step}:", *lines]))
+            self._announcements.append(with_details(f"ScheduleCallback resumes{which} at step {step}:", lines))
         if saved:
             finetuning.unfreeze_as_saved(self._module, saved)
         return controller

@@ -7,7 +7,7 @@ from torch.optim.swa_utils import SWALR
 from lightning_sched.callback.internals import find_callback
 from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.messages import Messages
-from lightning_sched.engine.optimizers import second_scheduler_error
+from lightning_sched.engine.optimizer_checks import second_scheduler_error
 from lightning_sched.engine.state import State
 
 _SWA = "StochasticWeightAveraging"

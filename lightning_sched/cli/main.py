@@ -34,6 +34,7 @@ keys:
   schedule.FIELD=    a field of the selection, and likewise optimizer.FIELD; --cfg job lists them
   lr=                the schedule's peak, or its start
   warmup= cooldown=  durations around the schedule: 1000 (updates), 5% (of the run) or 2ep (epochs)
+  cooldown.FIELD=    shape (linear, cosine or sqrt) or final_lr; likewise warmup.initial_lr
   schedule_file=     a saved schedule (.json or .yaml, Burn's or ours), and likewise optimizer_file
   groups=            no_decay, a file of rules, or rules like '[{{match:"head.*",lr_scale:10}}]'
   callback.*         ScheduleCallback's arguments, like callback.on_resume=error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import re
 import sys
@@ -12,17 +13,16 @@ from typing import TYPE_CHECKING, Any, ClassVar, get_type_hints
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from lightning_sched.config import files, limits
+from lightning_sched.config import files, limits, registry
 from lightning_sched.config.errors import ConfigError, in_file, shown, suggest, within
 from lightning_sched.config.readers import Reader, fold, reader_for, refuse_unknown_keys
+from lightning_sched.config.sections import find_section
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
 # Field metadata: Burn has no such field, so its layout omits the field while it is at its default.
 NOT_IN_BURN = {"not_in_burn": True}
-
-_FAMILIES: dict[str, dict[str, type[Config]]] = {}
 
 
 class Config:
@@ -41,6 +41,7 @@ class Config:
     _saves_tag: ClassVar[bool] = False  # Burn writes an enum with its tag, and a struct without
     _number_field: ClassVar[str | None] = None  # the field that a bare number stands for
     _old_names: ClassVar[Mapping[str, str]] = {}
+    _section_word: ClassVar[str | None] = None  # part of the name that a project's file gives to such a config
 
     def __init_subclass__(cls, family: str = "", union: bool = False, tag: str = "") -> None:
         super().__init_subclass__()
@@ -48,13 +49,8 @@ class Config:
             cls._family, cls._in_union = family, union
         cls._burn_tag = cls.__name__.removesuffix("Config")
         cls._tag = tag or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls._burn_tag).lower()
-        if union:
-            return
-        variants = _FAMILIES.setdefault(cls._family, {})
-        rival = variants.get(fold(cls._tag))
-        if rival is not None and rival.__module__ != cls.__module__ and _is_ours(rival):
-            raise TypeError(f"the type name {cls._tag} is taken; give {cls.__name__} another name")
-        variants[fold(cls._tag)] = cls
+        if not union:
+            registry.register(cls, cls._family, cls._tag)
 
     def __post_init__(self) -> None:
         for name, read in _prepare(type(self)).items():  # type: ignore[arg-type]
@@ -74,14 +70,14 @@ class Config:
 
     @classmethod
     def load(cls, path: files.FilePath) -> Self:
-        """Read a `.json`, `.yaml` or `.yml` file."""
+        """Read a `.json`, `.yaml` or `.yml` file. Of a whole project's file, read the schedule or the optimizer."""
         with in_file(path):
-            return cls.parse(files.read_file(path))
+            return cls.parse(cls._section(files.read_file(path)))
 
     @classmethod
     def load_binary(cls, data: bytes) -> Self:
         """Read the bytes of a JSON file."""
-        return cls.parse(files.decode(data, "json"))
+        return cls.parse(cls._section(files.decode(data, "json")))
 
     def save(self, path: files.FilePath) -> None:
         """Write `.json` in Burn's layout, or `.yaml` in the `type:` layout."""
@@ -107,7 +103,25 @@ class Config:
         return lambda value: dataclasses.replace(self, **{name.removeprefix("with_"): value})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self._family, self._tag, field_values(self))
+        module = () if registry.is_ours(type(self)) else (type(self).__module__,)
+        return _unpickle, (self._family, self._tag, field_values(self), *module)
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return type(self)(**copy.deepcopy(field_values(self), memo))
+
+    @classmethod
+    def _section(cls, data: Any) -> Any:
+        """The part of a file that holds a config of this family."""
+        if cls._section_word is None or not isinstance(data, Mapping):
+            return data
+        is_tagged = len(data) == 1 and cls._family in registry.families_with(str(next(iter(data))))
+        if is_tagged or cls._family in registry.families_with(str(data.get("type"))):
+            return data
+        fields = {"type", *(name for each in registry.classes(cls._family) for name in field_names(each))}
+        return find_section(data, cls._section_word, fields)
 
     @classmethod
     def _read_whole(cls, value: Any) -> Self:
@@ -151,30 +165,34 @@ class Config:
                 return cls._variant(data[tag_key]), {k: v for k, v in data.items() if k != tag_key}
         if len(data) == 1:
             ((key, body),) = data.items()
-            is_tag = fold(str(key)) in _FAMILIES[cls._family] or isinstance(body, Mapping)
+            is_tag = cls._family in registry.families_with(str(key)) or isinstance(body, Mapping)
             if is_tag and key not in field_names(cls):
                 return cls._variant(key), body
         return cls._untagged_variant(data), data
 
     @classmethod
     def _variant(cls, tag: object) -> type[Self]:
-        folded = fold(tag) if isinstance(tag, str) else ""
-        variant = _FAMILIES[cls._family].get(folded)
+        name = tag if isinstance(tag, str) else ""
+        is_own = dataclasses.is_dataclass(cls) and fold(name) == fold(cls._tag)
+        variant: type[Config] | None = cls if is_own else registry.find(cls._family, name)
         if variant is None:
-            other = next((name for name, variants in _FAMILIES.items() if folded in variants), None)
-            known = (each._tag for each in variants_of(cls))
-            fix = f"it is a type of {other}" if other else suggest(shown(tag).strip("'"), known)
+            others = registry.families_with(name)
+            fix = f"it is a type of {others[0]}" if others else cls._type_hint(shown(tag).strip("'"))
             raise ConfigError(f"{shown(tag)} is not a type of {cls._family}; {fix}")
         if not issubclass(variant, cls):
             raise ConfigError(f"expected {cls._tag}, got {variant._tag}")
         return variant
 
     @classmethod
+    def _type_hint(cls, tag: str) -> str:
+        """The fix for a type that this family lacks."""
+        return suggest(tag, (each._tag for each in variants_of(cls)))
+
+    @classmethod
     def _untagged_variant(cls, data: Mapping[Any, Any]) -> type[Self]:
         if dataclasses.is_dataclass(cls):
             return cls
-        everything = [each for variants in _FAMILIES.values() for each in variants.values()]
-        fits = [each for each in everything if data and set(data) <= set(field_names(each))]
+        fits = [each for each in registry.classes() if data and set(data) <= set(field_names(each))]
         options = [each._tag for each in fits if issubclass(each, cls)]
         if fits and not options:
             raise ConfigError(f"these are the fields of {fits[0]._family} settings ({fits[0].__name__})")
@@ -224,7 +242,7 @@ def field_values(config: Config) -> dict[str, Any]:
 
 def variants_of(union: type[Config]) -> list[type[Config]]:
     """The classes of a family that a file can name."""
-    return [each for each in _FAMILIES[union._family].values() if not each.__name__.startswith("_")]
+    return [each for each in registry.classes(union._family) if not each.__name__.startswith("_")]
 
 
 def allow_in_checkpoints() -> None:
@@ -238,16 +256,12 @@ def _add_safe_global() -> None:
     sys.modules["torch.serialization"].add_safe_globals([_unpickle])
 
 
-def _unpickle(family: str, tag: str, fields: dict[str, Any]) -> Config:
+def _unpickle(family: str, tag: str, fields: dict[str, Any], module: str | None = None) -> Config:
     # Checkpoints hold this function's name and module: neither may change.
-    variant = _FAMILIES.get(family, {}).get(fold(tag))
+    variant: type[Config] | None = registry.find(family, tag, module)
     if variant is None:
         raise ConfigError(f"{shown(tag)} is not a known type; import the module that defines it", family)
     return variant(**fields)
-
-
-def _is_ours(cls: type) -> bool:
-    return cls.__module__.startswith("lightning_sched.")
 
 
 @cache

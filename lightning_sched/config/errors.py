@@ -6,12 +6,20 @@ import reprlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+from lightning_sched.config.phrases import Key, Pass, Phrase, printable
+
 _SHORT = reprlib.Repr()
 _SHORT.maxlevel, _SHORT.maxstring = 2, 200
 
 
 class ConfigError(ValueError):
-    """A config, or the run that it is used in, cannot give the rates that were asked for."""
+    """A config, or the run that it is used in, cannot give the rates that were asked for.
+
+    Attributes:
+        problem: What is wrong, and how to fix it.
+        path: The keys that lead to the value at fault, such as `("schedule", "num_iters")`.
+        file: The file that holds that value, if one does.
+    """
 
     def __init__(self, problem: str, *path: object) -> None:
         super().__init__(problem)
@@ -19,9 +27,19 @@ class ConfigError(ValueError):
         self.path = path
         self.file: str | None = None
 
+    @property
+    def message(self) -> Phrase:
+        """All three as one text. A place within a file has the same name everywhere, so it is plain text."""
+        key = Key(self.path)
+        places: list[str | Key] = [printable(self.file), str(key)] if self.file else [key]
+        return Phrase(*(Phrase(place, ": ") for place in places if str(place)), self.problem)
+
+    def add(self, *parts: str | Key | Pass) -> None:
+        """Extend the problem with what only a caller knows, such as the fix."""
+        self.problem = Phrase(self.problem, *parts)
+
     def __str__(self) -> str:
-        place = ".".join(str(key) for key in self.path)
-        return ": ".join([*(printable(part) for part in (self.file, place) if part), self.problem])
+        return str(self.message)
 
 
 class ScheduleWarning(UserWarning):
@@ -48,11 +66,6 @@ def in_file(path: object) -> Iterator[None]:
         raise
 
 
-def printable(text: str) -> str:
-    """Escape what a terminal would obey instead of show."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
 def shown(value: object) -> str:
     """A value as a message quotes it: escaped and short."""
     if isinstance(value, int) and value.bit_length() > 128:
@@ -63,8 +76,20 @@ def shown(value: object) -> str:
 def suggest(word: object, options: Iterable[str]) -> str:
     """The fix for a word that is not among `options`."""
     options = list(options)
-    near = difflib.get_close_matches(str(word)[:100].lower(), options, n=1)
-    return printable(f"did you mean {near[0]}?" if near else f"choose from {', '.join(options)}")
+    near = misspelt(word, options)
+    return printable(f"did you mean {near}?" if near else f"choose from {', '.join(options)}")
+
+
+def misspelt(word: object, options: Iterable[str]) -> str | None:
+    """The option that `word` is a slip for. One that differs in a number, or as min from max, is another thing."""
+    typed = str(word)[:100].lower()
+    alike = [option for option in options if not _differ_in_meaning(typed, option)]
+    return next(iter(difflib.get_close_matches(typed, alike, n=1, cutoff=0.8)), None)
+
+
+def _differ_in_meaning(one: str, other: str) -> bool:
+    are_opposites = ("min" in one and "max" in other) or ("max" in one and "min" in other)
+    return are_opposites or re.findall(r"\d+", one) != re.findall(r"\d+", other)
 
 
 def as_table(rows: Sequence[Sequence[str]]) -> str:

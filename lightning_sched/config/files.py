@@ -12,7 +12,8 @@ from typing import Any
 import yaml
 
 from lightning_sched.config import limits
-from lightning_sched.config.errors import ConfigError, comma_hint, in_file, printable, shown
+from lightning_sched.config.errors import ConfigError, comma_hint, in_file, shown
+from lightning_sched.config.phrases import printable
 
 FilePath = str | os.PathLike[str]
 
@@ -94,15 +95,19 @@ def _from_json(text: str) -> Any:
         raise ConfigError("holds a number with too many digits") from None
 
 
-class _Loader(yaml.CSafeLoader):
+# PyYAML may have been built without libyaml.
+_SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+class _Loader(_SafeLoader):  # type: ignore[misc]
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         _without_duplicates((key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode))
-        return super().construct_mapping(node, deep)
+        return dict(super().construct_mapping(node, deep))
 
 
 # The fields read these from their text: YAML 1.1 would make 010 eight and 1:30 ninety.
 for _kind in ("int", "float", "timestamp"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.construct_yaml_str)  # type: ignore[type-var]
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.construct_yaml_str)
 
 
 def _from_yaml(text: str) -> Any:
@@ -112,7 +117,7 @@ def _from_yaml(text: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise ConfigError(f"line {line} is not valid YAML: {printable(str(error.problem))}") from None
-    except (yaml.YAMLError, KeyError, TypeError) as error:  # the last two from a misused `!!tag`
+    except (yaml.YAMLError, KeyError, TypeError, OverflowError) as error:  # from a misused `!!tag` or escape
         raise ConfigError(f"is not valid YAML: {printable(str(error))}") from None
 
 

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from lightning_sched.config.errors import ConfigError, comma_hint, shown, suggest, within
+from lightning_sched.config.errors import ConfigError, comma_hint, shown, within
+from lightning_sched.config.hints import field_hint
 
 Reader = Callable[[Any], Any]
 
@@ -95,9 +96,7 @@ def read_mapping(value: Any) -> dict[Any, Any]:
 def refuse_unknown_keys(keys: Sequence[Any], known: Sequence[str], owner: str) -> None:
     for key in keys:
         if key not in known:
-            # `{lr: 0,001}` is valid YAML, with a key named 001.
-            fix = "write decimals with a point, not a comma" if str(key).isdigit() else suggest(key, known)
-            raise ConfigError(f"{owner} has no such field; {fix}", str(key)[:100])
+            raise ConfigError(f"{owner} has no such field; {field_hint(key, known)}", str(key)[:100])
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Parameter groups that join an optimizer mid-run, as an unfrozen backbone does."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,9 +10,13 @@ from torch.optim import Optimizer
 
 from lightning_sched.config.errors import ConfigError
 from lightning_sched.engine.groups import Group, Snapshot, parameter_names, plain_settings, plan_group, rate_sets_ratio
+from lightning_sched.engine.messages import Messages
 from lightning_sched.engine.plan import Plan
+from lightning_sched.engine.planner import peak_rates
 from lightning_sched.engine.state import OptimizerState, State
 from lightning_sched.optim import keys
+
+_TOLERANCE = 0.01
 
 
 def with_added_groups(
@@ -42,13 +47,41 @@ def with_added_groups(
 
 
 def _ratio(group: Group, snapshot: Snapshot, step: int, main_rate: float) -> float:
-    inherits_its_rate = group["lr"] is snapshot.defaults.get("lr")
-    if inherits_its_rate or not rate_sets_ratio(group):
+    if not rate_sets_ratio(group) or _inherits_its_rate(group, snapshot):
         return 1.0
     if not main_rate > 0:
         problem = f"a group was added at step {step}, while the rate is 0, so its ratio is unknown"
         raise ConfigError(f"{problem}; give the group an lr_scale key")
     return float(group["lr"]) / main_rate
+
+
+def _inherits_its_rate(group: Group, snapshot: Snapshot) -> bool:
+    """A rate that equals the optimizer's default cannot be told from one that the group was given by it."""
+    inner_defaults = [getattr(each, "defaults", {}).get("lr") for each in snapshot.inner.reached]
+    defaults = [snapshot.default_rate, snapshot.defaults.get("lr"), *inner_defaults]  # a tensor has changed since
+    rate = float(group["lr"])
+    return math.isnan(rate) or any(default is not None and float(default) == rate for default in defaults)
+
+
+def report_added_group(
+    plan: Plan, index: int, live: Group, step: int, plateau_scale: float, messages: Messages
+) -> None:
+    """Say which rates the group gets. Its rate may have been meant as a peak, and not as a ratio to a low one."""
+    group, rates = plan.groups[index], plan.rates_at(step, plateau_scale)
+    rate, peak = rates.groups[index], peak_rates(plan, step, plateau_scale)[index]
+    follows = "its own schedule" if group.schedule else "the schedule"
+    is_inherited = rate_sets_ratio(live) and group.ratio == 1 and float(live["lr"]) != rates.main
+    why = ", since its rate is the optimizer's default" if is_inherited else ""
+    messages.announce(
+        f"Group {group.name} was added at step {step}, and follows {follows} at a ratio of {group.ratio:.4g}{why}. "
+        f"Its rate is {rate:.4g} now, and peaks at {peak:.4g}."
+    )
+    if rate_sets_ratio(live) and group.ratio > 1 + _TOLERANCE and peak > rate * (1 + _TOLERANCE):
+        messages.warn(
+            f"Group {group.name} was added with a rate of {rate:.4g} while the schedule's is {rates.main:.4g}. It "
+            f"keeps that ratio, {group.ratio:.4g}, and so will reach {peak:.4g}. To peak at {rate:.4g}, give the "
+            f"group the key lr_scale={group.ratio * rate / peak:.4g}."
+        )
 
 
 def add_saved_groups(optimizer: Optimizer, module: Module, saved: OptimizerState, loaded: Mapping[str, Any]) -> None:

@@ -3,14 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lightning_sched.config.errors import printable
-from lightning_sched.engine.plan import Plan
+from lightning_sched.config.phrases import Key, about, printable
+from lightning_sched.engine.plan import GroupPlan, Plan
 from lightning_sched.engine.state import OptimizerState, as_data
 from lightning_sched.schedules.base import LrSchedulerConfig
 from lightning_sched.schedules.resolved import ResolvedSchedule
 
 # For each parameter group: the settings that have changed, each with the values that it had.
 ChangedSettings = Sequence[Mapping[str, Sequence[Any]]]
+
+_MOST_GROUPS_LISTED = 3
 
 
 def group_origins(old: Plan, new: Plan) -> list[list[int]]:
@@ -22,24 +24,28 @@ def group_origins(old: Plan, new: Plan) -> list[list[int]]:
 def rate_changes(saved: OptimizerState, new: Plan) -> list[str]:
     """The differences that move a learning rate."""
     old = saved.plan
-    lines = _schedule_changes(old.schedule, new.schedule, "schedule")
-    lines += _length_changes(saved, [new.main, *new.group_schedules.values()])
-    lines += differences(old.base_rate, new.base_rate, "the rate that the schedule multiplies")
-    for group, origins in zip(new.groups, group_origins(old, new)):
-        for index in origins:
-            lines += differences(old.groups[index].ratio, group.ratio, f"group {group.name}: lr_scale")
-            lines += _schedule_changes(old.groups[index].schedule, group.schedule, f"group {group.name}: schedule")
+    lines = _schedule_changes(old.schedule, new.schedule, Key(("schedule",)))
+    lines += _length_changes(saved, new, [new.main, *new.group_schedules.values()])
+    lines += differences(old.base_rate, new.base_rate, Key(("the rate that the schedule multiplies",)))
+    lines += ratio_changes(old, new)
+    for before, after in _group_pairs(old, new):
+        lines += _schedule_changes(before.schedule, after.schedule, Key((f"group {after.name}: schedule",)))
     if not lines and list(saved.function_values) != new.function_values(saved.step):
         lines.append("a callable gives other values than it did")
     return lines
 
 
+def ratio_changes(old: Plan, new: Plan) -> list[str]:
+    return _across_groups("lr_scale", [(now.name, before.ratio, now.ratio) for before, now in _group_pairs(old, new)])
+
+
 def other_changes(saved: OptimizerState, new: Plan) -> list[str]:
     """The differences in scheduled hyperparameters, and in the parameters that are trained."""
     old = saved.plan
-    lines = _length_changes(saved, list(new.hyperparameter_schedules.values()))
-    for key in {**old.hyperparameters, **new.hyperparameters}:
-        lines += _schedule_changes(old.hyperparameters.get(key), new.hyperparameters.get(key), f"hyperparameters.{key}")
+    lines = _length_changes(saved, new, list(new.hyperparameter_schedules.values()))
+    for name in {**old.hyperparameters, **new.hyperparameters}:
+        key = Key(("hyperparameters", name))
+        lines += _schedule_changes(old.hyperparameters.get(name), new.hyperparameters.get(name), key)
     old_names, new_names = ({name for group in plan.groups for name in group.parameters} for plan in (old, new))
     for verb, names in (("left", old_names - new_names), ("joined", new_names - old_names)):
         if names:
@@ -59,44 +65,73 @@ def changed_settings(old: Plan, new: Plan) -> ChangedSettings:
 
 def describe_settings(plan: Plan, changed: ChangedSettings) -> list[str]:
     lines = []
-    for group, settings in zip(plan.groups, changed):
-        prefix = f"group {group.name}: " if len(plan.groups) > 1 else ""
-        for key, old_values in settings.items():
-            lines += [line for old in old_values for line in differences(old, group.settings[key], prefix + key)]
+    for setting in dict.fromkeys(name for settings in changed for name in settings):
+        changes = [
+            (group.name if len(plan.groups) > 1 else None, old, group.settings[setting])
+            for group, settings in zip(plan.groups, changed)
+            for old in settings.get(setting, ())
+        ]
+        lines += _across_groups(setting, changes)
     return lines
 
 
-def differences(old: Any, new: Any, key: str) -> list[str]:
+def differences(old: Any, new: Any, key: Key) -> list[str]:
     """How two trees of plain data differ, one line for each changed leaf."""
     if old == new:
         return []
     if isinstance(old, dict) and isinstance(new, dict) and old.get("type") == new.get("type"):
-        return [line for name in old | new for line in differences(old.get(name), new.get(name), f"{key}.{name}")]
+        return [line for name in old | new for line in differences(old.get(name), new.get(name), key / name)]
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
-        return [line for i, pair in enumerate(zip(old, new)) for line in differences(*pair, f"{key}.{i}")]
-    return [printable(f"{key}: {_brief(old)} -> {_brief(new)}")]
+        return [line for i, pair in enumerate(zip(old, new)) for line in differences(*pair, key / i)]
+    return [about(key, _arrow(old, new))]
 
 
-def _schedule_changes(old: LrSchedulerConfig | None, new: LrSchedulerConfig | None, key: str) -> list[str]:
+def _group_pairs(old: Plan, new: Plan) -> list[tuple[GroupPlan, GroupPlan]]:
+    return [(old.groups[i], group) for group, origins in zip(new.groups, group_origins(old, new)) for i in origins]
+
+
+def _across_groups(setting: str, values: Sequence[tuple[str | None, Any, Any]]) -> list[str]:
+    """`values` holds a group's name, and its setting before and now. Many changes are summed up in one line."""
+    changes = [(name, old, new) for name, old, new in values if old != new]
+    names = {name for name, _, _ in changes}
+    if len(names) <= _MOST_GROUPS_LISTED:
+        keyed = [(old, new, Key((f"group {name}: {setting}" if name else setting,))) for name, old, new in changes]
+        return [line for change in keyed for line in differences(*change)]
+    (first, *first_values), (last, *last_values) = changes[0], changes[-1]
+    summary = f"from {_arrow(*first_values)} ({first}) to {_arrow(*last_values)} ({last})"
+    are_alike = all([old, new] == first_values for _, old, new in changes)
+    return [printable(f"{setting} of {len(names)} groups: {_arrow(*first_values) if are_alike else summary}")]
+
+
+def _schedule_changes(old: LrSchedulerConfig | None, new: LrSchedulerConfig | None, key: Key) -> list[str]:
     if (old is None) != (new is None):
-        return [f"{key}: {'added' if old is None else 'removed'}"]
+        return [about(key, "added" if old is None else "removed")]
     return differences(as_data(old), as_data(new), key)
 
 
-def _length_changes(saved: OptimizerState, schedules: Sequence[ResolvedSchedule]) -> list[str]:
+def _length_changes(saved: OptimizerState, new: Plan, schedules: Sequence[ResolvedSchedule]) -> list[str]:
     """A length counts only if both the saved plan and one of `schedules` depend on it."""
     lines = []
+    # Format 1 did not record the lengths that a user's shape reads. An unchanged shape still reads the same ones.
+    unchanged = [each.schedule for each in saved.plan.all_schedules]
     for schedule in schedules:
         for name in schedule.lengths_used:
-            if name in saved.lengths_used:
-                lines += differences(getattr(saved.plan, name), getattr(schedule, name), name)
-    return lines
+            if name in saved.lengths_used or schedule.schedule in unchanged:
+                lines += differences(getattr(saved.plan, name), getattr(new, name), Key((name,)))
+    return [str(line) for line in lines]  # as plain text, since a Trainer's limits give them too
 
 
-def _brief(data: Any) -> str:
+def _arrow(old: Any, new: Any) -> str:
+    """Long numbers are rounded, unless that hides the difference."""
+    rounds = _brief(old, True) != _brief(new, True)
+    return printable(f"{_brief(old, rounds)} -> {_brief(new, rounds)}")
+
+
+def _brief(data: Any, rounds: bool) -> str:
     if isinstance(data, dict):
-        fields = (f"{name}={_brief(value)}" for name, value in data.items() if name != "type" and value is not None)
-        return f"{data.get('type', '')}({', '.join(fields)})"
+        fields = [(name, value) for name, value in data.items() if name != "type" and value is not None]
+        return f"{data.get('type', '')}({', '.join(f'{name}={_brief(value, rounds)}' for name, value in fields)})"
     if isinstance(data, list):
-        return f"[{', '.join(map(_brief, data[:6]))}{', ...' if len(data) > 6 else ''}]"
-    return str(data)
+        return f"[{', '.join(_brief(item, rounds) for item in data[:6])}{', ...' if len(data) > 6 else ''}]"
+    is_long = isinstance(data, float) and float(f"{data:.5g}") != data
+    return f"{data:.4g}" if rounds and is_long else str(data)

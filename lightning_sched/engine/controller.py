@@ -6,21 +6,26 @@ from dataclasses import replace
 from typing import Any
 
 from lightning_sched.config.errors import ConfigError
+from lightning_sched.config.phrases import with_details
 from lightning_sched.engine import loading
-from lightning_sched.engine.added_groups import unfrozen_parameters, with_added_groups
-from lightning_sched.engine.changes import changed_settings, describe_settings
+from lightning_sched.engine.added_groups import report_added_group, unfrozen_parameters, with_added_groups
+from lightning_sched.engine.changes import changed_settings, describe_settings, ratio_changes
 from lightning_sched.engine.groups import Snapshot, plain_settings
 from lightning_sched.engine.hyperparameters import check_hyperparameter_names, scheduled_keys, write_hyperparameters
 from lightning_sched.engine.messages import Messages
+from lightning_sched.engine.optimizer_checks import check_rates
 from lightning_sched.engine.optimizers import live_rates, type_name
 from lightning_sched.engine.options import Options
 from lightning_sched.engine.plan import Plan
 from lightning_sched.engine.planner import check_plan
-from lightning_sched.engine.plateau import PlateauProgress, resume_plateau
+from lightning_sched.engine.plateau import PlateauProgress, resume_plateau, scale_of
+from lightning_sched.engine.reentry import reentered_phases
 from lightning_sched.engine.resume import ResumePoint, main_rate_of, reconcile
+from lightning_sched.engine.scales import with_new_scales, with_saved_scales
 from lightning_sched.engine.state import OptimizerState
 from lightning_sched.engine.values import Values
 from lightning_sched.engine.writer import RateWriter
+from lightning_sched.optim import keys
 
 _FIX = "Remove the other writer, or give the group an lr_scale or a schedule of its own."
 
@@ -29,7 +34,7 @@ class Controller:
     """A loop calls `before_update`, makes the update, and calls `advance`. Others only read the attributes."""
 
     def __init__(self, snapshot: Snapshot, plan: Plan, options: Options, messages: Messages) -> None:
-        self.optimizer = snapshot.optimizer
+        self.optimizer, self.inner = snapshot.optimizer, snapshot.inner
         self.step = 0  # the number of updates made, which is the index of the coming one
         self.plan = plan
         self.plateau: PlateauProgress | None = resume_plateau(options.plateau, None)
@@ -40,31 +45,42 @@ class Controller:
         self._writer = RateWriter(self.optimizer, [group["lr"] for group in snapshot.groups])
         self._constructed: Sequence[Mapping[str, Any]] = snapshot.groups
         self._keys_to_restore: Sequence[Collection[str]] = ()
+        self._scales = _scales_of(snapshot.groups)  # as the plan knows them
+        self._resumed_from: ResumePoint | None = None
         self._rises_until = 0  # the main schedule is known to rise up to this step
 
     def check(self) -> list[str]:
         """Return the plan's warnings, and raise `ConfigError` if it cannot work."""
         check_hyperparameter_names(self.plan)
-        return check_plan(self.plan)
+        reentries = reentered_phases(self._resumed_from, self.plan) if self._resumed_from else []
+        return [*check_plan(self.plan), *check_rates(self.optimizer, self.plan), *reentries]
+
+    def take_charge(self) -> None:
+        """Supersede any earlier run on the optimizer. `claim.release` undoes it."""
+        self.claim.take(self.optimizer)
+        self.claim.hooks += self.inner.watch_unreached(self._messages)
 
     def before_update(self, follow_added_groups: bool = False) -> None:
         """Write the values of the coming update. A rate that was overwritten since the last one is put back.
 
         With `follow_added_groups`, the overwritten rate of an added group becomes its new ratio instead.
         """
-        if not self._writer.is_intact():
-            self.adopt_new_groups()
+        if not self.is_intact():
+            self.adopt_changes()
             for index in self._writer.overwritten():
                 self._handle_overwrite(index, follow_added_groups)
         self.write()
 
     def verify(self) -> None:
         """During an update it is too late to put a rate back, since the optimizer may have read it."""
-        if not self.is_in_charge or self._writer.is_intact():
-            return
-        if overwritten := self._writer.overwritten():
+        if self.is_in_charge and not self.is_intact():
+            self.after_update()
+            self.before_update()
+
+    def after_update(self) -> None:
+        """Raise if the update may have had a rate that is not ours."""
+        if self.is_in_charge and not self._writer.is_intact() and (overwritten := self._writer.overwritten()):
             raise ConfigError(f"{self._describe(overwritten[0])} {_FIX}")
-        self.before_update()
 
     def advance(self) -> None:
         self.step += 1
@@ -91,10 +107,12 @@ class Controller:
         if self.is_in_charge:
             values = plan.rates_at(self.step, self.plateau.scale if self.plateau else 1.0)
             if plan.hyperparameters:
-                groups, keys = self.optimizer.param_groups, scheduled_keys(plan)
+                groups, scheduled = self.optimizer.param_groups, scheduled_keys(plan)
                 values.hyperparameters = write_hyperparameters(plan, groups, self.step)
-                self.claim.last_hyperparameters = [{key: group.get(key) for key in keys} for group in groups]
+                self.claim.last_hyperparameters = [{key: group.get(key) for key in scheduled} for group in groups]
             self._writer.write(values.groups)
+            if self.inner.all:
+                self.inner.copy({"lr", *scheduled_keys(plan)})
         else:
             rates = live_rates(self.optimizer)
             values = Values(max(rates), rates)
@@ -102,23 +120,38 @@ class Controller:
         self.claim.groups, self.claim.last_rates = plan.groups, values.groups
 
     def is_intact(self) -> bool:
-        """Whether the optimizer has the planned groups, and the rates that were last written."""
-        return self._writer.is_intact()
+        """Whether the optimizer that steps has the planned groups and scales, and the rates that were last written."""
+        if self.inner.all:
+            self.inner.reconnect()
+        return self._writer.is_intact() and not self.has_changes()
+
+    def has_changes(self) -> bool:
+        """Whether a group has been added or rescaled since the last update was prepared."""
+        return _scales_of(self.optimizer.param_groups) != self._scales
 
     @property
     def is_finished(self) -> bool:
         end = self.plan.end
         return end is not None and self.step >= end
 
-    def adopt_new_groups(self) -> None:
-        if len(self.optimizer.param_groups) != len(self.plan.groups):
-            self.plan = with_added_groups(self.plan, self._snapshot, self.step, self.values.main)
+    def adopt_changes(self) -> None:
+        """Plan the groups that have been added or rescaled, and say so."""
+        old, groups = self.plan, self.optimizer.param_groups
+        if not self.has_changes():
+            return
+        self.plan, self._scales = self._plan_with_changes(), _scales_of(groups)
+        if not self.is_in_charge:
+            return
+        if lines := ratio_changes(old, self.plan):
+            self._messages.announce_often(with_details(f"From step {self.step} on:", lines), keys.LR_SCALE)
+        for index in range(len(old.groups), len(groups)):
+            report_added_group(self.plan, index, groups[index], self.step, scale_of(self.plateau), self._messages)
 
     def state(self) -> OptimizerState:
         """What a checkpoint keeps. Asking for it changes nothing."""
         plan = self.plan
         with suppress(ConfigError):  # the next update reports it, and a checkpoint must not be lost to it
-            plan = with_added_groups(plan, self._snapshot, self.step, self.values.main)
+            plan = self._plan_with_changes() if self.has_changes() else plan
         return OptimizerState(
             step=self.step,
             plan=plan,
@@ -134,15 +167,20 @@ class Controller:
         plan, snapshot, saved = self._configured, self._snapshot, point.saved
         if saved:
             plan = with_added_groups(plan, snapshot, point.step, self.values.main, saved)
+            plan = with_saved_scales(plan, saved.plan)
             changed = changed_settings(saved.plan, plan)
         else:
             plan = with_added_groups(plan, snapshot, point.step, main_rate_of(point.loaded_rates, plan))
             changed = loading.settings_unlike_loaded(snapshot, plan.hyperparameters)
         self.plan, self.plateau, lines = reconcile(point, plan, self._options, describe_settings(plan, changed))
-        self.step, self._rises_until = point.step, 0
+        self.step, self._rises_until, self._resumed_from = point.step, 0, point
 
         added = zip(self.optimizer.param_groups[len(snapshot.groups) :], plan.groups[len(snapshot.groups) :])
         self._constructed = [*snapshot.groups, *({**live, **group.settings} for live, group in added)]
+        self._constructed = [
+            settings if group.constructed_ratio is None else {**settings, keys.LR_SCALE: group.ratio}
+            for settings, group in zip(self._constructed, self.plan.groups)
+        ]
         # The loaded groups also hold the last values of the hyperparameters that the saved plan scheduled.
         stale = scheduled_keys(saved.plan) if saved else set()
         keeps_saved = self._options.on_resume == "checkpoint"
@@ -152,7 +190,14 @@ class Controller:
 
     def restore_settings(self) -> None:
         """Loading the optimizer overwrites its settings. Put back those that the resume has decided on."""
+        self.inner.reconnect()
         loading.overwrite_settings(self.optimizer, self._constructed, self._keys_to_restore)
+        self.inner.copy({key for restored in self._keys_to_restore for key in restored})
+        self._scales = _scales_of(self._constructed)
+
+    def _plan_with_changes(self) -> Plan:
+        plan = with_added_groups(self.plan, self._snapshot, self.step, self.values.main)
+        return with_new_scales(plan, self._scales, _scales_of(self.optimizer.param_groups), self.step)
 
     def _handle_overwrite(self, index: int, follow_added_groups: bool) -> None:
         group = self.plan.groups[index]
@@ -177,3 +222,7 @@ class Controller:
         while self._rises_until < step and rate.at(self._rises_until + 1) > rate.at(self._rises_until):
             self._rises_until += 1
         return self._rises_until == step > 0
+
+
+def _scales_of(groups: Sequence[Mapping[str, Any]]) -> list[Any]:
+    return [group.get(keys.LR_SCALE) for group in groups]

@@ -10,8 +10,10 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from lightning_sched.config.errors import printable, within
+from lightning_sched.config.errors import within
+from lightning_sched.config.phrases import printable
 from lightning_sched.config.readers import is_list, read_non_negative
+from lightning_sched.engine.inner import InnerOptimizers
 from lightning_sched.engine.plan import GroupPlan
 from lightning_sched.engine.reuse import Claim, constructed_groups, constructed_rates
 from lightning_sched.optim import keys
@@ -31,13 +33,17 @@ class Snapshot:
     defaults: Mapping[str, Any]
     default_rate: float
     rates: Sequence[float]
+    inner: InnerOptimizers
     found_rate: float | None = None  # what a learning-rate finder has picked
 
     @classmethod
     def take(cls, optimizer: Optimizer, module: Module | None) -> "Snapshot":
-        groups, defaults = constructed_groups(optimizer), dict(getattr(optimizer, "defaults", {}))
-        names, default_rate = parameter_names(module, groups), float(defaults.get("lr", math.nan))
-        return cls(optimizer, module, groups, names, defaults, default_rate, constructed_rates(optimizer))
+        groups, inner = constructed_groups(optimizer), InnerOptimizers(optimizer)
+        holders = [*inner.with_the_same_groups, optimizer]
+        defaults = {key: value for each in holders for key, value in getattr(each, "defaults", {}).items()}
+        default_rate = math.nan if defaults.get("lr") is None else float(defaults["lr"])
+        names = parameter_names(module, groups)
+        return cls(optimizer, module, groups, names, defaults, default_rate, constructed_rates(optimizer), inner)
 
     @property
     def top_rate(self) -> float:

@@ -17,12 +17,14 @@ def scheduled_keys(plan: Plan) -> set[str]:
 def check_hyperparameter_names(plan: Plan) -> None:
     numeric = {key for group in plan.groups for key, value in group.settings.items() if type(value) in (int, float)}
     numeric |= {"momentum" for group in plan.groups if "betas" in group.settings}
-    for key, schedule in plan.hyperparameter_schedules.items():
+    for key in plan.hyperparameters:
         if key not in numeric:
-            raise ConfigError(f"the optimizer has no such number; {suggest(key, sorted(numeric))}", schedule.key)
+            raise ConfigError(
+                f"the optimizer has no such number; {suggest(key, sorted(numeric))}", "hyperparameters", key
+            )
         if key == "weight_decay" and not _top_decay(plan):
             problem = "every group was constructed with a decay of 0, which stays 0; give the optimizer a weight_decay"
-            raise ConfigError(problem, schedule.key)
+            raise ConfigError(problem, "hyperparameters", key)
 
 
 def check_hyperparameter_values(plan: Plan) -> None:

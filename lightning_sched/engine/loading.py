@@ -6,7 +6,8 @@ from typing import Any
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from lightning_sched.config.errors import ConfigError, printable
+from lightning_sched.config.errors import ConfigError
+from lightning_sched.config.phrases import printable
 from lightning_sched.engine.added_groups import add_saved_groups
 from lightning_sched.engine.changes import ChangedSettings
 from lightning_sched.engine.groups import Snapshot, parameter_names, plain_settings

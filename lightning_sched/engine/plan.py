@@ -21,6 +21,7 @@ class GroupPlan:
     ratio: float = 1.0
     schedule: LrSchedulerConfig | None = None
     added: bool = False  # it joined the optimizer mid-run
+    constructed_ratio: float | None = None  # kept once an `lr_scale` that was set mid-run has replaced it
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,10 @@ class Plan:
         plan = replace(self, groups=(*self.groups[:index], group, *self.groups[index + 1 :]))
         if self.transition is None:
             return plan
-        rate = plan.group_schedules[index].rate.at(step) if group.schedule else self.transition.first_rate
+        if index < len(self.groups) and self.groups[index].ratio:
+            rate = self.transition.first_group_rates[index] / self.groups[index].ratio
+        else:
+            rate = plan.group_schedules[index].rate.at(step) if group.schedule else self.transition.first_rate
         return replace(plan, transition=self.transition.with_group_rate(index, rate * group.ratio))
 
     def function_values(self, step: int) -> list[float]:

@@ -2,15 +2,21 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 from lightning_sched.config.errors import ConfigError
+from lightning_sched.config.phrases import Key, about
 from lightning_sched.engine.hyperparameters import check_hyperparameter_values
 from lightning_sched.engine.options import Options
 from lightning_sched.engine.plan import GroupPlan, Plan
 from lightning_sched.engine.state import OptimizerState
 from lightning_sched.schedules.base import LrSchedulerConfig
 from lightning_sched.schedules.checks import check_schedule
+from lightning_sched.schedules.outline import sample_steps
 from lightning_sched.schedules.resolved import LENGTHS
+
+_ENDLESS_HORIZON = 100_000  # how far ahead a run of unknown length is looked at
 
 Lengths = Mapping[str, int | None]  # `total_steps` and `steps_per_epoch`
 
@@ -48,9 +54,22 @@ def check_plan(plan: Plan, knows_base_rate: bool = True) -> list[str]:
         return []
     warnings = check_schedule(plan.main, plan.base_rate if knows_base_rate else None)
     if plan.transition and plan.transition.end > (plan.total_steps or math.inf):
-        warnings.append(f"resume_ramp: the ramp lasts until step {plan.transition.end}, past the end of the run")
+        problem = f"the ramp lasts until step {plan.transition.end}, past the end of the run"
+        warnings.append(about(Key(("resume_ramp",)), problem))
     for schedule in plan.group_schedules.values():
         warnings += check_schedule(schedule)
     for schedule in plan.hyperparameter_schedules.values():
         warnings += check_schedule(schedule, scale=None)
     return warnings
+
+
+def peak_rates(plan: Plan, start: int = 0, plateau_scale: float = 1.0) -> list[float]:
+    """Each group's highest rate from step `start` on, as far as samples of the plan show."""
+    stop = max(plan.end or start + _ENDLESS_HORIZON, start + 1)
+    steps, peaks = {start}, [0.0] * len(plan.groups)
+    for schedule in (plan.main, *plan.group_schedules.values()):
+        steps.update(sample_steps(replace(schedule, total_steps=plan.total_steps or stop), stop))
+    for step in (step for step in steps if step >= start):
+        with suppress(Exception):  # a user's function need not have a value before its update is due
+            peaks = list(map(max, peaks, plan.rates_at(step, plateau_scale).groups))
+    return peaks

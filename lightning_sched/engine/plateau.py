@@ -29,6 +29,22 @@ class PlateauProgress:
         return PlateauProgress(config, self.scale, best, bad_validations)
 
 
+@dataclass(frozen=True)
+class EpochValue:
+    """A training metric over the batches of an epoch so far."""
+
+    value: float | None  # `None` if it is known only at the epoch's end
+    weight: float = 0.0  # the number of samples in a mean. At 0, a later value replaces this one
+
+    def followed_by(self, later: "EpochValue") -> "EpochValue":
+        if later.value is None:
+            return self
+        if self.value is None or not (self.weight and later.weight):
+            return later
+        weight = self.weight + later.weight
+        return EpochValue((self.value * self.weight + later.value * later.weight) / weight, weight)
+
+
 def resume_plateau(config: Plateau | None, saved: PlateauProgress | None) -> PlateauProgress | None:
     """Keep the cuts so far. Reset the best value when the monitored metric or its direction changes."""
     if config is None or saved is None:

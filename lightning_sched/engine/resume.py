@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from lightning_sched.config.errors import ConfigError
+from lightning_sched.config.phrases import Key, Phrase, with_details
 from lightning_sched.engine.changes import differences, group_origins, other_changes, rate_changes
 from lightning_sched.engine.options import Options
 from lightning_sched.engine.plan import Plan
@@ -37,13 +38,13 @@ def reconcile(
     plan, plateau = configured, resume_plateau(options.plateau, point.plateau)
     moves, others = _differences(point, plan, plateau)
     if options.cooldown_from_checkpoint:
-        moves = [f"without effect on the cooldown: {line}" for line in moves if point.saved]
+        moves = [Phrase("without effect on the cooldown: ", line) for line in moves if point.saved]
     lines = list(dict.fromkeys([*moves, *setting_changes, *others]))
     if options.on_resume == "error" and lines:
-        raise ConfigError('the run differs from its checkpoint, and on_resume is "error":\n  ' + "\n  ".join(lines))
+        raise ConfigError(with_details('the run differs from its checkpoint, and on_resume is "error":', lines))
     if options.on_resume == "checkpoint":
         plan, plateau, moves = _saved_plan(point, "on_resume"), point.plateau, []
-        lines = [f'ignored, since on_resume is "checkpoint": {line}' for line in lines]
+        lines = [Phrase('ignored, since on_resume is "checkpoint": ', line) for line in lines]
 
     before = _rates_before(point, plan)
     start = partial(Transition, point.step, before.main, before.groups, scale_of(plateau))
@@ -62,7 +63,7 @@ def _differences(point: ResumePoint, plan: Plan, plateau: PlateauProgress | None
     if scale_of(point.plateau) != scale_of(plateau):
         moves.append(f"plateau multiplier: {scale_of(point.plateau):g} -> {scale_of(plateau):g}")
     old, new = (as_data(each and each.config) for each in (point.plateau, plateau))
-    return moves, differences(old, new, "plateau") + other_changes(point.saved, plan)
+    return moves, differences(old, new, Key(("plateau",))) + other_changes(point.saved, plan)
 
 
 def _choose_transition(

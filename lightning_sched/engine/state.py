@@ -11,7 +11,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 from lightning_sched.config.base import field_names, to_data
 from lightning_sched.config.errors import ConfigError, shown, within
 from lightning_sched.engine.plan import Plan
-from lightning_sched.engine.plateau import PlateauProgress
+from lightning_sched.engine.plateau import EpochValue, PlateauProgress
 from lightning_sched.schedules.base import LrSchedulerConfig
 from lightning_sched.schedules.phase import Phase
 from lightning_sched.schedules.plateau import Plateau
@@ -38,8 +38,10 @@ class OptimizerState:
 class State:
     optimizers: Sequence[OptimizerState | None] = ()
     plateau: PlateauProgress | None = None
-    last_validated_batch: int | None = None  # this and the next are a Trainer's
+    last_validated_batch: int | None = None  # this and the rest are a Trainer's
     swa_has_started: bool = False
+    epoch_value: EpochValue | None = None  # of the plateau's metric, if its epoch has not been counted
+    first_global_step: int = 0  # at which the schedule began, on a Trainer whose epochs were reset
 
     def of_optimizer(self, index: int) -> OptimizerState | None:
         return self.optimizers[index] if index < len(self.optimizers) else None

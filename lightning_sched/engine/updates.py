@@ -1,14 +1,14 @@
 """Sees an optimizer's updates through torch's step hooks."""
 
 from collections.abc import Callable
-from itertools import islice
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
-from lightning_sched.engine.optimizers import takes_hooks, wrapped_optimizers
+from lightning_sched.engine.controller import Controller
+from lightning_sched.engine.optimizers import fires_step_hooks, takes_step_hooks
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -19,18 +19,19 @@ def call_uncompiled(function: Callable[[], None]) -> None:
 
 def is_dummy_step(optimizer: Optimizer) -> bool:
     """To save an optimizer that has no state yet, torch's distributed checkpoints step it at rate 0."""
-    return not optimizer.state and not any(group["lr"] for group in optimizer.param_groups)
+    return not getattr(optimizer, "state", None) and not any(group["lr"] for group in optimizer.param_groups)
 
 
 class UpdateWatcher:
     """Calls `on_begin` and `on_end` around the outermost of nested steps, such as a subclass or a wrapper makes."""
 
-    def __init__(self, optimizer: Optimizer, on_begin: Callable[[], None], on_end: Callable[[], None]) -> None:
+    def __init__(self, controller: Controller, on_begin: Callable[[], None], on_end: Callable[[], None]) -> None:
         self.depth = 0
         self.hooks = []
         self._on_begin, self._on_end = on_begin, on_end
         # A wrapper such as SAM steps only its inner optimizer. If it has several, the first stands for all.
-        for each in filter(takes_hooks, [optimizer, *islice(wrapped_optimizers(optimizer), 1)]):
+        inner = [each for each in controller.inner.reached if fires_step_hooks(each)]
+        for each in filter(takes_step_hooks, [controller.optimizer, *inner[:1]]):
             self.hooks += [each.register_step_pre_hook(self.enter), each.register_step_post_hook(self.leave)]
 
     def enter(self, *_: Any) -> None:

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from lightning_sched.config.errors import ConfigError, printable
+from lightning_sched.config.errors import ConfigError, ScheduleWarning
+from lightning_sched.config.phrases import printable
 from lightning_sched.optim import keys
 from lightning_sched.optim.configs import OptimizerConfig
 from lightning_sched.optim.groups import GroupRule, Groups, LayerDecay, ParamGroup, read_groups
+from lightning_sched.optim.layer_checks import doubts_about
+from lightning_sched.optim.layer_decay import find_stack, holder_of, matching_prefix, patterns_meant
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -29,7 +33,7 @@ class Member:
     names: list[str] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
     labels: dict[str, str] = field(default_factory=dict)  # of the rule behind each setting
-    layer_labels: list[str] = field(default_factory=list)
+    layer_label: str = ""
     layer_scale: float = 1.0
 
 
@@ -57,8 +61,10 @@ def make_groups(
     for index, rule in enumerate(rules):
         if isinstance(rule, ParamGroup) and rule.optimizer and base is None:
             raise ConfigError("only an OptimizerConfig's init can mix optimizers", "groups", index, "optimizer")
-        if not _apply(rule, index, members):
-            raise ConfigError(f"matches no parameter; {_near_names(rule, members)}", "groups", index)
+        if isinstance(rule, ParamGroup) and not _apply(rule, index, members):
+            patterns = [*rule.match, *rule.regex]
+            raise ConfigError(f"matches no parameter; {_near_names(patterns, members)}", "groups", index)
+    _apply_layer_decays({index: rule for index, rule in enumerate(rules) if isinstance(rule, LayerDecay)}, members)
 
     outcomes: dict[tuple[Any, ...], list[Member]] = {}
     for member in members:
@@ -80,14 +86,33 @@ def unique_name(name: str, taken: Sequence[str]) -> str:
     return next(candidate for candidate in candidates if candidate not in taken)
 
 
-def _apply(rule: GroupRule, index: int, members: list[Member]) -> bool:
-    if isinstance(rule, LayerDecay):
-        places = rule._places([member.names[0] if member.names else "" for member in members])
-        for member, (label, scale) in zip(members, places):
-            member.layer_labels.append(label)
-            member.layer_scale *= scale
-        return bool(places)
-    assert isinstance(rule, ParamGroup)
+def _apply_layer_decays(rules: Mapping[int, LayerDecay], members: list[Member]) -> None:
+    names = [member.names for member in members]
+    stacks = [find_stack(rule, names) for rule in rules.values()]
+    for index, stack in zip(rules, stacks):
+        if not stack.layers:
+            raise ConfigError(f"matches no parameter; {_why_no_layer(stack.rule, members)}", "groups", index)
+    for position, member in enumerate(members):
+        if holder := holder_of(position, stacks):
+            member.layer_label, member.layer_scale = holder.places[position].label, holder.places[position].scale
+    for index, stack in zip(rules, stacks):
+        for doubt in doubts_about(stack, stacks, names, [member.tensor.requires_grad for member in members]):
+            warnings.warn(f"groups.{index}: {doubt}", ScheduleWarning, stacklevel=2)
+
+
+def _why_no_layer(rule: LayerDecay, members: list[Member]) -> str:
+    names = [name for member in members for name in member.names]
+    if names and rule.within:
+        names = [name for name in names if matching_prefix(name, rule.within)]
+        if not names:
+            return f"nothing lies within {printable(', '.join(rule.within))}; {_near_names(rule.within, members)}"
+    if not (patterns := patterns_meant(rule.layers, names)):
+        return _near_names(rule.layers, members)
+    fix = " or ".join(f'layers="{pattern}"' for pattern in patterns[:4])
+    return printable(f"a pattern starts at the module's root, and its * stops at a dot, so write {fix}")
+
+
+def _apply(rule: ParamGroup, index: int, members: list[Member]) -> bool:
     if (rule.match or rule.regex or rule.exclude) and not any(member.names for member in members):
         return False
     settings = {name: getattr(rule, name) for name in _SETTINGS if getattr(rule, name) is not None}
@@ -129,16 +154,15 @@ def _default_label(rule: ParamGroup, index: int) -> str:
 
 def _label(members: list[Member]) -> str:
     """The rules that all of the group owes its settings to, or else those of its first parameter."""
-    labels = [[*member.layer_labels, *member.labels.values()] for member in members]
+    labels = [[*filter(None, [member.layer_label]), *member.labels.values()] for member in members]
     common = [label for label in labels[0] if all(label in others for others in labels)]
     parts = common if common or not all(labels) else labels[0]
     return ".".join(dict.fromkeys(filter(None, parts))) or "default"
 
 
-def _near_names(rule: GroupRule, members: list[Member]) -> str:
+def _near_names(patterns: Sequence[str], members: list[Member]) -> str:
     names = [name for member in members for name in member.names]
     if not names:
         return "to select by name, pass the module or its named_parameters()"
-    patterns = [pattern for key in ("layers", "match", "regex") for pattern in getattr(rule, key, ())]
     words = ".".join(re.findall(r"\w+", " ".join(patterns)))
     return printable(f"near names: {', '.join(difflib.get_close_matches(words, names, n=4, cutoff=0))}")

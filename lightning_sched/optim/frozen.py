@@ -6,7 +6,8 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from lightning_sched.config.errors import ScheduleWarning, printable
+from lightning_sched.config.errors import ScheduleWarning
+from lightning_sched.config.phrases import printable
 from lightning_sched.optim.assignment import Member
 
 

@@ -18,8 +18,10 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
     Patterns = str | Sequence[str]
+    OptionalPatterns = Patterns | None
 else:
     Patterns = Annotated[Any, lambda value: _read_patterns(value)]
+    OptionalPatterns = Annotated[Any, lambda value: _read_patterns(value) or None]
 
 
 def _read_patterns(value: Any) -> tuple[str, ...]:
@@ -84,37 +86,20 @@ class ParamGroup(GroupRule):
 class LayerDecay(GroupRule):
     """Scales the top layer by `decay`, the next by `decay^2`, and what precedes the layers one step lower.
 
-    `layers` is a glob for the layers' names, such as `encoder.layer.*`; here `*` stops at a dot.
+    Args:
+        decay: The factor from one layer to the next lower one.
+        layers: A glob for the layers' names, such as `encoder.layer.*`, or several. Here `*` stops at a dot.
+            All that they match is one stack.
+        within: Likewise, for the part of the model that the rule may touch, such as `vision`. By default all of it.
     """
 
     decay: Annotated[float, Bounded("above 0 and at most 1", lambda x: 0 < x <= 1)]
     layers: Patterns
+    within: OptionalPatterns = None
 
     def validate(self) -> None:
         if not self.layers:
             raise ConfigError("needs a pattern, such as encoder.layer.*", "layers")
-
-    def _layer_of(self, name: str) -> str | None:
-        path = name.split(".")
-        for glob in self.layers:
-            parts = glob.split(".")
-            if len(parts) <= len(path) and all(map(fnmatchcase, path, parts)):
-                return ".".join(path[: len(parts)])
-        return None
-
-    def _places(self, names: Sequence[str]) -> list[tuple[str, float]]:
-        """A label and a scale for each parameter, in the module's order. Empty if no layer is found."""
-        layers = [self._layer_of(name) for name in names]
-        order = {layer: i for i, layer in enumerate(dict.fromkeys(filter(None, layers)))}
-        if not order:
-            return []
-        last = max(i for i, layer in enumerate(layers) if layer)
-        places, place = [], ("stem", self.decay ** (len(order) + 1))
-        for layer in layers[: last + 1]:
-            if layer:  # what lies between two layers goes with the earlier one
-                place = (f"layer{order[layer]}", self.decay ** (len(order) - order[layer]))
-            places.append(place)
-        return places + [("", 1.0)] * (len(names) - len(places))
 
 
 _PRESETS = {"no_decay": ParamGroup(name="no_decay", max_ndim=1, weight_decay=0.0)}

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from lightning_sched.config.base import to_data
@@ -17,24 +18,25 @@ SCHEDULE = "lr_schedule"
 # These say what a group is. They follow the program, never a checkpoint.
 IDENTITY = (RULE, NAME, PARAMETER_NAMES, "param_names", LR_SCALE, SCHEDULE)
 
-# Functions cannot be saved, so the group stores an id that refers to one.
-_callables: dict[str, LrSchedulerConfig] = {}
+# A function has no text, and two users' shapes may have the same. Then the group stores an id that refers to one.
+_schedules: dict[str, LrSchedulerConfig] = {}
 
 
 def schedule_as_text(schedule: LrSchedulerConfig) -> str:
-    try:
-        return json.dumps(to_data(schedule))
-    except ConfigError:
-        reference = f"callable {id(schedule)}"
-        _callables[reference] = schedule
-        return reference
+    with suppress(ConfigError):
+        text = json.dumps(to_data(schedule))
+        if _schedules.setdefault(text, schedule) == schedule:
+            return text
+    reference = f"callable {id(schedule)}"
+    _schedules[reference] = schedule
+    return reference
 
 
 def schedule_of(group: Mapping[str, Any]) -> LrSchedulerConfig | None:
     text = group.get(SCHEDULE)
     if text is None:
         return None
-    return _callables.get(text) or LrSchedulerConfig.parse(json.loads(text))
+    return _schedules.get(text) or LrSchedulerConfig.parse(json.loads(text))
 
 
 def stored_names(group: Mapping[str, Any]) -> list[str]:

@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_sched.config.errors import ConfigError, printable
+from lightning_sched.config.errors import ConfigError
+from lightning_sched.config.phrases import printable
 from lightning_sched.optim import keys
 
 Group = Mapping[str, Any]

@@ -61,11 +61,11 @@ class UpdateGuard:
         def end() -> None:
             if (guard := this()) and guard._is_guarding:
                 guard._is_guarding = False
-                guard._controller.verify()
+                guard._controller.after_update()
 
-        claim.take(controller.optimizer)
+        controller.take_charge()
         write_ahead(controller)
-        self._watcher, load_hooks = UpdateWatcher(controller.optimizer, begin, end), self._loader.attach()
+        self._watcher, load_hooks = UpdateWatcher(controller, begin, end), self._loader.attach()
         claim.hooks += [*self._watcher.hooks, *load_hooks]
         if load_hooks:  # the claim outlives us, and a later Scheduler must know loaded rates for a run's
             claim.hooks.append(controller.optimizer.register_load_state_dict_post_hook(claim.note_rates))

@@ -15,7 +15,7 @@ from lightning_sched.config.readers import read_count
 from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.groups import Snapshot
 from lightning_sched.engine.messages import Messages
-from lightning_sched.engine.optimizers import is_wrapper, live_rates, takes_hooks
+from lightning_sched.engine.optimizers import live_rates, loads_in_its_own_way, takes_load_hooks
 from lightning_sched.engine.options import Options
 from lightning_sched.engine.plateau import scale_of
 from lightning_sched.engine.resume import ResumePoint
@@ -52,7 +52,7 @@ class Loader:
 
     def attach(self) -> list[RemovableHandle]:
         optimizer = self._controller.optimizer
-        if not takes_hooks(optimizer):
+        if not takes_load_hooks(optimizer):
             return []
         before = optimizer.register_load_state_dict_pre_hook(self._before_optimizer_load)
         return [before, optimizer.register_load_state_dict_post_hook(self._after_optimizer_load)]
@@ -66,6 +66,7 @@ class Loader:
         with within("last_epoch" if step is None else "step"):
             position = read_count(state_dict["last_epoch"] if step is None else step)
         controller = self._controller
+        controller.inner.reconnect()
         rates = self._loaded_rates or live_rates(controller.optimizer)
         is_skipping = not state_dict and not self._point and not self._loaded_rates
         if is_skipping:
@@ -89,7 +90,8 @@ class Loader:
         if self._options.cooldown_from_checkpoint and not self._has_resumed:
             problem = "there is no checkpoint to cool down from; call load_state_dict before the first update"
             raise ConfigError(problem, "cooldown_from_checkpoint")
-        if self._point and is_wrapper(self._controller.optimizer):  # it may load without our hook, or after it
+        is_wrapper = self._controller.inner.all or loads_in_its_own_way(self._controller.optimizer)
+        if self._point and is_wrapper:  # it may load without our hook, or after it
             self._controller.restore_settings()
             self._write(self._point)
         elif self._point and self._was_loaded_before_construction(self._point):

@@ -9,7 +9,7 @@ from lightning_sched.config.errors import ConfigError
 from lightning_sched.engine import loading
 from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.groups import Snapshot, parameter_names
-from lightning_sched.engine.optimizers import is_wrapper
+from lightning_sched.engine.optimizers import loads_in_its_own_way
 from lightning_sched.engine.options import Options
 from lightning_sched.engine.plateau import PlateauProgress
 from lightning_sched.engine.state import FORMAT, OptimizerState, State, check_format, read_state, write_state
@@ -43,7 +43,7 @@ def fit_to_optimizer(saved: OptimizerState, snapshot: Snapshot, options: Options
         saved = replace(saved, plan=replace(saved.plan, groups=renamed))
     if options.on_resume == "checkpoint":
         loading.refuse_other_groups(snapshot, saved, 'on_resume="checkpoint"')
-    if is_wrapper(optimizer) or not all(map(keys.stored_names, snapshot.groups)):
+    if loads_in_its_own_way(optimizer) or not all(map(keys.stored_names, snapshot.groups)):
         loading.refuse_other_groups(snapshot, saved, "an optimizer whose groups do not name them")
     return saved
 

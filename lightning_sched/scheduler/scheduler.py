@@ -16,9 +16,10 @@ from lightning_sched.config.readers import is_list
 from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.groups import Snapshot
 from lightning_sched.engine.messages import Messages
-from lightning_sched.engine.optimizers import check_optimizer
+from lightning_sched.engine.optimizer_checks import check_optimizer
 from lightning_sched.engine.options import Options
 from lightning_sched.engine.planner import make_plan
+from lightning_sched.engine.table import group_table
 from lightning_sched.engine.updates import call_uncompiled
 from lightning_sched.scheduler.guard import UpdateGuard
 from lightning_sched.scheduler.loader import Loader, write_ahead
@@ -112,6 +113,7 @@ class Scheduler(LRScheduler):
         self._loader = Loader(self._controller, snapshot, options, self._messages)
         pace = PaceWatch(self._messages, dist.get_world_size() if is_distributed else 1)
         self._guard = UpdateGuard(self._controller, self._loader, pace, self._messages)
+        self._messages.inform(group_table({0: self._controller}))
 
     def step(self) -> None:  # type: ignore[override]
         """Count one update, and write the values of the next."""
@@ -160,7 +162,7 @@ class Scheduler(LRScheduler):
     def get_last_lr(self) -> list[float]:  # type: ignore[override]
         """The groups' rates for the coming update."""
         controller = self._controller
-        if len(self.optimizer.param_groups) != len(controller.plan.groups):
+        if controller.has_changes():
             controller.before_update()
         return list(controller.values.groups)
 
@@ -219,7 +221,8 @@ class Scheduler(LRScheduler):
 def _unwrapped(optimizer: Optimizer) -> Optimizer:
     """The optimizer within Fabric's and Accelerate's wrappers, which share its groups and take no hooks."""
     inner: Any = getattr(optimizer, "optimizer", None)
-    is_wrapped = isinstance(inner, Optimizer) and inner.param_groups is optimizer.param_groups
+    has_its_own = "param_groups" in getattr(optimizer, "__dict__", ())
+    is_wrapped = isinstance(inner, Optimizer) and inner.param_groups is optimizer.param_groups and not has_its_own
     return _unwrapped(inner) if is_wrapped else optimizer
 
 
@@ -228,5 +231,5 @@ def _naming_the_argument() -> Iterator[None]:
     try:
         yield
     except MissingLength as error:
-        error.problem += f"; pass {error.argument} to Scheduler"
+        error.add(f"; pass {error.argument} to Scheduler")
         raise

@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, cast
 
-from lightning_sched.config.base import Config
+from lightning_sched.config.base import Config, variants_of
 from lightning_sched.config.errors import ConfigError, shown, within
 from lightning_sched.config.readers import NonNegative, is_list, read_non_negative, read_positive_count
+from lightning_sched.schedules.foreign import refuse_foreign_scheduler, without_warmup
 from lightning_sched.schedules.phase import Phase
 from lightning_sched.schedules.rate import Curve, LearningRate
 
@@ -22,6 +23,7 @@ class LrSchedulerConfig(Config, family="schedule", union=True):
     """A schedule. To add a shape, subclass this as a frozen dataclass and write `curve`."""
 
     _saves_tag = True
+    _section_word = "sched"
     _peak_field: ClassVar[str | None] = None  # the field that holds the peak rate, or the first
 
     def curve(self, phase: Phase) -> Curve:
@@ -51,6 +53,8 @@ class LrSchedulerConfig(Config, family="schedule", union=True):
     def _read(cls, value: Any) -> Self:
         if isinstance(value, LearningRate):
             value = value.at
+        if not isinstance(value, Config):
+            refuse_foreign_scheduler(value)
         if isinstance(value, type) or is_list(value):
             raise ConfigError(f"expected one schedule, got {shown(value)}")
         if isinstance(value, str) and re.fullmatch(r"[A-Za-z_]{4,}|.*\.(json|ya?ml)", value):
@@ -62,6 +66,12 @@ class LrSchedulerConfig(Config, family="schedule", union=True):
         elif not isinstance(value, Config | Mapping):
             value = Constant(read_non_negative(value))
         return super()._read(value)
+
+    @classmethod
+    def _type_hint(cls, tag: str) -> str:
+        if inner := without_warmup(tag, [each._tag for each in variants_of(cls)]):
+            return f"write {{type: warmup, num_iters: LENGTH, scheduler: {{type: {inner}, ...}}}}"
+        return super()._type_hint(tag)
 
 
 if TYPE_CHECKING:
@@ -81,7 +91,7 @@ def whole_run(total_steps: int | None, steps_per_epoch: int | None, key: str = "
         total = None if total_steps is None else read_positive_count(total_steps)
     with within("steps_per_epoch"):
         per_epoch = None if steps_per_epoch is None else read_positive_count(steps_per_epoch)
-    return Phase(total, per_epoch, total, _key=(key,), _stop=total)
+    return Phase(total, per_epoch, total, _key=tuple(key.split(".")), _stop=total)
 
 
 class _Resolved:

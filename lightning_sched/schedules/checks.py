@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import islice
 
 from lightning_sched.config.errors import ConfigError
+from lightning_sched.config.phrases import Key, Phrase, about
 from lightning_sched.schedules.base import Constant, LrSchedulerConfig
 from lightning_sched.schedules.combinators import Composed, Cooldown, Repeat, Sequential, Warmup
 from lightning_sched.schedules.outline import sample_steps
@@ -31,14 +32,14 @@ def check_schedule(resolved: ResolvedSchedule, scale: float | None = 1.0) -> lis
     return list(dict.fromkeys(warnings))
 
 
-def _key(phase: Phase, *field: object) -> str:
-    return ".".join(map(str, (*phase._key, *field)))
+def _key(phase: Phase, *field: object) -> Key:
+    return Key((*phase._key, *field))
 
 
 def _check_structure(schedule: LrSchedulerConfig, phase: Phase) -> Iterator[str]:
     if isinstance(schedule, Composed) and not schedule.schedulers:
         value = schedule.curve(phase)(0)
-        raise ConfigError(f"is empty, so it would train at {value}; add schedules", _key(phase, "schedulers"))
+        raise ConfigError(f"is empty, so it would train at {value}; add schedules", *phase._key, "schedulers")
     if phase._stop is None or phase._stop <= phase._start:
         return
     reach = phase._stop - phase._start
@@ -46,32 +47,35 @@ def _check_structure(schedule: LrSchedulerConfig, phase: Phase) -> Iterator[str]
         case Cosine() if schedule._swings and schedule.min_lr < schedule.initial_lr:
             n = phase.steps(schedule.num_iters, "num_iters")
             if reach > n + 1:
-                yield (
-                    f"{_key(phase, 'num_iters')}: the cosine ends at step {phase._start + n} and will rise "
-                    "again; leave num_iters out, or set hold to true"
+                yield about(
+                    _key(phase, "num_iters"),
+                    f"the cosine ends at step {phase._start + n} and will rise "
+                    "again; leave num_iters out, or set hold to true",
                 )
         case Warmup() if schedule._length(phase) >= reach:
-            yield (
-                f"{_key(phase, 'num_iters')}: the warmup lasts until step {phase._start + schedule._length(phase)}, "
-                f"as long as all of its run, which ends at step {phase._stop}"
+            yield about(
+                _key(phase, "num_iters"),
+                f"the warmup lasts until step {phase._start + schedule._length(phase)}, "
+                f"as long as all of its run, which ends at step {phase._stop}",
             )
         case Noam() if phase.steps(schedule.warmup_steps, "warmup_steps") >= reach > 1:
             end = phase._start + phase.steps(schedule.warmup_steps, "warmup_steps")
-            yield (
-                f"{_key(phase, 'warmup_steps')}: the warmup lasts until step {end}, "
-                f"as long as all of its run, which ends at step {phase._stop}"
+            yield about(
+                _key(phase, "warmup_steps"),
+                f"the warmup lasts until step {end}, as long as all of its run, which ends at step {phase._stop}",
             )
         case Cooldown() if (schedule._span(phase) or (1,))[0] == 0 and not isinstance(schedule.scheduler, Constant):
-            yield (
-                f"{_key(phase, 'num_iters')}: the cooldown starts at step {phase._start}, so the schedule within it is "
-                "never reached"
+            yield about(
+                _key(phase, "num_iters"),
+                f"the cooldown starts at step {phase._start}, so the schedule within it is never reached",
             )
         case Sequential():
             for _, inner in schedule._parts(phase):
                 if inner._stop is not None and inner._stop <= inner._start:
-                    yield (
-                        f"{_key(inner)}: this phase is never reached; it would start at step {inner._start}, "
-                        f"and its time is over at step {inner._stop}"
+                    yield about(
+                        _key(inner),
+                        f"this phase is never reached; it would start at step {inner._start}, "
+                        f"and its time is over at step {inner._stop}",
                     )
         case MultiStep() | Piecewise():
             yield from islice(_check_milestones(schedule, phase, reach), 1)
@@ -80,13 +84,15 @@ def _check_structure(schedule: LrSchedulerConfig, phase: Phase) -> Iterator[str]
 def _check_milestones(schedule: MultiStep | Piecewise, phase: Phase, reach: int) -> Iterator[str]:
     steps, is_points = phase._milestones(schedule.milestones), isinstance(schedule, Piecewise)
     for index, (before, step) in enumerate(zip([*steps[:1], *steps], steps)):
-        place = f"{_key(phase, 'milestones', index)}: step {phase._start + step}"
+        place = about(_key(phase, "milestones", index), f"step {phase._start + step}")
         if step >= reach + is_points and step != phase.length:  # a point is approached, so it may lie at the end
-            yield f"{place} is never reached, since this schedule ends at step {phase._stop}"
+            yield Phrase(place, f" is never reached, since this schedule ends at step {phase._stop}")
         elif is_points and step < before:
-            yield f"{place} lies before the previous point, at step {phase._start + before}, so the rate jumps there"
+            yield Phrase(
+                place, f" lies before the previous point, at step {phase._start + before}, so the rate jumps there"
+            )
         elif not is_points and -phase._warmed < step <= 0:
-            yield f"{place} lies within the warmup, so the rate before it is never reached"
+            yield Phrase(place, " lies within the warmup, so the rate before it is never reached")
 
 
 def _check_values(resolved: ResolvedSchedule, scale: float | None) -> Iterator[str]:
@@ -104,20 +110,25 @@ def _check_values(resolved: ResolvedSchedule, scale: float | None) -> Iterator[s
     # A run of unknown length may well end before a growing rate is a problem.
     span = steps[:1] if endless and _growing(resolved) else steps
     if (step := _first(span, overflows)) is not None:
-        raise ConfigError(f"the value would overflow at step {step}", _growing(resolved) or resolved.key)
+        raise ConfigError(
+            f"the value would overflow at step {step}", *(_growing(resolved) or _key(resolved.phase)).path
+        )
     if scale is None:
         return
     if (step := _first(span, lambda step: at(step) * scale > 1)) is not None:
-        yield (
-            f"{_blame_for_size(resolved, step)}: the rate is above 1 from step {step}, and reaches "
-            f"{max(map(at, span)) * scale:g}; is the minus sign of an exponent missing, as in 1e3 for 1e-3?"
+        yield about(
+            _blame_for_size(resolved, step),
+            f"the rate is above 1 from step {step}, and reaches "
+            f"{max(map(at, span)) * scale:g}; is the minus sign of an exponent missing, as in 1e3 for 1e-3?",
         )
     if not endless and at(steps[-1]) == 0:
         last_moving = next((step for step in reversed(steps) if at(step) > 0), None)
         step = 0 if last_moving is None else _first([last_moving, steps[-1]], lambda step: at(step) == 0) or 0
         if step < steps[-1] or step == 0:  # some recipes spend just their last update at 0
             key = _key(_in_use(resolved, step)[-1][1])
-            yield f"{key}: the rate is 0 from step {step} for the rest of the run, which ends at step {steps[-1] + 1}"
+            yield about(
+                key, f"the rate is 0 from step {step} for the rest of the run, which ends at step {steps[-1] + 1}"
+            )
     for schedule, phase in resolved.nodes:
         if isinstance(schedule, Composed) and schedule.reduction == "prod":
             yield from _check_product(schedule, phase)
@@ -136,7 +147,7 @@ def _in_use(resolved: ResolvedSchedule, step: int) -> list[Node]:
     return [node for node in resolved.nodes if node[1]._start <= step < (node[1]._stop or 0)] or resolved.nodes[:1]
 
 
-def _growing(resolved: ResolvedSchedule) -> str | None:
+def _growing(resolved: ResolvedSchedule) -> Key | None:
     for schedule, phase in resolved.nodes:
         if isinstance(schedule, Step | MultiStep | Repeat) and schedule.gamma > 1:
             return _key(phase, "gamma")
@@ -157,7 +168,7 @@ def _written_rates(schedule: LrSchedulerConfig) -> dict[str, float]:
     return {name: getattr(schedule, name) or 0.0 for name in (schedule._peak_field, end_field) if name}
 
 
-def _blame_for_size(resolved: ResolvedSchedule, step: int) -> str:
+def _blame_for_size(resolved: ResolvedSchedule, step: int) -> Key:
     written = {_key(phase, name): rate for each, phase in resolved.nodes for name, rate in _written_rates(each).items()}
     too_large = next((key for key, rate in written.items() if rate > 1), None)
     sums = (
@@ -176,7 +187,8 @@ def _check_product(schedule: Composed, phase: Phase) -> Iterator[str]:
         peaks.append(max([*_written_rates(child).values(), *(at((reach - 1) * i // 16) for i in range(17))]))
     small = [peak for peak in peaks if 0 < peak < _ABSOLUTE_BELOW]
     if len(small) > 1:
-        yield (
-            f"{_key(phase, 'schedulers')}: a product of several absolute rates ({small[0]:g} x {small[1]:g}) "
-            f"gives {schedule.curve(phase)(0):g} at step {phase._start}; let all but one peak at 1"
+        yield about(
+            _key(phase, "schedulers"),
+            f"a product of several absolute rates ({small[0]:g} x {small[1]:g}) "
+            f"gives {schedule.curve(phase)(0):g} at step {phase._start}; let all but one peak at 1",
         )

@@ -9,7 +9,7 @@ from lightning_sched.schedules.base import LrSchedulerConfig
 from lightning_sched.schedules.combinators import Composed, Cooldown, Repeat, Sequential, Warmup
 from lightning_sched.schedules.phase import Phase
 from lightning_sched.schedules.resolved import ResolvedSchedule
-from lightning_sched.schedules.shapes import Cosine, Linear, MultiStep, Noam, OneCycle, Piecewise, Polynomial
+from lightning_sched.schedules.shapes import Cosine, Linear, MultiStep, Noam, OneCycle, Piecewise, Polynomial, Step
 
 _GRID = 400
 _MOST_CYCLES = 500
@@ -72,6 +72,19 @@ def _turns(schedule: LrSchedulerConfig, phase: Phase) -> list[tuple[int, str | N
             *points, last = accumulate(phase._milestones(schedule.milestones), max)
             return [(0, "hold"), *((step, name) for step in points), (last, "hold")]
     return [(0, name)]
+
+
+def turns_passed(schedule: LrSchedulerConfig, phase: Phase, step: int) -> int:
+    """How many of its own phases, drops or cycles a schedule has left behind at this step of the run."""
+    t = max(step - phase._start, 0)
+    match schedule:
+        case Step():
+            return t // phase.steps(schedule.step_size, "step_size")
+        case Repeat():
+            return schedule._cycle_at(phase.steps(schedule.period, "period"), t)
+        case Sequential():
+            return sum(inner._start <= step for _, inner in schedule._parts(phase))
+    return sum(begin <= t for begin, _ in _turns(schedule, phase))
 
 
 def sample_steps(resolved: ResolvedSchedule, stop: int | None = None) -> list[int]:

@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import islice
 
 from lightning_sched.config.limits import MAX_NODES
+from lightning_sched.config.registry import is_ours
 from lightning_sched.schedules.base import LrSchedulerConfig, _Function, whole_run
 from lightning_sched.schedules.phase import MissingLength, Phase
 from lightning_sched.schedules.rate import LearningRate
@@ -13,6 +14,7 @@ from lightning_sched.schedules.rate import LearningRate
 Node = tuple[LrSchedulerConfig, Phase]
 
 LENGTHS = ("total_steps", "steps_per_epoch")
+_SAMPLES = 256
 
 
 def walk(schedule: LrSchedulerConfig, phase: Phase) -> Iterator[Node]:
@@ -42,6 +44,7 @@ class ResolvedSchedule:
 
     @cached_property
     def rate(self) -> LearningRate:
+        self._refuse_missing_length()
         return LearningRate(self.schedule.curve(self.phase))
 
     @cached_property
@@ -56,10 +59,49 @@ class ResolvedSchedule:
     @cached_property
     def lengths_used(self) -> list[str]:
         """Those of `total_steps` and `steps_per_epoch` that the values depend on."""
-        used = []
-        for name in LENGTHS:
+        return [name for name in LENGTHS if self._is_needed(name) or self._moves_a_users_shape(name)]
+
+    def _is_needed(self, name: str) -> bool:
+        try:
+            self._with(name, None).rate  # noqa: B018
+        except MissingLength:
+            return True
+        return False
+
+    def _moves_a_users_shape(self, name: str) -> bool:
+        """Such a shape may read a length without asking `Phase.steps` for it, so only its values can tell."""
+        length = getattr(self, name)
+        return length is not None and self._samples(self) != self._samples(self._with(name, 2 * length + 1))
+
+    def _samples(self, other: "ResolvedSchedule") -> list[object]:
+        """The values of the users' shapes within `other`, at steps that this run reaches. A failure gives its type."""
+        samples: list[object] = []
+        for (shape, phase), (_, own) in zip(other._users_shapes, self._users_shapes):
+            reach = _SAMPLES if own._stop is None else max(own._stop - own._start, 1)
             try:
-                self.schedule.curve(replace(self, **{name: None}).phase)  # type: ignore[arg-type]
+                curve = shape.curve(phase)
+                samples += [curve(t) for t in {reach - 1, *(reach * i // _SAMPLES for i in range(_SAMPLES))}]
             except MissingLength:
-                used.append(name)
-        return used
+                raise
+            except Exception as error:
+                samples.append(type(error))
+        return samples
+
+    def _refuse_missing_length(self) -> None:
+        """A user's shape that computes with a length of `None` would fail with a `TypeError`, perhaps mid-run."""
+        missing = [name for name in LENGTHS if getattr(self, name) is None]
+        if not missing or TypeError not in self._samples(self):
+            return
+        known = replace(
+            self, total_steps=self.total_steps or _SAMPLES, steps_per_epoch=self.steps_per_epoch or _SAMPLES
+        )
+        if TypeError not in self._samples(known):
+            name = next((name for name in missing if TypeError in self._samples(known._with(name, None))), missing[0])
+            raise self._users_shapes[0][1]._missing(name, "reads the length of the run")
+
+    def _with(self, name: str, length: int | None) -> "ResolvedSchedule":
+        return replace(self, **{name: length})  # type: ignore[arg-type]
+
+    @cached_property
+    def _users_shapes(self) -> list[Node]:
+        return [node for node in self.nodes if not is_ours(type(node[0]))]

@@ -404,6 +404,7 @@ def test_a_group_added_during_a_ramp_or_cooldown_keeps_its_ratio_and_resumes(pol
 def test_a_second_fit_drops_the_groups_that_the_first_added(caplog):
     model = Probe(lambda module: SGD([module.w]), ("w", "v"))
     fit(0.1, model, data=4, max_epochs=1, callbacks=[AddsGroup("on_train_batch_start", lr_scale=0.5)])
+    caplog.clear()
     model.trainer.fit_loop.max_epochs = 2
     model.trainer.fit(model, DataLoader(range(4)))
     assert model.moves == {"w": close([0.1] * 8), "v": close([0, 0, 0.05, 0.05, 0, 0, 0, 0])}

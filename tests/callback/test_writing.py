@@ -55,13 +55,13 @@ def test_an_optimizer_and_a_callback_serve_several_fits():
 
 
 @pytest.mark.parametrize("hook", ["on_train_epoch_start", "on_train_batch_start"])
-@pytest.mark.parametrize(("keys", "ratio"), [({"lr": 0.005}, 0.1), ({}, 1), ({"lr_scale": 3}, 3)])
+@pytest.mark.parametrize(("keys", "ratio"), [({"lr": 0.025}, 0.5), ({"lr": 0.005}, 1), ({}, 1), ({"lr_scale": 3}, 3)])
 def test_a_group_added_mid_run_follows_and_resumes(hook, keys, ratio):
     def run(**arguments):
         model = Probe(lambda module: SGD([module.w], lr=0.005), ("w", "v"))
         return fit(Cosine(0.1), model, data=2, max_steps=4, callbacks=[AddsGroup(hook, **keys)], **arguments)
 
-    keys = {key: value * 1.0 + 0.0 for key, value in keys.items()}  # equal to the default, but not inherited
+    keys = {key: value * 1.0 + 0.0 for key, value in keys.items()}  # equal to the default, but another object
     expected = [rate * ratio for rate in cosine(0.1, 4, 2)]
     assert run(save=True).moves["v"] == close([0, 0, *expected])
     assert run(ckpt=3).moves["v"] == close(expected[1:])

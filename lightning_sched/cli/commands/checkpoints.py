@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from lightning_sched.config.base import allow_in_checkpoints
-from lightning_sched.config.errors import ConfigError, in_file, printable
+from lightning_sched.config.errors import ConfigError, in_file
+from lightning_sched.config.phrases import printable
 
 
 def read_checkpoint(path: str) -> dict[str, Any]:

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from lightning_sched.config import files
-from lightning_sched.config.errors import ConfigError, printable, shown
+from lightning_sched.config.errors import ConfigError, shown
+from lightning_sched.config.phrases import printable
 from lightning_sched.schedules.figure import draw
 from lightning_sched.schedules.resolved import ResolvedSchedule
 

@@ -19,7 +19,8 @@ from lightning_sched.cli.job.job import Job
 from lightning_sched.cli.job.selection import given_under
 from lightning_sched.cli.job.settings import BUILT_IN_DATA
 from lightning_sched.config.base import field_values
-from lightning_sched.config.errors import ConfigError, printable
+from lightning_sched.config.errors import ConfigError
+from lightning_sched.config.phrases import printable
 
 
 def fit(job: Job, folder: Path) -> float | None:
@@ -78,14 +79,11 @@ def _give_optimizer(job: Job, model: Any, pl: ModuleType) -> None:
 
 
 def _make_trainer(job: Job, folder: Path, checkpoint: Path, pl: ModuleType) -> Any:
-    loggers = importlib.import_module(f"{pl.__name__}.loggers")
-    logger = [loggers.CSVLogger(folder, name="", version="")]
-    if job.logger == "tensorboard":
-        logger.append(loggers.TensorBoardLogger(folder, name="tensorboard", version=""))
-    elif isinstance(job.logger, dict):
-        logger.append(instantiate(job.logger, "logger"))
-
     arguments = {"default_root_dir": folder} | instantiate(job.trainer, "trainer")
+    if "logger" not in arguments:
+        arguments["logger"] = _make_loggers(job, folder, pl)
+    elif job.logger != "csv":
+        raise ConfigError("has no effect beside trainer.logger or trainer.barebones; keep one of the two", "logger")
     schedule = instantiate({"_target_": job.callback_target, "_partial_": True}, "callback")
     callback = schedule(job.schedule, **field_values(job.options))
     arguments["callbacks"] = [callback, *arguments.get("callbacks", []), ValidateAtEnd()]
@@ -96,6 +94,16 @@ def _make_trainer(job: Job, folder: Path, checkpoint: Path, pl: ModuleType) -> A
         # The Rich bar, which Lightning picks if it can, shows nothing in a log file until the end.
         arguments["callbacks"].append(pl.callbacks.TQDMProgressBar(refresh_rate=5))
     try:
-        return pl.Trainer(logger=logger, **arguments)
+        return pl.Trainer(**arguments)
     except Exception as error:  # of many types, and all of them about these arguments
         raise ConfigError(printable(" ".join(str(error).split())), "trainer") from None
+
+
+def _make_loggers(job: Job, folder: Path, pl: ModuleType) -> list[Any]:
+    classes = importlib.import_module(f"{pl.__name__}.loggers")
+    loggers = [classes.CSVLogger(folder, name="", version="")]
+    if job.logger == "tensorboard":
+        loggers.append(classes.TensorBoardLogger(folder, name="tensorboard", version=""))
+    elif isinstance(job.logger, dict):
+        loggers.append(instantiate(job.logger, "logger"))
+    return loggers

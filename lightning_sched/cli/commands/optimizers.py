@@ -7,7 +7,8 @@ from typing import Any
 from torch import nn
 
 from lightning_sched.cli.hydra_glue.targets import instantiate
-from lightning_sched.config.errors import ConfigError, printable
+from lightning_sched.config.errors import ConfigError
+from lightning_sched.config.phrases import printable
 from lightning_sched.optim.assignment import members_of, param_groups
 from lightning_sched.optim.configs import AdamWConfig, MuonConfig, OptimizerConfig
 from lightning_sched.optim.groups import GroupRule, ParamGroup

@@ -1,6 +1,5 @@
 """`lightning-sched show`: the plan that `train` would make, before anything runs."""
 
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,10 +11,12 @@ from lightning_sched.cli.hydra_glue.running import as_plain, overridden_keys, re
 from lightning_sched.cli.job.job import Job
 from lightning_sched.cli.job.selection import path_at
 from lightning_sched.config.errors import ConfigError, in_file, within
+from lightning_sched.config.phrases import Key
 from lightning_sched.engine.changes import differences
 from lightning_sched.engine.plan import GroupPlan, Plan
 from lightning_sched.engine.planner import Lengths, check_plan, make_plan, run_lengths
 from lightning_sched.engine.plateau import scale_of
+from lightning_sched.engine.reentry import reentered_phases
 from lightning_sched.engine.resume import ResumePoint, reconcile
 from lightning_sched.engine.state import CALLBACK_KEY, OptimizerState, as_data, read_state
 from lightning_sched.optim.configs import OptimizerConfig
@@ -31,11 +32,11 @@ def show(config: DictConfig) -> None:
     output = path_at(settings, "output")
     check_output(output)
     job = Job({key: value for key, value in settings.items() if key != "output"}, overridden_keys())
-    with job.reporting():
+    with job.terms.reporting():
         try:
             curves, reached = _show_checkpoint(job, job.ckpt_path) if job.ckpt_path else (_show_fresh(job), None)
         except MissingLength as error:
-            error.problem += f"; show reads no data, so set callback.{error.argument}"
+            error.add(f"; show reads no data, so set callback.{error.argument}")
             raise
         if output:
             write_output(output, curves, reached)
@@ -83,11 +84,11 @@ def _show_resume(job: Job, saved: OptimizerState, point: ResumePoint) -> Resolve
     lengths = run_lengths(lengths, job.options.given_lengths(), saved, job.options)
     configured = make_plan(job.schedule, job.options, lengths, old.groups, old.base_rate)
     plan, plateau, lines = reconcile(point, configured, job.options, _optimizer_changes(job, old))
-    warnings = check_plan(replace(plan, groups=_groups_with_schedules(job)))
+    warnings = check_plan(replace(plan, groups=_groups_with_schedules(job))) + reentered_phases(point, plan)
     if not lines:
         print("\nThese overrides change nothing.")
         return None
-    print("\nWith these overrides, train would change:", *lines, sep="\n  ", end="\n\n")
+    print("\nWith these overrides, train would change:", *map(job.terms.reword, lines), sep="\n  ", end="\n\n")
 
     def past_and_future(step: int) -> float:
         return old.main.rate.at(step) if step < point.step else plan.rates_at(step, scale_of(plateau)).main
@@ -129,7 +130,7 @@ def _print_warnings(job: Job, plan: Plan, warnings: Sequence[str]) -> None:
         problem = f"the schedule is laid over {plan.total_steps} updates, unlike trainer.max_steps"
         warnings = [*warnings, f"callback.total_steps: {problem}"]
     for warning in warnings:
-        print(f"warning: {job.in_command_terms(warning)}", file=sys.stderr)
+        job.terms.print_warning(warning)
 
 
 def _optimizer_changes(job: Job, saved: Plan) -> list[str]:
@@ -140,4 +141,4 @@ def _optimizer_changes(job: Job, saved: Plan) -> list[str]:
     new = as_data(job.optimizer._settings())
     if new.keys() != settings.keys():
         return [f"optimizer: {job.optimizer._tag} is of another type, so train would refuse it"]
-    return differences(settings, new, "optimizer")
+    return differences(settings, new, Key(("optimizer",)))

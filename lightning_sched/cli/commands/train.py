@@ -20,7 +20,7 @@ from lightning_sched.schedules.resolved import ResolvedSchedule
 def train(config: DictConfig) -> float | None:
     """Return the last `val_loss`, for a sweeper to minimise."""
     job = Job(as_plain(config), overridden_keys())
-    with job.reporting():
+    with job.terms.reporting():
         _refuse_early(job)
         folder = Path(HydraConfig.get().runtime.output_dir)
         with files.replacing(folder / CONFIG_FILE) as scratch:
@@ -49,7 +49,7 @@ def _refuse_early(job: Job) -> None:
         )  # the callback gives the warnings
     except MissingLength as error:
         if error.argument == "total_steps":
-            error.problem += "; set trainer.max_steps, trainer.max_epochs or callback.total_steps"
+            error.add("; set trainer.max_steps, trainer.max_epochs or callback.total_steps")
             raise
 
 

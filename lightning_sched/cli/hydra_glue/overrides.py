@@ -1,7 +1,7 @@
 """What Hydra is given on the command line, and what it says back about it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -10,14 +10,18 @@ import hydra
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from lightning_sched.config.errors import ConfigError, printable, shown, suggest
+from lightning_sched.config.errors import ConfigError, shown, suggest
 from lightning_sched.config.files import LAYOUTS
+from lightning_sched.config.hints import field_hint
+from lightning_sched.config.phrases import printable
 from lightning_sched.config.readers import fold
+from lightning_sched.schedules.foreign import EQUIVALENTS, translation, without_warmup
 
 IS_HYDRA_1_3 = hydra.__version__.startswith("1.3")
 HYDRA_ARGUMENTS: dict[str, Any] = {"version_base": "1.3"} if IS_HYDRA_1_3 else {}
 
 _GROUPS = ("schedule", "optimizer")
+_WRAPPERS = ("warmup", "cooldown")
 
 
 def key_of(override: str) -> str:
@@ -42,8 +46,13 @@ def rewrite(arguments: Sequence[str]) -> list[str]:
         if node in keys:
             raise ConfigError(f"cannot be given with {node}=; keep one of the two", node, "_target_")
     # There the keys are the user's to choose.
-    open_ended = (*(f"{node}." for node in replaced), "callback.hyperparameters.")
+    open_ended = (*(f"{node}." for node in replaced), "callback.hyperparameters.", "trainer.")
     rewritten = [f"~{node}" for node in replaced]
+    for node in _WRAPPERS:
+        if any(key.startswith(f"{node}.") for key in keys):  # the length becomes one field among others
+            rewritten.append(f"{node}={{num_iters:0}}")
+            overrides = [re.sub(rf"^\+*{node}=(?!\{{)", f"{node}.num_iters=", override) for override in overrides]
+            keys, open_ended = [key_of(override) for override in overrides], (*open_ended, f"{node}.")
     for index, override in enumerate(overrides):
         rewritten += _rewrite_one(override, keys[:index], keys[index + 1 :], open_ended)
     return rewritten + flags  # argparse takes the overrides only in one run
@@ -82,7 +91,7 @@ def explain(error: Exception, command: str, arguments: Sequence[str]) -> str:
     """One of Hydra's errors as a line that names the key and the fix."""
     text = str(error)
     if found := re.search(r"Could not find '(\w+)/(.*)'\s+Available options in '\w+':((?:\s\t.*)+)", text):
-        return f"{found[1]}: {shown(found[2])} is not an option; {suggest(found[2], found[3].split())}"
+        return f"{found[1]}: {shown(found[2])} is not an option; {_option_hint(found[1], found[2], found[3].split())}"
     if found := re.search(r"Could not override '([^']*)'", text):
         return _explain_unknown_key(found[1], command, arguments)
     if found := re.search(r"Ambiguous value for argument '([^=]*)=(.*)'", text):
@@ -92,6 +101,13 @@ def explain(error: Exception, command: str, arguments: Sequence[str]) -> str:
     key = getattr(cause, "full_key", None)
     lines = [line.strip() for line in str(cause).splitlines() if line.strip()]
     return printable(f"{key}: {lines[0]}" if key else " ".join(lines[:2]))
+
+
+def _option_hint(group: str, value: str, options: Sequence[str]) -> str:
+    if group == "schedule" and (inner := without_warmup(value, options)):
+        return f"write schedule={inner} and the warmup's length, like warmup=5%"
+    is_a_class = group == "schedule" and (value.endswith("LR") or value in EQUIVALENTS)
+    return suggest(value, options) + (f" (in Python, {translation(value)})" if is_a_class else "")
 
 
 def _explain_unknown_key(key: str, command: str, arguments: Sequence[str]) -> str:
@@ -109,14 +125,14 @@ def _explain_unknown_key(key: str, command: str, arguments: Sequence[str]) -> st
         children = {str(child): value for child, value in items}
         owner = children.get("type", path[depth - 1] if depth else owner)
         if name not in children:
-            inner = [
-                f"{child}.{field}" for child, value in children.items() if isinstance(value, dict) for field in value
-            ]
-            fix = (
-                suggest(name, [*children, *(each for each in inner if each.endswith(f".{name}"))])
-                if children
-                else f"give it whole, like {'.'.join(path[:depth])}={{...}}"
-            )
+            fix = _key_hint(".".join(path[:depth]), name, children)
             return printable(f"{'.'.join(path[: depth + 1])}: {owner} has no such field; ") + fix
         node = children[name]
     return printable(f"{key}: cannot be overridden in this selection; --cfg job lists its fields")
+
+
+def _key_hint(parent: str, name: str, children: Mapping[str, Any]) -> str:
+    if not children:
+        return f"{parent} is one value; set it with {parent}="
+    deeper = [f"{child}.{name}" for child, value in children.items() if isinstance(value, dict) and name in value]
+    return f"did you mean {deeper[0]}?" if len(deeper) == 1 else field_hint(name, children)

@@ -6,7 +6,8 @@ from typing import Any
 import hydra
 
 from lightning_sched.cli.hydra_glue.overrides import IS_HYDRA_1_3
-from lightning_sched.config.errors import ConfigError, printable
+from lightning_sched.config.errors import ConfigError
+from lightning_sched.config.phrases import printable
 
 
 def instantiate(node: Any, key: str) -> Any:

@@ -2,18 +2,16 @@
 
 import importlib
 import importlib.util
-import re
 import sys
-import warnings
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from lightning_sched.cli.job.selection import path_at, select_groups, select_optimizer, select_schedule
+from lightning_sched.cli.job.selection import path_at, select_groups, select_optimizer, select_schedule, wrap_schedule
 from lightning_sched.cli.job.settings import BUILT_IN_MODEL, read_target, read_trainer
+from lightning_sched.cli.job.terms import CommandTerms
 from lightning_sched.config.base import Config, to_data
-from lightning_sched.config.errors import ConfigError, ScheduleWarning, shown, within
+from lightning_sched.config.errors import ConfigError, shown, within
 from lightning_sched.config.readers import (
     Bounded,
     read_choice,
@@ -25,8 +23,6 @@ from lightning_sched.config.readers import (
     refuse_unknown_keys,
 )
 from lightning_sched.engine.options import Options
-from lightning_sched.schedules.combinators import Cooldown, Warmup
-from lightning_sched.schedules.durations import read_length, split
 
 CONFIG_FILE = "config.yaml"  # a run folder's copy of `Job.resolved`
 
@@ -47,20 +43,12 @@ class Job:
         self.config, self.given = config, given
         _import_modules(config["imports"])
         self._selected, file_groups = select_schedule(config, given)
-        self.schedule, self._wrappers = self._selected, list[str]()
-        for key, wrap in (("warmup", Warmup), ("cooldown", Cooldown)):
-            with within(key):
-                length = read_length(config[key] or 0, may_be_zero=True)
-            if split(length)[0]:
-                self._wrappers.insert(0, key)
-                try:
-                    self.schedule = wrap(self.schedule, length)
-                except ConfigError as error:
-                    raise ConfigError(error.problem, key) from None
+        self.schedule, wrappers = wrap_schedule(self._selected, config)
+        self.terms = CommandTerms(wrappers)
         self.optimizer = select_optimizer(config, given)
         self.groups = (*file_groups, *select_groups(config["groups"]))
         self.callback_target, self.options = _read_callback(config["callback"])
-        self.trainer = read_trainer(config["trainer"])
+        self.trainer = read_trainer(config["trainer"], given)
         self.model = read_target(config["model"], "model")
         self.data = None if config["data"] is None else read_target(config["data"], "data")
         self.logger = _read_logger(config["logger"])
@@ -87,39 +75,6 @@ class Job:
         optimizer = to_data(self.optimizer) if isinstance(self.optimizer, Config) else self.optimizer
         trainer = self.config["trainer"] | self.trainer
         return self.config | {"schedule": to_data(self._selected), "optimizer": optimizer, "trainer": trainer}
-
-    def in_command_terms(self, message: str) -> str:
-        """Name the command's keys in a message about the wrapped schedule."""
-
-        def rename(match: re.Match[str]) -> str:
-            depth = match[1].count(".")
-            if depth < len(self._wrappers):
-                return self._wrappers[depth] if match[2] or match[3] else match[0]
-            return "schedule" + ".scheduler" * (depth - len(self._wrappers)) + (match[2] or "")
-
-        message = re.sub(
-            r"(?m)(?:^|(?<=  )|(?<=: ))schedule((?:\.scheduler\b)*)(?:(\.num_iters)|(?=([.:])))", rename, message
-        )
-        message = re.sub(r"^hyperparameters\.", "callback.hyperparameters.", message)
-        return re.sub(r"pass (\w+) to ScheduleCallback", r"set callback.\1", message)
-
-    @contextmanager
-    def reporting(self) -> Iterator[None]:
-        """Our errors and warnings come as plain lines, in the command's terms."""
-        show_other = warnings.showwarning
-
-        def show(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
-            if issubclass(category, ScheduleWarning):
-                print(f"warning: {self.in_command_terms(str(message))}", file=sys.stderr)
-            else:
-                show_other(message, category, *place, **more)
-
-        with warnings.catch_warnings():
-            warnings.showwarning = show
-            try:
-                yield
-            except ConfigError as error:
-                raise ConfigError(self.in_command_terms(str(error))) from None
 
 
 def refuse_missing_module(name: str, *key: str) -> None:

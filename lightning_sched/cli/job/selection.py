@@ -8,12 +8,13 @@ from lightning_sched.cli.job.settings import read_target
 from lightning_sched.config.base import field_names
 from lightning_sched.config.errors import ConfigError, in_file, within
 from lightning_sched.config.files import LAYOUTS, read_file
-from lightning_sched.config.readers import read_non_negative, read_text
+from lightning_sched.config.readers import read_non_negative, read_text, refuse_unknown_keys
 from lightning_sched.optim.burn_groups import ModuleLrSchedulerConfig
 from lightning_sched.optim.configs import OptimizerConfig
 from lightning_sched.optim.groups import GroupRule, read_groups
 from lightning_sched.schedules.base import LrSchedulerConfig
 from lightning_sched.schedules.combinators import Cooldown, Repeat, Warmup
+from lightning_sched.schedules.durations import read_length, split
 
 
 def given_under(node: str, given: Collection[str]) -> list[str]:
@@ -36,7 +37,7 @@ def select_schedule(
             schedule = LrSchedulerConfig.parse(config["schedule"])
         except ConfigError as error:
             if any(key.endswith(".type") for key in given):
-                error.problem += " (to change a type, select it with schedule=, or give a child whole as {type:...})"
+                error.add(" (to change a type, select it with schedule=, or give a child whole as {type:...})")
             raise
         if config["lr"] is None:
             return schedule, ()
@@ -47,10 +48,42 @@ def select_schedule(
         raise ConfigError("has no effect beside schedule_file; change the file, or drop schedule_file", unused[0])
     with in_file(path):
         data = read_file(path)
-        if isinstance(data, Mapping) and "base" in data and "type" not in data:
+        if not _has_groups(data):
+            data = LrSchedulerConfig._section(data)
+        if _has_groups(data):
             per_group = ModuleLrSchedulerConfig.parse(data)
             return LrSchedulerConfig.parse(per_group.base), per_group.groups
         return LrSchedulerConfig.parse(data), ()
+
+
+def _has_groups(data: Any) -> bool:
+    return isinstance(data, Mapping) and "base" in data and "type" not in data
+
+
+def wrap_schedule(schedule: LrSchedulerConfig, config: Mapping[str, Any]) -> tuple[LrSchedulerConfig, list[str]]:
+    """Apply `warmup` and `cooldown`, each a length or its fields. Also return those applied, outermost first."""
+    wrappers: list[str] = []
+    for key, wrapper in (("warmup", Warmup), ("cooldown", Cooldown)):
+        fields = dict(config[key]) if isinstance(config[key], Mapping) else {"num_iters": config[key]}
+        with within(key):
+            refuse_unknown_keys(list(fields), [name for name in field_names(wrapper) if name != "scheduler"], key)
+            length = read_length(fields.pop("num_iters", None) or 0, may_be_zero=True)
+            if split(length)[0]:
+                schedule = _wrapped(schedule, wrapper, length, fields)
+                wrappers.insert(0, key)
+            elif fields:
+                raise ConfigError(f"has no effect without a length; add one, like {key}=10%", min(fields))
+    return schedule, wrappers
+
+
+def _wrapped(
+    schedule: LrSchedulerConfig, wrapper: type[Warmup | Cooldown], length: int | str, fields: Mapping[str, Any]
+) -> LrSchedulerConfig:
+    try:
+        return wrapper(schedule, length, **fields)
+    except ConfigError as error:
+        error.path = () if error.path == ("num_iters",) else error.path  # the command's key is that field
+        raise
 
 
 def _with_peak(schedule: LrSchedulerConfig, lr: float, key: str, given: Collection[str]) -> LrSchedulerConfig:
@@ -84,14 +117,14 @@ def select_optimizer(config: Mapping[str, Any], given: Collection[str]) -> Optim
         raise ConfigError("has no effect beside optimizer_file; change the file, or drop optimizer_file", min(unused))
     selected = type(OptimizerConfig.parse(node))
     with in_file(path):
-        data = read_file(path)
+        data = OptimizerConfig._section(read_file(path))
         if "optimizer" in given:
             return selected.parse(data)
         is_tagged = isinstance(data, Mapping) and ("type" in data or set(data).isdisjoint(field_names(selected)))
         try:
             return (OptimizerConfig if is_tagged else selected).parse(data)
         except ConfigError as error:
-            error.problem += "" if is_tagged else " (the file has no tag: name its type with optimizer=)"
+            error.add("" if is_tagged else " (the file has no tag: name its type with optimizer=)")
             raise
 
 

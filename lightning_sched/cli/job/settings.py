@@ -1,13 +1,14 @@
 """The nodes `trainer`, `model` and `data`, as far as they can be checked without importing Lightning."""
 
+import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lightning_sched.config.base import Config
-from lightning_sched.config.errors import ConfigError, shown, within
+from lightning_sched.config.errors import ConfigError, misspelt, shown, within
 from lightning_sched.config.readers import (
     Bounded,
     Count,
@@ -63,27 +64,41 @@ _TRAINER_KEYS: dict[str, Reader | None] = {
     **dict.fromkeys(["num_nodes", "accumulate_grad_batches", "check_val_every_n_epoch"], read_positive_count),
     **dict.fromkeys(["min_steps", "min_epochs", "log_every_n_steps", "reload_dataloaders_every_n_epochs"], read_count),
     **dict.fromkeys(["limit_train_batches", "limit_val_batches", "overfit_batches"], _read_batches),
+    **dict.fromkeys(["limit_test_batches", "limit_predict_batches"], _read_batches),
     **dict.fromkeys(["enable_checkpointing", "enable_progress_bar", "enable_model_summary"], read_flag),
     **dict.fromkeys(["benchmark", "inference_mode", "use_distributed_sampler", "detect_anomaly"], read_flag),
-    **dict.fromkeys(["sync_batchnorm", "enable_autolog_hparams"], read_flag),
+    **dict.fromkeys(["sync_batchnorm", "enable_autolog_hparams", "barebones"], read_flag),
     **dict.fromkeys(["strategy", "callbacks", "plugins", "profiler", "deterministic", "default_root_dir"]),
 }
 
 
-def read_trainer(node: Any) -> dict[str, Any]:
+def read_trainer(node: Any, given: Collection[str]) -> dict[str, Any]:
     """The Trainer's arguments. Any one limit takes the place of the default."""
     arguments = {}
     with within("trainer"):
         node = read_mapping(node)
-        refuse_unknown_keys(list(node), list(_TRAINER_KEYS), "trainer")
+        refuse_unknown_keys(list(node), _trainer_keys(node), "trainer")
         for key, value in node.items():
-            read = _TRAINER_KEYS[key]
+            read = _TRAINER_KEYS.get(key)
             with within(key):
                 if value is not None or key == "check_val_every_n_epoch":  # whose None has a meaning
                     arguments[key] = read(value) if read and value is not None else value
     if not arguments.keys() & {"max_steps", "max_epochs", "max_time"}:
         arguments["max_steps"] = DEFAULT_STEPS
+    if arguments.get("barebones"):  # which Lightning refuses beside what we turn on by default
+        arguments = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False} | arguments
+        if "trainer.log_every_n_steps" not in given:
+            arguments["log_every_n_steps"] = 0
     return arguments
+
+
+def _trainer_keys(keys: Collection[str]) -> list[str]:
+    """Lightning takes seconds to import, so it is asked only about a key that is neither known nor misspelt."""
+    if all(key in _TRAINER_KEYS or misspelt(key, _TRAINER_KEYS) for key in keys):
+        return list(_TRAINER_KEYS)
+    from lightning.pytorch import Trainer
+
+    return list(inspect.signature(Trainer).parameters)
 
 
 @dataclass(frozen=True)

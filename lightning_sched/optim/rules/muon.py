@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_sched.config.errors import ConfigError, printable
+from lightning_sched.config.errors import ConfigError
+from lightning_sched.config.phrases import printable
 from lightning_sched.optim import keys
 from lightning_sched.optim.batch import Batch, Group, UpdateRule
 

@@ -1,0 +1,89 @@
+"""`Fit`: all that the callback knows of one call of `Trainer.fit`, and `Outcome`: what it keeps of it afterwards."""
+
+import weakref
+from contextlib import suppress
+from dataclasses import dataclass
+
+from lightning.pytorch import LightningModule, Trainer
+
+from lightning_sched.callback import internals, tuner
+from lightning_sched.callback.repairs import Interruption
+from lightning_sched.callback.run import Run
+from lightning_sched.callback.start import FitStart, Origin, has_trained
+from lightning_sched.config.errors import ConfigError
+from lightning_sched.engine.added_groups import without_added_groups
+from lightning_sched.engine.options import Options, PerOptimizer
+from lightning_sched.engine.state import State, read_state, write_state
+from lightning_sched.schedules.base import LrSchedulerConfig
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """It serves later checkpoints and the Trainer's next fit, and keeps neither the Trainer nor the module alive."""
+
+    state: State
+    module: "weakref.ref[LightningModule] | None" = None  # `None` if the callback has been pickled since
+    epochs_done: int = 0
+    global_step: int = 0
+    interruption: Interruption | None = None
+
+
+class Fit:
+    """It begins at `setup`, and ends at `teardown` or at an exception."""
+
+    def __init__(self, trainer: Trainer, module: LightningModule, earlier: Outcome | None) -> None:
+        """`earlier` is the outcome of this Trainer's last fit."""
+        self._trainer, self._module = trainer, module
+        self._origin, self._saved = _choose_origin(trainer, module, earlier)
+        self._start: FitStart | None = None
+        self.run: Run | None = None
+
+    def load(self, state: State) -> None:
+        self._origin, self._saved = Origin.CHECKPOINT, state
+
+    def prepare(self, schedules: PerOptimizer[LrSchedulerConfig], options: Options) -> None:
+        """The optimizers have been constructed, and their state is yet to be loaded."""
+        self._start = FitStart(self._trainer, self._module, schedules, options, lambda: self._saved)
+        if self._origin is Origin.CHECKPOINT:
+            tuner.warn_of_lost_progress(self._trainer, self._start.messages)
+
+    def start_training(self, options: Options, has_a_found_rate: bool) -> None:
+        assert self._start is not None
+        if has_a_found_rate and not options.relative:
+            self._start.messages.warn(tuner.UNUSED_RATE)
+        controllers = self._start.make_controllers(self._origin)
+        self.run = Run(self._trainer, controllers, options, self._saved, self._start.messages)
+
+    def state(self) -> State:
+        return self.run.state() if self.run else self._saved
+
+    def interruption(self) -> Interruption | None:
+        return self.run.interruption() if self.run else None
+
+    def end(self) -> Outcome:
+        """Leave nothing of ours on the optimizers or the module."""
+        if self.run:
+            self.run.detach()
+        elif self._start:
+            self._start.abandon()
+        state = self._saved
+        with suppress(ConfigError):  # a function's bad value, which has ended the fit
+            state = read_state(write_state(self.state()))  # without functions, which may refer to the module
+        progress = internals.epochs_done(self._trainer), self._trainer.global_step
+        return Outcome(state, weakref.ref(self._module), *progress, self.interruption())
+
+
+def _choose_origin(trainer: Trainer, module: LightningModule, earlier: Outcome | None) -> tuple[Origin, State]:
+    """What a fit without a checkpoint goes on from."""
+    if not has_trained(trainer):
+        return Origin.NOTHING, State()
+    was_set_back = earlier is not None and (
+        internals.epochs_done(trainer) < earlier.epochs_done or trainer.global_step < earlier.global_step
+    )
+    if was_set_back or not internals.has_begun_an_epoch(trainer):  # as between the folds of a cross-validation
+        return Origin.RESET, State(first_global_step=trainer.global_step)
+    if earlier is None:
+        return Origin.EARLIER_FIT, State()
+    if earlier.module and earlier.module() is not module:
+        return Origin.ANOTHER_MODULE, State(first_global_step=earlier.state.first_global_step)
+    return Origin.EARLIER_FIT, without_added_groups(earlier.state)  # its optimizers are built anew

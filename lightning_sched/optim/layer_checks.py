@@ -1,0 +1,109 @@
+"""Warnings for a `LayerDecay` that scales a part of the model that it was hardly meant for.
+
+A rule sees only names and their order, so these go by how models are usually built. Each can be settled in the rule.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+
+from lightning_sched.config.phrases import printable
+from lightning_sched.optim.layer_decay import Hold, Names, Stack, holder_of, matching_prefix
+
+_INPUT_NAMES = re.compile(r"emb|stem|patch|token|pos|input|feature|front|shared|w[tp]e", re.IGNORECASE)
+_OUTPUT_NAMES = re.compile(r"head|classifier|logit|pooler|^fc$", re.IGNORECASE)
+
+
+def doubts_about(stack: Stack, stacks: Sequence[Stack], names: Names, trained: Sequence[bool]) -> Iterator[str]:
+    """`stacks` holds those of all rules. `trained` says which parameters require a gradient."""
+    held = [index for index in stack.places if holder_of(index, stacks) is stack]
+    if lost := [index for index, place in stack.places.items() if place.hold == Hold.LAYER and index not in held]:
+        yield (
+            f"an earlier LayerDecay holds {printable(names[lost[0]][0])} too, and a parameter takes only the first "
+            "rule whose layers hold it. Remove one of the two, or multiply their decays in one."
+        )
+    yield from _joined_stacks(stack)
+    yield from _whole_stack_as_a_layer(stack, [own[0] for own in names if own])
+
+    stem = [index for index in held if stack.places[index].hold == Hold.STEM]
+    other_layers = [layer for other in stacks if other is not stack for layer in other.layers]
+    parts = [] if stack.rule.within else _foreign_parts(stack, [names[index][0] for index in stem], other_layers)
+    for index in stem:
+        scale = stack.places[index].scale
+        is_anothers_too = any(other.places.get(index) == stack.places[index] for other in stacks if other is not stack)
+        part = matching_prefix(names[index][0], parts)
+        if part and trained[index] and scale != 1 and not is_anothers_too:
+            within = _within(stack, parts, [names[each][0] for each in held])
+            yield (
+                f"{printable(names[index][0])} comes before the layers, so the rule takes it for their stem and "
+                f"scales it by {scale:.2g}. To leave {printable(part)} alone, add within={within}. "
+                'If it is meant, add within="*".'
+            )
+            return
+
+
+def _joined_stacks(stack: Stack) -> Iterator[str]:
+    """The stages of one stack differ by a number, and two towers by a word."""
+    for glob in stack.rule.layers:
+        parents = (layer.rpartition(".")[0] for layer in stack.layers if matching_prefix(layer, [glob]))
+        towers = list(dict.fromkeys(re.sub(r"\d+", "*", parent) for parent in parents))
+        if len(towers) > 1:
+            patterns = printable(", ".join(f'"{tower}.{glob.rpartition(".")[2]}"' for tower in towers))
+            yield (
+                f"the pattern joins {printable(' and '.join(towers))} into one stack of {len(stack.layers)} layers. "
+                f"Give each a rule of its own, with within=. If one stack is meant, write layers=[{patterns}]."
+            )
+
+
+def _whole_stack_as_a_layer(stack: Stack, names: Sequence[str]) -> Iterator[str]:
+    for layer in stack.layers:
+        is_chosen = len(stack.layers) > 1 and layer in stack.rule.layers
+        if not is_chosen and not re.search(r"\d", layer.rpartition(".")[2]):
+            inside = [name for name in names if name.startswith(f"{layer}.")]
+            if _repeated_blocks(inside).get(layer):
+                yield printable(f'{layer} counts as one layer. For each block within it, write layers="{layer}.*".')
+                return
+
+
+def _foreign_parts(stack: Stack, stem: Sequence[str], other_layers: Sequence[str]) -> list[str]:
+    """The modules in the stem that do not seem to feed the layers."""
+    parts: dict[str, list[str]] = defaultdict(list)
+    for name in stem:
+        parts[_branch(name, stack.layers[0])].append(name)
+    deepest = max((part.count(".") for part in parts), default=0)
+    foreign = []
+    for part, members in parts.items():
+        name = part.rpartition(".")[2]
+        is_outside = part.count(".") < deepest  # the module around the layers has a stem of its own
+        blocks = max(_repeated_blocks(members).values(), default=0)
+        is_a_tower = blocks >= max(len(stack.layers), 4) or any(matching_prefix(each, [part]) for each in other_layers)
+        if is_a_tower or (not _INPUT_NAMES.search(name) and (is_outside or blocks or _OUTPUT_NAMES.search(name))):
+            foreign.append(part)
+    return foreign
+
+
+def _within(stack: Stack, foreign: Sequence[str], held: Sequence[str]) -> str:
+    """The value of `within` that keeps the layers and the rest of their stem."""
+    kept = [name for name in held if not matching_prefix(name, foreign)]
+    depth = max(part.count(".") for part in foreign) + 1
+    branches = (_branch(name, stack.layers[0]).split(".")[:depth] for name in kept)
+    patterns = list(dict.fromkeys(printable(".".join(branch)) for branch in branches))
+    return f'"{patterns[0]}"' if len(patterns) == 1 else str(patterns).replace("'", '"')
+
+
+def _branch(name: str, layer: str) -> str:
+    """The outermost module that holds `name` and not `layer`."""
+    path = name.split(".")
+    shared = list(takewhile(lambda pair: pair[0] == pair[1], zip(path, layer.split("."))))
+    return ".".join(path[: len(shared) + 1])
+
+
+def _repeated_blocks(names: Sequence[str]) -> dict[str, int]:
+    """The modules whose numbered children mostly have the same parameters, with the number of those children."""
+    blocks: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for name in names:
+        if found := re.fullmatch(r"(.*?)\.(\d+)(\..*)?", name):
+            blocks[found[1]][found[2]].append(found[3] or "")
+    counts = {parent: max(Counter(map(tuple, children.values())).values()) for parent, children in blocks.items()}
+    return {parent: count for parent, count in counts.items() if count > 1 and 2 * count > len(blocks[parent])}

@@ -1,0 +1,194 @@
+"""The promise, on drawn runs: each update gets the rate of an independent model of the run, or the user is told.
+
+`make test-long` draws thousands. To look at one: `drawn_runs.draw(seed)`, and `pytest -k "[seed]"`.
+"""
+
+import os
+import signal
+import warnings
+from collections import Counter
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import OnExceptionCheckpoint
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from lightning_sched import Plateau, ScheduleCallback, ScheduleWarning
+
+from drawn_runs import BATCH_HOOKS, OTHER_HOOKS, SCHEDULES, VALIDATION_HOOKS, draw, expected_rates
+from harness import Overstated, close, make_trainer, messages, stream
+from wrappers import WRAPPERS
+
+
+class Crash(Exception):
+    pass
+
+
+class Requeued(BaseException):
+    pass
+
+
+class Subject(L.LightningModule):
+    """Its loss is the sum of its weights, so each update moves them by their rates."""
+
+    def __init__(self, case, interruption=None, first_step=0):
+        super().__init__()
+        self.w, self.v = (torch.nn.Parameter(torch.zeros(1, dtype=torch.float64)) for _ in "wv")
+        self.case, self.interruption, self.first_step = case, interruption, first_step
+        self.automatic_optimization = not case.is_manual
+        self.calls, self.updates = Counter(), []
+        for hook in {*BATCH_HOOKS, *VALIDATION_HOOKS, *OTHER_HOOKS} - {"training_step"}:
+            setattr(self, hook, self.interruptible(hook, getattr(self, hook)))
+
+    @property
+    def step(self):
+        return self.global_step - self.first_step
+
+    def interruptible(self, hook, method):
+        def wrapped(*arguments):
+            result = method(*arguments)
+            self.interrupt_if_due(hook)
+            return result
+
+        return wrapped
+
+    def interrupt_if_due(self, hook):
+        self.calls[hook] += 1
+        if not self.interruption or (hook, self.calls[hook] - 1) != (self.interruption.hook, self.interruption.call):
+            return
+        if self.interruption.kind == "sigterm":
+            signal.raise_signal(signal.SIGTERM)
+            return
+        if self.interruption.kind == "requeue":
+            self.trainer.save_checkpoint("last.ckpt")
+        raise {"exception": Crash, "ctrl-c": KeyboardInterrupt, "requeue": Requeued}[self.interruption.kind]
+
+    def configure_optimizers(self):
+        return WRAPPERS.get(self.case.wrapper, lambda inner: inner)(torch.optim.SGD([self.w], lr=0.777))
+
+    def on_train_batch_start(self, batch, batch_idx):
+        optimizer = self.trainer.optimizers[0]
+        first = optimizer.param_groups[0]
+        if self.step == self.case.added_at and len(optimizer.param_groups) == 1:
+            optimizer.add_param_group({"params": [self.v], "lr_scale": 0.25})
+        if self.step == self.case.rescaled_at:
+            first["lr_scale"] = 0.5
+
+    def training_step(self, batch, batch_idx):
+        metric = self.case.training_metric(self.current_epoch, batch_idx)
+        self.log("training", metric, on_step=True, on_epoch=True, batch_size=1)
+        self.interrupt_if_due("training_step")
+        loss = (self.w + self.v).sum()
+        if self.automatic_optimization:
+            return loss
+        self.zero_grad()
+        self.manual_backward(loss)
+        self.optimizer_step(0, 0, self.optimizers())
+        return None
+
+    def on_before_optimizer_step(self, optimizer):
+        self.gradients = self.w.grad.item(), self.v.grad.item()
+
+    def optimizer_step(self, epoch, batch_idx, optimizer, optimizer_closure=None):
+        step, before = self.step, (self.w.item(), self.v.item())
+        optimizer.step(closure=optimizer_closure)
+        moves = before[0] - self.w.item(), before[1] - self.v.item()
+        self.updates.append((step, [move / gradient for move, gradient in zip(moves, self.gradients)]))
+
+    def validation_step(self, batch, batch_idx):
+        self.log("validation", self.case.metric(self.step), batch_size=1)
+
+    def on_train_epoch_end(self):
+        self.log("epoch_end", self.case.metric(self.current_epoch))
+
+
+def make_callback(case):
+    plateau = case.monitor and Plateau(case.monitor, factor=0.5, patience=case.patience)
+    return ScheduleCallback(SCHEDULES[case.schedule][0], plateau=plateau)
+
+
+def new_trainer(case, callback, *others):
+    limits = {"max_epochs": case.epochs, "max_steps": case.total}
+    arguments = limits if case.limit == "both" else {case.limit: limits[case.limit]}
+    arguments |= {"limit_val_batches": 0} if case.validation is None else case.validation
+    return make_trainer(callback, others, accumulate_grad_batches=case.accumulation, **arguments)
+
+
+def train(trainer, model, **arguments):
+    size = model.case.batches
+    loaders = {
+        "sized": lambda: DataLoader(range(size)),
+        "stateful": lambda: StatefulDataLoader(range(size)),
+        "stream": lambda: stream(size),
+        "overstated": lambda: DataLoader(Overstated(size, size + 2)),
+    }
+    trainer.fit(model, loaders[model.case.data](), DataLoader(range(2)), **arguments)
+
+
+def run_with_interruptions(case):
+    """Return every update that was made, and the last Trainer with its callback."""
+    updates, checkpoint = [], None
+    for interruption in [*case.interruptions, None]:
+        callback, model = make_callback(case), Subject(case, interruption)
+        saves_itself = interruption is None or interruption.kind == "requeue"
+        trainer = new_trainer(case, callback, *([] if saves_itself else [OnExceptionCheckpoint(".", "last")]))
+        try:
+            train(trainer, model, ckpt_path=checkpoint)
+        except (Crash, Requeued, SystemExit):
+            updates, checkpoint = updates + model.updates, "last.ckpt"
+        else:
+            return updates + model.updates, trainer, callback
+    raise AssertionError("the last run has no interruption")
+
+
+def run_again(case, trainer, callback):
+    if case.second_fit == "trainer":
+        trainer = new_trainer(case, callback)
+    else:
+        trainer.fit_loop.epoch_progress.reset()
+        trainer.fit_loop.epoch_loop.batch_progress.reset()
+        if case.limit != "max_epochs":
+            trainer.fit_loop.epoch_loop.max_steps = trainer.global_step + case.total
+    model = Subject(case, first_step=trainer.global_step)
+    train(trainer, model)
+    return model.updates
+
+
+def is_ordinary(case):
+    """Whether Lightning itself makes the updates of the unbroken run, with every metric. Then we have nothing to say."""
+    hooks = {each.hook for each in case.interruptions}
+    if case.data == "overstated" or (hooks and (case.data != "sized" or case.monitor == "epoch_end")):
+        return False
+    # From an epoch's edge, it loses an epoch or adds a batch under these limits.
+    return case.limit != "both" or not case.interruptions
+
+
+@pytest.fixture(autouse=True)
+def keep_the_signal_handlers():
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    yield
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("DRAWN_RUNS", "150"))))
+def test_each_update_gets_its_rate_or_the_user_is_told(seed, caplog):
+    case = draw(seed)
+    expected = [(step, close(list(rates))) for step, rates in enumerate(expected_rates(case))]
+
+    def check(run):
+        caplog.clear()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            updates, *rest = run()
+        told = [str(each.message) for each in caught if each.category is ScheduleWarning]
+        told += [message for message in messages(caplog) if "resumes at step" in message]
+        assert not (told and is_ordinary(case)), (told, case)
+        assert told or updates == expected, case
+        return rest
+
+    trainer, callback = check(lambda: run_with_interruptions(case))
+    if case.second_fit:
+        check(lambda: [run_again(case, trainer, callback)])

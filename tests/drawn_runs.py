@@ -1,0 +1,176 @@
+"""Training runs that are drawn from a seed, and a model of their rates that shares no code with the package."""
+
+import math
+from dataclasses import dataclass
+from random import Random
+
+import torch
+
+import lightning_sched as ls
+
+from wrappers import WRAPPERS
+
+PEAK = 0.1
+
+
+def _share(percent, total):
+    return math.floor(percent * total / 100 + 0.5)
+
+
+def _warm_cosine(t, total, per_epoch):
+    warmup = _share(25, total)
+    if t < warmup:
+        return PEAK * (t + 1) / warmup
+    return PEAK * (1 + math.cos(math.pi * (t - warmup) / (total - warmup))) / 2
+
+
+def _cooldown(t, total, per_epoch):
+    length = _share(40, total)
+    return PEAK * min((total - t) / length, 1) if length else PEAK
+
+
+# Each has a config, and its rate at update `t` of `total`.
+SCHEDULES = {
+    "constant": (ls.Constant(PEAK), lambda t, total, per_epoch: PEAK),
+    "function": (lambda t: PEAK / (1 + t), lambda t, total, per_epoch: PEAK / (1 + t)),
+    "linear": (ls.Linear(PEAK, 0), lambda t, total, per_epoch: PEAK * (1 - t / total)),
+    "warm cosine": (ls.Warmup(ls.Cosine(PEAK), "25%"), _warm_cosine),
+    "cooldown": (ls.Cooldown(PEAK, "40%"), _cooldown),
+    "by epochs": (ls.Step(PEAK, "1ep", 0.5), lambda t, total, per_epoch: PEAK / 2 ** (t // per_epoch)),
+}
+
+BATCH_HOOKS = [
+    "on_train_batch_start",
+    "training_step",
+    "on_before_backward",
+    "on_after_backward",
+    "on_before_optimizer_step",
+    "on_train_batch_end",
+]
+VALIDATION_HOOKS = ["on_validation_start", "on_validation_batch_start", "on_validation_batch_end", "on_validation_end"]
+OTHER_HOOKS = [
+    "on_train_start",
+    "on_train_epoch_start",
+    "on_before_batch_transfer",
+    "on_train_epoch_end",
+    "on_train_end",
+]
+
+
+@dataclass(frozen=True)
+class Interruption:
+    hook: str
+    call: int  # of that hook since the last start, from 0
+    kind: str  # exception, ctrl-c, requeue (a checkpoint from a signal handler), or sigterm
+
+
+@dataclass(frozen=True)
+class Case:
+    schedule: str
+    batches: int  # that an epoch really has
+    data: str  # sized, stateful, stream (without a length), or overstated (its length lies)
+    accumulation: int
+    epochs: int
+    limit: str  # max_epochs, max_steps or both
+    is_manual: bool
+    wrapper: str | None
+    validation: dict | None  # the Trainer's arguments
+    monitor: str | None  # validation, training (a mean over the epoch), or epoch_end (logged in that hook)
+    patience: int
+    metrics: list[float]
+    added_at: int | None  # the update before which a group is added, at a quarter of the rate
+    rescaled_at: int | None  # the update before which the first group gets an lr_scale of 0.5
+    interruptions: list[Interruption]
+    second_fit: str | None  # fold (the same Trainer, reset) or trainer (another, with the same callback)
+
+    @property
+    def per_epoch(self):
+        return math.ceil(self.batches / self.accumulation)
+
+    @property
+    def total(self):
+        """With `max_steps`, the last epoch lacks an update if it can."""
+        return self.epochs * self.per_epoch - (self.limit != "max_epochs" and self.per_epoch > 1)
+
+    def metric(self, index):
+        return self.metrics[index % len(self.metrics)]
+
+    def training_metric(self, epoch, batch):
+        """The last batch of an epoch says little about its mean."""
+        return self.metric(epoch) + (self.metric(epoch + batch) if batch == self.batches - 1 else 0) / 4
+
+
+def draw(seed):
+    random = Random(seed)
+    batches, is_manual = random.randint(2, 5), random.random() < 0.2
+    data = random.choice(["sized"] * 5 + ["stateful", "stream", "overstated"])
+    within_epochs = {"val_check_interval": random.randint(1, batches - 1)}
+    across_epochs = {"val_check_interval": random.randint(1, batches - 1), "check_val_every_n_epoch": None}
+    validation = random.choice([None, None, {}, {}, {"check_val_every_n_epoch": 2}, within_epochs, across_epochs])
+    monitors = [None] + ["validation"] * 2 * (validation is not None)
+    if "val_check_interval" not in (validation or {}):
+        monitors += ["training", "epoch_end"]
+    hooks = BATCH_HOOKS + OTHER_HOOKS + (VALIDATION_HOOKS if validation is not None else [])
+    kinds = ["exception", "ctrl-c", "requeue", "sigterm"]
+    wrapper = random.choice([None] * 6 + list(WRAPPERS))
+    # The others cannot load a group that they were not constructed with, whatever schedules them.
+    can_grow = wrapper in (None, "Plain", "InContainers", "InClosure", "AddsToTheInner", "Subclass", "Nested")
+    return Case(
+        schedule=random.choice([name for name in SCHEDULES if data != "stream" or name != "by epochs"]),
+        batches=batches,
+        data=data,
+        accumulation=1 if is_manual or data == "overstated" else random.choice([1, 1, 2, 3]),
+        epochs=random.randint(3, 5),
+        limit="max_steps" if data == "stream" else random.choice(["max_epochs", "max_epochs", "max_steps", "both"]),
+        is_manual=is_manual,
+        wrapper=wrapper,
+        validation=validation,
+        monitor=random.choice(monitors),
+        patience=random.choice([0, 0, 1]),
+        metrics=[float(random.randint(1, 4)) for _ in range(7)],
+        added_at=random.choice([None, None, random.randint(0, 5)]) if can_grow else None,
+        rescaled_at=random.choice([None, None, random.randint(0, 5)]),
+        interruptions=[
+            Interruption(random.choice(hooks), random.choice([0, 1, 1, 2, 3, 4, 6]), random.choice(kinds))
+            for _ in range(random.choice([0, 1, 1, 2, 3]))
+        ],
+        second_fit=random.choice([None] * 4 + ["fold", "trainer"]),
+    )
+
+
+def expected_rates(case):
+    """For each update of the unbroken run, the rates of the weights `w` and `v`."""
+    formula = SCHEDULES[case.schedule][1]
+    curve = [formula(t, case.total, case.per_epoch) for t in range(case.total)]
+    multiplier = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(multiplier, factor=0.5, patience=case.patience, eps=0)
+    rates = []
+    for event, value in _events(case):
+        t = len(rates)
+        if t == case.total:
+            break
+        if event == "update":
+            rate = curve[t] * multiplier.param_groups[0]["lr"]
+            is_rescaled, is_added = (at is not None and t >= at for at in (case.rescaled_at, case.added_at))
+            rates.append((rate / 2 if is_rescaled else rate, rate / 4 if is_added else 0))
+        elif event == case.monitor and not (t and all(curve[i] < curve[i + 1] for i in range(t))):  # not in the warmup
+            plateau.step(value(t))
+    return rates
+
+
+def _events(case):
+    """What Lightning does, in order. A metric is given as a function of the updates so far."""
+    arguments = case.validation or {}
+    interval, every = arguments.get("val_check_interval", case.batches), arguments.get("check_val_every_n_epoch", 1)
+    if case.data == "overstated" and "val_check_interval" not in arguments:
+        interval = math.inf  # Lightning waits for the last batch, which never comes
+    for epoch in range(case.epochs):
+        for batch in range(case.batches):
+            if (batch + 1) % case.accumulation == 0 or batch == case.batches - 1:
+                yield "update", None
+            count = epoch * case.batches + batch + 1 if every is None else batch + 1
+            if case.validation is not None and count % interval == 0 and (epoch + 1) % (every or 1) == 0:
+                yield "validation", case.metric
+        mean = sum(case.training_metric(epoch, batch) for batch in range(case.batches)) / case.batches
+        yield "training", lambda t, mean=mean: mean
+        yield "epoch_end", lambda t, epoch=epoch: case.metric(epoch)
