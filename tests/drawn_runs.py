@@ -97,7 +97,7 @@ class Case:
 
     def training_metric(self, epoch, batch):
         """The last batch of an epoch says little about its mean."""
-        return self.metric(epoch) + (self.metric(epoch + batch) if batch == self.batches - 1 else 0) / 4
+        return self.metric(epoch) + (1.2 if batch == self.batches - 1 and epoch % 2 else 0)
 
 
 def draw(seed):
@@ -127,7 +127,7 @@ def draw(seed):
         validation=validation,
         monitor=random.choice(monitors),
         patience=random.choice([0, 0, 1]),
-        metrics=[float(random.randint(1, 4)) for _ in range(7)],
+        metrics=random.sample([1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0], 7),
         added_at=random.choice([None, None, random.randint(0, 5)]) if can_grow else None,
         rescaled_at=random.choice([None, None, random.randint(0, 5)]),
         interruptions=[
@@ -138,39 +138,63 @@ def draw(seed):
     )
 
 
-def expected_rates(case):
-    """For each update of the unbroken run, the rates of the weights `w` and `v`."""
-    formula = SCHEDULES[case.schedule][1]
-    curve = [formula(t, case.total, case.per_epoch) for t in range(case.total)]
-    multiplier = torch.optim.SGD([torch.zeros(1)], lr=1.0)
-    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(multiplier, factor=0.5, patience=case.patience, eps=0)
-    rates = []
-    for event, value in _events(case):
-        t = len(rates)
-        if t == case.total:
-            break
-        if event == "update":
-            rate = curve[t] * multiplier.param_groups[0]["lr"]
-            is_rescaled, is_added = (at is not None and t >= at for at in (case.rescaled_at, case.added_at))
-            rates.append((rate / 2 if is_rescaled else rate, rate / 4 if is_added else 0))
-        elif event == case.monitor and not (t and all(curve[i] < curve[i + 1] for i in range(t))):  # not in the warmup
-            plateau.step(value(t))
-    return rates
-
-
-def _events(case):
-    """What Lightning does, in order. A metric is given as a function of the updates so far."""
+def unbroken_events(case):
+    """What Lightning does, in order: `("batch", epoch, index)`, `("update",)`, `("validation",)`, `("epoch_end", epoch)`."""
     arguments = case.validation or {}
     interval, every = arguments.get("val_check_interval", case.batches), arguments.get("check_val_every_n_epoch", 1)
     if case.data == "overstated" and "val_check_interval" not in arguments:
         interval = math.inf  # Lightning waits for the last batch, which never comes
+    events = []
     for epoch in range(case.epochs):
         for batch in range(case.batches):
+            events.append(("batch", epoch, batch))
             if (batch + 1) % case.accumulation == 0 or batch == case.batches - 1:
-                yield "update", None
+                events.append(("update",))
+            if events.count(("update",)) == case.total:
+                return events
             count = epoch * case.batches + batch + 1 if every is None else batch + 1
             if case.validation is not None and count % interval == 0 and (epoch + 1) % (every or 1) == 0:
-                yield "validation", case.metric
-        mean = sum(case.training_metric(epoch, batch) for batch in range(case.batches)) / case.batches
-        yield "training", lambda t, mean=mean: mean
-        yield "epoch_end", lambda t, epoch=epoch: case.metric(epoch)
+                events.append(("validation",))
+        events.append(("epoch_end", epoch))
+    return events
+
+
+def expected_rates(case, events):
+    """For each update among the events, the rates of the weights `w` and `v`."""
+    curve = [SCHEDULES[case.schedule][1](t, case.total, case.per_epoch) for t in range(events.count(("update",)) + 1)]
+    multiplier = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(multiplier, factor=0.5, patience=case.patience, eps=0)
+    rates = []
+    for event, value in _with_metrics(case, events):
+        t = len(rates)
+        is_warming_up = t and all(curve[i] < curve[i + 1] for i in range(t))
+        if event == "update":
+            rate = curve[t] * multiplier.param_groups[0]["lr"]
+            is_rescaled, is_added = (at is not None and t >= at for at in (case.rescaled_at, case.added_at))
+            rates.append([rate / 2 if is_rescaled else rate, rate / 4 if is_added else 0])
+        elif event == case.monitor and not is_warming_up:
+            plateau.step(value)
+    return rates
+
+
+def _with_metrics(case, events):
+    """Each update, and each value of each metric. A resume may repeat a validation or an epoch's end, or add a batch."""
+    updates, losses, is_validated, is_open = 0, [], False, False
+    stated_batches = {"stream": math.inf, "overstated": case.batches + 2}.get(case.data, case.batches)
+    for event, *place in events:
+        if losses and (event == "epoch_end" or (event == "batch" and place[1] == 0)):
+            yield "training", sum(losses) / len(losses)
+            losses = []
+        if event == "batch":
+            is_validated = False
+            if place[1] < stated_batches:
+                losses, is_open = [*losses, case.training_metric(*place)], True
+        elif event == "update":
+            updates += 1
+            yield event, None
+        elif event == "validation" and not is_validated:
+            is_validated = True
+            yield event, case.metric(updates)
+        elif event == "epoch_end" and is_open:
+            is_open = False
+            yield event, case.metric(place[0])

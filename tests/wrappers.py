@@ -123,5 +123,5 @@ WRAPPERS = {
         cls.__name__: cls for cls in (Plain, InContainers, InClosure, AddsToTheInner, Rebuilds, Subclass, Copies, Chain)
     },
     "Nested": lambda inner: Plain(InContainers(inner)),
-    "Lookahead": lambda inner: pytorch_optimizer.Lookahead(inner, alpha=1.0),
+    "Lookahead": lambda inner: pytorch_optimizer.Lookahead(inner, alpha=0.5, k=1000),
 }

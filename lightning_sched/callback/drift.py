@@ -11,6 +11,7 @@ from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.messages import Messages
 
 _TRIAL_BATCHES = 10
+_TOLERATED_SHARE = 0.05  # of an epoch
 
 
 class DriftWatch:
@@ -27,6 +28,7 @@ class DriftWatch:
         """`given` names the lengths that the user set."""
         self._controller, self._messages = controller, messages
         self._epoch_began_at, self._remaining = controller.step, remaining
+        self._has_resumed = controller.step > 0
         plan = controller.plan
         derived = [] if plan.cooldown else [name for name in plan.lengths_used if name not in given]
         self._total_is_derived = "total_steps" in derived
@@ -45,6 +47,8 @@ class DriftWatch:
         if self._per_epoch is not None and per_epoch not in (None, self._per_epoch):
             problem = f"The schedule counts {self._per_epoch} updates to an epoch"
             self._warn(f"{problem}, but from step {step} an epoch has {per_epoch}.", "steps_per_epoch")
+        elif self._per_epoch is not None and self._has_resumed and remaining.batch == 0:
+            self._check_alignment(remaining.epoch, remaining.epoch * self._per_epoch, self._per_epoch)
 
     def at_epoch_end(self) -> None:
         """For an epoch that no stop has cut short. Whatever made it differ, its count of updates shows it."""
@@ -90,6 +94,17 @@ class DriftWatch:
         step = self._controller.step
         if self._total is not None and step < self._total:
             self._warn(f"The schedule did not finish: the run ended after {step} of its {self._total} updates.")
+
+    def _check_alignment(self, epoch: int, planned_start: int, per_epoch: int) -> None:
+        """From some checkpoints Lightning loses a part of an epoch. A batch more or less is not worth a warning."""
+        step = self._controller.step
+        if abs(step - planned_start) > max(per_epoch * _TOLERATED_SHARE, 1) and self._controller.is_in_charge:
+            self._messages.warn(
+                f"After the resume, epoch {epoch} begins at step {step} and not at {planned_start}. Durations in "
+                f"epochs count {per_epoch} updates each, so they no longer match the Trainer's epochs. A checkpoint "
+                "from on_train_batch_end, as every_n_train_steps saves it, resumes exactly.",
+                "length",
+            )
 
     def _warn(self, problem: str, argument: str = "total_steps") -> None:
         if self._controller.is_in_charge:

@@ -75,13 +75,13 @@ class Fit:
 
 def _choose_origin(trainer: Trainer, module: LightningModule, earlier: Outcome | None) -> tuple[Origin, State]:
     """What a fit without a checkpoint goes on from."""
-    if not has_trained(trainer):
-        return Origin.NOTHING, State()
     was_set_back = earlier is not None and (
         internals.epochs_done(trainer) < earlier.epochs_done or trainer.global_step < earlier.global_step
     )
-    if was_set_back or not internals.has_begun_an_epoch(trainer):  # as between the folds of a cross-validation
+    if was_set_back or (has_trained(trainer) and not internals.has_begun_an_epoch(trainer)):  # as between folds
         return Origin.RESET, State(first_global_step=trainer.global_step)
+    if not has_trained(trainer):
+        return Origin.NOTHING, State()
     if earlier is None:
         return Origin.EARLIER_FIT, State()
     if earlier.module and earlier.module() is not module:

@@ -30,7 +30,7 @@ class PlateauFeed:
         # An epoch is open from its first batch until its value is counted.
         self._before_resume = saved.epoch_value
         self._is_open = saved.epoch_value is not None
-        self._has_ended = False
+        self._has_ended = self._has_missed_an_epoch = False
         self._cut_short: EpochValue | None = None
 
     @property
@@ -89,9 +89,7 @@ class PlateauFeed:
         if value is None and self._has_ended and internals.is_between_epochs(trainer):
             last = trainer.callback_metrics.get(monitor)
             value = None if last is None else EpochValue(float(last))
-        if value is None and self._is_from_validation is False:
-            value = EpochValue(None)
-        return self._cut_short or _joined(self._before_resume, value)
+        return self._cut_short or _joined(self._before_resume, value or EpochValue(None))
 
     def _close_epoch(self) -> None:
         trainer, earlier, was_open = self._trainer, self._cut_short or self._before_resume, self._is_open
@@ -107,12 +105,14 @@ class PlateauFeed:
             if earlier and earlier.value is None and so_far:
                 self._messages.announce(f"The plateau has {shown(self._monitor)} only of the batches since the resume.")
         elif earlier:
-            self._messages.warn(
-                f"The checkpoint was saved before {shown(self._monitor)} was known for its epoch, so the plateau "
-                "skips that epoch. A checkpoint from on_train_epoch_end resumes exactly."
-            )
+            self._has_missed_an_epoch = True
         elif self._has_validated or not trainer.enable_validation:
             raise self._missing_metric()
+        if self._has_missed_an_epoch and self._is_from_validation is False:
+            self._messages.warn(
+                f"The checkpoint was saved before {shown(self._monitor)} was known for its epoch, so the plateau has "
+                "skipped that epoch. A checkpoint from on_train_epoch_end resumes exactly."
+            )
 
     def _may_read_epochs(self) -> bool:
         is_from_validation = self._is_from_validation or internals.validation_logs(self._trainer, self._monitor)

@@ -17,7 +17,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_sched import Plateau, ScheduleCallback, ScheduleWarning
 
-from drawn_runs import BATCH_HOOKS, OTHER_HOOKS, SCHEDULES, VALIDATION_HOOKS, draw, expected_rates
+from drawn_runs import BATCH_HOOKS, OTHER_HOOKS, SCHEDULES, VALIDATION_HOOKS, draw, expected_rates, unbroken_events
 from harness import Overstated, close, make_trainer, messages, stream
 from wrappers import WRAPPERS
 
@@ -38,7 +38,7 @@ class Subject(L.LightningModule):
         self.w, self.v = (torch.nn.Parameter(torch.zeros(1, dtype=torch.float64)) for _ in "wv")
         self.case, self.interruption, self.first_step = case, interruption, first_step
         self.automatic_optimization = not case.is_manual
-        self.calls, self.updates = Counter(), []
+        self.calls, self.events, self.rates = Counter(), [], []
         for hook in {*BATCH_HOOKS, *VALIDATION_HOOKS, *OTHER_HOOKS} - {"training_step"}:
             setattr(self, hook, self.interruptible(hook, getattr(self, hook)))
 
@@ -92,15 +92,23 @@ class Subject(L.LightningModule):
         self.gradients = self.w.grad.item(), self.v.grad.item()
 
     def optimizer_step(self, epoch, batch_idx, optimizer, optimizer_closure=None):
-        step, before = self.step, (self.w.item(), self.v.item())
+        before = self.w.item(), self.v.item()
         optimizer.step(closure=optimizer_closure)
         moves = before[0] - self.w.item(), before[1] - self.v.item()
-        self.updates.append((step, [move / gradient for move, gradient in zip(moves, self.gradients)]))
+        self.rates.append([move / gradient for move, gradient in zip(moves, self.gradients)])
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.events.append(("batch", self.current_epoch, batch_idx))
+        self.events += [("update",)] * (len(self.rates) - self.events.count(("update",)))
 
     def validation_step(self, batch, batch_idx):
         self.log("validation", self.case.metric(self.step), batch_size=1)
 
+    def on_validation_end(self):
+        self.events.append(("validation",))
+
     def on_train_epoch_end(self):
+        self.events.append(("epoch_end", self.current_epoch))
         self.log("epoch_end", self.case.metric(self.current_epoch))
 
 
@@ -113,7 +121,9 @@ def new_trainer(case, callback, *others):
     limits = {"max_epochs": case.epochs, "max_steps": case.total}
     arguments = limits if case.limit == "both" else {case.limit: limits[case.limit]}
     arguments |= {"limit_val_batches": 0} if case.validation is None else case.validation
-    return make_trainer(callback, others, accumulate_grad_batches=case.accumulation, **arguments)
+    trainer = make_trainer(callback, accumulate_grad_batches=case.accumulation, **arguments)
+    trainer.callbacks += others  # past the constructor, which would add a ModelCheckpoint
+    return trainer
 
 
 def train(trainer, model, **arguments):
@@ -128,18 +138,19 @@ def train(trainer, model, **arguments):
 
 
 def run_with_interruptions(case):
-    """Return every update that was made, and the last Trainer with its callback."""
-    updates, checkpoint = [], None
+    """Return the module of each attempt, and the last callback."""
+    models, checkpoint = [], None
     for interruption in [*case.interruptions, None]:
         callback, model = make_callback(case), Subject(case, interruption)
+        models.append(model)
         saves_itself = interruption is None or interruption.kind == "requeue"
         trainer = new_trainer(case, callback, *([] if saves_itself else [OnExceptionCheckpoint(".", "last")]))
         try:
             train(trainer, model, ckpt_path=checkpoint)
         except (Crash, Requeued, SystemExit):
-            updates, checkpoint = updates + model.updates, "last.ckpt"
+            checkpoint = "last.ckpt"
         else:
-            return updates + model.updates, trainer, callback
+            return models, callback
     raise AssertionError("the last run has no interruption")
 
 
@@ -153,16 +164,14 @@ def run_again(case, trainer, callback):
             trainer.fit_loop.epoch_loop.max_steps = trainer.global_step + case.total
     model = Subject(case, first_step=trainer.global_step)
     train(trainer, model)
-    return model.updates
+    return [model], callback
 
 
-def is_ordinary(case):
-    """Whether Lightning itself makes the updates of the unbroken run, with every metric. Then we have nothing to say."""
-    hooks = {each.hook for each in case.interruptions}
-    if case.data == "overstated" or (hooks and (case.data != "sized" or case.monitor == "epoch_end")):
-        return False
-    # From an epoch's edge, it loses an epoch or adds a batch under these limits.
-    return case.limit != "both" or not case.interruptions
+def is_ordinary(case, events):
+    """Whether the data is honest, and Lightning has trained the batches of the unbroken run. Then we must be silent."""
+    batches, unbroken = ([each for each in run if each[0] == "batch"] for run in (events, unbroken_events(case)))
+    may_lose_a_metric = case.monitor == "epoch_end" and case.interruptions
+    return batches == unbroken and case.data != "overstated" and not may_lose_a_metric
 
 
 @pytest.fixture(autouse=True)
@@ -176,19 +185,22 @@ def keep_the_signal_handlers():
 @pytest.mark.parametrize("seed", range(int(os.environ.get("DRAWN_RUNS", "150"))))
 def test_each_update_gets_its_rate_or_the_user_is_told(seed, caplog):
     case = draw(seed)
-    expected = [(step, close(list(rates))) for step, rates in enumerate(expected_rates(case))]
 
     def check(run):
         caplog.clear()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            updates, *rest = run()
+            models, callback = run()
         told = [str(each.message) for each in caught if each.category is ScheduleWarning]
         told += [message for message in messages(caplog) if "resumes at step" in message]
-        assert not (told and is_ordinary(case)), (told, case)
-        assert told or updates == expected, case
-        return rest
+        events = [event for model in models for event in model.events]
+        rates = [close(each) for model in models for each in model.rates]
+        if is_ordinary(case, events):
+            assert not told, case
+            assert expected_rates(case, unbroken_events(case)) == rates, case
+        assert told or expected_rates(case, events) == rates, case
+        return models[-1].trainer, callback
 
     trainer, callback = check(lambda: run_with_interruptions(case))
     if case.second_fit:
-        check(lambda: [run_again(case, trainer, callback)])
+        check(lambda: run_again(case, trainer, callback))
