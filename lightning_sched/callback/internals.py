@@ -120,6 +120,10 @@ def validation_is_due(trainer: Trainer) -> bool:
     return fetcher is not None and trainer.fit_loop.epoch_loop._should_check_val_fx(fetcher)
 
 
+def resumes_in_validation(trainer: Trainer) -> bool:
+    return trainer.fit_loop.epoch_loop.val_loop.restarted_mid_evaluation
+
+
 def validation_is_due_by_count(trainer: Trainer) -> bool:
     """An interval in time is up at another moment on each rank."""
     return trainer.val_check_batch is not None and validation_is_due(trainer)

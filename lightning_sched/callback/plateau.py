@@ -37,13 +37,15 @@ class PlateauFeed:
     def has_validated_this_batch(self) -> bool:
         return self.last_validated_batch == self._trainer.fit_loop.total_batch_idx
 
+    def before_epoch(self) -> None:
+        self._close_epoch()
+
     def before_batch(self, batch_idx: int) -> None:
-        if batch_idx == 0:  # a resume may skip the hooks of the last epoch's end
+        if batch_idx == 0 or self._is_stray(batch_idx):  # a resume may skip the hooks between two epochs
             self._close_epoch()
 
     def after_batch(self, batch_idx: int) -> None:
-        # From a checkpoint of an epoch's end, Lightning may run one more batch of that epoch.
-        self._is_open |= batch_idx < self._trainer.num_training_batches
+        self._is_open |= not self._is_stray(batch_idx)
         if self._ranks.is_needed:
             reads_the_epoch = internals.is_last_batch(self._trainer) and self._may_read_epochs()
             self._ranks.check(reads_the_epoch or internals.validation_is_due_by_count(self._trainer))
@@ -76,7 +78,7 @@ class PlateauFeed:
         else:  # the module's own hook comes after ours, and may log the metric
             self._has_ended = True
 
-    def between_epochs(self) -> None:
+    def at_end(self) -> None:
         if self._has_ended:
             self._close_epoch()
 
@@ -113,6 +115,10 @@ class PlateauFeed:
                 f"The checkpoint was saved before {shown(self._monitor)} was known for its epoch, so the plateau has "
                 "skipped that epoch. A checkpoint from on_train_epoch_end resumes exactly."
             )
+
+    def _is_stray(self, batch_idx: int) -> bool:
+        """From a checkpoint of an epoch's end, Lightning may run one more batch of that epoch."""
+        return batch_idx >= self._trainer.num_training_batches
 
     def _may_read_epochs(self) -> bool:
         is_from_validation = self._is_from_validation or internals.validation_logs(self._trainer, self._monitor)

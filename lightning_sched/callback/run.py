@@ -39,7 +39,7 @@ class Run:
         self._frozen = FrozenWatch(members_of(module) if trainer.is_global_zero else ())
         self._last_batch_idx: int | None = None
         self._global_step = trainer.global_step  # at the start of the batch
-        self._is_in_batch = self._is_after_batch = False
+        self._is_in_batch, self._is_after_batch = False, internals.resumes_in_validation(trainer)
         self._batches_seen: int | None = None  # in the last epoch that ran whole
         self._began_mid_epoch = bool(internals.first_batch(trainer))
         self._drifts: dict[int, DriftWatch] = {}
@@ -61,7 +61,7 @@ class Run:
     def before_epoch(self) -> None:
         """Callbacks that add a group read the live rate here."""
         if self._plateau:
-            self._plateau.between_epochs()
+            self._plateau.before_epoch()
         self._write()
 
     def before_batch(self, batch_idx: int) -> None:
@@ -129,7 +129,7 @@ class Run:
     def finish(self) -> None:
         self._modes.evaluate()
         if self._plateau:
-            self._plateau.between_epochs()
+            self._plateau.at_end()
         for drift in self._drifts.values():
             drift.at_end()
 

@@ -5,6 +5,7 @@ have groups of their own, and may or may not pass their rates on.
 """
 
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -112,15 +113,18 @@ class InnerOptimizers:
                 yield link, groups, index
 
     def _share_added_groups(self) -> None:
-        lists = [self._wrapper.param_groups, *(each.param_groups for each in self.with_the_same_groups)]
-        longest = max(lists, key=len)
-        for groups in lists:
-            groups += longest[len(groups) :]
+        outer = self._wrapper.param_groups
+        for inner in self.with_the_same_groups:
+            if inner.param_groups is not outer:
+                outer += inner.param_groups[len(outer) :]
+                # One list again, so that a group that is added to either is in both at once.
+                with suppress(AttributeError):  # a wrapper that only shows the list of the optimizer inside it
+                    inner.param_groups = outer
         # A wrapper around several optimizers lists all of their groups.
         for number in {number for (number, _), link in self._links.items() if link and link.copied_keys is None}:
             for index, group in enumerate(self.all[number].param_groups if number < len(self.all) else []):
                 if (number, index) not in self._links and self._outer_index(group) is None:
-                    self._wrapper.param_groups.append(group)
+                    outer.append(group)
 
     def _link_new_groups(self) -> None:
         for number, inner in enumerate(self.all):
