@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -22,3 +23,12 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def keep_the_signal_handlers():
+    """Lightning leaves its own behind when a fit is interrupted."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    yield
+    for number, handler in handlers.items():
+        signal.signal(number, handler)

@@ -139,7 +139,7 @@ def draw(seed):
 
 
 def unbroken_events(case):
-    """What Lightning does, in order: `("batch", epoch, index)`, `("update",)`, `("validation",)`, `("epoch_end", epoch)`."""
+    """Lightning's events: `("batch", epoch, index)`, `("update",)`, `("validation",)` and `("epoch_end", epoch)`."""
     arguments = case.validation or {}
     interval, every = arguments.get("val_check_interval", case.batches), arguments.get("check_val_every_n_epoch", 1)
     if case.data == "overstated" and "val_check_interval" not in arguments:
@@ -178,15 +178,16 @@ def expected_rates(case, events):
 
 
 def _with_metrics(case, events):
-    """Each update, and each value of each metric. A resume may repeat a validation or an epoch's end, or add a batch."""
+    """Each update, and each value of a metric. A resume may repeat a validation or an epoch's end, or add a batch."""
     updates, losses, is_validated, is_open = 0, [], False, False
     stated_batches = {"stream": math.inf, "overstated": case.batches + 2}.get(case.data, case.batches)
+    epoch = 0
     for event, *place in events:
-        if losses and (event == "epoch_end" or (event == "batch" and place[1] == 0)):
+        if losses and (event == "epoch_end" or (event == "batch" and (place[1] == 0 or place[0] != epoch))):
             yield "training", sum(losses) / len(losses)
             losses = []
         if event == "batch":
-            is_validated = False
+            epoch, is_validated = place[0], False
             if place[1] < stated_batches:
                 losses, is_open = [*losses, case.training_metric(*place)], True
         elif event == "update":

@@ -11,7 +11,7 @@ from pathlib import Path
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from lightning.pytorch.loggers import Logger
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -117,6 +117,17 @@ class AddsGroup(L.Callback):
         setattr(self, hook, add)
 
 
+class RaisesAt(L.Callback):
+    """Raises in `hook`, once `global_step` has reached `step`."""
+
+    def __init__(self, hook, step, exception=RuntimeError):
+        def raise_if_due(trainer, *_):
+            if trainer.global_step >= step:
+                raise exception
+
+        setattr(self, hook, raise_if_due)
+
+
 class Stream(IterableDataset):
     def __init__(self, size):
         self.size = size
@@ -167,7 +178,7 @@ QUIET = {
 def make_trainer(schedule=None, callbacks=(), package=L, **arguments):
     if schedule is not None:
         callbacks = [*callbacks, schedule if isinstance(schedule, ScheduleCallback) else ScheduleCallback(schedule)]
-    saves = any(isinstance(callback, ModelCheckpoint) for callback in callbacks)
+    saves = any(isinstance(callback, Checkpoint) for callback in callbacks)
     return package.Trainer(callbacks=list(callbacks), **(QUIET | {"enable_checkpointing": saves} | arguments))
 
 

@@ -109,8 +109,23 @@ def ddp():
 
     # Rank 0 sees its metric improve, and rank 1 sees it worsen by more.
     model = Probe(metrics=lambda module: 10.0 + module.global_step * (2 if rank else -1))
-    callback = ls.ScheduleCallback(0.1, plateau=ls.Plateau("metric", factor=0.5, patience=0))
+    halves = ls.Plateau("metric", factor=0.5, patience=0)
+    callback = ls.ScheduleCallback(0.1, plateau=halves)
     fit(callback, model, data=2, validate=True, max_epochs=4, callbacks=[Reports("plateau")], **on_two)
+
+    # Epochs of 3 and 4 batches, so the ranks would validate at other steps.
+    uneven, model = {"data": 3 + rank, "use_distributed_sampler": False, "max_steps": 8, "validate": True}, Probe()
+    try:
+        fit(ls.ScheduleCallback(0.1, plateau=halves), model, **uneven, **on_two)
+    except ls.ConfigError as error:
+        report("uneven", model.trainer, str(error))
+    by_steps = {"val_check_interval": 2, "check_val_every_n_epoch": None, "callbacks": [Reports("uneven_by_steps")]}
+    fit(ls.ScheduleCallback(0.1, plateau=halves), **uneven, **by_steps, **on_two)
+
+    model = Probe()
+    model.on_train_batch_end = lambda *_: model.log("train", 10.0 + model.global_step * (2 if rank else -1))
+    callback = ls.ScheduleCallback(0.1, plateau=halves.with_monitor("train"))
+    fit(callback, model, data=2, max_epochs=4, callbacks=[Reports("training_plateau")], **on_two)
 
     disagreements = {
         "schedules": ls.Cosine(0.1 * (1 + rank)),

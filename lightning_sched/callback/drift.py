@@ -1,6 +1,5 @@
 """Compares the updates that a Trainer makes with those that were planned."""
 
-import math
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -23,6 +22,7 @@ class DriftWatch:
         given: Collection[str],
         is_manual: bool,
         remaining: RemainingRun,
+        is_a_stream: bool,
         messages: Messages,
     ) -> None:
         """`given` names the lengths that the user set."""
@@ -36,14 +36,14 @@ class DriftWatch:
         self._per_epoch = plan.steps_per_epoch if "steps_per_epoch" in derived else None
         # Nothing tells how often a manual optimizer with a given length steps, and a cooldown stops by itself.
         self._foresees_total = self._total_is_derived or not (is_manual or plan.cooldown)
+        # Until an epoch has run whole, a user who gives a shorter length may know better than the data.
+        self._doubts_the_data = "total_steps" in given and (is_a_stream or "steps_per_epoch" in given)
 
     def at_epoch_start(self, remaining: RemainingRun) -> None:
         step, left, per_epoch = self._controller.step, remaining.updates_left, remaining.steps_per_epoch
         self._epoch_began_at, self._remaining = step, remaining
-        if self._foresees_total and self._total is not None and left is not None and step + left != self._total:
-            self._warn(
-                f"The schedule is laid over {self._total} updates, but the run is now set to make {step + left}."
-            )
+        if self._foresees_total and self._total is not None and left is not None:
+            self._compare_totals(self._total, step + left, remaining)
         if self._per_epoch is not None and per_epoch not in (None, self._per_epoch):
             problem = f"The schedule counts {self._per_epoch} updates to an epoch"
             self._warn(f"{problem}, but from step {step} an epoch has {per_epoch}.", "steps_per_epoch")
@@ -56,17 +56,16 @@ class DriftWatch:
         planned, made = remaining.updates_in(1), step - began_at
         self._epoch_began_at, self._remaining = step, replace(remaining, batches=None)  # until a batch starts
         if planned is None or planned == made:
+            self._doubts_the_data &= planned is None
             return
-        fixes = []
-        if self._per_epoch is not None:
-            fixes.append(f"steps_per_epoch={self._per_epoch + made - planned}")
-        if self._total_is_derived and remaining.epochs_left is not None:
-            by_epochs = began_at + (remaining.updates_in(remaining.epochs_left) or 0)
-            by_steps = math.inf if remaining.steps_left is None else began_at + remaining.steps_left
-            if fixes or min(by_epochs + made - planned, by_steps) != self._total:
-                at_this_pace = min(by_epochs + (made - planned) * remaining.epochs_left, by_steps)
-                fixes += [f"total_steps={at_this_pace}"] if at_this_pace != self._total else []
-        if fixes and self._controller.is_in_charge:
+        surplus, epochs = made - planned, remaining.epochs_left or 0
+        moves_the_end = self._total_is_derived and began_at + remaining.updates_left_with(surplus) != self._total
+        if (self._per_epoch is not None or (epochs and moves_the_end)) and self._controller.is_in_charge:
+            per_epoch = self._per_epoch or remaining.steps_per_epoch
+            total = began_at + remaining.updates_left_with(surplus * epochs)
+            fixes = [f"steps_per_epoch={per_epoch + surplus}"] if per_epoch else []
+            if self._total_is_derived and epochs and total != self._total:
+                fixes.append(f"total_steps={total}")
             problem = f"Epoch {remaining.epoch} made {made} updates, and the schedule had counted on {planned}."
             fix = self._messages.pass_argument(*fixes)
             self._messages.warn(Phrase(f"{problem} If every epoch is like that, ", fix, "."), "length")
@@ -94,6 +93,11 @@ class DriftWatch:
         step = self._controller.step
         if self._total is not None and step < self._total:
             self._warn(f"The schedule did not finish: the run ended after {step} of its {self._total} updates.")
+
+    def _compare_totals(self, total: int, foreseen: int, remaining: RemainingRun) -> None:
+        may_end_sooner = self._doubts_the_data and remaining.epochs_left is not None
+        if foreseen < total or (foreseen > total and not may_end_sooner):
+            self._warn(f"The schedule is laid over {total} updates, but the run is now set to make {foreseen}.")
 
     def _check_alignment(self, epoch: int, planned_start: int, per_epoch: int) -> None:
         """From some checkpoints Lightning loses a part of an epoch. A batch more or less is not worth a warning."""

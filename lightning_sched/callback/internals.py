@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Trainer
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_sched.engine.plateau import EpochValue
 
@@ -53,6 +53,12 @@ def is_between_epochs(trainer: Any) -> bool:
 
 def reloads_its_data(trainer: Any) -> bool:
     return bool(trainer.reload_dataloaders_every_n_epochs)
+
+
+def trains_on_a_stream(trainer: Any) -> bool:
+    """The length of such data is only what it claims."""
+    loaders = trainer.fit_loop._combined_loader.flattened
+    return any(isinstance(getattr(loader, "dataset", loader), IterableDataset) for loader in loaders)
 
 
 def is_last_batch(trainer: Trainer) -> bool:

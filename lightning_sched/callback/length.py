@@ -28,6 +28,12 @@ class RemainingRun:
         by_epochs = None if self.epochs_left is None else self.updates_in(self.epochs_left)
         return min((limit for limit in (by_epochs, self.steps_left) if limit is not None), default=None)
 
+    def updates_left_with(self, surplus: int) -> int:
+        """As `updates_left`, if the epochs make `surplus` more than they should. It is 0 if that is unknown."""
+        by_epochs = None if self.epochs_left is None else self.updates_in(self.epochs_left)
+        limits = [None if by_epochs is None else by_epochs + surplus, self.steps_left]
+        return min((limit for limit in limits if limit is not None), default=0)
+
     def updates_in(self, epochs: int) -> int | None:
         """The updates of the next `epochs` epochs, of which the first may be under way."""
         if self.batches is None:

@@ -45,10 +45,11 @@ class Run:
         self._drifts: dict[int, DriftWatch] = {}
         self._counters: dict[int, UpdateCounter] = {}
         remaining = remaining_run(trainer, internals.first_batch(trainer))
+        is_a_stream = internals.trains_on_a_stream(trainer)
         for index, controller in controllers.items():
             controller.write()
             given = options.given_lengths(index, len(trainer.optimizers))
-            self._drifts[index] = DriftWatch(controller, given, self._is_manual, remaining, messages)
+            self._drifts[index] = DriftWatch(controller, given, self._is_manual, remaining, is_a_stream, messages)
             if self._is_manual:
                 write = partial(controller.before_update, self._follows_added_groups)
                 log = partial(self._log.after_updates, {index: controller})

@@ -41,7 +41,9 @@ def _check(old: ResolvedSchedule, new: ResolvedSchedule, step: int) -> Iterator[
         if not is_in_use or had_run.get(phase._key) is not type(schedule):
             continue
         then = earlier[phase._key]
-        if turns_passed(schedule, phase, step) < turns_passed(schedule, then, last):
+        # A cooldown's first update still has the rate of the schedule within it.
+        reached = min(last, step - 1) if isinstance(schedule, Cooldown) else last
+        if turns_passed(schedule, phase, step) < turns_passed(schedule, then, reached):
             lengths = " and ".join(f"{name} {getattr(old, name)} -> {getattr(new, name)}" for name in changed)
             yield about(
                 Key(phase._key),

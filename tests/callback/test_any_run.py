@@ -174,14 +174,6 @@ def is_ordinary(case, events):
     return batches == unbroken and case.data != "overstated" and not may_lose_a_metric
 
 
-@pytest.fixture(autouse=True)
-def keep_the_signal_handlers():
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-    yield
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
-
-
 @pytest.mark.parametrize("seed", range(int(os.environ.get("DRAWN_RUNS", "150"))))
 def test_each_update_gets_its_rate_or_the_user_is_told(seed, caplog):
     case = draw(seed)

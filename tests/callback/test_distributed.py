@@ -28,7 +28,9 @@ def test_ddp_and_zero():
     output = run(sys.executable, two_ranks.__file__, "ddp").stderr
     assert_rates_and_resume("ddp")
     assert_rates_and_resume("zero")
-    assert on_both_ranks("plateau") == [close([0.1, 0.1, 0.05, 0.025])] * 2
+    assert on_both_ranks("plateau") == on_both_ranks("training_plateau") == [close([0.1, 0.1, 0.05, 0.025])] * 2
+    assert ["the ranks' epochs differ in length" in error for error in on_both_ranks("uneven")] == [True, True]
+    assert on_both_ranks("uneven_by_steps") == [close([0.1] * 4 + [0.05] * 2 + [0.025] * 2)] * 2
     for name in ("schedules", "callables", "one_fails"):
         errors = on_both_ranks(name)
         assert "the ranks have different schedules" in errors[1][0]

@@ -5,7 +5,7 @@ from torch.utils.data import DataLoader
 
 from lightning_sched import ConfigError, Cosine, MultiStep, ScheduleCallback, ScheduleWarning, Warmup
 
-from harness import Probe, close, cosine, fit, make_trainer, stream
+from harness import Overstated, Probe, close, cosine, fit, make_trainer, stream
 
 
 @pytest.mark.parametrize(
@@ -115,3 +115,38 @@ def test_the_default_epoch_limit_is_no_length_also_with_a_late_timer():
 
     with pytest.raises(ConfigError, match="neither max_steps nor max_epochs"):
         fit(Cosine(0.1), Timed())
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_epochs_that_are_shorter_than_their_data_says_are_told_after_the_first(accumulation):
+    schedule, model, per_epoch = MultiStep(1.0, ["2ep", "3ep"]), Probe(), 4 // accumulation
+    setup = {"data": DataLoader(Overstated(4, 8)), "max_epochs": 4, "accumulate_grad_batches": accumulation}
+    hint = f"pass steps_per_epoch={per_epoch} to ScheduleCallback"
+    with pytest.raises(ScheduleWarning, match=f"Epoch 0 made {per_epoch} updates, .* on {2 * per_epoch}. .*{hint}"):
+        fit(schedule, model, **setup)
+    assert len(model.rates) == per_epoch
+    followed = fit(ScheduleCallback(schedule, steps_per_epoch=per_epoch), **setup)
+    assert followed.rates == close([1] * 2 * per_epoch + [0.1] * per_epoch + [0.01] * per_epoch)
+
+
+def test_epochs_that_the_module_ends_early_are_told_with_the_real_length():
+    class EndsEarly(Probe):
+        def on_train_batch_start(self, batch, batch_idx):
+            return -1 if batch_idx == 3 else None
+
+    with pytest.raises(ScheduleWarning, match=r"Epoch 0 made 3 updates.*pass steps_per_epoch=3 and total_steps=12 to"):
+        fit(Cosine(0.1), EndsEarly(), max_epochs=4)
+    followed = ScheduleCallback(Cosine(0.1), steps_per_epoch=3, total_steps=12)
+    assert fit(followed, EndsEarly(), max_epochs=4).rates == close(cosine(0.1, 12))
+
+
+def test_a_given_length_is_believed_over_a_streams_until_an_epoch_has_run():
+    callback, model = ScheduleCallback(Cosine(0.1), total_steps=12), Probe()
+    assert fit(callback, data=DataLoader(Overstated(3, 6)), max_epochs=4).rates == close(cosine(0.1, 12))
+    with pytest.raises(ScheduleWarning, match="laid over 12 updates, but the run is now set to make 24"):
+        fit(callback, model, DataLoader(Overstated(6, 6)), max_epochs=4)
+    assert len(model.rates) == 6
+
+
+def test_short_epochs_are_no_matter_to_a_run_that_max_steps_ends():
+    assert fit(Cosine(0.1), data=DataLoader(Overstated(3, 6)), max_steps=10).rates == close(cosine(0.1, 10))

@@ -1,5 +1,6 @@
 """Runs the table of docs/from-torch.md, as it is written there."""
 
+import math
 import re
 
 import pytest
@@ -10,6 +11,11 @@ import lightning_sched as ls
 
 from harness import ROOT, first_rates
 
+MODULES = {
+    "transformers": "transformers.optimization",
+    "timm": "timm.scheduler",
+    "DeepSpeed": "deepspeed.runtime.lr_schedules",
+}
 PAGE = (ROOT / "docs" / "from-torch.md").read_text()
 ROWS = [
     pytest.param(section.split()[0], theirs, ours, id=theirs)
@@ -21,7 +27,7 @@ ROWS = [
 def names_of(peer):
     if peer == "torch":
         return vars(swa_utils) | vars(lr_scheduler)
-    return vars(pytest.importorskip({"transformers": "transformers.optimization", "timm": "timm.scheduler"}[peer]))
+    return vars(pytest.importorskip(MODULES[peer]))
 
 
 @pytest.mark.filterwarnings("ignore:.*epoch parameter")
@@ -32,11 +38,13 @@ def names_of(peer):
 def test_both_sides_give_the_same_rates(peer, theirs, ours, run):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=run["lr"])
     scheduler, expected = eval(theirs, names_of(peer) | run | {"opt": optimizer}), []
+    if peer == "DeepSpeed":  # it counts from -1
+        scheduler.step()
     for t in range(run["T"]):
         expected.append(optimizer.param_groups[0]["lr"])
         optimizer.step()
         scheduler.step(t + 1) if peer == "timm" else scheduler.step()
-    schedule = ls.LrSchedulerConfig.parse(eval(ours, vars(ls) | run))
+    schedule = ls.LrSchedulerConfig.parse(eval(ours, vars(ls) | run | {"math": math}))
     assert first_rates(schedule, run["T"], total_steps=run["T"]) == pytest.approx(expected, rel=0, abs=1e-12)
 
 

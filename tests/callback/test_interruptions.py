@@ -1,0 +1,127 @@
+"""Resumes from checkpoints that were saved at awkward moments, or into a run of another length."""
+
+import re
+from dataclasses import dataclass
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import OnExceptionCheckpoint
+
+import lightning_sched as ls
+from lightning_sched import ConfigError, Linear, Plateau, ScheduleCallback, ScheduleWarning
+
+from harness import Probe, RaisesAt, close, fit, messages, stream
+
+
+def crash_and_resume(make_callback, hook, step, **arguments):
+    """The rates before and after the crash."""
+    model = Probe()
+    with pytest.raises(RuntimeError):
+        fit(make_callback(), model, callbacks=[OnExceptionCheckpoint("."), RaisesAt(hook, step)], **arguments)
+    return model.rates, fit(make_callback(), ckpt="on_exception.ckpt", **arguments).rates
+
+
+@pytest.mark.parametrize("validate", [False, True])
+@pytest.mark.parametrize("hook", ["on_train_batch_start", "on_before_backward", "on_before_optimizer_step"])
+def test_a_crash_in_an_epochs_last_batch(hook, validate, caplog):
+    before, after = crash_and_resume(lambda: Linear(0.8, 0), hook, 3, data=4, max_epochs=2, validate=validate)
+    assert (before, after) == (close([0.8, 0.7, 0.6]), close([0.5, 0.4, 0.3, 0.2, 0.1]))
+    assert messages(caplog) == []
+
+
+@pytest.mark.parametrize("step", [3, 4, 6])
+@pytest.mark.parametrize("hook", ["on_train_batch_start", "on_before_backward", "on_train_batch_end"])
+def test_a_crash_moves_no_validation_that_is_counted_across_epochs(hook, step):
+    def callback():
+        return ScheduleCallback(1.0, plateau=Plateau("metric", factor=0.5, patience=0))
+
+    setup = {"data": 5, "validate": True, "val_check_interval": 3, "check_val_every_n_epoch": None, "max_steps": 14}
+    before, after = crash_and_resume(callback, hook, step, **setup)
+    assert before + after == close([1] * 6 + [0.5] * 3 + [0.25] * 3 + [0.125] * 2)
+
+
+def test_a_finished_warmup_that_is_entered_again_gets_a_warning_with_the_way_out():
+    fit(ls.Warmup(3e-4, "5%"), data=30, max_steps=100, save=True)
+    with pytest.warns(ScheduleWarning, match=r"\(total_steps 100 -> 1000\) moves this warmup, so at step 20") as told:
+        fit(ls.Warmup(3e-4, "5%"), data=30, max_steps=1000, ckpt=20)
+    assert str(told.pop(ScheduleWarning).message).endswith("write it in updates: schedule.num_iters=5")
+    assert fit(ls.Warmup(3e-4, 5), data=30, max_steps=1000, ckpt=20).rates == close([3e-4] * 980)
+
+
+def resumed(old, new, step, total=1000, **options):
+    """A `Scheduler` that has gone on at `step` from a run of 100 updates."""
+    first = ls.Scheduler(torch.optim.SGD([torch.zeros(1)]), old, total_steps=100)
+    first.load_state_dict({}, step=step)
+    second = ls.Scheduler(torch.optim.SGD([torch.zeros(1)]), new, total_steps=total, **options)
+    second.load_state_dict(first.state_dict())
+    return first.get_last_lr(), second.get_last_lr()
+
+
+@pytest.mark.parametrize(
+    ("schedule", "step", "fix", "fixed"),
+    [
+        (ls.MultiStep(1.0, ["30%", "60%"]), 40, "schedule.milestones=[30,60]", ls.MultiStep(1.0, [30, 60])),
+        (ls.Step(1.0, "30%"), 40, "schedule.step_size=30", ls.Step(1.0, 30)),
+        (ls.Sequential([1.0, 0.1], ["50%"]), 60, "schedule.milestones=[50]", ls.Sequential([1.0, 0.1], [50])),
+        (ls.Repeat(ls.Cosine(1.0), "25%"), 30, "schedule.period=25", ls.Repeat(ls.Cosine(1.0), 25)),
+        (ls.Noam(1.0, "10%"), 30, "schedule.warmup_steps=10", ls.Noam(1.0, 10)),
+        (
+            ls.Warmup(ls.MultiStep(1.0, ["30%"]), 10),
+            40,
+            "schedule.scheduler.milestones=[30]",
+            ls.Warmup(ls.MultiStep(1.0, [30]), 10),
+        ),
+    ],
+)
+def test_any_finished_phase_that_is_entered_again_is_told_and_the_fix_keeps_the_rate(schedule, step, fix, fixed):
+    with pytest.warns(ScheduleWarning, match=f"enters a phase again that it had finished.*{re.escape(fix)}$"):
+        resumed(schedule, schedule, step)
+    before, after = resumed(schedule, fixed, step)
+    assert after == close(before)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "fix"),
+    [(ls.Cooldown(1.0, "20%"), "from a checkpoint of step 80 or before"), (ls.OneCycle(1.0), "lower pct_start")],
+)
+def test_a_cooldown_or_a_cycle_that_is_left_for_an_earlier_phase_is_told(schedule, fix):
+    with pytest.warns(ScheduleWarning, match=fix):
+        resumed(schedule, schedule, 90)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "step", "options"),
+    [
+        (ls.Warmup(1.0, "5%"), None, 3, {}),
+        (ls.Warmup(1.0, "5%"), None, 50, {}),
+        (ls.Warmup(1.0, "5%"), None, 20, {"resume_ramp": 10}),
+        (ls.Warmup(1.0, "5%"), None, 20, {"total": 50}),
+        (ls.Warmup(1.0, 5), ls.Warmup(1.0, 50), 20, {}),
+        (ls.Cooldown(1.0, "20%"), None, 80, {}),
+        (ls.Cosine(1.0), None, 100, {}),
+    ],
+)
+def test_a_resume_that_enters_no_finished_phase_or_means_to_gets_no_warning(old, new, step, options, recwarn):
+    resumed(old, new or old, step, **options)
+    assert not recwarn.list
+
+
+@dataclass(frozen=True)
+class HalvedMidway(ls.LrSchedulerConfig):
+    is_lazy: bool
+
+    def curve(self, phase):
+        if self.is_lazy:
+            return lambda t: 1.0 if t < phase.length // 2 else 0.5
+        middle = phase.length // 2
+        return lambda t: 1.0 if t < middle else 0.5
+
+
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_a_users_shape_that_reads_the_length_is_seen_to_depend_on_it(is_lazy):
+    shape = HalvedMidway(is_lazy)
+    assert fit(shape, max_steps=4, save=True).rates == close([1, 1, 0.5, 0.5])
+    with pytest.raises(ConfigError, match="total_steps: 4 -> 8"):
+        fit(ScheduleCallback(shape, on_resume="error"), max_steps=8, ckpt=3)
+    with pytest.raises(ConfigError, match="needs total_steps, but the training data has no length"):
+        fit(shape, data=stream(4), max_epochs=1)

@@ -1,0 +1,163 @@
+"""Groups that are added or rescaled mid-run, and what the user is shown of their rates."""
+
+import logging
+import re
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import BaseFinetuning
+from torch.optim import SGD
+
+from lightning_sched import ConfigError, Cosine, LayerDecay, ScheduleCallback, Scheduler, ScheduleWarning, Warmup
+from lightning_sched import param_groups as grouped
+
+from harness import AddsGroup, Probe, close, cosine, fit, messages
+from loops import Weights, load, loop, save
+
+
+class Rescales(L.Callback):
+    def __init__(self, scales, hook="on_train_batch_start"):
+        def rescale(trainer, *_):
+            if trainer.global_step in scales:
+                trainer.optimizers[0].param_groups[-1]["lr_scale"] = scales[trainer.global_step]
+
+        setattr(self, hook, rescale)
+
+
+def two_groups(model, second=0.25):
+    return SGD([{"params": [model.w]}, {"params": [model.v], "lr": second}], lr=1.0)
+
+
+def scheduled(second=0.25, **options):
+    model = Weights("wv")
+    optimizer = two_groups(model, second)
+    return model, optimizer, Scheduler(optimizer, 0.1, **options)
+
+
+@pytest.mark.parametrize("hook", ["on_train_batch_start", "on_train_batch_end", "on_before_backward"])
+def test_an_lr_scale_that_is_set_mid_run_applies_is_announced_and_resumes(hook, caplog):
+    expected = cosine(0.1, 6)[:2] + cosine(0.05, 6, 2)
+    assert fit(Cosine(0.1), max_steps=6, callbacks=[Rescales({2: 0.5}, hook)], save=True).rates == close(expected)
+    assert messages(caplog) == ["From step 2 on:\n  group group0: lr_scale: 1.0 -> 0.5"]
+    caplog.clear()
+    assert fit(ScheduleCallback(Cosine(0.1), on_resume="error"), max_steps=6, ckpt=4).rates == close(expected[4:])
+    assert messages(caplog) == []
+
+
+def test_a_scale_can_be_changed_and_removed_also_after_a_resume():
+    model, optimizer, scheduler = scheduled()
+    for scale in (2, 0):
+        optimizer.param_groups[1]["lr_scale"] = scale
+        assert scheduler.get_last_lr() == close([0.1, 0.1 * scale])
+        assert loop(model, optimizer, scheduler, 1)["v"] == close([0.1 * scale])
+    resumed = scheduled()
+    load(resumed, save(model, optimizer, scheduler))
+    assert loop(*resumed, 1)["v"] == [0]
+    del resumed[1].param_groups[1]["lr_scale"]
+    assert loop(*resumed, 1)["v"] == close([0.025])
+
+
+def test_a_ratio_that_is_changed_in_the_config_wins_over_a_scale_from_mid_run(caplog):
+    first, second = scheduled(), scheduled(second=0.75)
+    first[1].param_groups[1]["lr_scale"] = 0.5
+    loop(*first, 1)
+    load(second, save(*first))
+    assert loop(*second, 1)["v"] == close([0.075])
+    assert "group group1: lr_scale: 0.5 -> 0.75" in messages(caplog)[-1]
+
+
+def test_a_scale_acts_within_a_cooldown():
+    first, (model, optimizer, scheduler) = scheduled(), scheduled(cooldown_from_checkpoint=4)
+    loop(*first, 1)
+    load([model, optimizer, scheduler], save(*first))
+    assert loop(model, optimizer, scheduler, 2)["v"] == close([0.025, 0.01875])
+    optimizer.param_groups[1]["lr_scale"] = 1
+    assert loop(model, optimizer, scheduler, 2) == {"w": close([0.05, 0.025]), "v": close([0.05, 0.025])}
+
+
+def test_a_scale_that_changes_at_every_update_is_announced_ten_times(caplog):
+    scales = {step: 1 / (step + 2) for step in range(20)}
+    model = fit(1.0, data=20, max_steps=20, callbacks=[Rescales(scales)])
+    assert model.rates == close(list(scales.values()))
+    assert ["are not announced" in message for message in messages(caplog)] == [False] * 9 + [True]
+
+
+@pytest.mark.parametrize("scale", [-1, float("nan"), "half"])
+def test_a_bad_scale_stops_the_run(scale):
+    with pytest.raises(ConfigError, match=r"^group group0\.lr_scale: "):
+        fit(0.1, max_steps=4, callbacks=[Rescales({2: scale})])
+
+
+def only_w(model):
+    return SGD([model.w], lr=0.7)
+
+
+class Unfreezes(BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.backbone)
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 0:
+            self.unfreeze_and_add_param_group(module.backbone, optimizer, lr=1e-4, initial_denom_lr=1)
+
+
+def test_a_group_that_joins_in_the_warmup_is_told_its_peak_and_the_scale_that_was_meant(caplog):
+    model = Probe(only_w)
+    model.backbone = torch.nn.Linear(1, 1, bias=False, dtype=torch.float64)
+    with pytest.warns(ScheduleWarning, match="keeps that ratio, 10, and so will reach 0.01. To peak at 0.0001") as told:
+        fit(Warmup(1e-3, 100), model, 101, max_steps=101, callbacks=[Unfreezes()])
+    assert model.moves["backbone.weight"][-1] == pytest.approx(1e-2)
+    assert messages(caplog) == [
+        "Group group1 was added at step 0, and follows the schedule at a ratio of 10. Its rate is 0.0001 now, and "
+        "peaks at 0.01."
+    ]
+
+    scale = float(re.search(r"lr_scale=(.*)\.$", str(told.pop(ScheduleWarning).message))[1])
+    adds = AddsGroup("on_train_epoch_start", 0, lr=1e-4, lr_scale=scale)
+    assert max(fit(Warmup(1e-3, 100), Probe(only_w, "wv"), 101, max_steps=101, callbacks=[adds]).moves["v"]) == close(
+        1e-4
+    )
+
+
+@pytest.mark.parametrize("keys", [{}, {"lr": 0.7}, {"lr": float("0.7")}])
+def test_a_rate_that_equals_the_optimizers_default_is_inherited(keys, caplog):
+    model = fit(Cosine(0.1), Probe(only_w, "wv"), max_steps=4, callbacks=[AddsGroup("on_train_batch_start", **keys)])
+    assert model.moves["v"][2:] == close(cosine(0.1, 4, 2))
+    assert messages(caplog) == [
+        "Group group1 was added at step 2, and follows the schedule at a ratio of 1, since its rate is the optimizer's "
+        "default. Its rate is 0.05 now, and peaks at 0.05."
+    ]
+
+
+@pytest.mark.parametrize(("schedule", "rate", "ratio"), [(Cosine(0.1), 0.2, 4), (Warmup(0.1, 3), 0.01, 0.1)])
+def test_a_group_that_cannot_outgrow_its_rate_or_the_schedule_is_only_announced(schedule, rate, ratio, caplog):
+    fit(schedule, Probe(only_w, "wv"), max_steps=4, callbacks=[AddsGroup("on_train_batch_start", lr=rate)])
+    assert f"at a ratio of {ratio}. Its rate is {rate} now" in messages(caplog)[0]
+
+
+def test_a_scheduler_starts_with_the_table_of_its_groups(caplog):
+    caplog.set_level(logging.INFO, "lightning_sched")
+    model = Weights("wvu")
+    groups = [{"params": [model.w]}, {"params": [model.v], "lr": 0.25, "weight_decay": 0.1}]
+    groups += grouped(torch.nn.Linear(100, 10), [{"name": "head", "schedule": 0.5}])
+    Scheduler(SGD(groups, lr=1.0), Warmup(0.1, 2))
+    assert [re.split(r"\s{2,}", line) for line in messages(caplog)[0].splitlines()] == [
+        ["group", "optimizer", "parameters", "follows", "first rate", "decay"],
+        ["group0", "sgd", "1", "schedule", "0.05", "0"],
+        ["group1", "sgd", "1", "schedule x 0.25", "0.0125", "0.1"],
+        ["head", "sgd", "1,010", "own schedule", "0.5", "0"],
+    ]
+
+
+def test_a_changed_layer_decay_is_summed_up_in_short_numbers(caplog):
+    def build(decay, weight_decay):
+        model = torch.nn.Sequential(*(torch.nn.Linear(1, 1) for _ in range(12)))
+        optimizer = SGD(grouped(model, [LayerDecay(decay, "*")]), lr=1.0, weight_decay=weight_decay)
+        return optimizer, Scheduler(optimizer, 0.1)
+
+    load(build(0.75, 0.2), save(*build(0.8, 0.1)))
+    assert messages(caplog)[-1].splitlines()[1:3] == [
+        "  lr_scale of 12 groups: from 0.06872 -> 0.03168 (layer0) to 0.8 -> 0.75 (layer11)",
+        "  weight_decay of 12 groups: 0.1 -> 0.2",
+    ]

@@ -1,0 +1,121 @@
+"""Optimizers that would not make the updates that their rate asks for. Each hint is followed."""
+
+import dadaptation
+import lightning as L
+import prodigyopt
+import pytest
+import pytorch_optimizer
+import torch
+from transformers.optimization import Adafactor
+
+from lightning_sched import AdamWConfig, ConfigError, Cosine, ScheduleCallback, Scheduler, ScheduleWarning, Warmup
+
+from harness import Probe, close, cosine, fit
+from loops import Weights, loop
+from wrappers import Plain
+
+
+def under_the_callback(make_optimizer, schedule):
+    return fit(schedule, Probe(lambda model: make_optimizer(model.parameters())), max_steps=4).rates
+
+
+def under_a_scheduler(make_optimizer, schedule):
+    model = Weights()
+    optimizer = make_optimizer(model.parameters())
+    return loop(model, optimizer, Scheduler(optimizer, schedule, total_steps=4), 4)["w"]
+
+
+each_loop = pytest.mark.parametrize("train", [under_the_callback, under_a_scheduler])
+
+
+@each_loop
+def test_adafactor_with_a_relative_step_is_told_what_to_pass(train):
+    with pytest.raises(ConfigError, match="relative_step=False, warmup_init=False and any lr"):
+        train(Adafactor, Cosine(0.1))
+    with pytest.warns(ScheduleWarning, match="relative_step=False"):
+        train(lambda params: Adafactor([{"params": params, "lr": 0.1}]), Cosine(0.1))
+    with pytest.warns(ScheduleWarning, match="relative_step=False"):
+        train(lambda params: Plain(pytorch_optimizer.AdaFactor(params, lr=0.1, relative_step=True)), Cosine(0.1))
+
+    fixed = {"relative_step": False, "warmup_init": False, "lr": 7.0, "scale_parameter": False}
+    assert train(lambda params: Adafactor(params, **fixed), Cosine(0.1)) == pytest.approx(cosine(0.1, 4), rel=1e-5)
+
+
+@each_loop
+def test_an_optimizer_without_a_rate_is_refused(train):
+    with pytest.raises(ConfigError, match="must have a learning rate, lr, in each parameter group"):
+        train(lambda params: torch.optim.Optimizer(params, {}), 0.1)
+
+
+@each_loop
+@pytest.mark.parametrize(
+    "make",
+    [prodigyopt.Prodigy, dadaptation.DAdaptAdam, pytorch_optimizer.Prodigy, lambda p: Plain(prodigyopt.Prodigy(p))],
+)
+def test_an_optimizer_that_finds_its_own_step_expects_a_peak_near_1(train, make):
+    with pytest.warns(ScheduleWarning, match="expects a schedule with a peak near 1. This one peaks at 0.0003,"):
+        train(make, Warmup(Cosine(3e-4), 2))
+    assert any(train(make, Warmup(Cosine(1.0), 2, initial_lr=1e-3)))
+
+
+def in_16_bits(dtype=torch.bfloat16):
+    torch.manual_seed(0)
+    weights = torch.nn.Parameter((0.05 * torch.randn(64, 64)).to(dtype))
+    weights.grad = torch.ones_like(weights)
+    return weights
+
+
+@pytest.mark.parametrize("make", [torch.optim.AdamW, lambda params: Plain(torch.optim.AdamW(params))])
+def test_updates_that_round_away_are_told_with_their_share(make):
+    weights = in_16_bits()
+    before, optimizer = weights.detach().clone(), make([weights])
+    with pytest.warns(ScheduleWarning, match=r"peak rate, 2e-05, .* round away for \d+% of the bfloat16") as caught:
+        Scheduler(optimizer, Warmup(2e-5, 10, initial_lr=2e-5))
+    optimizer.step()
+    told = int(str(caught[0].message).partition("% ")[0].split()[-1]) / 100
+    assert told == pytest.approx((weights == before).float().mean().item(), abs=0.06)
+
+
+def test_bf16_true_is_told_under_a_trainer():
+    class Model(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.w = in_16_bits(torch.float32)
+
+        def training_step(self, batch):
+            return self.w.sum()
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    with pytest.warns(ScheduleWarning, match="round away"):
+        fit(2e-5, Model(), max_steps=1, precision="bf16-true")
+    fit(2e-5, Model(), max_steps=1, precision="bf16-mixed")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "make", "rate"),
+    [
+        (torch.bfloat16, torch.optim.AdamW, Warmup(1e-3, 1000)),
+        (torch.float32, torch.optim.AdamW, 2e-5),
+        (torch.float32, AdamWConfig().init, 2e-5),
+        (torch.bfloat16, lambda params: pytorch_optimizer.StableAdamW(params, kahan_sum=True), 2e-5),
+        (torch.bfloat16, lambda params: torch.optim.AdamW([{"params": params, "lr_scale": 0}]), 2e-5),
+    ],
+)
+def test_updates_that_add_up_get_no_warning(dtype, make, rate, recwarn):
+    Scheduler(make([in_16_bits(dtype)]), rate)
+    assert not recwarn.list
+
+
+def test_kahan_summation_that_is_switched_off_does_not_count():
+    with pytest.warns(ScheduleWarning, match="round away"):
+        Scheduler(pytorch_optimizer.StableAdamW([in_16_bits()], kahan_sum=False), 2e-5)
+
+
+def test_the_callback_under_fabric_is_told_once_to_use_a_scheduler():
+    fabric, model = L.Fabric(accelerator="cpu", callbacks=[ScheduleCallback(0.1)]), Weights()
+    optimizer = fabric.setup_optimizers(torch.optim.SGD(model.parameters()))
+    with pytest.warns(ScheduleWarning, match=r"schedules nothing under Fabric. Use lightning_sched.Scheduler\("):
+        optimizer.step()
+    assert loop(model, optimizer, Scheduler(optimizer, Cosine(0.1), total_steps=4), 4)["w"] == close(cosine(0.1, 4))

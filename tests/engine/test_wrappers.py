@@ -1,0 +1,237 @@
+"""The rate must reach the optimizer that really steps, under the callback and under `Scheduler`."""
+
+import pytest
+import pytorch_optimizer
+import torch
+from torch.optim import SGD
+from torch.optim.lr_scheduler import LambdaLR
+
+from lightning_sched import ConfigError, Cosine, Linear, ScheduleCallback, Scheduler, ScheduleWarning
+from lightning_sched.engine.wrappers import inner_optimizers
+
+from harness import ManualProbe, Probe, close, cosine, fit
+from loops import Weights, load, loop, save, update
+from wrappers import WRAPPERS, Copies, Plain
+
+COSINE = cosine(0.1, 10)
+
+
+def timm_lookahead(inner):
+    return pytest.importorskip("timm.optim").Lookahead(inner, k=3)
+
+
+RELEASED = {
+    "timm.Lookahead": timm_lookahead,
+    "Lookahead": lambda inner: pytorch_optimizer.Lookahead(inner, k=3),
+    "OrthoGrad": pytorch_optimizer.OrthoGrad,
+    "TRAC": pytorch_optimizer.TRAC,
+    "ScheduleFreeWrapper": pytorch_optimizer.ScheduleFreeWrapper,
+}
+
+
+def two_groups(model):
+    return SGD([{"params": [model.w]}, {"params": [model.v], "lr": 0.5}], lr=1.0)
+
+
+def scheduled(wrap, schedule=Cosine(0.1), **options):  # noqa: B008
+    model = Weights("wv")
+    optimizer = wrap(two_groups(model))
+    return model, optimizer, Scheduler(optimizer, schedule, total_steps=10, **options)
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
+def test_a_wrapper_follows_the_callback_also_after_a_resume(wrap):
+    def run(peak, **arguments):
+        return fit(Cosine(peak), Probe(lambda model: wrap(two_groups(model)), "wv"), 20, max_steps=10, **arguments)
+
+    assert run(0.1, save=True).moves == {"w": close(COSINE), "v": close(cosine(0.05, 10))}
+    assert run(0.1, ckpt=4).moves == {"w": close(COSINE[4:]), "v": close(cosine(0.05, 10, 4))}
+    assert run(0.2, ckpt=4).rates == close(cosine(0.2, 10, 4))
+
+
+@pytest.mark.parametrize("scheduler_first", [False, True])
+@pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
+def test_a_wrapper_follows_a_scheduler_also_after_each_load(wrap, scheduler_first):
+    parts = scheduled(wrap)
+    assert loop(*parts, 4)["w"] == close(COSINE[:4])
+    states, parts = save(*parts), scheduled(wrap)
+    for _ in range(2):
+        load(parts, states, scheduler_first)
+        assert loop(*parts, 6) == {"w": close(COSINE[4:]), "v": close(cosine(0.05, 10, 4))}
+
+
+@pytest.mark.parametrize("raw", [False, True])
+@pytest.mark.parametrize("name", ["Plain", "Subclass", "Copies", "Nested", "Lookahead"])
+def test_a_wrappers_manual_updates_count_once(name, raw):
+    def run(**arguments):
+        model = ManualProbe(lambda batch: (2, 1), raw)
+        model.make_optimizer = lambda module: [WRAPPERS[name](SGD([w], lr=1.0)) for w in module.parameters()]
+        return fit(ScheduleCallback(Cosine(0.1), total_steps=[10, 5]), model, 5, max_epochs=1, **arguments).moves
+
+    assert run() == {"w": close(COSINE), "v": close(cosine(0.1, 5))}
+
+
+class Regression(Probe):
+    """Its gradient is not along its weights, which OrthoGrad would reduce to nothing."""
+
+    def __init__(self, wrap, peer=False):
+        super().__init__(names=())
+        self.w, self.wrap, self.peer = torch.nn.Parameter(torch.tensor([1.0, -2.0], dtype=torch.float64)), wrap, peer
+        self.used = []
+
+    def configure_optimizers(self):
+        inner = SGD([self.w], lr=0.1)
+        inner.register_step_pre_hook(lambda optimizer, *_: self.used.append(optimizer.param_groups[0]["lr"]))
+        optimizer = self.wrap(inner)
+        getattr(optimizer, "train", lambda: None)()
+        if not self.peer:
+            return optimizer
+        return [optimizer], [{"scheduler": LambdaLR(optimizer, lambda t: [*COSINE, 0][t] / 0.1), "interval": "step"}]
+
+    def loss(self):
+        return (self.w - 3).square().sum()
+
+    def optimizer_step(self, epoch, batch_idx, optimizer, optimizer_closure=None):
+        optimizer.step(closure=optimizer_closure)
+
+    def on_before_optimizer_step(self, optimizer):
+        pass
+
+
+@pytest.mark.parametrize("wrap", RELEASED.values(), ids=RELEASED)
+def test_a_released_wrapper_trains_as_under_lambda_lr(wrap):
+    ours = fit(Cosine(0.1), Regression(wrap), 20, max_steps=10, save=True)
+    theirs = fit(None, Regression(wrap, peer=True), 20, max_steps=10)
+    getattr(theirs.trainer.optimizers[0], "eval", lambda: None)()
+    assert ours.used == close(COSINE)
+    assert ours.w.tolist() == close(theirs.w.tolist())
+    assert fit(Cosine(0.1), Regression(wrap), 20, max_steps=10, ckpt=4).used == close(COSINE[4:])
+
+
+@pytest.mark.parametrize("scheduler_first", [False, True])
+@pytest.mark.parametrize("wrap", RELEASED.values(), ids=RELEASED)
+def test_a_released_wrapper_follows_a_scheduler_also_after_a_resume(wrap, scheduler_first):
+    def build():
+        model = Regression(wrap)
+        optimizer = model.configure_optimizers()
+        return model, optimizer, Scheduler(optimizer, Cosine(0.1), total_steps=10)
+
+    def train(model, optimizer, scheduler, count):
+        for _ in range(count):
+            model.loss().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            scheduler.step()
+        return model.used
+
+    first, second = build(), build()
+    assert train(*first, 4) == close(COSINE[:4])
+    load(second, [part.state_dict() for part in first], scheduler_first)
+    assert train(*second, 6) == close(COSINE[4:])
+
+
+@pytest.mark.parametrize("name", ["Plain", "Copies", "Chain"])
+def test_hyperparameters_and_changed_settings_reach_the_inner_optimizer(name):
+    def build(decay):
+        model = Weights()
+        inner = SGD([model.w], lr=1.0, momentum=0.5, weight_decay=decay)
+        optimizer = WRAPPERS[name](inner)
+        return model, optimizer, Scheduler(optimizer, 0.1, hyperparameters={"momentum": Linear(0.8, 0.4, 4)})
+
+    first, second = build(0.0), build(0.25)
+    loop(*first, 2)
+    load(second, save(*first))
+    loop(*second, 1)
+    (group,) = inner_optimizers(second[1])[0].param_groups
+    assert (group["lr"], group["momentum"], group["weight_decay"]) == close((0.1, 0.5, 0.25))
+
+
+@pytest.mark.parametrize("name", ["Plain", "AddsToTheInner", "Subclass", "Nested", "Copies", "Chain"])
+def test_a_group_that_is_added_after_a_load_is_scheduled(name):
+    model = Weights("wv")
+    optimizer = WRAPPERS[name](SGD([model.w], lr=1.0))
+    scheduler = Scheduler(optimizer, Cosine(0.1), total_steps=10)
+    load([optimizer, scheduler], save(optimizer, scheduler))
+    loop(model, optimizer, scheduler, 4)
+    optimizer.add_param_group({"params": [model.v], "lr_scale": 0.5})
+    assert loop(model, optimizer, scheduler, 6) == {"w": close(COSINE[4:]), "v": close(cosine(0.05, 10, 4))}
+
+
+class OwnRate(Copies):
+    def __init__(self, inner):
+        torch.optim.Optimizer.__init__(self, [p for group in inner.param_groups for p in group["params"]], {"lr": 3.0})
+        self.base = inner
+
+
+def test_an_inner_optimizer_that_keeps_a_rate_of_its_own_gets_one_warning():
+    with pytest.warns(ScheduleWarning, match="The SGD inside OwnRate still steps at its own rate, 0.7,") as caught:
+        fit(Cosine(0.1), Probe(lambda model: OwnRate(SGD([model.w], lr=0.7))), max_steps=4)
+    assert len(caught.list) - sum(each.category is not ScheduleWarning for each in caught) == 1
+
+
+def test_a_wrapper_that_passes_on_a_multiple_of_its_rate_is_left_to_it():
+    class Halves(OwnRate):
+        def step(self, closure=None):
+            self.base.param_groups[0]["lr"] = self.param_groups[0]["lr"] / 2
+            return self.base.step(closure)
+
+    model = fit(Cosine(0.1), Probe(lambda model: Halves(SGD([model.w], lr=0.7))), 10, max_steps=10)
+    assert model.rates == close(cosine(0.05, 10))
+
+
+def test_a_second_stage_keeps_its_own_rate():
+    class TwoStages(Plain):
+        def __init__(self, inner):
+            super().__init__(inner)
+            self.outer = SGD([*inner.param_groups[0]["params"]], lr=0.7)
+
+        def step(self, closure=None):
+            super().step(closure)
+            self.outer.step()
+
+    assert loop(*scheduled(TwoStages), 10)["w"] == close([rate + 0.7 for rate in COSINE])
+
+
+def test_a_wrapper_that_knows_the_trainer_does_not_get_the_other_optimizers():
+    model = ManualProbe()
+
+    def optimizers(module):
+        wrapper = Plain(SGD([module.w], lr=1.0))
+        wrapper.trainer, wrapper.module = module.trainer, module
+        return [wrapper, SGD([module.v], lr=1.0)]
+
+    model.make_optimizer = optimizers
+    fit([0.1, None], model, 2, max_epochs=1)
+    assert model.moves == {"w": close([0.1, 0.1]), "v": close([1, 1])}
+    assert len(inner_optimizers(model.trainer.optimizers[0])) == 1
+
+
+def test_the_search_finds_an_optimizer_behind_any_common_holder():
+    from functools import partial
+
+    class Slotted:
+        __slots__ = ("optimizer",)
+
+    inner, slotted = SGD([torch.zeros(1)]), Slotted()
+    slotted.optimizer = inner
+    holders = [inner.step, partial(print, inner), partial(print, end=inner), partial(inner.step), lambda x=inner: x]
+    for holder in [*holders, slotted, {inner}, (inner, inner)]:
+        wrapper = Plain(inner)
+        wrapper.held = holder
+        assert inner_optimizers(wrapper) == [inner], holder
+
+
+def test_other_groups_are_refused_where_the_wrapper_loads_in_its_own_way():
+    fit(0.1, Probe(lambda model: WRAPPERS["Chain"](two_groups(model)), "wv"), max_steps=2, save=True)
+    swapped = Probe(lambda model: WRAPPERS["Chain"](SGD([{"params": [model.v]}, {"params": [model.w]}])), "wv")
+    with pytest.raises(ConfigError, match=r"grouped differently.*resume with the saved groups"):
+        fit(0.1, swapped, max_steps=4, ckpt=2)
+
+
+def test_a_rate_that_is_overwritten_in_the_inner_optimizer_after_a_load_is_put_back():
+    model, optimizer, scheduler = scheduled(Plain)
+    load([optimizer, scheduler], save(optimizer, scheduler))
+    loop(model, optimizer, scheduler, 1)
+    optimizer.inner.param_groups[0]["lr"] = 5.0
+    with pytest.warns(ScheduleWarning, match="overwrote the rate"):
+        assert update(model, optimizer)["w"] == close(COSINE[1])
