@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from lightning_sched.config.registry import _FAMILIES
+
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
 os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -32,3 +34,9 @@ def keep_the_signal_handlers():
     yield
     for number, handler in handlers.items():
         signal.signal(number, handler)
+
+
+@pytest.fixture
+def own_shapes(monkeypatch):
+    """The shapes that a test defines stay out of the other tests."""
+    monkeypatch.setitem(_FAMILIES, "schedule", {tag: dict(each) for tag, each in _FAMILIES["schedule"].items()})

@@ -138,7 +138,7 @@ class FitStart:
                     controller = self._start_fresh(index, remaining, has_checkpoint)
             except MissingLength as error:
                 reason = remaining.why_unknown(error.argument)
-                error.add(f", but {reason}; ", self.messages.pass_argument(error.argument))
+                error._extend(f", but {reason}; ", self.messages.pass_argument(error.argument))
                 raise
             refuse_hindered_cooldown(trainer, controller, remaining)
             self._warnings += controller.check()

@@ -28,18 +28,18 @@ class ConfigError(ValueError):
         self.file: str | None = None
 
     @property
-    def message(self) -> Phrase:
+    def _message(self) -> Phrase:
         """All three as one text. A place within a file has the same name everywhere, so it is plain text."""
         key = Key(self.path)
         places: list[str | Key] = [printable(self.file), str(key)] if self.file else [key]
         return Phrase(*(Phrase(place, ": ") for place in places if str(place)), self.problem)
 
-    def add(self, *parts: str | Key | Pass) -> None:
+    def _extend(self, *parts: str | Key | Pass) -> None:
         """Extend the problem with what only a caller knows, such as the fix."""
         self.problem = Phrase(self.problem, *parts)
 
     def __str__(self) -> str:
-        return str(self.message)
+        return str(self._message)
 
 
 class ScheduleWarning(UserWarning):

@@ -231,5 +231,5 @@ def _naming_the_argument() -> Iterator[None]:
     try:
         yield
     except MissingLength as error:
-        error.add(f"; pass {error.argument} to Scheduler")
+        error._extend(f"; pass {error.argument} to Scheduler")
         raise

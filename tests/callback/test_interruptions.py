@@ -106,20 +106,17 @@ def test_a_resume_that_enters_no_finished_phase_or_means_to_gets_no_warning(old,
     assert not recwarn.list
 
 
-@dataclass(frozen=True)
-class HalvedMidway(ls.LrSchedulerConfig):
-    is_lazy: bool
-
-    def curve(self, phase):
-        if self.is_lazy:
-            return lambda t: 1.0 if t < phase.length // 2 else 0.5
-        middle = phase.length // 2
-        return lambda t: 1.0 if t < middle else 0.5
-
-
 @pytest.mark.parametrize("is_lazy", [False, True])
-def test_a_users_shape_that_reads_the_length_is_seen_to_depend_on_it(is_lazy):
-    shape = HalvedMidway(is_lazy)
+def test_a_users_shape_that_reads_the_length_is_seen_to_depend_on_it(is_lazy, own_shapes):
+    @dataclass(frozen=True)
+    class HalvedMidway(ls.LrSchedulerConfig):
+        def curve(self, phase):
+            if is_lazy:
+                return lambda t: 1.0 if t < phase.length // 2 else 0.5
+            middle = phase.length // 2
+            return lambda t: 1.0 if t < middle else 0.5
+
+    shape = HalvedMidway()
     assert fit(shape, max_steps=4, save=True).rates == close([1, 1, 0.5, 0.5])
     with pytest.raises(ConfigError, match="total_steps: 4 -> 8"):
         fit(ScheduleCallback(shape, on_resume="error"), max_steps=8, ckpt=3)

@@ -17,7 +17,6 @@ from transformers import optimization
 
 import lightning_sched as ls
 from lightning_sched import ConfigError, LrSchedulerConfig, OptimizerConfig, ScheduleCallback
-from lightning_sched.config.registry import _FAMILIES
 from lightning_sched.schedules.foreign import EQUIVALENTS
 
 from harness import BURN, ROOT, close, first_rates, fit, run
@@ -189,8 +188,7 @@ class Flat(LrSchedulerConfig):
 """
 
 
-def test_two_shapes_of_one_name_each_keep_their_class(monkeypatch):
-    monkeypatch.setitem(_FAMILIES, "schedule", dict(_FAMILIES["schedule"]))
+def test_two_shapes_of_one_name_each_keep_their_class(monkeypatch, own_shapes):
     monkeypatch.syspath_prepend(Path.cwd())
     for name, rate in (("shapes_a", 0.1), ("shapes_b", 0.2)):
         Path(f"{name}.py").write_text(SHAPE.format(rate))

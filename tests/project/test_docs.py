@@ -6,8 +6,6 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_sched.config.registry import _FAMILIES
-
 from harness import COMMAND, ROOT, TINY, run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -38,9 +36,7 @@ class Model(L.LightningModule):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
-def test_python_snippets_run(page, monkeypatch):
-    # The shape that a page defines stays out of the other tests.
-    monkeypatch.setitem(_FAMILIES, "schedule", {tag: dict(each) for tag, each in _FAMILIES["schedule"].items()})
+def test_python_snippets_run(page, own_shapes):
     names = {"model": Model(), "loader": torch.utils.data.DataLoader(torch.ones(8, 2)), "__name__": "__main__"}
     for block in blocks(page, "python"):
         exec(block, names)

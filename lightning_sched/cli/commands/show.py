@@ -36,7 +36,7 @@ def show(config: DictConfig) -> None:
         try:
             curves, reached = _show_checkpoint(job, job.ckpt_path) if job.ckpt_path else (_show_fresh(job), None)
         except MissingLength as error:
-            error.add(f"; show reads no data, so set callback.{error.argument}")
+            error._extend(f"; show reads no data, so set callback.{error.argument}")
             raise
         if output:
             write_output(output, curves, reached)

@@ -49,7 +49,7 @@ def _refuse_early(job: Job) -> None:
         )  # the callback gives the warnings
     except MissingLength as error:
         if error.argument == "total_steps":
-            error.add("; set trainer.max_steps, trainer.max_epochs or callback.total_steps")
+            error._extend("; set trainer.max_steps, trainer.max_epochs or callback.total_steps")
             raise
 
 

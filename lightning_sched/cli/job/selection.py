@@ -37,7 +37,7 @@ def select_schedule(
             schedule = LrSchedulerConfig.parse(config["schedule"])
         except ConfigError as error:
             if any(key.endswith(".type") for key in given):
-                error.add(" (to change a type, select it with schedule=, or give a child whole as {type:...})")
+                error._extend(" (to change a type, select it with schedule=, or give a child whole as {type:...})")
             raise
         if config["lr"] is None:
             return schedule, ()
@@ -124,7 +124,7 @@ def select_optimizer(config: Mapping[str, Any], given: Collection[str]) -> Optim
         try:
             return (OptimizerConfig if is_tagged else selected).parse(data)
         except ConfigError as error:
-            error.add("" if is_tagged else " (the file has no tag: name its type with optimizer=)")
+            error._extend("" if is_tagged else " (the file has no tag: name its type with optimizer=)")
             raise
 
 

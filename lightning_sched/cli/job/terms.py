@@ -41,7 +41,7 @@ class CommandTerms:
             try:
                 yield
             except ConfigError as error:
-                raise ConfigError(self.reword(error.message)) from None
+                raise ConfigError(self.reword(error._message)) from None
             finally:
                 log.removeFilter(self._reword_record)
 
