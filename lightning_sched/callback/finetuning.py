@@ -12,6 +12,11 @@ def restores_groups(trainer: Trainer) -> bool:
     return find_callback(trainer, "BaseFinetuning") is not None
 
 
+def unfreezing_ratio(trainer: Trainer) -> float | None:
+    """By default it adds a group at a tenth of the live rate, which may happen to be the optimizer's default."""
+    return 0.1 if find_callback(trainer, "BaseFinetuning") else None
+
+
 def sets_rates_of_added_groups(trainer: Trainer) -> bool:
     return find_callback(trainer, "BackboneFinetuning") is not None
 

@@ -24,7 +24,7 @@ class Fits:
         """A copy knows no Trainer. It may have been copied together with one, which can then go on from the state."""
         return Fits, (self._last_state,)
 
-    def of(self, trainer: Trainer) -> Fit:
+    def get_or_begin(self, trainer: Trainer) -> Fit:
         """The Trainer's fit. It begins here for a callback that was added too late for `setup`."""
         if trainer not in self._running:
             earlier = self._outcomes.pop(trainer, None if self._is_claimed else Outcome(self._last_state))
@@ -42,7 +42,7 @@ class Fits:
         for stale in [each for each in self._running if each is trainer or each.state.stopped]:
             self._end_fit(stale)  # its exception did not reach us, since another callback raised too
         self._evaluating.discard(trainer)
-        self.of(trainer)
+        self.get_or_begin(trainer)
 
     def begin_evaluation(self, trainer: Trainer) -> None:
         self._evaluating.add(trainer)
@@ -71,7 +71,7 @@ class Fits:
 
     def begin_loading(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
         """`load` follows, if the checkpoint holds our state."""
-        self._loading = None if trainer in self._evaluating else self.of(trainer)
+        self._loading = None if trainer in self._evaluating else self.get_or_begin(trainer)
         if self._loading:
             self._loading.load(State())
             repairs.forget_unfinished_batch(checkpoint)

@@ -98,12 +98,12 @@ class ScheduleCallback(EitherCallback):
         self._fits.begin_fit(trainer)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._fits.of(trainer).prepare(self._schedules, self._options)
+        self._fits.get_or_begin(trainer).prepare(self._schedules, self._options)
         self._finder_has_run |= tuner.picks_the_rate(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         has_a_found_rate, self._finder_has_run = self._finder_has_run, False
-        self._fits.of(trainer).start_training(self._options, has_a_found_rate)
+        self._fits.get_or_begin(trainer).start_training(self._options, has_a_found_rate)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if run := self._fits.run_of(trainer):
@@ -141,7 +141,7 @@ class ScheduleCallback(EitherCallback):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._options.cooldown_from_checkpoint and not self._fits.run_of(trainer):
-            refuse_skipped_cooldown(self._fits.of(trainer).state())
+            refuse_skipped_cooldown(self._fits.get_or_begin(trainer).state())
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         """Lightning calls no `teardown` after an exception or Ctrl-C."""

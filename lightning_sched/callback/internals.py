@@ -135,9 +135,15 @@ def validation_is_due_by_count(trainer: Trainer) -> bool:
     return trainer.val_check_batch is not None and validation_is_due(trainer)
 
 
-def validates_within_epochs(trainer: Trainer) -> bool:
-    interval = trainer.val_check_batch if trainer.enable_validation else math.inf
-    return interval is None or interval < trainer.num_training_batches
+def validation_interval(trainer: Trainer) -> float:
+    """In batches. One in time counts as 0."""
+    return (trainer.val_check_batch or 0) if trainer.enable_validation else math.inf
+
+
+def epoch_should_validate(trainer: Trainer) -> bool:
+    """Whether the Trainer's arguments ask for a validation at a certain batch of this epoch."""
+    is_by_batches = trainer.check_val_every_n_epoch is not None and trainer.val_check_batch is not None
+    return is_by_batches and trainer.fit_loop.epoch_loop._should_check_val_epoch()
 
 
 def first_batch(trainer: Trainer) -> int | None:

@@ -87,7 +87,8 @@ class FitStart:
     def _prepare_for_loading(self, index: int, optimizer: Optimizer) -> None:
         swa.refuse_other_schedulers(self._trainer, optimizer, self.messages)
         check_optimizer(optimizer, self.messages, swa.SCHEDULER_FIX)
-        self._snapshots[index] = Snapshot.take(optimizer, self._module)
+        snapshot = Snapshot.take(optimizer, self._module)
+        self._snapshots[index] = replace(snapshot, unfreezing_ratio=finetuning.unfreezing_ratio(self._trainer))
         claim = self._claims[index] = self._snapshots[index].new_claim()
         claim.take(optimizer)
         self._early_rates[index] = tuner.allow_trial_steps(optimizer)
@@ -102,6 +103,8 @@ class FitStart:
         """A wrapper may pass the state on to the optimizer inside it, which must not rearrange it once more."""
         if self._matched.setdefault(index, optimizer) is not optimizer:
             return None
+        if not finetuning.restores_groups(self._trainer):  # or else the groups are the checkpoint's already
+            self._snapshots[index] = self._snapshots[index].with_live_scales()
         return loading.match_to_module(optimizer, loaded, self._module, self._state().of_optimizer(index))
 
     def _refuse_what_cannot_load(self, index: int, was_loaded_unseen: bool = False) -> None:

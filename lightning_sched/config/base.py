@@ -6,7 +6,8 @@ import copy
 import dataclasses
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, get_type_hints
 
@@ -16,7 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 from lightning_sched.config import files, limits, registry
 from lightning_sched.config.errors import ConfigError, in_file, shown, suggest, within
 from lightning_sched.config.readers import Reader, fold, reader_for, refuse_unknown_keys
-from lightning_sched.config.sections import find_section
+from lightning_sched.config.sections import Family, find_section
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -41,7 +42,6 @@ class Config:
     _saves_tag: ClassVar[bool] = False  # Burn writes an enum with its tag, and a struct without
     _number_field: ClassVar[str | None] = None  # the field that a bare number stands for
     _old_names: ClassVar[Mapping[str, str]] = {}
-    _section_word: ClassVar[str | None] = None  # part of the name that a project's file gives to such a config
 
     def __init_subclass__(cls, family: str = "", union: bool = False, tag: str = "") -> None:
         super().__init_subclass__()
@@ -71,13 +71,14 @@ class Config:
     @classmethod
     def load(cls, path: files.FilePath) -> Self:
         """Read a `.json`, `.yaml` or `.yml` file. Of a whole project's file, read the schedule or the optimizer."""
-        with in_file(path):
-            return cls.parse(cls._section(files.read_file(path)))
+        with in_file(path), cls._section(files.read_file(path)) as section:
+            return cls.parse(section)
 
     @classmethod
     def load_binary(cls, data: bytes) -> Self:
         """Read the bytes of a JSON file."""
-        return cls.parse(cls._section(files.decode(data, "json")))
+        with cls._section(files.decode(data, "json")) as section:
+            return cls.parse(section)
 
     def save(self, path: files.FilePath) -> None:
         """Write `.json` in Burn's layout, or `.yaml` in the `type:` layout."""
@@ -113,15 +114,17 @@ class Config:
         return type(self)(**copy.deepcopy(field_values(self), memo))
 
     @classmethod
-    def _section(cls, data: Any) -> Any:
-        """The part of a file that holds a config of this family."""
-        if cls._section_word is None or not isinstance(data, Mapping):
-            return data
-        is_tagged = len(data) == 1 and cls._family in registry.families_with(str(next(iter(data))))
-        if is_tagged or cls._family in registry.families_with(str(data.get("type"))):
-            return data
-        fields = {"type", *(name for each in registry.classes(cls._family) for name in field_names(each))}
-        return find_section(data, cls._section_word, fields)
+    @contextmanager
+    def _section(cls, data: Any) -> Iterator[Any]:
+        """The part of a file that holds a config of this family. An error within it names that part."""
+        own, every = registry.classes(cls._family), registry.classes()
+        fields = [{name for variant in variants for name in field_names(variant)} for variants in (own, every)]
+        name, section = find_section(data, Family(cls._family, {fold(variant._tag) for variant in own}, *fields))
+        try:
+            yield section
+        except ConfigError as error:
+            error._extend(f" (in the section {name})" if name else "")
+            raise
 
     @classmethod
     def _read_whole(cls, value: Any) -> Self:

@@ -1,35 +1,100 @@
-"""Finds a config within the file of a whole project, such as the `config.json` that Burn's examples save."""
+"""Finds a config within the file of a whole project, such as the `config.json` that Burn's examples save.
 
+A project may schedule its noise or its momentum too, so a section is never picked from among several.
+"""
+
+import logging
+import re
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from lightning_sched.config.errors import ConfigError
 from lightning_sched.config.phrases import printable
+from lightning_sched.config.readers import fold
+
+# The words in the name of a section. `lr_scheduler` is the rate's by its name, and `noise_schedule` is not.
+_OWN_WORDS = {"schedule": r"lr|sched\w*", "optimizer": r"opt|optim|optimi[sz]er"}
+_NEUTRAL_WORDS = r"lr|learning|rate|sched\w*|opt\w*|config|cfg|model|train\w*"
+_RATE_KEYS = re.compile(r"lr|learning_rate|.*(warm_?up|cool_?down).*")
+_TYPE_KEYS = ("type", "_target_", "class_path")
+
+Path = tuple[str, ...]
 
 
-def find_section(data: Any, word: str, fields: Collection[str]) -> Any:
-    """The one section whose name holds `word` or whose keys are `fields`, or else `data` itself."""
-    if not isinstance(data, Mapping) or _is_mostly(data, fields):
-        return data
-    sections = dict(_sections(data, word, fields, prefix=""))
+@dataclass(frozen=True)
+class Family:
+    name: str
+    tags: Collection[str]  # folded
+    fields: Collection[str]
+    any_fields: Collection[str]  # of all families
+
+    def is_tag(self, value: object) -> bool:
+        return isinstance(value, str) and fold(value) in self.tags
+
+    def is_tagged(self, data: Mapping[Any, Any]) -> bool:
+        return (len(data) == 1 and self.is_tag(next(iter(data)))) or self.is_tag(data.get("type"))
+
+
+def find_section(data: Any, family: Family) -> tuple[str | None, Any]:
+    """The name and the contents of the one section that holds a config of this family, or else `None` and `data`."""
+    if family.name not in _OWN_WORDS or not isinstance(data, Mapping) or _is_one_config(data, family):
+        return None, data
+    sections = dict(_sections(data, family, ()))
+    names = printable(", ".join(".".join(path) for path in list(sections)[:10]))
     if len(sections) > 1:
-        names = printable(", ".join(list(sections)[:10]))
         raise ConfigError(f"has several sections that could be meant ({names}); save one of them as a file of its own")
-    return next(iter(sections.values()), data)
+    if not sections:
+        if any(key in data for key in _TYPE_KEYS) or 2 * sum(key in family.any_fields for key in data) > len(data):
+            return None, data
+        raise ConfigError(f"holds no {family.name}, and has no section for one")
+    ((path, section),) = sections.items()
+    if family.name == "schedule" and not _is_named(path, family):
+        problem = f"has a schedule under {names}, whose name does not say that it is the learning rate's"
+        raise ConfigError(f"{problem}; if it is, name it lr_scheduler or save it as a file of its own")
+    _announce_what_is_left_out(data, path, family)
+    return names, section
 
 
-def _sections(data: Mapping[Any, Any], word: str, fields: Collection[str], prefix: str) -> Iterator[tuple[str, Any]]:
+def _is_one_config(data: Mapping[Any, Any], family: Family) -> bool:
+    """A wrapper with a misspelt key must stay an error. Taking its child for a section would hide that."""
+    wraps_a_child = "scheduler" in data and any(map(family.is_tag, data.values()))
+    has_groups = "base" in data and "scheduler_groups" in data  # Burn's schedule with one for each group
+    return family.is_tagged(data) or wraps_a_child or has_groups or 3 * _count_fields(data, family) >= 2 * len(data)
+
+
+def _sections(data: Mapping[Any, Any], family: Family, parents: Path) -> Iterator[tuple[Path, Any]]:
     for key, value in data.items():
+        path = (*parents, str(key))
         if not isinstance(value, Mapping):
             continue
-        has_our_fields = len(value) > 2 and all(name in fields for name in value)
-        inner = [] if _is_mostly(value, fields) else list(_sections(value, word, fields, f"{prefix}{key}."))
-        if inner:
-            yield from inner
-        elif word in str(key).lower() or has_our_fields:
-            yield f"{prefix}{key}", value
+        is_untagged_config = len(value) > 2 and _count_fields(value, family) == len(value)
+        if family.is_tagged(value) or is_untagged_config:
+            yield path, value
+            continue
+        inner = list(_sections(value, family, path))
+        yield from (
+            [(path, value)] if _is_named(path, family) and (not inner or _is_one_config(value, family)) else inner
+        )
 
 
-def _is_mostly(data: Mapping[Any, Any], fields: Collection[str]) -> bool:
-    """A config with a misspelt field must stay an error. Taking its child for a section would hide that."""
-    return 2 * sum(key in fields for key in data) >= len(data)
+def _is_named(path: Path, family: Family) -> bool:
+    """Whether the path says that the section is this family's, and says nothing else."""
+    words = [re.findall(r"[a-z]+", key.lower()) for key in path]
+    is_own = any(re.fullmatch(_OWN_WORDS[family.name], word) for word in words[-1])
+    return is_own and all(re.fullmatch(_NEUTRAL_WORDS, word) for key in words for word in key)
+
+
+def _count_fields(data: Mapping[Any, Any], family: Family) -> int:
+    return sum(key in family.fields or key == "type" for key in data)
+
+
+def _announce_what_is_left_out(data: Mapping[Any, Any], path: Path, family: Family) -> None:
+    """Keys beside the section that seem to belong to it."""
+    keys = [str(key) for key, value in data.items() if value is not None and not isinstance(value, Mapping)]
+    left_out = [
+        key for key in keys if key in family.fields or (family.name == "schedule" and _RATE_KEYS.fullmatch(key))
+    ]
+    if left_out:
+        message = f"Only the section {'.'.join(path)} of the file is read, and not {', '.join(left_out[:10])}."
+        logging.getLogger("lightning_sched").warning(printable(message))

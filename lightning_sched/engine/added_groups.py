@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from lightning_sched.config.errors import ConfigError
 from lightning_sched.engine.groups import Group, Snapshot, parameter_names, plain_settings, plan_group, rate_sets_ratio
 from lightning_sched.engine.messages import Messages
+from lightning_sched.engine.optimizer_checks import check_group_keys
 from lightning_sched.engine.plan import Plan
 from lightning_sched.engine.planner import peak_rates
 from lightning_sched.engine.state import OptimizerState, State
@@ -59,7 +60,9 @@ def _inherits_its_rate(group: Group, snapshot: Snapshot) -> bool:
     """A rate that equals the optimizer's default cannot be told from one that the group was given by it."""
     inner_defaults = [getattr(each, "defaults", {}).get("lr") for each in snapshot.inner.reached]
     defaults = [snapshot.default_rate, snapshot.defaults.get("lr"), *inner_defaults]  # a tensor has changed since
-    rate = float(group["lr"])
+    rate, first_rate = float(group["lr"]), float(snapshot.optimizer.param_groups[0]["lr"])
+    if snapshot.unfreezing_ratio and math.isclose(rate, first_rate * snapshot.unfreezing_ratio):
+        return False
     return math.isnan(rate) or any(default is not None and float(default) == rate for default in defaults)
 
 
@@ -67,6 +70,7 @@ def report_added_group(
     plan: Plan, index: int, live: Group, step: int, plateau_scale: float, messages: Messages
 ) -> None:
     """Say which rates the group gets. Its rate may have been meant as a peak, and not as a ratio to a low one."""
+    check_group_keys(live, messages)
     group, rates = plan.groups[index], plan.rates_at(step, plateau_scale)
     rate, peak = rates.groups[index], peak_rates(plan, step, plateau_scale)[index]
     follows = "its own schedule" if group.schedule else "the schedule"
@@ -79,8 +83,8 @@ def report_added_group(
     if rate_sets_ratio(live) and group.ratio > 1 + _TOLERANCE and peak > rate * (1 + _TOLERANCE):
         messages.warn(
             f"Group {group.name} was added with a rate of {rate:.4g} while the schedule's is {rates.main:.4g}. It "
-            f"keeps that ratio, {group.ratio:.4g}, and so will reach {peak:.4g}. To peak at {rate:.4g}, give the "
-            f"group the key lr_scale={group.ratio * rate / peak:.4g}."
+            f"keeps that ratio, {group.ratio:.4g}, and so will reach {peak:.4g}. To peak at {rate:.4g}, set "
+            f'optimizer.param_groups[{index}]["lr_scale"] = {group.ratio * rate / peak:.4g}.'
         )
 
 

@@ -23,11 +23,12 @@ from lightning_sched.engine.reentry import reentered_phases
 from lightning_sched.engine.resume import ResumePoint, main_rate_of, reconcile
 from lightning_sched.engine.scales import with_new_scales, with_saved_scales
 from lightning_sched.engine.state import OptimizerState
+from lightning_sched.engine.unreached import UnreachedWatch
 from lightning_sched.engine.values import Values
 from lightning_sched.engine.writer import RateWriter
 from lightning_sched.optim import keys
 
-_FIX = "Remove the other writer, or give the group an lr_scale or a schedule of its own."
+_FIX = "Remove the other writer, and set the group's lr_scale, or build it with ParamGroup(schedule=...)."
 
 
 class Controller:
@@ -47,6 +48,8 @@ class Controller:
         self._keys_to_restore: Sequence[Collection[str]] = ()
         self._scales = _scales_of(snapshot.groups)  # as the plan knows them
         self._resumed_from: ResumePoint | None = None
+        self._unreached = UnreachedWatch(self.optimizer, self.inner, messages)
+        self._has_updated = False
         self._rises_until = 0  # the main schedule is known to rise up to this step
 
     def check(self) -> list[str]:
@@ -58,7 +61,8 @@ class Controller:
     def take_charge(self) -> None:
         """Supersede any earlier run on the optimizer. `claim.release` undoes it."""
         self.claim.take(self.optimizer)
-        self.claim.hooks += self.inner.watch_unreached(self._messages)
+        self._unreached = UnreachedWatch(self.optimizer, self.inner, self._messages)
+        self.claim.hooks += self._unreached.new_hooks()
 
     def before_update(self, follow_added_groups: bool = False) -> None:
         """Write the values of the coming update. A rate that was overwritten since the last one is put back.
@@ -79,6 +83,9 @@ class Controller:
 
     def after_update(self) -> None:
         """Raise if the update may have had a rate that is not ours."""
+        if not self._has_updated:
+            self._has_updated = True
+            self.inner.search_all_attributes()
         if self.is_in_charge and not self._writer.is_intact() and (overwritten := self._writer.overwritten()):
             raise ConfigError(f"{self._describe(overwritten[0])} {_FIX}")
 
@@ -93,6 +100,9 @@ class Controller:
         """Give the plateau a value. It ignores those from the opening warmup and from a cooldown."""
         if self.plateau and not self.plan.cooldown and not self._is_warming_up():
             self.plateau = self.plateau.after(metric)
+
+    def restart_plateau(self) -> None:
+        self.plateau = resume_plateau(self.plateau.config if self.plateau else None, None)
 
     def share_plateau_of(self, other: "Controller") -> None:
         self.plateau = other.plateau
@@ -123,6 +133,7 @@ class Controller:
         """Whether the optimizer that steps has the planned groups and scales, and the rates that were last written."""
         if self.inner.all:
             self.inner.reconnect()
+            self.claim.hooks += self._unreached.new_hooks()
         return self._writer.is_intact() and not self.has_changes()
 
     def has_changes(self) -> bool:

@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -35,6 +35,7 @@ class Snapshot:
     rates: Sequence[float]
     inner: InnerOptimizers
     found_rate: float | None = None  # what a learning-rate finder has picked
+    unfreezing_ratio: float | None = None  # to the first group's rate, at which a finetuning callback adds groups
 
     @classmethod
     def take(cls, optimizer: Optimizer, module: Module | None) -> "Snapshot":
@@ -55,6 +56,14 @@ class Snapshot:
     def own_rate(self) -> float:
         """What a relative schedule multiplies."""
         return self.top_rate if self.found_rate is None else self.found_rate
+
+    def with_live_scales(self) -> "Snapshot":
+        """An `lr_scale` that has been set since counts as constructed."""
+        scales = [
+            {keys.LR_SCALE: live[keys.LR_SCALE]} if keys.LR_SCALE in live else {}
+            for live in self.optimizer.param_groups
+        ]
+        return replace(self, groups=[group | scale for group, scale in zip(self.groups, scales)])
 
     def new_claim(self) -> Claim:
         return Claim(

@@ -1,23 +1,21 @@
 """Makes sure that what is written into a wrapper's parameter groups reaches the optimizers that really step.
 
-Most wrappers share their groups with the optimizer inside, until `load_state_dict` gives that one new groups. Others
+Most wrappers share their groups with the optimizer inside, until `load_state_dict` gives one side new groups. Others
 have groups of their own, and may or may not pass their rates on.
 """
 
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
-from lightning_sched.engine.messages import Messages
-from lightning_sched.engine.optimizers import takes_step_hooks
+from lightning_sched.engine.optimizers import live_rates
 from lightning_sched.engine.wrappers import attributes_of, search
 
 Group = dict[str, Any]
+Place = tuple[int, int]  # the index of an inner optimizer, and of a group within it
 
 
 @dataclass
@@ -26,7 +24,16 @@ class _Link:
 
     outer: int  # the index of that group
     group: Group  # the inner one, as it was last seen
-    copied_keys: Collection[str] | None = None  # `None` if the two are one dict
+    is_shared: bool  # the two are one dict. Otherwise one is a copy of the other
+
+
+@dataclass(frozen=True)
+class Unreached:
+    """An inner group that is left to the wrapper, with the rates at which it was first seen."""
+
+    index: int
+    first_rate: float
+    first_wrapper_rates: list[float]
 
 
 class InnerOptimizers:
@@ -34,83 +41,82 @@ class InnerOptimizers:
 
     def __init__(self, wrapper: Optimizer) -> None:
         self._wrapper = wrapper
-        # Only these attributes are searched at each update, since others can be large.
-        self._attributes = [name for name, value in attributes_of(wrapper).items() if search(wrapper, [value])]
-        self.all = self._find()
-        self._with_the_same_list = [i for i, each in enumerate(self.all) if each.param_groups is wrapper.param_groups]
-        self._links: dict[tuple[int, int], _Link | None] = {}  # by the index of the optimizer, and of its group
+        self._attributes: list[str] = []  # only these are searched at each update, since others can be large
+        self.all: list[Optimizer] = []
+        self._links: dict[Place, _Link] = {}
+        self._others: dict[Place, Unreached | None] = {}  # `None` for a group whose own rate is meant
+        self._with_the_same_list: list[int] = []
+        self.search_all_attributes()
+
+    def search_all_attributes(self) -> None:
+        """Call it again after the first update, in which some wrappers build their optimizer."""
+        wrapper = self._wrapper
+        others = {name: value for name, value in attributes_of(wrapper).items() if name not in self._attributes}
+        self._attributes += [name for name, value in others.items() if search(wrapper, [value])]
+        known, self.all = len(self.all), self._find()
+        if not known:
+            self._with_the_same_list = [
+                i for i, each in enumerate(self.all) if each.param_groups is wrapper.param_groups
+            ]
         self._link_new_groups()
 
     @property
     def reached(self) -> list[Optimizer]:
         """Those that get the wrapper's rates."""
-        numbers = {number for (number, _), link in self._links.items() if link}
+        numbers = {number for number, _ in self._links}
         return [each for number, each in enumerate(self.all) if number in numbers]
 
     @property
     def with_the_same_groups(self) -> list[Optimizer]:
         return [each for number, each in enumerate(self.all) if number in self._with_the_same_list]
 
+    def unreached(self) -> list[tuple[Optimizer, Unreached]]:
+        return [(self.all[number], group) for (number, _), group in self._others.items() if group and self._has(number)]
+
     def reconnect(self) -> None:
         """Where either side's groups have been replaced or added to, give the other side the same."""
         self.all = self._find()
-        outer, newest = self._wrapper.param_groups, {}
-        linked = list(self._linked())
+        outer, linked = self._wrapper.param_groups, list(self._linked())
+        # If a load has replaced a shared group on both sides, the inner one wins, since it is the one that steps.
+        replaced = {
+            link.outer: groups[index]
+            for link, groups, index in linked
+            if link.is_shared and groups[index] is not link.group
+        }
         for link, groups, index in linked:
-            if link.copied_keys is not None:
-                if groups[index] is not link.group:
-                    link.group = groups[index]
-                    link.group["lr"] = outer[link.outer]["lr"]
+            if link.is_shared:
+                groups[index] = outer[link.outer] = replaced.get(link.outer, outer[link.outer])
             elif groups[index] is not link.group:
-                newest[link.outer] = groups[index]
-        for link, groups, index in linked:
-            if link.copied_keys is None:
-                link.group = groups[index] = outer[link.outer] = newest.get(link.outer, outer[link.outer])
+                groups[index]["lr"] = outer[link.outer]["lr"]
+            link.group = groups[index]
         self._share_added_groups()
         self._link_new_groups()
 
     def copy(self, keys: Collection[str]) -> None:
         """Give these settings of the wrapper's groups to the inner groups that are only copies of them."""
-        outer = self._wrapper.param_groups
         for link, groups, index in self._linked():
-            groups[index].update({key: outer[link.outer][key] for key in link.copied_keys or () if key in keys})
-
-    def watch_unreached(self, messages: Messages) -> list[RemovableHandle]:
-        """Hooks that warn if an inner optimizer with a rate of its own steps at it, though the wrapper's has moved."""
-        reached = {id(p) for link, _, _ in self._linked() for p in link.group["params"]}
-        hooks = []
-        for (number, index), link in self._links.items():
-            inner = self.all[number]
-            group = inner.param_groups[index]
-            # Beside one that is reached, it is a second stage with a rate of its own, like DiLoCo's outer optimizer.
-            if not link and group["params"] and id(group["params"][0]) not in reached and takes_step_hooks(inner):
-                check = partial(self._warn_if_stuck, messages, index, group.get("lr"), self._rates())
-                hooks.append(inner.register_step_pre_hook(check))
-        return hooks
-
-    def _warn_if_stuck(
-        self, messages: Messages, index: int, first_rate: Any, first_rates: list[Any], inner: Optimizer, *_: Any
-    ) -> None:
-        rate, rates = inner.param_groups[index].get("lr"), self._rates()
-        if type(rate) is float and rate == first_rate and rates != first_rates and rate not in rates:
-            messages.warn(
-                f"The {type(inner).__name__} inside {type(self._wrapper).__name__} still steps at its own rate, "
-                f"{rate:g}, so the schedule does not reach it. Put its groups into the wrapper's param_groups.",
-                topic=f"the rate of {id(inner)}",
-            )
-
-    def _rates(self) -> list[Any]:
-        return [group["lr"] for group in self._wrapper.param_groups]
+            if not link.is_shared:
+                outer, inner = self._wrapper.param_groups[link.outer], groups[index]
+                inner.update({key: outer[key] for key in keys if key in outer and key in inner})
 
     def _find(self) -> list[Optimizer]:
         return search(self._wrapper, [getattr(self._wrapper, name, None) for name in self._attributes])
 
+    def _has(self, number: int) -> bool:
+        return number < len(self.all)
+
     def _linked(self) -> Iterator[tuple[_Link, list[Group], int]]:
         """Each link, with the list that holds its inner group and the index in that list."""
         for (number, index), link in self._links.items():
-            groups = self.all[number].param_groups if number < len(self.all) else []
-            if link and index < len(groups) and link.outer < len(self._wrapper.param_groups):
+            groups = self.all[number].param_groups if self._has(number) else []
+            if index < len(groups) and link.outer < len(self._wrapper.param_groups):
                 yield link, groups, index
+
+    def _unseen_groups(self) -> dict[Place, Group]:
+        groups = {(n, i): group for n, each in enumerate(self.all) for i, group in enumerate(each.param_groups)}
+        return {
+            place: group for place, group in groups.items() if place not in self._links and place not in self._others
+        }
 
     def _share_added_groups(self) -> None:
         outer = self._wrapper.param_groups
@@ -121,30 +127,39 @@ class InnerOptimizers:
                 with suppress(AttributeError):  # a wrapper that only shows the list of the optimizer inside it
                     inner.param_groups = outer
         # A wrapper around several optimizers lists all of their groups.
-        for number in {number for (number, _), link in self._links.items() if link and link.copied_keys is None}:
-            for index, group in enumerate(self.all[number].param_groups if number < len(self.all) else []):
-                if (number, index) not in self._links and self._outer_index(group) is None:
-                    outer.append(group)
+        for (number, _), group in self._unseen_groups().items():
+            shares_others = any(link.is_shared for (n, _), link in self._links.items() if n == number)
+            if shares_others and self._outer_index(group) is None:
+                outer.append(group)
 
     def _link_new_groups(self) -> None:
-        for number, inner in enumerate(self.all):
-            for index, group in enumerate(inner.param_groups):
-                if (number, index) not in self._links:
-                    is_shared = number in self._with_the_same_list
-                    self._links[number, index] = _Link(index, group) if is_shared else self._link(group)
-
-    def _link(self, group: Group) -> _Link | None:
-        """A group that is not the wrapper's own is taken for a copy if it starts with the same rate."""
-        index = self._outer_index(group)
-        if index is None:
-            return None
-        outer = self._wrapper.param_groups[index]
-        if group is outer:
-            return _Link(index, group)
-        alike = {key for key in group.keys() & outer.keys() if key != "params" and repr(group[key]) == repr(outer[key])}
-        return _Link(index, group, alike | {"lr"}) if "lr" in alike or group["params"] is outer["params"] else None
+        if not (unseen := self._unseen_groups()):
+            return
+        outer = self._wrapper.param_groups
+        shared = {id(group): index for index, group in enumerate(outer)}
+        for place, group in unseen.items():
+            if id(group) in shared:
+                self._links[place] = _Link(shared[id(group)], group, is_shared=True)
+        for place, group in self._unseen_groups().items():
+            index = self._outer_index(group)
+            if any(link.outer == index and link.is_shared for link in self._links.values()):
+                self._others[place] = None  # a second stage, like DiLoCo's outer optimizer
+            elif index is not None and _is_a_copy(group, outer[index]):
+                self._links[place] = _Link(index, group, is_shared=False)
+            elif group["params"] and group.get("lr") is not None:
+                self._others[place] = Unreached(place[1], float(group["lr"]), live_rates(self._wrapper))
+            else:
+                self._others[place] = None
 
     def _outer_index(self, group: Group) -> int | None:
+        """The wrapper's group that holds the first parameter of this one."""
         first = next(iter(group["params"]), None)
         groups = enumerate(self._wrapper.param_groups)
         return next((i for i, outer in groups if outer is group or any(p is first for p in outer["params"])), None)
+
+
+def _is_a_copy(inner: Group, outer: Group) -> bool:
+    """An equal rate alone proves nothing: the wrapper may multiply the inner steps by its own."""
+    has_its_parameters = set(map(id, inner["params"])) <= set(map(id, outer["params"]))
+    settings = inner.keys() - {"params"}
+    return has_its_parameters and all(key in outer and repr(inner[key]) == repr(outer[key]) for key in settings)

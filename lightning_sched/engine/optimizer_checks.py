@@ -14,8 +14,9 @@ from lightning_sched.engine.plan import Plan
 from lightning_sched.engine.planner import peak_rates
 from lightning_sched.engine.wrappers import attributes_of, inner_optimizers
 from lightning_sched.optim import keys
+from lightning_sched.schedules.base import LrSchedulerConfig
 
-_FINDS_ITS_OWN_STEP = re.compile(r"prodigy|d_?adapt", re.IGNORECASE)
+_FINDS_ITS_OWN_STEP = re.compile(r"Prodigy|D_?Adapt")
 _LOWEST_MULTIPLIER = 0.1
 _KEEPS_SMALL_UPDATES = re.compile(r"kahan|stochastic|compensat|master", re.IGNORECASE)
 _MOST_STUCK_WEIGHTS = 0.25
@@ -42,12 +43,19 @@ def check_optimizer(optimizer: Optimizer, messages: Messages, scheduler_fix: str
             raise ConfigError(problem)
         if dtype.itemsize < 4:
             messages.warn(problem)
+    for group in optimizer.param_groups:
+        check_group_keys(group, messages)
     if has_torch_scheduler(optimizer):
         raise second_scheduler_error("a scheduler (its groups have the key initial_lr)", messages, scheduler_fix)
     if any(isinstance(each, Rprop) for each in stepping):
         messages.warn("Rprop reads its rate only at the first update, so the rest of the schedule has no effect.")
     if any(isinstance(each, ASGD) for each in stepping):
         messages.warn("ASGD applies each rate one update late: update t gets the schedule's rate of step t - 1.")
+
+
+def check_group_keys(group: Mapping[str, Any], messages: Messages) -> None:
+    if isinstance(group.get("schedule"), LrSchedulerConfig):
+        messages.warn(f"The key schedule has no effect in a parameter group. Name it {keys.SCHEDULE}.")
 
 
 def second_scheduler_error(scheduler: str, messages: Messages, fix: str) -> ConfigError:

@@ -25,10 +25,9 @@ def with_saved_scales(plan: Plan, saved: Plan) -> Plan:
     """A scale that was set mid-run holds after a resume, unless its group is now constructed with another ratio."""
     groups = []
     for group, origins in zip(plan.groups, group_origins(saved, plan)):
-        (constructed, ratio), *others = {
-            (saved.groups[index].constructed_ratio, saved.groups[index].ratio) for index in origins
-        } or {(None, 1.0)}
-        groups.append(_rescaled(group, ratio) if constructed == group.ratio and not others else group)
+        olds = {(saved.groups[index].constructed_ratio, saved.groups[index].ratio) for index in origins}
+        constructed, ratio = olds.pop() if len(olds) == 1 else (None, 1.0)  # its parameters must agree
+        groups.append(_rescaled(group, ratio) if constructed == group.ratio else group)
     return replace(plan, groups=tuple(groups))
 
 

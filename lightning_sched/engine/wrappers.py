@@ -43,6 +43,8 @@ def attributes_of(holder: object) -> dict[str, Any]:
 
 def search(wrapper: Optimizer, values: Iterable[Any]) -> list[Optimizer]:
     """The optimizers that can be reached from these `values` of the wrapper's attributes."""
+    if type(wrapper).__module__.startswith("torch.optim."):  # it steps no other, whatever has been attached to it
+        return []
     found, seen = [], {id(wrapper)}
     pending = deque((value, 1) for value in values)
     while pending and len(seen) < _MOST_OBJECTS:

@@ -103,9 +103,13 @@ def _apply_layer_decays(rules: Mapping[int, LayerDecay], members: list[Member]) 
 def _why_no_layer(rule: LayerDecay, members: list[Member]) -> str:
     names = [name for member in members for name in member.names]
     if names and rule.within:
+        within, layers = printable(", ".join(rule.within)), (matching_prefix(name, rule.layers) for name in names)
+        if layer := next(filter(None, layers), None):
+            fix = f'write within="{layer.partition(".")[0]}", or a longer start of that name'
+            return f"{printable(layer)} does not lie within {within}, which starts at the root too; {printable(fix)}"
         names = [name for name in names if matching_prefix(name, rule.within)]
         if not names:
-            return f"nothing lies within {printable(', '.join(rule.within))}; {_near_names(rule.within, members)}"
+            return f"nothing lies within {within}; {_near_names(rule.within, members)}"
     if not (patterns := patterns_meant(rule.layers, names)):
         return _near_names(rule.layers, members)
     fix = " or ".join(f'layers="{pattern}"' for pattern in patterns[:4])

@@ -30,8 +30,6 @@ if TYPE_CHECKING:
 class OptimizerConfig(Config, family="optimizer", union=True):
     """An optimizer's settings. As in Burn, the rate is not among them: it belongs to the schedule."""
 
-    _section_word = "optim"
-
     def init(
         self, module_or_parameters: Parameters, lr: float | Tensor | None = None, groups: Groups = ()
     ) -> Optimizer:

@@ -36,6 +36,8 @@ def schedule_of(group: Mapping[str, Any]) -> LrSchedulerConfig | None:
     text = group.get(SCHEDULE)
     if text is None:
         return None
+    if not isinstance(text, str):  # a group that was written by hand
+        return LrSchedulerConfig.parse(text)
     return _schedules.get(text) or LrSchedulerConfig.parse(json.loads(text))
 
 

@@ -11,8 +11,10 @@ from itertools import takewhile
 from lightning_sched.config.phrases import printable
 from lightning_sched.optim.layer_decay import Hold, Names, Stack, holder_of, matching_prefix
 
-_INPUT_NAMES = re.compile(r"emb|stem|patch|token|pos|input|feature|front|shared|w[tp]e", re.IGNORECASE)
-_OUTPUT_NAMES = re.compile(r"head|classifier|logit|pooler|^fc$", re.IGNORECASE)
+_INPUT_NAMES = re.compile(r"emb|stem|patch|token|pos(?!e)|input|feature|front|shared|w[tp]e|conv_proj", re.IGNORECASE)
+_OUTPUT_NAMES = re.compile(r"head|classifier|logit|pooler|^fc$|(^|_)out(put)?(_|$)", re.IGNORECASE)
+_NUMBERED_TOWER = re.compile(r"(tower|branch|encoder|backbone|model|net|expert)e?s?[._]?\d+", re.IGNORECASE)
+_MOST_TENSORS_IN_A_STEM = 40  # a ResNet-18 has 62, and the convolutions in front of wav2vec 2 have up to 28
 
 
 def doubts_about(stack: Stack, stacks: Sequence[Stack], names: Names, trained: Sequence[bool]) -> Iterator[str]:
@@ -25,15 +27,18 @@ def doubts_about(stack: Stack, stacks: Sequence[Stack], names: Names, trained: S
         )
     yield from _joined_stacks(stack)
     yield from _whole_stack_as_a_layer(stack, [own[0] for own in names if own])
+    yield from _parts_of_a_block_as_layers(stack)
 
     stem = [index for index in held if stack.places[index].hold == Hold.STEM]
+    stem = [index for index in stem if not any(matching_prefix(name, stack.rule.layers) for name in names[index])]
     other_layers = [layer for other in stacks if other is not stack for layer in other.layers]
     parts = [] if stack.rule.within else _foreign_parts(stack, [names[index][0] for index in stem], other_layers)
     for index in stem:
         scale = stack.places[index].scale
-        is_anothers_too = any(other.places.get(index) == stack.places[index] for other in stacks if other is not stack)
+        # Two rules that give a parameter the same place agree on it, as on an embedding that their towers share.
+        is_agreed = any(other.places.get(index) == stack.places[index] for other in stacks if other is not stack)
         part = matching_prefix(names[index][0], parts)
-        if part and trained[index] and scale != 1 and not is_anothers_too:
+        if part and trained[index] and scale != 1 and not is_agreed:
             within = _within(stack, parts, [names[each][0] for each in held])
             yield (
                 f"{printable(names[index][0])} comes before the layers, so the rule takes it for their stem and "
@@ -44,10 +49,12 @@ def doubts_about(stack: Stack, stacks: Sequence[Stack], names: Names, trained: S
 
 
 def _joined_stacks(stack: Stack) -> Iterator[str]:
-    """The stages of one stack differ by a number, and two towers by a word."""
+    """Two towers differ by a word, or are numbered as `encoder1` is. Any other number counts the stages of one."""
     for glob in stack.rule.layers:
         parents = (layer.rpartition(".")[0] for layer in stack.layers if matching_prefix(layer, [glob]))
-        towers = list(dict.fromkeys(re.sub(r"\d+", "*", parent) for parent in parents))
+        towers = list(
+            dict.fromkeys(parent if _NUMBERED_TOWER.search(parent) else _any_number(parent) for parent in parents)
+        )
         if len(towers) > 1:
             patterns = printable(", ".join(f'"{tower}.{glob.rpartition(".")[2]}"' for tower in towers))
             yield (
@@ -61,9 +68,23 @@ def _whole_stack_as_a_layer(stack: Stack, names: Sequence[str]) -> Iterator[str]
         is_chosen = len(stack.layers) > 1 and layer in stack.rule.layers
         if not is_chosen and not re.search(r"\d", layer.rpartition(".")[2]):
             inside = [name for name in names if name.startswith(f"{layer}.")]
-            if _repeated_blocks(inside).get(layer):
-                yield printable(f'{layer} counts as one layer. For each block within it, write layers="{layer}.*".')
+            if blocks := _repeated_blocks(inside):
+                parent = max(blocks, key=blocks.__getitem__)
+                yield printable(f'{layer} counts as one layer. For each block within it, write layers="{parent}.*".')
                 return
+
+
+def _parts_of_a_block_as_layers(stack: Stack) -> Iterator[str]:
+    for glob in stack.rule.layers:
+        layers = [layer.rpartition(".") for layer in stack.layers if matching_prefix(layer, [glob])]
+        blocks, kinds = {parent for parent, _, _ in layers}, {_any_number(name) for _, _, name in layers}
+        if glob.endswith(".*") and len(blocks) > 1 and len(kinds) > 1 and all(block[-1].isdigit() for block in blocks):
+            fix = f'For one rate in each block, write layers="{glob.removesuffix(".*")}".'
+            yield printable(f"each part of {layers[0][0]}, such as {layers[0][2]}, counts as a layer. {fix}")
+
+
+def _any_number(name: str) -> str:
+    return re.sub(r"\d+", "*", name)
 
 
 def _foreign_parts(stack: Stack, stem: Sequence[str], other_layers: Sequence[str]) -> list[str]:
@@ -75,10 +96,11 @@ def _foreign_parts(stack: Stack, stem: Sequence[str], other_layers: Sequence[str
     foreign = []
     for part, members in parts.items():
         name = part.rpartition(".")[2]
+        is_a_tower = len(members) > _MOST_TENSORS_IN_A_STEM or any(matching_prefix(x, [part]) for x in other_layers)
+        is_a_head = _OUTPUT_NAMES.search(name)
         is_outside = part.count(".") < deepest  # the module around the layers has a stem of its own
-        blocks = max(_repeated_blocks(members).values(), default=0)
-        is_a_tower = blocks >= max(len(stack.layers), 4) or any(matching_prefix(each, [part]) for each in other_layers)
-        if is_a_tower or (not _INPUT_NAMES.search(name) and (is_outside or blocks or _OUTPUT_NAMES.search(name))):
+        is_unexplained = (is_outside or _repeated_blocks(members)) and not _INPUT_NAMES.search(name)
+        if is_a_tower or is_a_head or is_unexplained:
             foreign.append(part)
     return foreign
 
@@ -86,7 +108,7 @@ def _foreign_parts(stack: Stack, stem: Sequence[str], other_layers: Sequence[str
 def _within(stack: Stack, foreign: Sequence[str], held: Sequence[str]) -> str:
     """The value of `within` that keeps the layers and the rest of their stem."""
     kept = [name for name in held if not matching_prefix(name, foreign)]
-    depth = max(part.count(".") for part in foreign) + 1
+    depth = max(part.count(".") for part in foreign) + 1  # just enough of each name to tell the foreign parts apart
     branches = (_branch(name, stack.layers[0]).split(".")[:depth] for name in kept)
     patterns = list(dict.fromkeys(printable(".".join(branch)) for branch in branches))
     return f'"{patterns[0]}"' if len(patterns) == 1 else str(patterns).replace("'", '"')

@@ -47,7 +47,7 @@ class Loader:
         self._gains_state = False  # the optimizer's load that is under way gives it its first state
         self._is_skipping = False  # `_point` is no checkpoint's, but this run's own state at another step
         self._has_seen_a_load = False
-        self._was_trained = _has_made_updates(snapshot.optimizer)
+        self._was_trained = _has_made_updates([snapshot.optimizer, *snapshot.inner.reached][-1])
         self._announced: list[str] = []
 
     def attach(self) -> list[RemovableHandle]:
@@ -94,7 +94,7 @@ class Loader:
         if self._point and is_wrapper:  # it may load without our hook, or after it
             self._controller.restore_settings()
             self._write(self._point)
-        elif self._point and self._was_loaded_before_construction(self._point):
+        if self._point and self._was_loaded_before_construction(self._point):
             self._messages.warn(
                 "The optimizer's state was loaded before Scheduler was constructed, so the checkpoint's rates and "
                 "settings are taken for the configured ones. Construct Scheduler first, and then load both."

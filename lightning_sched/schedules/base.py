@@ -23,7 +23,6 @@ class LrSchedulerConfig(Config, family="schedule", union=True):
     """A schedule. To add a shape, subclass this as a frozen dataclass and write `curve`."""
 
     _saves_tag = True
-    _section_word = "sched"
     _peak_field: ClassVar[str | None] = None  # the field that holds the peak rate, or the first
 
     def curve(self, phase: Phase) -> Curve:

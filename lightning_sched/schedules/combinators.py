@@ -8,6 +8,7 @@ from functools import lru_cache
 from itertools import accumulate
 from typing import Any, Literal
 
+from lightning_sched.config.base import field_names
 from lightning_sched.config.errors import ConfigError
 from lightning_sched.config.readers import NonNegative, PositiveCount
 from lightning_sched.schedules.base import LrSchedulerConfig, ScheduleLike, as_schedule
@@ -133,7 +134,9 @@ class Warmup(LrSchedulerConfig):
     def validate(self) -> None:
         child = as_schedule(self.scheduler)
         if split(self.num_iters)[0] and child._warms_up():
-            raise ConfigError(f"{child._tag} has a warmup of its own; set this one to 0", "num_iters")
+            lengths = [name for name in ("warmup_steps", "pct_start") if name in field_names(type(child))]
+            fix = f"set this one to 0, and give {child._tag} the length as {lengths[0]}" if lengths else "keep only one"
+            raise ConfigError(f"{child._tag} has a warmup of its own; {fix}", "num_iters")
 
     def curve(self, phase: Phase) -> Curve:
         (child,), n, start = _curves(self._parts(phase)), self._length(phase), self.initial_lr

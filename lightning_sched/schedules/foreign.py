@@ -21,7 +21,7 @@ EQUIVALENTS = {
     "PolynomialLR": "Polynomial(lr, power, total_iters)",
     "CosineAnnealingLR": "Cosine(lr, T_max, eta_min)",
     "CosineAnnealingWarmRestarts": "Repeat(Cosine(lr, min_lr=eta_min), T_0, T_mult)",
-    "OneCycleLR": "OneCycle(max_lr, total_steps, pct_start)",
+    "OneCycleLR": "OneCycle(max_lr, total_steps, pct_start, div_factor, final_div_factor)",
     "get_constant_schedule_with_warmup": "Warmup(lr, num_warmup_steps, initial_lr=0)",
     "get_linear_schedule_with_warmup": "Warmup(Linear(lr, 0), num_warmup_steps, initial_lr=0)",
     "get_cosine_schedule_with_warmup": "Warmup(Cosine(lr), num_warmup_steps, initial_lr=0)",
@@ -29,22 +29,24 @@ EQUIVALENTS = {
 
 
 def refuse_foreign_scheduler(value: Any) -> None:
-    if name := _name_of_block(value) if isinstance(value, Mapping) else _name_of_object(value):
+    name = _name_of_block(value) if isinstance(value, Mapping) else _name_of_object(value)
+    if name and name.startswith("lightning_sched."):
+        raise ConfigError(f"the block for {shown(name)} has not been instantiated; do that, or use the key type")
+    if name:
         raise ConfigError(f"{shown(name)} is not one of our schedules; {translation(name)}")
 
 
 def translation(name: str) -> str:
     """What to write in the place of the scheduler of this name."""
-    if name.startswith("lightning_sched."):
-        return "instantiate the block first, or name the schedule under the key type"
     name = name.rpartition(".")[2]
     if name == "ReduceLROnPlateau":
-        return "give its starting rate as the schedule, and pass plateau=Plateau(monitor, factor, patience)"
+        plateau = "Plateau(monitor, factor, patience, mode, threshold, cooldown, min_scale=min_lr / lr)"
+        return f"give its starting rate, lr, as the schedule, and pass plateau={plateau}"
     if name not in EQUIVALENTS:
         return f"{_PAGE} lists our equivalents of the schedulers of torch, transformers, timm and DeepSpeed"
     return (
-        f"write {EQUIVALENTS[name]}, where lr is the optimizer's rate. Ours count updates: if it was stepped once "
-        f"an epoch, see {_PAGE}"
+        f"write {EQUIVALENTS[name]}, where lr is the optimizer's rate. If it has other arguments, or was stepped "
+        f"once an epoch, see {_PAGE}"
     )
 
 

@@ -3,11 +3,12 @@
 import pytest
 import torch
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
+from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric
 
 from lightning_sched import ConfigError, Plateau, ScheduleCallback, ScheduleWarning
 
-from harness import Probe, RaisesAt, close, fit, messages
+from harness import Overstated, Probe, RaisesAt, close, fit, messages, stream
 
 # The mean stops improving after the third epoch. The last batch is worse in every epoch.
 LOSSES = [[9, 1], [6, 2], [3, 3], [3, 4], [2, 5], [1, 6]]
@@ -101,3 +102,53 @@ def test_a_misspelt_metric_is_an_error_after_the_first_epoch():
 def test_a_run_within_one_epoch_is_told_that_its_plateau_has_no_effect():
     with pytest.warns(ScheduleWarning, match="reads 'train_loss' once an epoch, and most of this run lies within"):
         fit(halving(), Logs(on_epoch=True), 100, max_steps=10)
+
+
+class LogsInBothLoops(Logs):
+    def validation_step(self, batch, batch_idx):
+        self.log("train_loss", 100.0 - self.current_epoch, batch_size=1)
+
+
+@pytest.mark.parametrize("every", [1, 2])
+def test_of_a_name_in_both_loops_the_validations_counts(every):
+    model = fit(halving(), LogsInBothLoops(on_epoch=True), 2, True, max_epochs=6, check_val_every_n_epoch=every)
+    assert model.rates == close([1] * 12)
+
+
+def test_cuts_from_before_the_first_validation_of_such_a_name_are_undone(caplog):
+    model = fit(halving(), LogsInBothLoops(on_epoch=True), 2, True, max_epochs=6, check_val_every_n_epoch=5)
+    assert model.rates == close([1] * 8 + [0.5] * 2 + [1] * 2)
+    assert "undoes the cuts" in messages(caplog)[0]
+
+
+@pytest.mark.parametrize("validation", [{}, {"validate": True, "check_val_every_n_epoch": 2}])
+def test_a_metric_that_is_logged_in_some_epochs_counts_once_each_time(validation):
+    class EverySecondEpoch(Probe):
+        def on_train_epoch_end(self):
+            if self.current_epoch % 2 == 0:
+                self.log("train_loss", [3.0, 2.0, 2.0][self.current_epoch // 2])
+
+    assert fit(halving(), EverySecondEpoch(), 2, max_epochs=6, save=True, **validation).rates == close(
+        [1] * 10 + [0.5] * 2
+    )
+    assert fit(halving(), EverySecondEpoch(), 2, max_epochs=6, ckpt=3, **validation).rates[-3:] == close([1, 0.5, 0.5])
+
+
+@pytest.mark.parametrize("validation", [{}, {"val_check_interval": 2}])
+def test_a_stream_that_is_validated_once_an_epoch(validation):
+    assert fit(halving(), Logs(on_epoch=True), stream(2), True, max_epochs=6, **validation).rates == close(RATES)
+
+
+@pytest.mark.parametrize(
+    "setup", [{"data": DataLoader(Overstated(2, 4))}, {"data": stream(2), "val_check_interval": 3}]
+)
+def test_a_validation_that_is_never_reached_is_told(setup):
+    with pytest.warns(ScheduleWarning, match="ended before its validation was due, so the plateau has no 'metric'"):
+        fit(halving("metric"), validate=True, max_epochs=3, **setup)
+    followed = fit(halving("metric"), validate=True, max_epochs=3, **setup | {"val_check_interval": 2})
+    assert followed.rates == close([1] * 4 + [0.5] * 2)
+
+
+def test_an_epoch_value_cannot_be_read_inside_its_epoch():
+    with pytest.raises(ConfigError, match="so log it with on_step=True"):
+        fit(halving(), Logs(on_step=False, on_epoch=True), 2, True, max_epochs=2, val_check_interval=1)

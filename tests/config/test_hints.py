@@ -19,7 +19,7 @@ import lightning_sched as ls
 from lightning_sched import ConfigError, LrSchedulerConfig, OptimizerConfig, ScheduleCallback
 from lightning_sched.schedules.foreign import EQUIVALENTS
 
-from harness import BURN, ROOT, close, first_rates, fit, run
+from harness import BURN, ROOT, close, first_rates, fit, messages, run
 
 
 def refusal(function, *arguments, **keywords):
@@ -37,7 +37,7 @@ def refusal(function, *arguments, **keywords):
         ({"type": "cosine", "max_lr": 0.1}, "max_lr", ls.Cosine(0.1)),
         ({"type": "cosine", "initial_lr": 0.1, "T_max": 9}, "T_max", ls.Cosine(0.1, 9)),
         ({"type": "linear", "initial_lr": 0.1, "min_lr": 0.01}, "min_lr", ls.Linear(0.1, 0.01)),
-        ({"type": "one_cycle", "initial_lr": 0.1}, "initial_lr", ls.OneCycle(0.1)),
+        ({"type": "one_cycle", "peak_lr": 0.1}, "peak_lr", ls.OneCycle(0.1)),
         ({"type": "constant", "learning_rate": 0.1}, "learning_rate", ls.Constant(0.1)),
         ({"type": "repeat", "scheduler": 0.1, "T_0": 5}, "T_0", ls.Repeat(0.1, 5)),
         ({"type": "adam", "eps": 1e-8}, "eps", ls.AdamConfig(epsilon=1e-8)),
@@ -72,6 +72,7 @@ def test_betas_are_given_one_by_one():
     [
         ({"type": "adam", "beta_3": 0.9}, "beta_"),
         ({"type": "one_cycle", "max_lr": 0.1, "min_lr": 0.01}, "max_lr"),
+        ({"type": "one_cycle", "max_lr": 0.1, "initial_lr": 0.01}, "max_lr"),
         ({"type": "warmup", "scheduler": 0.1, "num_iters": 5, "lr": 0.1}, "initial_lr"),
     ],
 )
@@ -93,7 +94,7 @@ ARGUMENTS = {
     "PolynomialLR": {"total_iters": 20, "power": 2.0},
     "CosineAnnealingLR": {"T_max": 20, "eta_min": 0.01},
     "CosineAnnealingWarmRestarts": {"T_0": 4, "T_mult": 2, "eta_min": 0.01},
-    "OneCycleLR": {"max_lr": 0.5, "total_steps": 20, "pct_start": 0.25},
+    "OneCycleLR": {"max_lr": 0.5, "total_steps": 20, "pct_start": 0.25, "div_factor": 5, "final_div_factor": 9},
     "get_constant_schedule_with_warmup": {"num_warmup_steps": 4},
     "get_linear_schedule_with_warmup": {"num_warmup_steps": 4, "num_training_steps": 20},
     "get_cosine_schedule_with_warmup": {"num_warmup_steps": 4, "num_training_steps": 20},
@@ -145,7 +146,13 @@ def test_a_scheduler_without_a_short_equivalent_gets_the_page_that_has_it():
     for name, block in blocks.items():
         page = re.search(r"docs/\S+", refusal(ScheduleCallback, block))[0]
         assert f"`{name}" in (ROOT / page).read_text()
-    assert "plateau=Plateau(" in refusal(ScheduleCallback, lr_scheduler.ReduceLROnPlateau(sgd()))
+
+
+def test_the_equivalent_of_reduce_lr_on_plateau_keeps_its_arguments():
+    given = {"mode": "max", "factor": 0.5, "patience": 3, "threshold": 0.01, "cooldown": 2, "min_lr": 0.02}
+    hint = refusal(ScheduleCallback, lr_scheduler.ReduceLROnPlateau(sgd(), **given)).partition("plateau=")[2]
+    plateau = eval(hint, vars(ls) | given | {"monitor": "accuracy", "lr": 0.1})
+    assert plateau == ls.Plateau("accuracy", 0.5, 3, mode="max", threshold=0.01, cooldown=2, min_scale=0.02 / 0.1)
 
 
 def burn_project(**sections):
@@ -170,6 +177,40 @@ def test_several_sections_are_named():
     assert "several sections that could be meant (optimizer_g, training.optim_d)" in refusal(
         ls.RmsPropConfig.load, path
     )
+
+
+COSINE, RISING = {"type": "cosine", "initial_lr": 1e-3}, {"type": "linear", "initial_lr": 0.85, "final_lr": 0.95}
+
+
+@pytest.mark.parametrize(
+    ("sections", "message"),
+    [
+        ({"lr": COSINE, "noise_schedule": RISING}, "several sections that could be meant (lr, noise_schedule)"),
+        ({"momentum_schedule": RISING}, "under momentum_schedule, whose name does not say"),
+        ({"schedule": 1e-3, "noise": {"scheduler": RISING}}, "under noise.scheduler, whose name does not say"),
+        ({"typ": "warmup", "steps": 100, "scheduler": COSINE}, "the type is not given"),
+        ({"lr_scheduler": {"name": "warmup", "steps": 9, "scheduler": COSINE}}, "(in the section lr_scheduler)"),
+        ({"model": {"scheduler": {"_target_": STEP_LR}}}, "write Step("),
+        ({}, "holds no schedule, and has no section for one"),
+    ],
+)
+def test_a_section_that_may_not_be_the_rates_whole_schedule_is_never_taken(sections, message):
+    assert message in refusal(LrSchedulerConfig.load, burn_project(**sections))
+
+
+def test_keys_beside_the_section_that_seem_to_belong_to_it_are_announced(caplog):
+    assert LrSchedulerConfig.load(burn_project(schedule=COSINE, warmup="10%")) == ls.Cosine(1e-3)
+    assert ls.AdamConfig.load(burn_project(optimizer={"epsilon": 1e-5}, weight_decay=0.1)) == ls.AdamConfig()
+    assert messages(caplog) == [
+        "Only the section schedule of the file is read, and not warmup, learning_rate.",
+        "Only the section optimizer of the file is read, and not weight_decay.",
+    ]
+
+
+def test_deepspeeds_optimizer_block_is_found_and_translated():
+    block = {"type": "AdamW", "params": {"lr": 1e-3}}
+    path = burn_project(optimizer=block, zero_optimization={"offload_optimizer": {"device": "cpu"}})
+    assert "write its settings beside type" in refusal(OptimizerConfig.load, path)
 
 
 def test_a_misspelt_field_is_not_taken_for_a_projects_file():

@@ -113,7 +113,7 @@ def test_a_group_that_joins_in_the_warmup_is_told_its_peak_and_the_scale_that_wa
         "peaks at 0.01."
     ]
 
-    scale = float(re.search(r"lr_scale=(.*)\.$", str(told.pop(ScheduleWarning).message))[1])
+    scale = float(re.search(r'\[1\]\["lr_scale"\] = (.*)\.$', str(told.pop(ScheduleWarning).message))[1])
     adds = AddsGroup("on_train_epoch_start", 0, lr=1e-4, lr_scale=scale)
     assert max(fit(Warmup(1e-3, 100), Probe(only_w, "wv"), 101, max_steps=101, callbacks=[adds]).moves["v"]) == close(
         1e-4
@@ -134,6 +134,33 @@ def test_a_rate_that_equals_the_optimizers_default_is_inherited(keys, caplog):
 def test_a_group_that_cannot_outgrow_its_rate_or_the_schedule_is_only_announced(schedule, rate, ratio, caplog):
     fit(schedule, Probe(only_w, "wv"), max_steps=4, callbacks=[AddsGroup("on_train_batch_start", lr=rate)])
     assert f"at a ratio of {ratio}. Its rate is {rate} now" in messages(caplog)[0]
+
+
+def test_base_finetunings_tenth_is_kept_even_if_it_is_the_optimizers_default():
+    class AtATenth(Unfreezes):
+        def finetune_function(self, module, epoch, optimizer):
+            self.unfreeze_and_add_param_group(module.backbone, optimizer)
+
+    model = Probe(lambda module: SGD([module.w], lr=1e-3))
+    model.backbone = torch.nn.Linear(1, 1, bias=False, dtype=torch.float64)
+    assert fit(1e-2, model, max_steps=2, callbacks=[AtATenth()]).moves["backbone.weight"] == close([1e-3] * 2)
+
+
+def test_a_schedule_in_a_group_that_is_written_by_hand():
+    def probe(key):
+        return Probe(lambda model: SGD([{"params": [model.w]}, {"params": [model.v], key: Cosine(0.5)}]), "wv")
+
+    with pytest.warns(ScheduleWarning, match="has no effect in a parameter group. Name it lr_schedule"):
+        fit(0.1, probe("schedule"), max_steps=4)
+    with pytest.warns(ScheduleWarning, match="Name it lr_schedule"):
+        fit(0.1, Probe(only_w, "wv"), max_steps=4, callbacks=[AddsGroup("on_train_batch_start", schedule=Cosine(0.5))])
+    assert fit(0.1, probe("lr_schedule"), max_steps=4, save=True).moves["v"] == close(cosine(0.5, 4))
+    assert fit(0.1, probe("lr_schedule"), max_steps=4, ckpt=2).moves["v"] == close(cosine(0.5, 4, 2))
+
+
+def test_a_scale_from_before_the_first_update_may_change_at_a_resume():
+    assert fit(0.1, max_steps=2, callbacks=[Rescales({0: 0.5}, "on_fit_start")], save=True).rates == close([0.05] * 2)
+    assert fit(0.1, max_steps=3, callbacks=[Rescales({0: 0.1}, "on_fit_start")], ckpt=2).rates == close([0.01])
 
 
 def test_a_scheduler_starts_with_the_table_of_its_groups(caplog):

@@ -164,9 +164,60 @@ class OwnRate(Copies):
 
 
 def test_an_inner_optimizer_that_keeps_a_rate_of_its_own_gets_one_warning():
-    with pytest.warns(ScheduleWarning, match="The SGD inside OwnRate still steps at its own rate, 0.7,") as caught:
+    with pytest.warns(ScheduleWarning, match="The SGD inside OwnRate still steps at its own rate, 0.7. ") as caught:
         fit(Cosine(0.1), Probe(lambda model: OwnRate(SGD([model.w], lr=0.7))), max_steps=4)
     assert len(caught.list) - sum(each.category is not ScheduleWarning for each in caught) == 1
+
+
+class Lazy(torch.optim.Optimizer):
+    def __init__(self, inner):
+        super().__init__(inner.param_groups[0]["params"], {"lr": 1.0})
+
+    def step(self, closure=None):
+        if not hasattr(self, "base"):
+            self.base = SGD(self.param_groups[0]["params"], lr=self.param_groups[0]["lr"])
+        return self.base.step(closure)
+
+
+class Flattens(OwnRate):
+    def __init__(self, inner):
+        torch.optim.Optimizer.__init__(self, inner.param_groups, inner.defaults)
+        self.base = SGD([p for group in inner.param_groups for p in group["params"]], lr=1.0)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda model: Lazy(SGD([model.w])),
+        lambda model: Flattens(two_groups(model)),
+        lambda model: OwnRate(SGD([model.w], lr=torch.tensor(0.7))),
+        lambda model: OwnRate(SGD([model.w], lr=2)),
+    ],
+)
+def test_any_inner_optimizer_that_the_schedule_misses_is_told(make):
+    with pytest.warns(ScheduleWarning, match="still steps at its own rate"):
+        fit(Cosine(0.1), Probe(make, "wv"), max_steps=4)
+
+
+def test_a_wrapper_that_scales_the_inner_steps_is_not_scheduled_twice():
+    class Scales(OwnRate):
+        def step(self, closure=None):
+            (weight,) = self.param_groups[0]["params"]
+            before = weight.detach().clone()
+            self.base.step(closure)
+            weight.data = before.lerp(weight.data, self.param_groups[0]["lr"])
+
+    with pytest.warns(ScheduleWarning, match="Unless the wrapper scales those steps"):
+        assert fit(Cosine(0.1), Probe(lambda model: Scales(SGD([model.w], lr=3.0))), max_steps=4).rates == close(
+            cosine(0.3, 4)
+        )
+
+
+def test_an_optimizer_that_only_refers_to_another_is_no_wrapper():
+    model = ManualProbe()
+    first, second = model.configure_optimizers()
+    first.peer, model.make_optimizer = second, lambda _: [first, second]
+    assert fit([Cosine(0.1), None], model, 4, max_epochs=1).moves == {"w": close(cosine(0.1, 4)), "v": close([1] * 4)}
 
 
 def test_a_wrapper_that_passes_on_a_multiple_of_its_rate_is_left_to_it():
@@ -175,21 +226,22 @@ def test_a_wrapper_that_passes_on_a_multiple_of_its_rate_is_left_to_it():
             self.base.param_groups[0]["lr"] = self.param_groups[0]["lr"] / 2
             return self.base.step(closure)
 
-    model = fit(Cosine(0.1), Probe(lambda model: Halves(SGD([model.w], lr=0.7))), 10, max_steps=10)
+    model = fit(Cosine(0.1), Probe(lambda model: Halves(SGD([model.w], lr=0.025))), 10, max_steps=10)
     assert model.rates == close(cosine(0.05, 10))
 
 
-def test_a_second_stage_keeps_its_own_rate():
+@pytest.mark.parametrize("own", [0.7, 1.0])
+def test_a_second_stage_keeps_its_own_rate(own):
     class TwoStages(Plain):
         def __init__(self, inner):
             super().__init__(inner)
-            self.outer = SGD([*inner.param_groups[0]["params"]], lr=0.7)
+            self.outer = SGD([*inner.param_groups[0]["params"]], lr=own)
 
         def step(self, closure=None):
             super().step(closure)
             self.outer.step()
 
-    assert loop(*scheduled(TwoStages), 10)["w"] == close([rate + 0.7 for rate in COSINE])
+    assert loop(*scheduled(TwoStages), 10)["w"] == close([rate + own for rate in COSINE])
 
 
 def test_a_wrapper_that_knows_the_trainer_does_not_get_the_other_optimizers():
@@ -235,3 +287,15 @@ def test_a_rate_that_is_overwritten_in_the_inner_optimizer_after_a_load_is_put_b
     optimizer.inner.param_groups[0]["lr"] = 5.0
     with pytest.warns(ScheduleWarning, match="overwrote the rate"):
         assert update(model, optimizer)["w"] == close(COSINE[1])
+
+
+def test_a_wrapper_that_was_loaded_before_its_scheduler_was_constructed_is_told():
+    first, model = scheduled(Plain), Weights("wv")
+    loop(*first, 4)
+    optimizer = Plain(two_groups(model))
+    optimizer.load_state_dict(first[1].state_dict())
+    optimizer.param_groups = optimizer.inner.param_groups
+    scheduler = Scheduler(optimizer, Cosine(0.1), total_steps=10)
+    scheduler.load_state_dict(first[2].state_dict())
+    with pytest.warns(ScheduleWarning, match="loaded before Scheduler was constructed"):
+        update(model, optimizer)

@@ -77,6 +77,9 @@ def test_a_rule_that_takes_another_tower_for_its_stem_is_told_what_to_add():
     [
         (module(head=linear(), backbone=tower(4)), "backbone.layers.*", "head", "backbone.embed"),
         (module(classifier=linear(), embed=linear(), layers=tower(4).layers), "layers.*", "classifier", "embed"),
+        (module(pose_head=linear(), backbone=tower(4)), "backbone.layers.*", "pose_head", "backbone.embed"),
+        (module(fc_out=linear(), embed=linear(), layers=tower(4).layers), "layers.*", "fc_out", "embed"),
+        (module(features=tower(50), text=tower(4)), "text.layers.*", "features.embed", "text.embed"),
         (module(adapter=linear(), backbone=tower(4)), "backbone.layers.*", "adapter", "backbone.embed"),
     ],
 )
@@ -106,6 +109,24 @@ def test_a_whole_stack_that_counts_as_one_layer_is_told():
     assert scales(model, LayerDecay(0.5, layers)) == tower_scales("vision", 0.5)
 
 
+def test_numbered_towers_are_not_taken_for_stages():
+    assert "joins encoder1.layers and encoder2.layers" in warning_of(
+        module(encoder1=tower(), encoder2=tower()), LayerDecay(0.5, "encoder*.layers.*")
+    )
+
+
+@pytest.mark.parametrize("pattern", ["net.blocks.*.*", "net"])
+def test_a_pattern_at_the_wrong_depth_is_told(pattern):
+    model = module(net=module(blocks=nn.Sequential(*(module(attention=linear(), mlp=linear()) for _ in range(3)))))
+    assert hinted("layers", warning_of(model, LayerDecay(0.5, pattern))) == "net.blocks.*"
+
+
+def test_a_patch_embedding_outside_the_encoder_is_its_stem():
+    assert (
+        scales(module(conv_proj=linear(), encoder=tower(2)), LayerDecay(0.5, "encoder.layers.*"))["conv_proj"] == 1 / 8
+    )
+
+
 def test_two_rules_for_the_same_layers_are_told():
     message = warning_of(tower(), LayerDecay(0.5, "layers.*"), LayerDecay(0.9, "layers.*"))
     assert message.startswith("groups.1: an earlier LayerDecay holds layers.0.weight too")
@@ -125,7 +146,9 @@ def test_a_pattern_that_starts_at_the_wrong_depth_gets_one_that_matches(pattern)
 
 def test_a_within_that_matches_nothing_is_an_error():
     with pytest.raises(ConfigError, match=r"nothing lies within visoin; near names: vision\."):
-        scales(towers(), LayerDecay(0.5, "vision.layers.*", "visoin"))
+        scales(towers(), LayerDecay(0.5, "visoin.layers.*", "visoin"))
+    with pytest.raises(ConfigError, match=r'vision.layers.0 does not lie within layers.*write within="vision"'):
+        scales(towers(), LayerDecay(0.5, "vision.layers.*", "layers"))
 
 
 @pytest.mark.parametrize("within", ["vision", "vision.*", "vis*", ["vision.embed", "vision.layers"]])

@@ -140,5 +140,6 @@ def _optimizer_changes(job: Job, saved: Plan) -> list[str]:
         return []
     new = as_data(job.optimizer._settings())
     if new.keys() != settings.keys():
-        return [f"optimizer: {job.optimizer._tag} is of another type, so train would refuse it"]
+        problem = f"the checkpoint's is not {job.optimizer._tag}, and its state does not carry over"
+        raise ConfigError(f"{problem}; select the optimizer of the saved run", "optimizer")
     return differences(settings, new, Key(("optimizer",)))

@@ -106,12 +106,14 @@ def explain(error: Exception, command: str, arguments: Sequence[str]) -> str:
 def _option_hint(group: str, value: str, options: Sequence[str]) -> str:
     if group == "schedule" and (inner := without_warmup(value, options)):
         return f"write schedule={inner} and the warmup's length, like warmup=5%"
+    if group == "optimizer":
+        return f"{suggest(value, options)} (any other is set with optimizer._target_=torch.optim.NAME)"
     is_a_class = group == "schedule" and (value.endswith("LR") or value in EQUIVALENTS)
     return suggest(value, options) + (f" (in Python, {translation(value)})" if is_a_class else "")
 
 
 def _explain_unknown_key(key: str, command: str, arguments: Sequence[str]) -> str:
-    if key in ("optimizer.lr", "schedule.lr"):
+    if key == "optimizer.lr" or (key == "schedule.lr" and "schedule=noam" not in arguments):
         return f"{key}: there is no such field; the rate is set with lr="
     selections = [argument.partition(",")[0] for argument in rewrite(arguments) if key_of(argument) in _GROUPS]
     with hydra.initialize_config_module("lightning_sched.conf", **HYDRA_ARGUMENTS):

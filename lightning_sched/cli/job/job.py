@@ -23,6 +23,7 @@ from lightning_sched.config.readers import (
     refuse_unknown_keys,
 )
 from lightning_sched.engine.options import Options
+from lightning_sched.optim.configs import LBFGSConfig
 
 CONFIG_FILE = "config.yaml"  # a run folder's copy of `Job.resolved`
 
@@ -47,6 +48,8 @@ class Job:
         self.terms = CommandTerms(wrappers)
         self.optimizer = select_optimizer(config, given)
         self.groups = (*file_groups, *select_groups(config["groups"]))
+        if self.groups and isinstance(self.optimizer, LBFGSConfig):
+            raise ConfigError("lbfgs takes all parameters at once, so it cannot have groups", "groups")
         self.callback_target, self.options = _read_callback(config["callback"])
         self.trainer = read_trainer(config["trainer"], given)
         self.model = read_target(config["model"], "model")

@@ -1,6 +1,7 @@
 """The schedule, the optimizer and the groups that the command's keys select."""
 
 from collections.abc import Collection, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from lightning_sched.cli.job.settings import read_target
 from lightning_sched.config.base import field_names
 from lightning_sched.config.errors import ConfigError, in_file, within
 from lightning_sched.config.files import LAYOUTS, read_file
+from lightning_sched.config.hints import PEAK_NAMES
 from lightning_sched.config.readers import read_non_negative, read_text, refuse_unknown_keys
 from lightning_sched.optim.burn_groups import ModuleLrSchedulerConfig
 from lightning_sched.optim.configs import OptimizerConfig
@@ -48,12 +50,11 @@ def select_schedule(
         raise ConfigError("has no effect beside schedule_file; change the file, or drop schedule_file", unused[0])
     with in_file(path):
         data = read_file(path)
-        if not _has_groups(data):
-            data = LrSchedulerConfig._section(data)
-        if _has_groups(data):
-            per_group = ModuleLrSchedulerConfig.parse(data)
+        with nullcontext(data) if _has_groups(data) else LrSchedulerConfig._section(data) as section:
+            if not _has_groups(section):
+                return LrSchedulerConfig.parse(section), ()
+            per_group = ModuleLrSchedulerConfig.parse(section)
             return LrSchedulerConfig.parse(per_group.base), per_group.groups
-        return LrSchedulerConfig.parse(data), ()
 
 
 def _has_groups(data: Any) -> bool:
@@ -66,6 +67,8 @@ def wrap_schedule(schedule: LrSchedulerConfig, config: Mapping[str, Any]) -> tup
     for key, wrapper in (("warmup", Warmup), ("cooldown", Cooldown)):
         fields = dict(config[key]) if isinstance(config[key], Mapping) else {"num_iters": config[key]}
         with within(key):
+            if peaks := [name for name in fields if name in PEAK_NAMES.split()]:
+                raise ConfigError(f"{key} has no such field; the peak rate is set with lr=", peaks[0])
             refuse_unknown_keys(list(fields), [name for name in field_names(wrapper) if name != "scheduler"], key)
             length = read_length(fields.pop("num_iters", None) or 0, may_be_zero=True)
             if split(length)[0]:
@@ -116,8 +119,7 @@ def select_optimizer(config: Mapping[str, Any], given: Collection[str]) -> Optim
     if unused := set(given_under("optimizer", given)) - {"optimizer"}:
         raise ConfigError("has no effect beside optimizer_file; change the file, or drop optimizer_file", min(unused))
     selected = type(OptimizerConfig.parse(node))
-    with in_file(path):
-        data = OptimizerConfig._section(read_file(path))
+    with in_file(path), OptimizerConfig._section(read_file(path)) as data:
         if "optimizer" in given:
             return selected.parse(data)
         is_tagged = isinstance(data, Mapping) and ("type" in data or set(data).isdisjoint(field_names(selected)))
