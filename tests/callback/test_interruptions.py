@@ -74,7 +74,9 @@ def resumed(old, new, step, total=1000, **options):
     ],
 )
 def test_any_finished_phase_that_is_entered_again_is_told_and_the_fix_keeps_the_rate(schedule, step, fix, fixed):
-    with pytest.warns(ScheduleWarning, match=f"enters a phase again that it had finished.*{re.escape(fix)}$"):
+    with pytest.warns(
+        ScheduleWarning, match=f"enters a phase again that it had finished.*in updates: {re.escape(fix)}$"
+    ):
         resumed(schedule, schedule, step)
     before, after = resumed(schedule, fixed, step)
     assert after == close(before)
@@ -86,7 +88,7 @@ def test_any_finished_phase_that_is_entered_again_is_told_and_the_fix_keeps_the_
 )
 def test_a_cooldown_or_a_cycle_that_is_left_for_an_earlier_phase_is_told(schedule, fix):
     with pytest.warns(ScheduleWarning, match=fix):
-        resumed(schedule, schedule, 90)
+        resumed(schedule, schedule, 81)
 
 
 @pytest.mark.parametrize(
@@ -122,3 +124,16 @@ def test_a_users_shape_that_reads_the_length_is_seen_to_depend_on_it(is_lazy, ow
         fit(ScheduleCallback(shape, on_resume="error"), max_steps=8, ckpt=3)
     with pytest.raises(ConfigError, match="needs total_steps, but the training data has no length"):
         fit(shape, data=stream(4), max_epochs=1)
+
+
+def test_a_phase_in_epochs_that_longer_epochs_enter_again_is_told_by_its_key():
+    def scheduler(per_epoch):
+        schedule = ls.Composed([1.0, ls.Warmup(1.0, "1ep")])
+        return ls.Scheduler(torch.optim.SGD([torch.zeros(1)]), schedule, total_steps=100, steps_per_epoch=per_epoch)
+
+    first = scheduler(10)
+    first.load_state_dict({}, step=10)
+    with pytest.warns(
+        ScheduleWarning, match=r"^schedule\.schedulers\.1: the new length \(steps_per_epoch 10 -> 30\) moves"
+    ):
+        scheduler(30).load_state_dict(first.state_dict())

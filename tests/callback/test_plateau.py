@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from lightning_sched import ConfigError, Linear, Plateau, ScheduleCallback, SgdConfig, Warmup
 from lightning_sched.engine.plateau import PlateauProgress
 
-from harness import Probe, close, fit, messages
+from harness import ManualProbe, Probe, close, fit, messages
 
 HALVES = Plateau("metric", factor=0.5, patience=1)
 
@@ -157,3 +157,8 @@ def test_a_subclass_with_a_field_of_its_own_resumes():
         return fit(callback, data=1, validate=True, max_epochs=4, **arguments).rates
 
     assert rates(save=True)[3:] == rates(ckpt=3) == close([0.025])
+
+
+def test_a_cut_applies_to_every_optimizer():
+    model = fit(ScheduleCallback(0.1, plateau=HALVES), ManualProbe(), 1, validate=True, max_epochs=4)
+    assert model.moves == {"w": close([0.1, 0.1, 0.1, 0.05]), "v": close([0.1, 0.1, 0.1, 0.05])}

@@ -14,6 +14,7 @@ from lightning_sched import param_groups as grouped
 
 from harness import AddsGroup, Probe, close, cosine, fit, messages
 from loops import Weights, load, loop, save
+from wrappers import Chain
 
 
 class Rescales(L.Callback):
@@ -188,3 +189,51 @@ def test_a_changed_layer_decay_is_summed_up_in_short_numbers(caplog):
         "  lr_scale of 12 groups: from 0.06872 -> 0.03168 (layer0) to 0.8 -> 0.75 (layer11)",
         "  weight_decay of 12 groups: 0.1 -> 0.2",
     ]
+
+
+def test_an_added_group_is_announced_with_its_rates_from_here_on_under_the_plateau(caplog):
+    model = Weights("wvu")
+    optimizer = only_w(model)
+    scheduler = Scheduler(optimizer, Cosine(0.8), total_steps=4, plateau={"monitor": "m", "factor": 0.5, "patience": 0})
+    loop(model, optimizer, scheduler, 2)
+    for _ in range(2):
+        scheduler.observe(1.0)
+    optimizer.add_param_group({"params": [model.v], "lr_scale": 0.5})
+    optimizer.add_param_group({"params": [model.u], "lr_schedule": lambda t: [1, 1, 0.2, 0.6][t]})
+    scheduler.get_last_lr()
+    assert [message.partition(", and ")[2] for message in messages(caplog)] == [
+        "follows the schedule at a ratio of 0.5. Its rate is 0.1 now, and peaks at 0.1.",
+        "follows its own schedule at a ratio of 1. Its rate is 0.1 now, and peaks at 0.3.",
+    ]
+
+
+@pytest.mark.parametrize(("ratio", "rise", "warns"), [(1.5, 1.5, True), (1.0, 1.5, False), (1.5, 1.005, False)])
+def test_the_warning_needs_a_rate_above_the_schedules_that_will_rise(ratio, rise, warns, recwarn):
+    model = Weights("wv")
+    optimizer = only_w(model)
+    scheduler = Scheduler(optimizer, lambda t: [0.1, 0.1 * rise][t], total_steps=3)  # it has no last value
+    optimizer.add_param_group({"params": [model.v], "lr": 0.1 * ratio})
+    scheduler.get_last_lr()
+    assert len(recwarn) == warns
+
+
+def test_a_scale_that_was_constructed_can_be_removed():
+    optimizer = SGD([{"params": [torch.zeros(1)], "lr_scale": 0.5}])
+    scheduler = Scheduler(optimizer, 0.1)
+    del optimizer.param_groups[0]["lr_scale"]
+    assert scheduler.get_last_lr() == [0.1]
+
+
+def test_a_group_that_inherits_the_rate_of_the_optimizer_inside_a_wrapper():
+    model = Weights("wv")
+    optimizer = Chain(only_w(model))
+    optimizer.defaults = {}
+    scheduler = Scheduler(optimizer, 0.1)
+    optimizer.add_param_group({"params": [model.v]})
+    assert loop(model, optimizer, scheduler, 1)["v"] == close([0.1])
+
+
+def test_one_group_may_have_a_tensor_as_its_rate_and_another_a_number():
+    model = Weights("wv")
+    optimizer = two_groups(model, torch.tensor(0.25, dtype=torch.float64))
+    assert loop(model, optimizer, Scheduler(optimizer, 0.1), 1) == {"w": close([0.1]), "v": close([0.025])}

@@ -119,3 +119,30 @@ def test_the_callback_under_fabric_is_told_once_to_use_a_scheduler():
     with pytest.warns(ScheduleWarning, match=r"schedules nothing under Fabric. Use lightning_sched.Scheduler\("):
         optimizer.step()
     assert loop(model, optimizer, Scheduler(optimizer, Cosine(0.1), total_steps=4), 4)["w"] == close(cosine(0.1, 4))
+
+
+class Kahan(torch.optim.SGD):
+    pass
+
+
+def with_an_attribute(params):
+    optimizer = torch.optim.SGD(params)
+    optimizer.stochastic_rounding = True
+    return optimizer
+
+
+def with_float32_copies(params):
+    optimizer = Plain(torch.optim.SGD([param.detach().float().requires_grad_() for param in params]))
+    optimizer.param_groups = [{"params": params, "lr": 1.0}]
+    return optimizer
+
+
+@pytest.mark.parametrize("make", [Kahan, with_an_attribute, with_float32_copies])
+def test_an_optimizer_that_keeps_small_updates_is_known_by_its_name_its_settings_or_its_copies(make, recwarn):
+    Scheduler(make([in_16_bits(), torch.zeros(0, dtype=torch.bfloat16, requires_grad=True)]), 2e-5)
+    assert not recwarn.list
+
+
+def test_a_class_whose_name_only_resembles_d_adaptation_gets_no_warning(recwarn):
+    Scheduler(type("ScaledAdaptiveSGD", (torch.optim.SGD,), {})([torch.zeros(1)]), 3e-4)
+    assert not recwarn.list

@@ -11,7 +11,7 @@ from lightning_sched.engine.wrappers import inner_optimizers
 
 from harness import ManualProbe, Probe, close, cosine, fit
 from loops import Weights, load, loop, save, update
-from wrappers import WRAPPERS, Copies, Plain
+from wrappers import WRAPPERS, Copies, Plain, Subclass
 
 COSINE = cosine(0.1, 10)
 
@@ -299,3 +299,33 @@ def test_a_wrapper_that_was_loaded_before_its_scheduler_was_constructed_is_told(
     scheduler.load_state_dict(first[2].state_dict())
     with pytest.warns(ScheduleWarning, match="loaded before Scheduler was constructed"):
         update(model, optimizer)
+
+
+def test_copies_stay_apart_in_the_keys_that_we_do_not_write():
+    model, optimizer, scheduler = scheduled(Copies)
+    optimizer.param_groups[0]["dampening"] = 0.5
+    loop(model, optimizer, scheduler, 2)
+    assert optimizer.base.param_groups[0]["dampening"] == 0
+
+
+def test_a_scheduler_beside_a_wrapper_is_not_taken_for_an_optimizer():
+    wrapper = Plain(SGD([torch.zeros(1)]))
+    wrapper.scheduler = type("Counter", (), {"step": lambda self: None})()
+    assert inner_optimizers(wrapper) == [wrapper.inner]
+
+
+def test_a_changed_setting_of_a_wrapper_applies_to_another_schedulers_checkpoint():
+    def build(alpha):
+        optimizer = Mixes(SGD([torch.zeros(1)]), alpha)
+        return optimizer, Scheduler(optimizer, 0.1)
+
+    class Mixes(Subclass):
+        def __init__(self, inner, alpha):
+            super().__init__(inner)
+            self.param_groups[0].update(alpha=alpha, count=0)
+
+    (old, _), (new, scheduler) = build(0.5), build(0.8)
+    old.param_groups[0]["count"] = 7
+    new.load_state_dict(old.state_dict())
+    scheduler.load_state_dict({"last_epoch": 7})
+    assert (new.param_groups[0]["alpha"], new.param_groups[0]["count"]) == (0.8, 7)
