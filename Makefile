@@ -34,6 +34,9 @@ benchmarks: .venv-peers/.ready
 	.venv-peers/bin/python benchmarks/scheduler.py
 	.venv-peers/bin/python benchmarks/preview.py
 	.venv-peers/bin/python benchmarks/optimizers.py
+	.venv-peers/bin/python benchmarks/compiled.py
+	.venv-peers/bin/python benchmarks/sparse.py
+	.venv-peers/bin/python benchmarks/bfloat16.py
 
 pictures: .venv/.dev
 	.venv/bin/python docs/make_pictures.py

@@ -26,10 +26,10 @@ def transformer(layers: int, width: int = 512, vocabulary: int = 4096) -> list[t
 SHAPES = {"27M": transformer(8), "400 small": [(32, 32)] * 400, "270M": transformer(21, 1024)}
 
 
-def timms_adan(params):
-    from timm.optim import Adan
+def timms(name, params, **settings):
+    import timm.optim
 
-    return Adan(params)
+    return getattr(timm.optim, name)(params, **settings)
 
 
 def torchs(cls, **settings):
@@ -47,19 +47,22 @@ CASES = {
     "AdamW": (ls.AdamWConfig(), torchs(optim.AdamW)),
     "RmsProp": (ls.RmsPropConfig(), {"default": RMSPROP, "foreach": partial(RMSPROP, foreach=True)}),
     "RmsProp centered": (ls.RmsPropConfig(centered=True), {"default": partial(RMSPROP, centered=True)}),
-    "Adan": (ls.AdanConfig(), {"timm": timms_adan}),
+    "Adan": (ls.AdanConfig(), {"timm": partial(timms, "Adan")}),
+    "Lion": (ls.LionConfig(), {"timm": partial(timms, "Lion")}),
+    "Lamb": (ls.LambConfig(weight_decay=0.01), {"timm": partial(timms, "Lamb", max_grad_norm=None)}),
+    "Adafactor": (ls.AdafactorConfig(), {"default": optim.Adafactor, "timm": partial(timms, "Adafactor")}),
     "Muon": (ls.MuonConfig(ns_dtype="bfloat16"), {"default": lambda params: optim.Muon(params, weight_decay=0)}),
 }
 # How many tensors of the parameters' size a step must read or write. Fused AdamW moves 7.
-TRAFFIC = {"Sgd": 5, "AdaGrad": 5, "Adam": 7, "AdamW": 7, "RmsProp": 7, "RmsProp centered": 9, "Adan": 11}
+TRAFFIC = {"Sgd": 5, "AdaGrad": 5, "Adam": 7, "AdamW": 7, "RmsProp": 7, "RmsProp centered": 9, "Adan": 11, "Lion": 5}
 
 
-def parameters(case: str, size: str, device: str) -> list[torch.nn.Parameter]:
+def parameters(case: str, size: str, device: str, dtype: torch.dtype = torch.float32) -> list[torch.nn.Parameter]:
     shapes = SHAPES[size]
     if case == "Muon" and size == "27M":
         # The hidden matrices. On a CPU one layer stands for all eight, since torch's step can take minutes there.
         shapes = [shape for shape in transformer(1 if device == "cpu" else 8)[1:] if len(shape) == 2]
-    params = [torch.nn.Parameter(torch.randn(shape, device=device)) for shape in shapes]
+    params = [torch.nn.Parameter(torch.randn(shape, device=device, dtype=dtype)) for shape in shapes]
     for param in params:
         param.grad = torch.randn_like(param)
     return params

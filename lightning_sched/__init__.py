@@ -7,11 +7,14 @@ from lightning_sched.config.errors import ConfigError, ScheduleWarning
 from lightning_sched.optim.assignment import param_groups
 from lightning_sched.optim.burn_groups import ModuleLrSchedulerConfig
 from lightning_sched.optim.configs import (
+    AdafactorConfig,
     AdaGradConfig,
     AdamConfig,
     AdamWConfig,
     AdanConfig,
+    LambConfig,
     LBFGSConfig,
+    LionConfig,
     MuonConfig,
     OptimizerConfig,
     RmsPropConfig,
@@ -67,6 +70,7 @@ else:
 
 __all__ = [
     "AdaGradConfig",
+    "AdafactorConfig",
     "AdamConfig",
     "AdamWConfig",
     "AdanConfig",
@@ -83,10 +87,12 @@ __all__ = [
     "GradientClippingConfig",
     "InverseSqrt",
     "LBFGSConfig",
+    "LambConfig",
     "LayerDecay",
     "LearningRate",
     "Linear",
     "LinearLrSchedulerConfig",
+    "LionConfig",
     "LrSchedulerConfig",
     "ModuleLrSchedulerConfig",
     "MomentumConfig",

@@ -37,6 +37,7 @@ def keep_the_signal_handlers():
 
 
 @pytest.fixture
-def own_shapes(monkeypatch):
-    """The shapes that a test defines stay out of the other tests."""
-    monkeypatch.setitem(_FAMILIES, "schedule", {tag: dict(each) for tag, each in _FAMILIES["schedule"].items()})
+def own_configs(monkeypatch):
+    """The config classes that a test defines stay out of the other tests."""
+    for family, tags in _FAMILIES.items():
+        monkeypatch.setitem(_FAMILIES, family, {tag: dict(namesakes) for tag, namesakes in tags.items()})

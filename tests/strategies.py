@@ -58,6 +58,9 @@ optimizers = st.one_of(
     st.builds(ls.SgdConfig, weight_decay=_decay, gradient_clipping=_clipping, momentum=st.none() | _momentum),
     st.builds(ls.AdamConfig, weight_decay=_decay, beta_1=shares, amsgrad=st.booleans()),
     st.builds(ls.AdamWConfig, weight_decay=rates, cautious_weight_decay=st.booleans()),
+    st.builds(ls.LionConfig, beta_2=shares, compensated=st.booleans()),
+    st.builds(ls.LambConfig, use_trust_ratio=st.booleans(), compiled=st.booleans()),
+    st.builds(ls.AdafactorConfig, relative_step=st.booleans()),
     st.builds(ls.AdanConfig, beta_3=shares, no_prox=st.booleans()),
     st.builds(ls.MuonConfig, momentum=_momentum, ns_dtype=st.sampled_from(["float32", "bfloat16"])),
 )

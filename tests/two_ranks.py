@@ -29,6 +29,9 @@ OPTIMIZERS = {
     "adam": ls.AdamConfig(amsgrad=True),
     "adamw": ls.AdamWConfig(weight_decay=0.1, cautious_weight_decay=True),
     "adan": ls.AdanConfig(),
+    "lion": ls.LionConfig(weight_decay=0.1),
+    "lamb": ls.LambConfig(weight_decay=0.1, grad_clipping=NORM),
+    "adafactor": ls.AdafactorConfig(weight_decay=0.1),
     "muon": ls.MuonConfig(),
     "lbfgs": ls.LBFGSConfig(max_iter=2),
 }
@@ -143,6 +146,8 @@ def ddp():
     for name in OPTIMIZERS:
         model = train_network(Network(name), **on_two)
         report(f"ddp_{name}", model.trainer, model.weights())
+    model = train_network(Network("adamw"), precision="bf16-true", **on_two)
+    report("ddp_bf16", model.trainer, model.weights())
 
 
 def fsdp():
@@ -166,6 +171,9 @@ def fsdp():
             run(name, optimizer, rules=rules, ckpt=f"{name}/step=2.ckpt")
         except ls.ConfigError as error:
             Path(f"{name}.txt").write_text(str(error))
+    for name in ("adamw", "lamb", "adafactor", "muon"):
+        run(f"bf16_{name}", name, save=f"bf16_{name}", precision="bf16-true")
+        run(f"bf16_{name}_resumed", name, ckpt=f"bf16_{name}/step=2.ckpt", precision="bf16-true")
     run("fsdp_clipped", "sgd", gradient_clip_val=0.01)
 
 

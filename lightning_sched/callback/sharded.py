@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from lightning_sched.callback.internals import is_a
 from lightning_sched.config.errors import ConfigError
+from lightning_sched.optim.half import COMPENSATION
 
 
 def loads_shards(trainer: Trainer) -> bool:
@@ -25,6 +26,8 @@ def ask_only_for_saved_keys(trainer: Trainer, index: int, optimizer: Optimizer, 
 
     saved, prefix = FileSystemReader(trainer.ckpt_path).read_metadata().state_dict_metadata, f"optimizer_{index}"
     moments = {key.rpartition(".")[2] for key in saved if key.startswith(f"{prefix}.state.")}
+    for state in [] if COMPENSATION in moments else wanted["state"].values():
+        state.pop(COMPENSATION, None)  # it starts at zero
     if missing := {key for state in wanted["state"].values() for key in state} - moments:
         raise ConfigError(
             f"the optimizer needs the state {min(missing)}, which the checkpoint lacks; resume with the optimizer "

@@ -120,6 +120,7 @@ read_positive_count = Bounded("at least 1", lambda x: x >= 1, read_integer)
 
 NonNegative = Annotated[float, read_non_negative]
 Positive = Annotated[float, Bounded("above 0", lambda x: x > 0)]
+Negative = Annotated[float, Bounded("below 0", lambda x: x < 0)]
 Share = Annotated[float, Bounded("from 0 to 1", lambda x: 0 <= x <= 1)]
 BelowOne = Annotated[float, Bounded("at least 0 and below 1", lambda x: 0 <= x < 1)]
 Count = Annotated[int, read_count]

@@ -109,7 +109,7 @@ def _check_rounding(groups: Sequence[Sequence[Tensor]], peaks: Sequence[float]) 
         yield (
             f"Even at the peak rate, {max(peak for _, peak in sized):.3g}, updates of that size round away for "
             f"{stuck / total:.0%} of the {dtype} weights, which will never move. Keep the weights in float32, with "
-            "mixed precision, or use an optimizer with Kahan summation or stochastic rounding."
+            "mixed precision, or use an optimizer that keeps small updates, as ours do with compensated=True."
         )
 
 

@@ -144,7 +144,7 @@ def _group_keys(
         keys.SCHEDULE: schedule and keys.schedule_as_text(schedule),
         "weight_decay": weight_decay,
     }
-    settings = {keys.RULE: optimizer._tag, **optimizer._settings()} if optimizer else {}
+    settings = optimizer._group_keys() if optimizer else {}
     return settings | {key: value for key, value in optional.items() if value is not None}
 
 

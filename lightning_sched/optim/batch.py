@@ -1,6 +1,6 @@
 """`Batch`: tensors that one call of a rule updates, and how to walk through them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
@@ -12,59 +12,62 @@ Group = Mapping[str, Any]
 
 # Elements per block: a rule's handful of float32 operands then stay in a CPU's cache between its passes.
 CPU_BLOCK = 1 << 20
-CUDA_BLOCK = 1 << 24  # there it only bounds the temporaries
-
-_ONE = torch.ones((), dtype=torch.float32, device="cpu")
+ACCELERATOR_BLOCK = 1 << 24  # there it only bounds the temporaries
 
 
 class Path(Enum):
-    CPU = auto()  # dense float32 or float64 in one layout: fused kernels, or cache-sized blocks
-    CUDA = auto()  # dense, in one layout: fused kernels, or many tensors to a launch
+    CPU = auto()  # dense, in one layout: fused kernels, or cache-sized blocks
+    ACCELERATOR = auto()  # likewise: fused kernels, or many tensors to a launch
+    ROWS = auto()  # the gradients are sparse, and the rule leaves the other rows alone
     PLAIN = auto()  # anything else, one tensor at a time
 
 
 @dataclass
 class Batch:
-    """Parallel lists, for tensors of one device and dtype."""
+    """Parallel lists, for tensors of one device and dtype that have had equally many updates."""
 
     path: Path
+    count: int  # of updates, this one included
     is_first: bool  # the moments were made for this update
     params: list[Tensor]
     grads: list[Tensor]
-    steps: list[Tensor]  # on the CPU; a rule advances them
     moments: dict[str, list[Tensor]]
 
     @property
-    def is_fast(self) -> bool:
-        return self.path is not Path.PLAIN
+    def is_dense(self) -> bool:
+        return self.path is Path.CPU or self.path is Path.ACCELERATOR
 
-    def count_update(self) -> None:
-        torch._foreach_add_(self.steps, _ONE, alpha=1)  # several times faster than with a Python number
+    def counts(self) -> list[Tensor]:
+        """The count as torch's fused kernels take it."""
+        return [torch.full((), self.count, dtype=torch.float32, device=self.params[0].device)] * len(self.params)
 
-    def blocks(self, *columns: list[Tensor]) -> Iterator[list[list[Tensor]]]:
-        """Cut parallel lists into pieces for an elementwise rule. An empty list stays empty."""
-        limit = {Path.CPU: CPU_BLOCK, Path.CUDA: CUDA_BLOCK, Path.PLAIN: 0}[self.path]
-        for start, stop in runs(columns[0], limit):
-            size = columns[0][start].numel()
-            if size <= limit or not self.is_fast:
-                yield [column[start:stop] for column in columns]
+    def rows(self) -> Iterator[tuple[Tensor, Tensor, dict[str, Tensor]]]:
+        """Each tensor, with its gradient and its moments."""
+        for param, grad, *moments in zip(self.params, self.grads, *self.moments.values()):
+            yield param, grad, dict(zip(self.moments, moments))
+
+    def with_columns(self, params: list[Tensor], grads: list[Tensor], *moments: list[Tensor]) -> "Batch":
+        return Batch(self.path, self.count, self.is_first, params, grads, dict(zip(self.moments, moments)))
+
+    def blocks(self, splits_tensors: bool = True, shrink: int = 1) -> Iterator["Batch"]:
+        """Parts of a block's size over `shrink`. Only an elementwise rule may have its large tensors split."""
+        limit = (CPU_BLOCK if self.params[0].is_cpu else ACCELERATOR_BLOCK) // shrink or 1
+        columns = [self.params, self.grads, *self.moments.values()]
+        for start, stop in _runs(self.params, limit):
+            size = self.params[start].numel()
+            if size <= limit or not (splits_tensors and self.is_dense):
+                yield self.with_columns(*(column[start:stop] for column in columns))
                 continue
-            pieces = [column[start].as_strided((size,), (1,)).split(limit) if column else () for column in columns]
-            for i in range(len(pieces[0])):
-                yield [list(piece[i : i + 1]) for piece in pieces]
+            for pieces in zip(*(flat(column[start]).split(limit) for column in columns)):
+                yield self.with_columns(*([piece] for piece in pieces))
 
 
-@dataclass(frozen=True)
-class UpdateRule:
-    """An update rule: the moments that a group's settings call for, and the update itself."""
-
-    moments: Callable[[Group], Sequence[str]]
-    update: Callable[[Batch, Group, float], None]
-    elementwise: bool = True  # so it can work on each shard of a distributed tensor alone
-    half_on_cuda: bool = False  # torch's CUDA kernel widens 16-bit tensors by itself
+def flat(tensor: Tensor) -> Tensor:
+    """A dense tensor's elements in the order of its memory."""
+    return tensor.as_strided((tensor.numel(),), (1,))
 
 
-def runs(tensors: Sequence[Tensor], limit: int) -> Iterator[tuple[int, int]]:
+def _runs(tensors: Sequence[Tensor], limit: int) -> Iterator[tuple[int, int]]:
     """Index ranges of at most `limit` elements each. A larger tensor stands alone."""
     start = total = 0
     for index, tensor in enumerate(tensors):
@@ -72,5 +75,4 @@ def runs(tensors: Sequence[Tensor], limit: int) -> Iterator[tuple[int, int]]:
         if total > limit and index > start:
             yield start, index
             start, total = index, tensor.numel()
-    if tensors:
-        yield start, len(tensors)
+    yield start, len(tensors)

@@ -10,7 +10,6 @@ from torch.optim import Optimizer
 
 from lightning_sched.config.errors import ConfigError, within
 from lightning_sched.config.readers import read_non_negative
-from lightning_sched.optim import keys
 from lightning_sched.optim.assignment import make_groups, members_of
 from lightning_sched.optim.configs import LBFGSConfig, OptimizerConfig
 from lightning_sched.optim.frozen import FrozenWatch
@@ -45,6 +44,6 @@ def build_optimizer(
         if rules or len(torch_groups) > 1:
             raise ConfigError("lbfgs takes all parameters at once, so it cannot have groups", "groups")
         return LBFGS(torch_groups, rate, config._settings())
-    optimizer = BurnOptimizer(torch_groups, {"lr": rate, keys.RULE: config._tag, **config._settings()})
+    optimizer = BurnOptimizer(torch_groups, {"lr": rate, **config._group_keys()})
     optimizer.frozen = FrozenWatch(members)
     return optimizer

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from lightning_sched.config.base import NOT_IN_BURN, Config
 from lightning_sched.config.errors import ConfigError
-from lightning_sched.config.readers import BelowOne, Count, NonNegative, PositiveCount
+from lightning_sched.config.readers import BelowOne, Count, Negative, NonNegative, Positive, PositiveCount
+from lightning_sched.config.registry import is_ours
+from lightning_sched.optim import keys
 from lightning_sched.optim.parts import (
     MUON_MOMENTUM,
     ClippingLike,
@@ -46,6 +48,27 @@ class OptimizerConfig(Config, family="optimizer", union=True):
         """The keys of a parameter group, named as in torch so that its checkpoints and tools fit."""
         raise NotImplementedError
 
+    def _group_keys(self) -> dict[str, Any]:
+        """The settings, and the rule. A user's subclass has that of the config that it inherits from."""
+        ours = next(cls for cls in type(self).__mro__ if is_ours(cls) and issubclass(cls, OptimizerConfig))
+        return {keys.RULE: ours._tag, **self._settings()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _RuleConfig(OptimizerConfig, union=True):
+    """An optimizer whose rule is in `optim/rules`.
+
+    Attributes:
+        compensated: A 16-bit parameter keeps what rounding drops, so that small updates add up.
+        compiled: Run the rule through `torch.compile`.
+    """
+
+    compensated: bool = field(default=True, metadata=NOT_IN_BURN)
+    compiled: bool = field(default=False, metadata=NOT_IN_BURN)
+
+    def _group_keys(self) -> dict[str, Any]:
+        return super()._group_keys() | {keys.COMPENSATED: self.compensated, keys.COMPILED: self.compiled}
+
 
 def _shared(decay: WeightDecayLike, clipping: ClippingLike = None) -> dict[str, Any]:
     return {
@@ -61,7 +84,7 @@ def _momentum(momentum: MomentumLike) -> dict[str, Any]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class AdaGradConfig(OptimizerConfig, tag="adagrad"):
+class AdaGradConfig(_RuleConfig, tag="adagrad"):
     """Divides by the root of the summed squared gradients. `weight_decay` is L2."""
 
     weight_decay: WeightDecayLike = None
@@ -74,7 +97,7 @@ class AdaGradConfig(OptimizerConfig, tag="adagrad"):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RmsPropConfig(OptimizerConfig, tag="rmsprop"):
+class RmsPropConfig(_RuleConfig, tag="rmsprop"):
     """Divides by the root of a moving average of squared gradients. `weight_decay` is L2."""
 
     weight_decay: WeightDecayLike = None
@@ -90,7 +113,7 @@ class RmsPropConfig(OptimizerConfig, tag="rmsprop"):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SgdConfig(OptimizerConfig):
+class SgdConfig(_RuleConfig):
     """Gradient descent, with optional momentum. `weight_decay` is L2."""
 
     weight_decay: WeightDecayLike = None
@@ -102,7 +125,7 @@ class SgdConfig(OptimizerConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AdamConfig(OptimizerConfig):
+class AdamConfig(_RuleConfig):
     """Adam. `weight_decay` is L2."""
 
     weight_decay: WeightDecayLike = None
@@ -118,7 +141,7 @@ class AdamConfig(OptimizerConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AdamWConfig(OptimizerConfig, tag="adamw"):
+class AdamWConfig(_RuleConfig, tag="adamw"):
     """Adam with decoupled decay. The cautious form decays only where weight and momentum agree in sign."""
 
     grad_clipping: ClippingLike = None
@@ -139,7 +162,7 @@ class AdamWConfig(OptimizerConfig, tag="adamw"):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AdanConfig(OptimizerConfig):
+class AdanConfig(_RuleConfig):
     """Adaptive Nesterov momentum, which also averages the change of the gradient."""
 
     grad_clipping: ClippingLike = None
@@ -156,7 +179,7 @@ class AdanConfig(OptimizerConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MuonConfig(OptimizerConfig):
+class MuonConfig(_RuleConfig):
     """Momentum made nearly orthogonal by a Newton-Schulz iteration. For matrices only."""
 
     weight_decay: WeightDecayLike = None
@@ -174,6 +197,53 @@ class MuonConfig(OptimizerConfig):
     def _settings(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in ("ns_coefficients", "ns_steps", "adjust_lr_fn", "ns_dtype")}
         return own | {"eps": self.epsilon} | _momentum(self.momentum) | _shared(self.weight_decay)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LionConfig(_RuleConfig):
+    """Moves each weight by the rate, along the sign of its momentum. `weight_decay` is decoupled."""
+
+    grad_clipping: ClippingLike = None
+    beta_1: BelowOne = 0.9
+    beta_2: BelowOne = 0.99
+    weight_decay: NonNegative = 0.0
+
+    def _settings(self) -> dict[str, Any]:
+        return {"betas": (self.beta_1, self.beta_2)} | _shared(self.weight_decay, self.grad_clipping)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LambConfig(_RuleConfig):
+    """AdamW's update, scaled for each tensor to the rate times that tensor's norm."""
+
+    grad_clipping: ClippingLike = None
+    beta_1: BelowOne = 0.9
+    beta_2: BelowOne = 0.999
+    epsilon: NonNegative = 1e-6
+    weight_decay: NonNegative = 0.0
+    use_trust_ratio: bool = True
+
+    def _settings(self) -> dict[str, Any]:
+        own = {"betas": (self.beta_1, self.beta_2), "eps": self.epsilon, "use_trust_ratio": self.use_trust_ratio}
+        return own | _shared(self.weight_decay, self.grad_clipping)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdafactorConfig(_RuleConfig):
+    """Keeps a matrix's mean squares by row and column. `relative_step` caps the rate at 1 / sqrt(updates)."""
+
+    grad_clipping: ClippingLike = None
+    epsilon_1: Positive = 1e-30
+    epsilon_2: Positive = 1e-3
+    clip_threshold: Positive = 1.0
+    decay_rate: Negative = -0.8
+    relative_step: bool = True
+    scale_parameter: bool = True
+    weight_decay: NonNegative = 0.0
+
+    def _settings(self) -> dict[str, Any]:
+        names = ("epsilon_1", "epsilon_2", "clip_threshold", "decay_rate", "relative_step", "scale_parameter")
+        return {name: getattr(self, name) for name in names} | _shared(self.weight_decay, self.grad_clipping)
 
 
 @dataclass(frozen=True, kw_only=True)

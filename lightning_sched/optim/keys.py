@@ -14,9 +14,11 @@ NAME = "name"
 PARAMETER_NAMES = "parameter_names"
 LR_SCALE = "lr_scale"
 SCHEDULE = "lr_schedule"
+COMPENSATED = "compensated"
+COMPILED = "compiled"
 
-# These say what a group is. They follow the program, never a checkpoint.
-IDENTITY = (RULE, NAME, PARAMETER_NAMES, "param_names", LR_SCALE, SCHEDULE)
+# These say what a group is, and how it is computed. They follow the program, never a checkpoint.
+IDENTITY = (RULE, NAME, PARAMETER_NAMES, "param_names", LR_SCALE, SCHEDULE, COMPENSATED, COMPILED)
 
 # A function has no text, and two users' shapes may have the same. Then the group stores an id that refers to one.
 _schedules: dict[str, LrSchedulerConfig] = {}

@@ -1,7 +1,9 @@
 """The torch optimizers that `OptimizerConfig.init` returns."""
 
 import math
+import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,19 +11,23 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_sched.config.base import allow_in_checkpoints
-from lightning_sched.config.errors import ConfigError
+from lightning_sched.config.errors import ConfigError, ScheduleWarning
 from lightning_sched.optim import keys
+from lightning_sched.optim.batching import CheckedGroup
 from lightning_sched.optim.frozen import FrozenWatch
+from lightning_sched.optim.half import HALF
+from lightning_sched.optim.rule import Scalar
 from lightning_sched.optim.rules import RULES
-from lightning_sched.optim.rules.muon import refuse_non_matrices
 from lightning_sched.optim.state_matching import match_state
-from lightning_sched.optim.update import update_group
+from lightning_sched.optim.update import update
 
 allow_in_checkpoints()
 
 
-def rate_of(group: Mapping[str, Any]) -> float:
+def rate_of(group: Mapping[str, Any]) -> Scalar:
     """NaN stands for a rate that nothing has set. It survives any arithmetic, unlike a default would."""
+    if isinstance(group["lr"], Tensor) and not group["lr"].is_cpu:  # reading it would wait for the device
+        return group["lr"]
     rate = float(group["lr"])
     if math.isnan(rate):
         raise ConfigError(
@@ -35,15 +41,23 @@ class BurnOptimizer(Optimizer):
     """Updates each parameter group by the rule that the group names."""
 
     frozen = FrozenWatch()
+    _has_warned_of_a_rate = False
 
     def __init__(self, groups: list[dict[str, Any]], defaults: dict[str, Any]) -> None:
         super().__init__(groups, defaults)
         self.register_load_state_dict_pre_hook(_match_loaded_state)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        for param, own in state["state"].items():
+            for name in [name for name in own or () if isinstance(own[name], _Uncast)]:
+                own[name] = own[name].beside(param)
         super().__setstate__(state)
         if _match_loaded_state not in self._optimizer_load_state_dict_pre_hooks.values():  # pickling drops hooks
             self.register_load_state_dict_pre_hook(_match_loaded_state)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        with self.register_load_state_dict_pre_hook(_carry_moments):  # last, so that no other hook sees it
+            super().load_state_dict(state_dict)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if keys.SCHEDULE in param_group:
@@ -52,8 +66,9 @@ class BurnOptimizer(Optimizer):
             param_group.setdefault("lr", self.defaults["lr"] * param_group[keys.LR_SCALE])
         super().add_param_group(param_group)
         self.frozen.check_added(param_group)
-        if param_group[keys.RULE] == "muon":
-            refuse_non_matrices(param_group)
+        if param_group.get("differentiable"):
+            raise ConfigError("our optimizers' steps are not; remove it, or use torch's", "differentiable")
+        RULES[param_group[keys.RULE]].check_group(param_group)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
@@ -63,14 +78,31 @@ class BurnOptimizer(Optimizer):
         self._update()
         return loss
 
-    # Nothing here gains from compiling, and each new rate would compile it again.
+    # In a step that the user compiles, each new rate would compile this again.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.no_grad()
     def _update(self) -> None:
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise ConfigError(
+                "a CUDA graph would freeze this optimizer's count of updates and its settings; call step() outside "
+                "the graph, or use a torch optimizer with capturable=True and a tensor as lr"
+            )
         self.frozen.check([self])
-        rates = [rate_of(group) for group in self.param_groups]
-        for group, lr in zip(self.param_groups, rates):
-            update_group(RULES[group[keys.RULE]], group, lr, self.state)
+        rules, rates = [RULES[group[keys.RULE]] for group in self.param_groups], list(map(rate_of, self.param_groups))
+        checked = [CheckedGroup(rule, group, self.state) for rule, group in zip(rules, self.param_groups)]
+        # In manual optimization the step runs within the Trainer's autocast.
+        with torch._C._DisableAutocast():
+            for rule, group, lr, tensors in zip(rules, self.param_groups, rates, checked):
+                torch.autograd.graph.increment_version(tensors.params)  # the fused kernels do not
+                for batch in tensors.count_and_sort():
+                    if rule.check_rate and isinstance(lr, float):
+                        self._warn_once(rule.check_rate(batch, group, lr))
+                    update(rule, batch, group, lr)
+
+    def _warn_once(self, message: str | None) -> None:
+        if message and not self._has_warned_of_a_rate:
+            self._has_warned_of_a_rate = True
+            warnings.warn(message, ScheduleWarning, stacklevel=2)
 
 
 class LBFGS(torch.optim.LBFGS):
@@ -87,5 +119,28 @@ class LBFGS(torch.optim.LBFGS):
         return super().step(closure)  # type: ignore[no-untyped-call]
 
 
+@dataclass(frozen=True)
+class _Uncast:
+    """Carries a moment past torch's `load_state_dict`, which would round it to a 16-bit parameter's dtype."""
+
+    moment: Tensor
+
+    def beside(self, param: Tensor) -> Tensor:
+        keeps_its_dtype = param.dtype in HALF or param.is_complex()
+        return self.moment.to(param.device, self.moment.dtype if keeps_its_dtype else param.dtype)
+
+
 def _match_loaded_state(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
     return match_state(state_dict, optimizer.param_groups, live_wins_if_regrouped=True)
+
+
+def _carry_moments(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
+    def carried(name: str, value: Any) -> Any:
+        return _Uncast(value) if isinstance(value, Tensor) and name != "step" else value
+
+    held = {index for group in state_dict["param_groups"] for index in group["params"]}
+    state = {
+        index: {name: carried(name, value) for name, value in own.items()} if index in held and own else own
+        for index, own in state_dict["state"].items()
+    }
+    return state_dict | {"state": state}

@@ -3,6 +3,7 @@
 torch pairs them by position alone, and checks only the size of each group.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import chain, count
 from typing import Any
@@ -12,12 +13,13 @@ from torch import Tensor
 from lightning_sched.config.errors import ConfigError
 from lightning_sched.config.phrases import printable
 from lightning_sched.optim import keys
+from lightning_sched.optim.rule import UpdateRule
+from lightning_sched.optim.rules import RULES
 
 Group = Mapping[str, Any]
 Names = Sequence[Sequence[str]]
 
-_MOMENTS = ("exp_avg", "exp_avg_sq", "square_avg", "sum", "momentum_buffer")
-
+# How torch's own optimizers show their rule.
 _TELLING_KEYS = {
     "amsgrad": "adamw or adam",
     "lr_decay": "adagrad",
@@ -25,13 +27,6 @@ _TELLING_KEYS = {
     "dampening": "sgd",
     "history_size": "lbfgs",
 }
-
-# A setting, the state that shows that its rule has run, and the state that the setting adds to that.
-_SETTINGS_WITH_STATE = [
-    ("amsgrad", "exp_avg_sq", "max_exp_avg_sq"),
-    ("centered", "square_avg", "grad_avg"),
-    ("momentum", "square_avg", "momentum_buffer"),
-]
 
 
 def rule_of(group: Group) -> str | None:
@@ -113,15 +108,25 @@ def _check_pair(name: str, tensor: Tensor, group: Group, source: Group, moments:
             f"{new or 'of another type'} now. Its state does not carry over: keep the optimizer, or load "
             "only the weights and start a new run"
         )
-    for setting, evidence, needed in _SETTINGS_WITH_STATE:
-        is_switched_on = group.get(setting) and not source.get(setting)
-        if is_switched_on and evidence in moments and needed not in moments:
+    if rule := RULES.get("adam" if new == "adamw or adam" else new or ""):
+        _check_moments(name, tensor, rule, group, source, moments)
+
+
+def _check_moments(
+    name: str, tensor: Tensor, rule: UpdateRule, group: Group, source: Group, moments: Mapping[str, Any]
+) -> None:
+    # A foreign optimizer may have keys like torch's, and other state.
+    names = rule.moments(defaultdict(bool, group), tensor.ndim)
+    has_run = any(key in moments for key in names)
+    for setting, needed in rule.settings_with_state.items():
+        if group.get(setting) and not source.get(setting) and has_run and needed not in moments:
             raise ConfigError(
                 f"{setting} needs the state {needed}, which the checkpoint lacks; resume with {setting} as it was"
             )
-    for key in _MOMENTS if new else ():
-        if isinstance(moments.get(key), Tensor) and moments[key].shape != tensor.shape:
+    for key in [] if tensor.is_complex() else names:
+        saved = moments.get(key)
+        if isinstance(saved, Tensor) and saved.shape != tuple(rule.moment_shape(key, tensor.shape)):
             raise ConfigError(
-                f"{name} has the shape {list(tensor.shape)}, and its saved {key} {list(moments[key].shape)}; "
+                f"{name} has the shape {list(tensor.shape)}, and its saved {key} {list(saved.shape)}; "
                 "resume with the parameters and groups that the checkpoint was saved with"
             )

@@ -37,6 +37,7 @@ def test_ddp_and_zero():
         assert [rates for _, rates in errors] == [[], []]
     for name in two_ranks.OPTIMIZERS:
         assert_like_one_process(f"ddp_{name}", train_network(Network(name)))
+    assert on_both_ranks("ddp_bf16") == [train_network(Network("adamw"), precision="bf16-true").weights()] * 2
     assert (output.count("will rise again"), output.count("resumes at step 3")) == (1, 2), "rank 0 alone speaks"
     # On one device the rest of the epoch is twice as long.
     assert fit(Cosine(0.1), max_epochs=2, ckpt="ddp/step=3.ckpt").rates == close(cosine(0.1, 16, 3))
@@ -53,6 +54,9 @@ def test_fsdp2():
         assert_like_one_process(f"fsdp_{name}", train_network(Network(name), save=f"single_{name}"))
         assert on_both_ranks(f"fsdp_{name}_resumed") == on_both_ranks(f"fsdp_{name}")
     assert on_both_ranks("fsdp_full_resumed") == on_both_ranks("fsdp_full") == on_both_ranks("fsdp_adamw")
+    for name in ("adamw", "lamb", "adafactor", "muon"):
+        assert on_both_ranks(f"bf16_{name}_resumed") == on_both_ranks(f"bf16_{name}")
+        assert on_both_ranks(f"bf16_{name}")[0] == pytest.approx(on_both_ranks(f"fsdp_{name}")[0], abs=0.02)
     regrouped = Network("adamw", rules=[{"match": "net.2.*", "lr_scale": 0.5}])
     assert_like_one_process("fsdp_regrouped", train_network(regrouped, ckpt="single_adamw/step=2.ckpt"))
     assert_like_one_process("fsdp_clipped", train_network(Network("sgd"), gradient_clip_val=0.01))

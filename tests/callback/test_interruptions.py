@@ -109,7 +109,7 @@ def test_a_resume_that_enters_no_finished_phase_or_means_to_gets_no_warning(old,
 
 
 @pytest.mark.parametrize("is_lazy", [False, True])
-def test_a_users_shape_that_reads_the_length_is_seen_to_depend_on_it(is_lazy, own_shapes):
+def test_a_users_shape_that_reads_the_length_is_seen_to_depend_on_it(is_lazy, own_configs):
     @dataclass(frozen=True)
     class HalvedMidway(ls.LrSchedulerConfig):
         def curve(self, phase):

@@ -222,6 +222,9 @@ OPTIMIZERS = [
     ls.AdamConfig(amsgrad=True),
     ls.AdamWConfig(),
     ls.AdanConfig(),
+    ls.LionConfig(),
+    ls.LambConfig(use_trust_ratio=False),
+    ls.AdafactorConfig(scale_parameter=False),
     ls.MuonConfig(),
 ]
 

@@ -229,7 +229,7 @@ class Flat(LrSchedulerConfig):
 """
 
 
-def test_two_shapes_of_one_name_each_keep_their_class(monkeypatch, own_shapes):
+def test_two_shapes_of_one_name_each_keep_their_class(monkeypatch, own_configs):
     monkeypatch.syspath_prepend(Path.cwd())
     for name, rate in (("shapes_a", 0.1), ("shapes_b", 0.2)):
         Path(f"{name}.py").write_text(SHAPE.format(rate))

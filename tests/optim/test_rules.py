@@ -7,51 +7,29 @@ import torch
 from torch import nn
 
 from lightning_sched import (
-    AdaGradConfig,
-    AdamConfig,
-    AdamWConfig,
-    AdanConfig,
     ConfigError,
     GradientClippingConfig,
     LBFGSConfig,
-    MomentumConfig,
     MuonConfig,
     OptimizerConfig,
     RmsPropConfig,
     RmsPropMomentum,
     SgdConfig,
 )
-from lightning_sched.optim import batch, update
+from lightning_sched.optim import batch, batching
 from lightning_sched.optim.rules import muon
 
 from harness import BURN, burn_lines
+from optimizers import ALL, ANY_SHAPE, name
 
 PROBLEM = json.loads((BURN / "optimizer_problem.json").read_text())
-NORM = GradientClippingConfig.Norm(0.5)
-
-ELEMENTWISE = [
-    AdaGradConfig(lr_decay=0.1, weight_decay=0.1),
-    RmsPropConfig(),
-    RmsPropConfig(momentum=0, weight_decay=0.1),
-    RmsPropConfig(centered=True, alpha=0.9, grad_clipping=NORM),
-    SgdConfig(),
-    SgdConfig(momentum=MomentumConfig(nesterov=True), weight_decay=0.1),
-    AdamConfig(amsgrad=True, weight_decay=0.1),
-    AdamWConfig(weight_decay=0.3, cautious_weight_decay=True),
-    AdanConfig(weight_decay=0.1),
-]
-ALL = [*ELEMENTWISE, MuonConfig(weight_decay=0.1)]
-
-
-def name(config):
-    return type(config).__name__
 
 
 def use_path(monkeypatch, path):
     if path == "blocks":
         monkeypatch.setattr(batch, "CPU_BLOCK", 5)
-    elif path != "fused":  # the CUDA path's code runs on the CPU too
-        monkeypatch.setattr(update, "_path", lambda row: batch.Path[path.upper()])
+    elif path != "fused":  # an accelerator's code runs on the CPU too
+        monkeypatch.setattr(batching, "_path", lambda row: batch.Path[path.upper()])
 
 
 def solve_burns_problem(config, device="cpu", dtype=torch.float32, before_step=None):
@@ -79,7 +57,7 @@ def assert_like_burn(final, line):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("path", ["fused", "blocks", "cuda", "plain"])
+@pytest.mark.parametrize("path", ["fused", "blocks", "accelerator", "plain"])
 @pytest.mark.parametrize("line", burn_lines("optimizers.jsonl"))
 def test_burns_figures_on_every_path(line, path, dtype, monkeypatch):
     use_path(monkeypatch, path)
@@ -136,7 +114,7 @@ def with_gaps(tensor):
         (torch.clone, torch.Tensor.to_sparse),
     ],
 )
-@pytest.mark.parametrize("config", ELEMENTWISE, ids=name)
+@pytest.mark.parametrize("config", ANY_SHAPE, ids=name)
 def test_layouts_give_the_same_result(config, as_param, as_grad, monkeypatch):
     expected = train(config, (3, 4, 5, 6))
     use_path(monkeypatch, "blocks")
@@ -155,7 +133,7 @@ def test_16_bit_tensors_are_off_by_rounding_alone(config, dtype):
     assert is_close.float().mean() > 0.99  # float16 cannot hold the square of the smallest gradients
 
 
-@pytest.mark.parametrize("config", ELEMENTWISE, ids=name)
+@pytest.mark.parametrize("config", ANY_SHAPE, ids=name)
 def test_complex_tensors_are_pairs_of_reals(config):
     def as_complex(tensor):
         return torch.view_as_complex(tensor.clone())

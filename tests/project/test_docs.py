@@ -36,7 +36,7 @@ class Model(L.LightningModule):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
-def test_python_snippets_run(page, own_shapes):
+def test_python_snippets_run(page, own_configs):
     names = {"model": Model(), "loader": torch.utils.data.DataLoader(torch.ones(8, 2)), "__name__": "__main__"}
     for block in blocks(page, "python"):
         exec(block, names)

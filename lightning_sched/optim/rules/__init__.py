@@ -1,8 +1,10 @@
-"""The update rules, by the tag of their config."""
+"""The update rules. Each module is named as its config's type, and has its `UpdateRule` as `RULE`."""
 
-from lightning_sched.optim.rules.adan import ADAN
-from lightning_sched.optim.rules.from_torch import ADAGRAD, ADAM, ADAMW, SGD
-from lightning_sched.optim.rules.muon import MUON
-from lightning_sched.optim.rules.rmsprop import RMSPROP
+from importlib import import_module
+from pkgutil import iter_modules
 
-RULES = {"adagrad": ADAGRAD, "rmsprop": RMSPROP, "sgd": SGD, "adam": ADAM, "adamw": ADAMW, "adan": ADAN, "muon": MUON}
+from lightning_sched.optim.rule import UpdateRule
+
+RULES: dict[str, UpdateRule] = {
+    module.name: import_module(f"{__name__}.{module.name}").RULE for module in iter_modules(__path__)
+}

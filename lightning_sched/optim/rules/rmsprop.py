@@ -1,20 +1,58 @@
-"""RmsProp, for which torch has no fused kernel."""
+"""RmsProp (Hinton, 2012), centered as in Graves, 2013. torch has no fused kernel for it."""
 
 import torch
 from torch import Tensor
 
-from lightning_sched.optim.batch import Batch, Group, Path, UpdateRule
+from lightning_sched.optim.batch import Batch, Group, Path
+from lightning_sched.optim.kernel import NEARLY_ONE, fused_step
 from lightning_sched.optim.parts import RmsPropMomentum
-from lightning_sched.optim.rules.kernel import NEARLY_ONE, fused_step
+from lightning_sched.optim.rule import Constants, Scalar, UpdateRule
+
+_MOMENTS = ("square_avg", "grad_avg", "momentum_buffer")
 
 
-def _rmsprop(batch: Batch, group: Group, lr: float) -> None:
+def rmsprop(
+    weight: Tensor,
+    grad: Tensor,
+    lr: Scalar,
+    *,
+    square_avg: Tensor,
+    grad_avg: Tensor | None = None,
+    momentum_buffer: Tensor | None = None,
+    weight_decay: Scalar,
+    one_minus_alpha: Scalar,
+    momentum: Scalar,
+    eps: Scalar,
+) -> None:
+    grad = grad + weight_decay * weight
+    variance = square_avg.lerp_(grad * grad, one_minus_alpha)
+    if grad_avg is not None:
+        grad_avg.lerp_(grad, one_minus_alpha)
+        variance = (square_avg - grad_avg * grad_avg).clamp(min=0)  # rounding takes a steady gradient's below 0
+    direction = grad / (variance.sqrt() + eps)
+    if momentum_buffer is not None:
+        direction = momentum_buffer.mul_(momentum).add_(direction)
+    weight.sub_(lr * direction)
+
+
+def _moments(group: Group, ndim: int) -> list[str]:
+    return [name for name, is_needed in zip(_MOMENTS, (True, group["centered"], group["momentum"])) if is_needed]
+
+
+def _constants(group: Group, batch: Batch) -> Constants:
+    settings = {name: float(group[name]) for name in ("weight_decay", "momentum", "eps")}
+    return settings | {"one_minus_alpha": 1 - float(group["alpha"])}
+
+
+def _kernel(batch: Batch, group: Group, lr: float) -> None:
     stage, alpha = RmsPropMomentum(group["momentum"], group["eps"]), group["alpha"]
-    moments = (batch.moments.get(name, []) for name in ("square_avg", "grad_avg", "momentum_buffer"))
-    batch.count_update()
-    for params, grads, squares, means, buffers in batch.blocks(batch.params, batch.grads, *moments):
+    for block in batch.blocks():
+        params, grads = block.params, block.grads
+        squares, means, buffers = (block.moments.get(name, []) for name in _MOMENTS)
         if group["weight_decay"]:
             grads = list(torch._foreach_add(grads, params, alpha=group["weight_decay"]))
+        elif batch.path is Path.CPU:  # the borrowed kernel writes to them
+            grads = [grad.clone() for grad in grads]
         if batch.path is not Path.CPU:
             directions = stage.transform(grads, _variances(grads, squares, means, alpha), buffers)
             torch._foreach_add_(params, directions, alpha=-lr)
@@ -25,7 +63,7 @@ def _rmsprop(batch: Batch, group: Group, lr: float) -> None:
         fused_step(targets, grads, variances, grads, beta=beta, eps=stage.epsilon, keep=keep, rate=rate)
         if buffers:
             torch._foreach_add_(params, buffers, alpha=-lr)
-        del variances  # so that the next block gets its memory
+        del grads, variances  # so that the next block gets their memory
 
 
 def _variances(grads: list[Tensor], squares: list[Tensor], means: list[Tensor], alpha: float) -> list[Tensor]:
@@ -35,13 +73,10 @@ def _variances(grads: list[Tensor], squares: list[Tensor], means: list[Tensor], 
         return squares
     torch._foreach_lerp_(means, grads, 1 - alpha)
     variances = list(torch._foreach_addcmul(squares, means, means, value=-1))
-    torch._foreach_clamp_min_(variances, 0)  # rounding takes a steady gradient's variance below 0
+    torch._foreach_clamp_min_(variances, 0)
     return variances
 
 
-def _moments(group: Group) -> list[str]:
-    is_needed = {"square_avg": True, "grad_avg": group["centered"], "momentum_buffer": group["momentum"]}
-    return [name for name in is_needed if is_needed[name]]
-
-
-RMSPROP = UpdateRule(_moments, _rmsprop)
+RULE = UpdateRule(
+    rmsprop, _moments, _constants, _kernel, settings_with_state={"centered": "grad_avg", "momentum": "momentum_buffer"}
+)

@@ -1,0 +1,156 @@
+"""Checks a group's tensors, makes their moments, and sorts them into batches by the path that is right for them.
+
+The fused kernels walk raw memory and check nothing, so nothing that disagrees may reach them.
+"""
+
+from collections.abc import Mapping, MutableMapping
+from itertools import chain
+from operator import attrgetter, itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from lightning_sched.config.errors import ConfigError
+from lightning_sched.config.phrases import printable
+from lightning_sched.optim import keys
+from lightning_sched.optim.batch import Batch, Group, Path
+from lightning_sched.optim.half import COMPENSATION, HALF, NARROW, local
+from lightning_sched.optim.rule import UpdateRule
+
+State = MutableMapping[Tensor, dict[str, Any]]
+
+_ORDINARY = {Tensor, Parameter}
+_WITH_FUSED_KERNELS = ("cuda", "mps", "xpu")
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
+_SHAPE, _DTYPE, _LAYOUT = attrgetter("shape"), attrgetter("dtype"), attrgetter("layout")
+
+
+class CheckedGroup:
+    """Constructing it raises for a tensor that cannot be updated, and writes nothing."""
+
+    def __init__(self, rule: UpdateRule, group: Group, state: State) -> None:
+        self._rule, self._group, self._state = rule, group, state
+        self.params = [param for param in group["params"] if param.grad is not None]
+        self._grads = [param.grad for param in self.params]
+        self._steps: list[Tensor] = []
+        self._usual = self._as_one_batch() if self.params else None
+        for param in [] if self._usual else self.params:
+            self._check_shapes(param)
+
+    def count_and_sort(self) -> list[Batch]:
+        if self._usual:
+            torch._foreach_add_(self._steps, _ONE, alpha=1)  # several times faster than with a Python number
+            return [self._usual]
+        batches: dict[tuple[Any, ...], Batch] = {}
+        for param in self.params:
+            is_first, count, moments = self._prepare_state(param)
+            row = [_real(tensor) for tensor in (param, self._gradient(param), *moments.values())]
+            if self._rule.is_elementwise:
+                path = _path(list(map(local, row)))
+            else:
+                path = _path([tensor for tensor in row if tensor.shape == row[0].shape])
+            key = (path, count, is_first, param.device, param.dtype, hasattr(param, "to_local"), *moments)
+            batch = batches.setdefault(key, Batch(path, count, is_first, [], [], {name: [] for name in moments}))
+            for column, tensor in zip([batch.params, batch.grads, *batch.moments.values()], row):
+                column.append(tensor)
+        return list(batches.values())
+
+    def _as_one_batch(self) -> Batch | None:
+        """The usual case, checked a column at a time because that is faster. `None` if anything is special."""
+        params, grads, first = self.params, self._grads, self.params[0]
+        is_dense = self._rule.is_elementwise and set(map(_LAYOUT, grads)) == {torch.strided}
+        if not is_dense or first.dtype not in (torch.float32, torch.float64):
+            return None
+        names, states = self._rule.moments(self._group, first.ndim), list(map(self._state.get, params))
+        try:
+            steps, *moments = (list(map(itemgetter(name), states)) for name in ("step", *names))  # type: ignore[arg-type]
+        except (KeyError, TypeError):
+            return None
+        tensors, shapes = [*chain(params, grads, *moments)], list(map(_SHAPE, params))
+        is_usual = (
+            set(map(type, chain(params, steps))) <= _ORDINARY
+            and len(set(map(_DTYPE, tensors))) == len(set(map(Tensor.get_device, tensors))) == 1
+            and all(map(Tensor.is_contiguous, tensors))
+            and all(list(map(_SHAPE, column)) == shapes for column in (grads, *moments))
+            and all(map(attrgetter("is_cpu"), steps))
+            and len(counts := set(map(Tensor.tolist, steps))) == 1
+        )
+        if not is_usual:
+            return None
+        self._steps = steps
+        return Batch(_path([first, grads[0]]), int(counts.pop()) + 1, False, params, grads, dict(zip(names, moments)))  # type: ignore[call-overload]
+
+    def _check_shapes(self, param: Any) -> None:
+        own = self._state.get(param, {})
+        shapes = self._moment_shapes(param)
+        found = {"gradient": (param.grad, param.shape)} | {name: (own.get(name), shapes[name]) for name in shapes}
+        for name, (tensor, shape) in found.items():
+            if tensor is not None and tensor.shape != shape:
+                raise ConfigError(
+                    f"{self._name_of(param)} has the shape {list(param.shape)}, and its {name} {list(tensor.shape)}. "
+                    "After resizing a parameter, build a new optimizer, or drop its gradient and its optimizer.state"
+                )
+
+    def _moment_shapes(self, param: Tensor) -> dict[str, tuple[int, ...]]:
+        rule = self._rule
+        shape = param.shape if rule.is_elementwise else _real(param).shape
+        shapes = {name: tuple(rule.moment_shape(name, shape)) for name in rule.moments(self._group, len(shape))}
+        is_compensated = param.dtype in HALF and self._group.get(keys.COMPENSATED, True)
+        return shapes | {COMPENSATION: tuple(shape)} if is_compensated else shapes
+
+    def _prepare_state(self, param: Tensor) -> tuple[bool, int, Mapping[str, Tensor]]:
+        """Count the update. Return whether the moments are new, the count, and the moments."""
+        own, shapes = self._state[param], self._moment_shapes(param)
+        is_first = any(name not in own and name != COMPENSATION for name in shapes)
+        if COMPENSATION not in shapes:
+            own.pop(COMPENSATION, None)
+        for name, shape in shapes.items():
+            dtype, moment = self._dtype_of(name, param), own.get(name)
+            if moment is None:
+                is_alike = shape == param.shape
+                own[name] = torch.zeros_like(param, dtype=dtype) if is_alike else param.new_zeros(shape, dtype=dtype)
+            elif moment.dtype != dtype or moment.device != param.device:  # the model has been cast or moved
+                own[name] = moment.to(param.device, dtype)
+        step = own.get("step", 0)
+        if type(step) is not Tensor or not step.is_cpu:
+            step = own["step"] = torch.tensor(float(step), dtype=torch.float32, device="cpu")
+        return is_first, int(step.add_(_ONE)), {name: own[name] for name in shapes}
+
+    def _dtype_of(self, moment: str, param: Tensor) -> torch.dtype:
+        if param.dtype in HALF:
+            return NARROW if moment == COMPENSATION or moment in self._rule.narrow_moments else torch.float32
+        return param.dtype if self._rule.is_elementwise else param.dtype.to_real()
+
+    def _gradient(self, param: Any) -> Any:
+        grad = param.grad
+        if type(grad) is not Tensor and hasattr(grad, "placements"):
+            return grad.redistribute(placements=param.placements)  # it may be a partial sum
+        if grad.layout is torch.strided:
+            return grad
+        has_rows = grad.is_sparse and grad.sparse_dim() == 1 and not grad.is_complex()
+        return grad if has_rows and self._rule.leaves_other_rows(self._group) else grad.to_dense()
+
+    def _name_of(self, param: Tensor) -> str:
+        index = next(index for index, each in enumerate(self._group["params"]) if each is param)
+        names = keys.stored_names(self._group)
+        return printable(names[index]) if index < len(names) else f"parameter {index} of its group"
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def _path(row: list[Tensor]) -> Path:
+    """`row` holds a tensor, its gradient and its moments. A dense path needs them laid out alike, with no gaps."""
+    param, grad = row[:2]
+    if grad.is_sparse:
+        return Path.ROWS
+    if type(param) not in _ORDINARY or grad.dtype is not param.dtype or grad.device != param.device:
+        return Path.PLAIN
+    if not all(map(Tensor.is_contiguous, row)):
+        layout = torch.channels_last_3d if param.ndim == 5 else torch.channels_last
+        if not all(tensor.is_contiguous(memory_format=layout) for tensor in row):
+            return Path.PLAIN
+    return Path.CPU if param.is_cpu else Path.ACCELERATOR if param.device.type in _WITH_FUSED_KERNELS else Path.PLAIN

@@ -1,0 +1,84 @@
+"""Adafactor: Shazeer and Stern, 2018. It has no momentum, and keeps a matrix's mean squares by row and by column."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lightning_sched.optim.batch import Batch, Group
+from lightning_sched.optim.rule import Constants, Scalar, UpdateRule
+
+
+def adafactor(
+    weight: Tensor,
+    grad: Tensor,
+    lr: Scalar,
+    *,
+    variance: Tensor | None = None,
+    row_var: Tensor | None = None,
+    col_var: Tensor | None = None,
+    newest_share: Scalar,
+    epsilon_1: Scalar,
+    epsilon_2: Scalar,
+    clip_threshold: Scalar,
+    largest_step: Scalar,
+    scale_parameter: bool,
+    weight_decay: Scalar,
+) -> None:
+    squares = grad * grad
+    if row_var is not None and col_var is not None:
+        rows, columns = grad.shape[-2:]
+        row_var.lerp_(squares.sum(-1, keepdim=True) / columns + epsilon_1, newest_share)
+        col_var.lerp_(squares.sum(-2, keepdim=True) / rows + epsilon_1, newest_share)
+        row_shares = row_var / row_var.mean(-2, keepdim=True)
+        direction = squares.copy_(grad).mul_(row_shares.rsqrt()).mul_(col_var.rsqrt())
+    else:
+        assert variance is not None
+        direction = grad * variance.lerp_(squares + epsilon_1, newest_share).rsqrt()
+    step = lr.clamp(max=largest_step) if isinstance(lr, Tensor) else min(lr, largest_step)
+    if scale_parameter:
+        step = step * _root_mean_square(weight).clamp(min=epsilon_2)
+    step = step / (_root_mean_square(direction) / clip_threshold).clamp(min=1)
+    weight.mul_(1 - lr * weight_decay).addcmul_(direction, -step)
+
+
+def _root_mean_square(tensor: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(tensor) / tensor.numel() ** 0.5  # type: ignore[no-any-return]
+
+
+def _moment_shape(name: str, shape: Sequence[int]) -> Sequence[int]:
+    if name == "row_var":
+        return (*shape[:-1], 1)
+    return (*shape[:-2], 1, shape[-1]) if name == "col_var" else shape
+
+
+def _constants(group: Group, batch: Batch) -> Constants:
+    settings = {name: float(group[name]) for name in ("epsilon_1", "epsilon_2", "clip_threshold", "weight_decay")}
+    return settings | {
+        "newest_share": batch.count ** float(group["decay_rate"]),
+        "largest_step": _largest_step(group, batch),
+        "scale_parameter": group["scale_parameter"],
+    }
+
+
+def _largest_step(group: Group, batch: Batch) -> float:
+    return float(batch.count**-0.5) if group["relative_step"] else torch.inf
+
+
+def _check_rate(batch: Batch, group: Group, lr: float) -> str | None:
+    if lr <= _largest_step(group, batch):
+        return None
+    return (
+        f"With relative_step=True, Adafactor caps its rate at 1 / sqrt(updates), so update {batch.count} gets "
+        f"{_largest_step(group, batch):.3g} in the place of {lr:.3g}. For the rate as it is, set relative_step=False."
+    )
+
+
+RULE = UpdateRule(
+    adafactor,
+    lambda group, ndim: ["row_var", "col_var"] if ndim > 1 else ["variance"],
+    _constants,
+    is_elementwise=False,
+    moment_shape=_moment_shape,
+    check_rate=_check_rate,
+)

@@ -1,0 +1,46 @@
+"""Lion: Chen et al., 2023."""
+
+import torch
+from torch import Tensor
+
+from lightning_sched.optim.batch import Batch, Group
+from lightning_sched.optim.rule import Constants, Scalar, UpdateRule
+
+
+def lion(
+    weight: Tensor,
+    grad: Tensor,
+    lr: Scalar,
+    *,
+    exp_avg: Tensor,
+    one_minus_beta_1: Scalar,
+    one_minus_beta_2: Scalar,
+    weight_decay: Scalar,
+) -> None:
+    direction = exp_avg.lerp(grad, one_minus_beta_1).sign()
+    weight.sub_(lr * (direction + weight_decay * weight))
+    exp_avg.lerp_(grad, one_minus_beta_2)
+
+
+def _constants(group: Group, batch: Batch) -> Constants:
+    beta_1, beta_2 = map(float, group["betas"])
+    return {
+        "one_minus_beta_1": 1 - beta_1,
+        "one_minus_beta_2": 1 - beta_2,
+        "weight_decay": float(group["weight_decay"]),
+    }
+
+
+def _kernel(batch: Batch, group: Group, lr: float) -> None:
+    beta_1, beta_2 = group["betas"]
+    for block in batch.blocks():
+        directions = torch._foreach_lerp(block.moments["exp_avg"], block.grads, 1 - beta_1)
+        torch._foreach_lerp_(block.moments["exp_avg"], block.grads, 1 - beta_2)
+        torch._foreach_sign_(directions)
+        if group["weight_decay"]:
+            torch._foreach_add_(directions, block.params, alpha=group["weight_decay"])
+        torch._foreach_add_(block.params, directions, alpha=-lr)
+        del directions  # so that the next block gets their memory
+
+
+RULE = UpdateRule(lion, lambda group, ndim: ["exp_avg"], _constants, _kernel)

@@ -1,0 +1,172 @@
+"""What torch's fused kernels would not check."""
+
+import copy
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch import nn
+
+import lightning_sched as ls
+from lightning_sched import AdamWConfig, ConfigError
+
+from optimizers import ALL, name
+
+
+def step(model, optimizer):
+    optimizer.zero_grad()
+    sum(param.square().sum() for param in model.parameters()).backward()
+    optimizer.step()
+
+
+def two_layers():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 4, bias=False), nn.Embedding(6, 4))
+
+
+@pytest.mark.parametrize("shape", [(600, 4), (2, 4), (4, 6)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("config", [each for each in ALL if each != ls.SgdConfig()], ids=name)
+def test_a_resized_parameter_is_named_before_anything_is_written(config, dtype, shape):
+    model = two_layers().to(dtype)
+    optimizer = config.init(model, lr=0.1, groups=[{"match": "1.*", "lr_scale": 0.5}])
+    step(model, optimizer)
+    model[1].weight.data = torch.ones(shape, dtype=dtype)
+    before = copy.deepcopy((model.state_dict(), optimizer.state_dict()["state"]))
+    with pytest.raises(ConfigError, match=rf"1\.weight has the shape \[{shape[0]}, {shape[1]}\], and its "):
+        step(model, optimizer)
+    torch.testing.assert_close((model.state_dict(), optimizer.state_dict()["state"]), before, rtol=0, atol=0)
+    del optimizer.state[model[1].weight]
+    step(model, optimizer)
+    assert not torch.equal(model[1].weight, before[0]["1.weight"])
+
+
+def test_a_gradient_from_before_a_resize_is_refused():
+    model = two_layers()
+    optimizer = ls.SgdConfig().init(model, lr=0.1)
+    step(model, optimizer)
+    model[1].weight.data = torch.ones(600, 4)
+    with pytest.raises(ConfigError, match=r"and its gradient \[6, 4\]"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("dtypes", [(torch.float32, torch.float64), (torch.float64, torch.float32)])
+@pytest.mark.parametrize("config", ALL, ids=name)
+def test_the_moments_follow_a_model_that_is_cast(config, dtypes):
+    models = two_layers().to(dtypes[0]), two_layers()
+    for model, later in zip(models, (dtypes[1], torch.float32)):
+        optimizer = config.init(model, lr=0.01)
+        step(model, optimizer)
+        step(model.to(later), optimizer)
+    torch.testing.assert_close(models[0].float().state_dict(), models[1].state_dict())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("config", ALL, ids=name)
+def test_the_moments_follow_a_model_that_is_moved(config):
+    models = two_layers(), two_layers()
+    for model, devices in zip(models, (("cpu", "cuda", "cpu"), ("cpu",) * 3)):
+        optimizer = config.init(model, lr=0.01)
+        for device in devices:
+            step(model.to(device), optimizer)
+    torch.testing.assert_close(models[0].state_dict(), models[1].state_dict(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("config", ALL, ids=name)
+def test_autograd_notices_a_step_between_two_backward_passes(config):
+    model = two_layers()
+    optimizer = config.init(model, lr=0.1)
+    for _ in range(2):
+        loss = model[0].weight.square().sum()
+        loss.backward(retain_graph=True)
+        optimizer.step()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+@pytest.mark.parametrize("config", ALL, ids=name)
+def test_a_gradient_that_is_not_finite_is_left_as_it_is_and_spoils_no_other_tensor(config):
+    model = two_layers()
+    optimizer = config.init(model, lr=0.1)
+    for _ in range(2):
+        model[0].weight.grad, model[1].weight.grad = torch.full((4, 4), torch.inf), torch.ones(6, 4)
+        optimizer.step()
+        assert (model[0].weight.grad == torch.inf).all()
+    assert model[1].weight.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("config", "peer"),
+    [
+        (ls.SgdConfig(momentum=0.9, weight_decay=0.1), {"momentum": 0.9, "weight_decay": 0.1}),
+        (AdamWConfig(epsilon=1e-8, weight_decay=0.01), {}),
+    ],
+)
+def test_maximize_is_honoured_in_a_group_and_in_torchs_state(config, peer):
+    make = torch.optim.SGD if peer else torch.optim.AdamW
+    theirs, grouped, loaded = two_layers(), two_layers(), two_layers()
+    optimizers = [make(theirs.parameters(), lr=0.1, maximize=True, **peer)]
+    optimizers += [config.init([{"params": grouped.parameters(), "maximize": True}], lr=0.1), config.init(loaded)]
+    optimizers[2].load_state_dict(optimizers[0].state_dict())
+    for model, optimizer in [*zip((theirs, grouped, loaded), optimizers)] * 3:
+        step(model, optimizer)
+    torch.testing.assert_close([grouped.state_dict(), loaded.state_dict()], [theirs.state_dict()] * 2)
+
+
+@pytest.mark.parametrize(
+    ("config", "key"),
+    [
+        (ls.AdamConfig(), "decoupled_weight_decay"),
+        (ls.AdaGradConfig(), "initial_accumulator_value"),
+        (ls.SgdConfig(), "differentiable"),
+    ],
+)
+def test_a_setting_of_torchs_that_we_lack_is_refused(config, key):
+    with pytest.raises(ConfigError, match=f"^{key}: "):
+        config.init([{"params": two_layers().parameters(), key: True}], lr=0.1)
+
+
+def test_a_subclass_of_a_config_has_its_rule(own_configs):
+    @dataclass(frozen=True, kw_only=True)
+    class MyAdamW(AdamWConfig):
+        beta_2: float = 0.95
+
+    models = two_layers(), two_layers()
+    for model, config in zip(models, (MyAdamW(), AdamWConfig(beta_2=0.95))):
+        optimizer = config.init(model, lr=0.1, groups=[{"match": "1.*", "lr_scale": 0.5}])
+        for _ in range(3):
+            step(model, optimizer)
+    torch.testing.assert_close(models[0].state_dict(), models[1].state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("config", ALL, ids=name)
+def test_a_tensor_rate_on_a_device_is_not_read(config):
+    model = two_layers().to("meta")  # reading a value from it raises
+    optimizer = config.init(model, lr=torch.tensor(0.1, device="meta"))
+    step(model, optimizer)
+    assert optimizer.state[model[0].weight]["step"] == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("config", ALL, ids=name)
+def test_a_tensor_rate_on_a_gpu_is_used_without_waiting_for_it(config, dtype):
+    models = two_layers().to("cuda", dtype), two_layers().to("cuda", dtype)
+    for model, lr in zip(models, (torch.tensor(0.01, device="cuda"), 0.01)):
+        optimizer = config.init(model, lr=lr)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            for _ in range(3):
+                step(model, optimizer)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    torch.testing.assert_close(models[0].state_dict(), models[1].state_dict())
+
+
+@pytest.mark.gpu
+def test_a_step_within_a_cuda_graph_is_refused():
+    model = two_layers().cuda()
+    optimizer = AdamWConfig().init(model, lr=0.1)
+    step(model, optimizer)
+    with pytest.raises(ConfigError, match="a CUDA graph would freeze"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        optimizer.step()
