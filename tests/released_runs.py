@@ -67,6 +67,12 @@ def manual(**arguments):
     return fit(callback, ManualProbe(lambda batch: (3, 1)), data=4, max_epochs=1, **arguments)
 
 
+def bfloat16(**arguments):
+    model = Probe(ls.AdamWConfig().init)
+    model.w.data.fill_(1)
+    return fit(ScheduleCallback(1e-4, on_resume="error"), model, max_steps=8, precision="bf16-true", **arguments)
+
+
 def optimizer(name, ckpt=None, save=False):
     model = train_network(Network(name), ckpt, save="." if save else None)
     if save:
@@ -82,6 +88,7 @@ RUNS = {
     "ramp": partial(branch, {"resume_ramp": 5}),
     "cooldown": partial(branch, {"cooldown_from_checkpoint": 6}),
     "manual": manual,
+    "bfloat16": bfloat16,
     **{name: partial(optimizer, name) for name in OPTIMIZERS},
 }
 

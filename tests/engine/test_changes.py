@@ -173,3 +173,39 @@ def test_a_group_that_is_added_just_before_a_resume_gets_its_ratio_to_the_live_r
     optimizer.add_param_group({"params": [torch.zeros(1)], "lr": 0.1})
     scheduler.load_state_dict(state)
     assert scheduler.get_last_lr() == close([0.4, 0.4, 0.1])
+
+
+def test_the_settings_of_up_to_three_groups_are_listed_by_name(caplog):
+    def three(momentum, decay, count=3):
+        groups = [{"params": [torch.zeros(1)]} for _ in range(count)]
+        optimizer = SGD(
+            [*groups, {"params": [torch.zeros(1)], "momentum": 0.1, "weight_decay": 0}],
+            1.0,
+            momentum,
+            weight_decay=decay,
+        )
+        return optimizer, Scheduler(optimizer, 0.1)
+
+    for count in (1, 3):
+        load(three(0.5, 0.2, count), save(*three(0.25, 0.1, count)))
+        changes = ("momentum: 0.25 -> 0.5", "weight_decay: 0.1 -> 0.2")
+        expected = [f"  group group{index}: {change}" for change in changes for index in range(count)]
+        assert messages(caplog)[-1].splitlines()[1:-1] == expected
+
+
+def test_each_policy_says_what_it_does_with_a_change(caplog):
+    resume(build(0.1), build(0.2, on_resume="checkpoint"))
+    assert 'ignored, since on_resume is "checkpoint": schedule.lr: 0.1 -> 0.2' in messages(caplog)[-1]
+    with pytest.raises(ConfigError, match=r'^the run differs from its checkpoint, and on_resume is "error":\n'):
+        resume(build(0.1), build(0.2, on_resume="error"))
+    with pytest.raises(ConfigError, match=r'^on_resume="error" needs the saved plan'):
+        resume(build(lambda t: 0.1), build(0.2, on_resume="error"))
+
+
+def test_a_change_after_a_cut_is_told_and_ramped_at_the_cut_rates(caplog):
+    old = build(0.4, plateau=HALVES)
+    for _ in range(2):
+        old[2].observe(1.0)
+    resume(old, build(0.8, plateau=HALVES))
+    assert messages(caplog)[-1].endswith("rate: 0.2 -> 0.4")
+    assert loop(*resume(old, build(0.8, plateau=HALVES, resume_ramp=2)), 3)["w"] == close([0.2, 0.3, 0.4])

@@ -21,11 +21,23 @@ def recorded(folder, name):
     return {key: pytest.approx(each, abs=1e-5) if key == "weights" else close(each) for key, each in outcome.items()}
 
 
-@pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
-@pytest.mark.parametrize("name", released_runs.RUNS)
+RECORDED = [(name, folder) for folder in FORMATS for name in json.loads((folder / "outcomes.json").read_text())]
+
+
+@pytest.mark.parametrize(
+    ("name", "folder"),
+    [pytest.param(name, folder, id=f"{name}-{folder.name}") for name, folder in RECORDED if name in released_runs.RUNS],
+)
 def test_a_run_resumes_as_it_did_and_reports_no_change(name, folder, caplog):
     assert released_runs.resume(name, folder) == recorded(folder, name)
     assert not messages(caplog)
+
+
+def test_a_released_bfloat16_checkpoint_starts_its_compensation_at_zero_which_is_no_change(caplog):
+    model = released_runs.bfloat16(ckpt=DATA / "format_1_bfloat16.ckpt")
+    state = model.trainer.optimizers[0].state[model.w]
+    assert (state["step"], model.w.item(), messages(caplog)) == (8, 1, [])
+    assert state["compensation"].item() == pytest.approx(-4e-4, rel=0.03)
 
 
 @pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)

@@ -6,6 +6,8 @@ schedule:
   hold: false
 optimizer:
   type: rmsprop
+  compensated: true
+  compiled: false
   weight_decay: null
   grad_clipping: null
   alpha: 0.99
