@@ -96,6 +96,14 @@ def train(config, shape, as_param=torch.clone, as_grad=torch.clone):
     return param.detach()
 
 
+@pytest.mark.parametrize("path", ["blocks", "accelerator", "plain"])
+@pytest.mark.parametrize("config", ALL, ids=name)
+def test_each_kernel_gives_what_the_formula_does(config, path, monkeypatch):
+    expected = train(config, (7, 9))
+    use_path(monkeypatch, path)
+    torch.testing.assert_close(train(config, (7, 9)), expected)
+
+
 def channels_last(tensor):
     return tensor.clone(memory_format=torch.channels_last)
 
