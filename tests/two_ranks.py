@@ -150,6 +150,22 @@ def ddp():
     report("ddp_bf16", model.trainer, model.weights())
 
 
+def odd_shapes(name, is_sharded):
+    """One step on tensors that leave a rank without a shard, as a ViT's class token does."""
+    torch.manual_seed(0)
+    model = nn.Module()
+    for index, shape in enumerate(
+        [(1, 8), (1, 1, 4), (1, 3, 4), (1, 1), (1,), (1, 8, 1, 1), (3, 1), (3, 1, 4), (3, 4, 1)]
+    ):
+        model.register_parameter(f"p{index}", nn.Parameter(torch.randn(shape)))
+    if is_sharded:
+        fully_shard(model)
+    for param in model.parameters():
+        param.grad = param.detach().square()
+    OPTIMIZERS[name].init(model, lr=0.1).step()
+    return [x for p in model.parameters() for x in (p.full_tensor() if is_sharded else p).flatten().tolist()]
+
+
 def fsdp():
     def run(name, optimizer, distributed=True, rules=None, **arguments):
         strategy = ModelParallelStrategy(
@@ -174,6 +190,8 @@ def fsdp():
     for name in ("adamw", "lamb", "adafactor", "muon"):
         run(f"bf16_{name}", name, save=f"bf16_{name}", precision="bf16-true")
         run(f"bf16_{name}_resumed", name, ckpt=f"bf16_{name}/step=2.ckpt", precision="bf16-true")
+    for name in ("lamb", "adafactor"):
+        Path(f"odd_{name}.{torch.distributed.get_rank()}.json").write_text(json.dumps(odd_shapes(name, True)))
     run("fsdp_clipped", "sgd", gradient_clip_val=0.01)
 
 

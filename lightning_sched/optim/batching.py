@@ -16,8 +16,9 @@ from lightning_sched.config.errors import ConfigError
 from lightning_sched.config.phrases import printable
 from lightning_sched.optim import keys
 from lightning_sched.optim.batch import Batch, Group, Path
-from lightning_sched.optim.half import COMPENSATION, HALF, NARROW, local
+from lightning_sched.optim.half import COMPENSATION, HALF, NARROW
 from lightning_sched.optim.rule import UpdateRule
+from lightning_sched.optim.shards import is_sharded, local
 
 State = MutableMapping[Tensor, dict[str, Any]]
 
@@ -51,7 +52,7 @@ class CheckedGroup:
                 path = _path(list(map(local, row)))
             else:
                 path = _path([tensor for tensor in row if tensor.shape == row[0].shape])
-            key = (path, count, is_first, param.device, param.dtype, hasattr(param, "to_local"), *moments)
+            key = (path, count, is_first, param.device, param.dtype, is_sharded(param), *moments)
             batch = batches.setdefault(key, Batch(path, count, is_first, [], [], {name: [] for name in moments}))
             for column, tensor in zip([batch.params, batch.grads, *batch.moments.values()], row):
                 column.append(tensor)
@@ -75,16 +76,17 @@ class CheckedGroup:
             and all(map(Tensor.is_contiguous, tensors))
             and all(list(map(_SHAPE, column)) == shapes for column in (grads, *moments))
             and all(map(attrgetter("is_cpu"), steps))
-            and len(counts := set(map(Tensor.tolist, steps))) == 1
+            and len(counts := set(map(Tensor.item, steps))) == 1
         )
         if not is_usual:
             return None
         self._steps = steps
-        return Batch(_path([first, grads[0]]), int(counts.pop()) + 1, False, params, grads, dict(zip(names, moments)))  # type: ignore[call-overload]
+        path, count = _path([first, grads[0]]), int(counts.pop()) + 1
+        return Batch(path, count, False, params, grads, dict(zip(names, moments)))
 
     def _check_shapes(self, param: Any) -> None:
         own = self._state.get(param, {})
-        shapes = self._moment_shapes(param)
+        shapes = {name: shape for name, shape in self._moment_shapes(param).items() if name != COMPENSATION}
         found = {"gradient": (param.grad, param.shape)} | {name: (own.get(name), shapes[name]) for name in shapes}
         for name, (tensor, shape) in found.items():
             if tensor is not None and tensor.shape != shape:
@@ -96,7 +98,7 @@ class CheckedGroup:
     def _moment_shapes(self, param: Tensor) -> dict[str, tuple[int, ...]]:
         rule = self._rule
         shape = param.shape if rule.is_elementwise else _real(param).shape
-        shapes = {name: tuple(rule.moment_shape(name, shape)) for name in rule.moments(self._group, len(shape))}
+        shapes = {name: rule.moment_shape(name, shape) for name in rule.moments(self._group, len(shape))}
         is_compensated = param.dtype in HALF and self._group.get(keys.COMPENSATED, True)
         return shapes | {COMPENSATION: tuple(shape)} if is_compensated else shapes
 
@@ -108,8 +110,8 @@ class CheckedGroup:
             own.pop(COMPENSATION, None)
         for name, shape in shapes.items():
             dtype, moment = self._dtype_of(name, param), own.get(name)
-            if moment is None:
-                is_alike = shape == param.shape
+            if moment is None or moment.shape != shape:  # only a compensation gets here with an old shape
+                is_alike = shape == param.shape and name not in self._rule.reduced_moments
                 own[name] = torch.zeros_like(param, dtype=dtype) if is_alike else param.new_zeros(shape, dtype=dtype)
             elif moment.dtype != dtype or moment.device != param.device:  # the model has been cast or moved
                 own[name] = moment.to(param.device, dtype)
@@ -129,6 +131,7 @@ class CheckedGroup:
             return grad.redistribute(placements=param.placements)  # it may be a partial sum
         if grad.layout is torch.strided:
             return grad
+        grad = grad.float() if grad.dtype in HALF else grad  # the entries of a repeated index are yet to be summed
         has_rows = grad.is_sparse and grad.sparse_dim() == 1 and not grad.is_complex()
         return grad if has_rows and self._rule.leaves_other_rows(self._group) else grad.to_dense()
 

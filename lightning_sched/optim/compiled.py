@@ -19,6 +19,7 @@ def update_compiled(rule: UpdateRule, batch: Batch, group: Group, lr: Scalar) ->
     first, constants = batch.params[0], rule.constants(group, batch)
     names = tuple(name for name, value in constants.items() if isinstance(value, float))
     flags = {name: value for name, value in constants.items() if name not in names}
+    # The floats travel in one tensor, after the rate and the noise. A change of a flag compiles another graph.
     values = [0.0 if isinstance(lr, Tensor) else lr, half.noise_for(batch.count), *(constants[name] for name in names)]
     numbers = torch.tensor(values, dtype=torch.promote_types(first.dtype, torch.float32), device="cpu")
     numbers = numbers.to(first.device, non_blocking=True)
@@ -48,7 +49,9 @@ def update_compiled(rule: UpdateRule, batch: Batch, group: Group, lr: Scalar) ->
 
 @cache
 def _compiled_update() -> Callable[..., None]:
-    return torch.compile(_update, dynamic=True, fullgraph=True, options={"cpp.dynamic_threads": True})
+    # Without emulating casts, the compiler would skip the rounding whose remainder `half.narrow` keeps.
+    options: dict[str, Any] = {"cpp.dynamic_threads": True, "emulate_precision_casts": True}
+    return torch.compile(_update, dynamic=True, fullgraph=True, options=options)
 
 
 def _update(

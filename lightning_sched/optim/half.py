@@ -9,6 +9,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from lightning_sched.optim.shards import local
+
 HALF = (torch.float16, torch.bfloat16)
 COMPENSATION = "compensation"
 NARROW = torch.bfloat16  # for state in 16 bits. float16 would lack the range
@@ -24,7 +26,9 @@ def noise_for(count: int) -> int:
 
 def widen(param: Tensor, grad: Tensor, state: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
     """The weight, the gradient and the moments in float32. Moments that are float32 already are not copied."""
-    weight = param.float().add_(state[COMPENSATION]) if COMPENSATION in state else param.float()
+    weight = param.float()
+    if COMPENSATION in state:
+        local(weight).add_(_at_most_half_a_step(local(state[COMPENSATION]), local(weight), param.dtype))
     return weight, grad.float(), {name: moment.float() for name, moment in state.items() if name != COMPENSATION}
 
 
@@ -33,29 +37,25 @@ def narrow(
 ) -> None:
     """Write back what `widen` has copied. The copies are used up."""
     param, weight = local(param), local(weight)
+    param.copy_(weight)
     if COMPENSATION in state:
-        rounded = _rounded(weight, param.dtype)
-        param.copy_(rounded)
-        _round_stochastically(weight.sub_(rounded), state[COMPENSATION], noise)
-    else:
-        param.copy_(weight)
+        remainder = weight.sub_(param).nan_to_num_(0.0, 0.0, 0.0)  # a weight that is not finite has none
+        _round_stochastically(remainder, state[COMPENSATION], noise)
     for name, moment in moments.items():
         if state[name].dtype != moment.dtype:
             _round_stochastically(moment, state[name], noise)
 
 
-def _rounded(wide: Tensor, dtype: torch.dtype) -> Tensor:
-    """In float32, and by its bits, since a compiler would skip a cast there and back."""
-    step = _DROPPED_BITS if dtype == torch.bfloat16 else 1 << 13
-    return (wide.view(torch.int32) + step // 2).bitwise_and_(-step).view(torch.float32)
+def _at_most_half_a_step(compensation: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounding drops no more than that. A larger remainder means that the weight was overwritten, as by pruning."""
+    bound = weight.abs()
+    if dtype == torch.float16:  # its steps stop shrinking at a size that weights do have
+        bound.clamp_(min=torch.finfo(dtype).smallest_normal)
+    bound.mul_(torch.finfo(dtype).eps / 2)
+    return compensation.float().clamp_(max=bound).clamp_(min=bound.neg_())
 
 
 def _round_stochastically(wide: Tensor, out: Tensor, noise: int | Tensor) -> None:
-    """Away from zero in the share of updates that the dropped bits stand for."""
+    """Away from zero in the share of updates that the dropped bits stand for. It may turn a NaN into 0."""
     bits = local(wide).view(torch.int32).add_(noise).bitwise_and_(-_DROPPED_BITS)
     local(out).copy_(bits.view(torch.float32))
-
-
-def local(tensor: Tensor) -> Tensor:
-    """Of a sharded tensor, this rank's part."""
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor

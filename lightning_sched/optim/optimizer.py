@@ -18,6 +18,7 @@ from lightning_sched.optim.frozen import FrozenWatch
 from lightning_sched.optim.half import HALF
 from lightning_sched.optim.rule import Scalar
 from lightning_sched.optim.rules import RULES
+from lightning_sched.optim.shards import is_sharded
 from lightning_sched.optim.state_matching import match_state
 from lightning_sched.optim.update import update
 
@@ -54,6 +55,14 @@ class BurnOptimizer(Optimizer):
         super().__setstate__(state)
         if _match_loaded_state not in self._optimizer_load_state_dict_pre_hooks.values():  # pickling drops hooks
             self.register_load_state_dict_pre_hook(_match_loaded_state)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Without the keys that follow the program: a distributed checkpoint fails on any that it lacks."""
+        state = super().state_dict()
+        for group in state["param_groups"]:
+            for key in (keys.COMPENSATED, keys.COMPILED):
+                group.pop(key, None)
+        return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         with self.register_load_state_dict_pre_hook(_carry_moments):  # last, so that no other hook sees it
@@ -114,14 +123,17 @@ class LBFGS(torch.optim.LBFGS):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         rate_of(self.param_groups[0])
-        if any(hasattr(param, "to_local") or not param.is_contiguous() for param in self.param_groups[0]["params"]):
+        if any(is_sharded(param) or not param.is_contiguous() for param in self.param_groups[0]["params"]):
             raise ConfigError("lbfgs joins all tensors into one vector, so they cannot be sharded or channels-last")
         return super().step(closure)  # type: ignore[no-untyped-call]
 
 
 @dataclass(frozen=True)
 class _Uncast:
-    """Carries a moment past torch's `load_state_dict`, which would round it to a 16-bit parameter's dtype."""
+    """Carries a moment past torch's `load_state_dict`, which would round it to a 16-bit parameter's dtype.
+
+    That method ends in `__setstate__`, where the moment is taken out again.
+    """
 
     moment: Tensor
 

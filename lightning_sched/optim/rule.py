@@ -24,7 +24,7 @@ class UpdateRule:
         kernel: A faster way to the formula's result, for a batch of dense tensors.
         takes_a_tensor_rate: Whether the kernel does, for this group.
         is_elementwise: It can then work on any piece or shard of a tensor alone.
-        moment_shape: A moment's shape, from its name and the tensor's.
+        reduced_moments: Those that are means over one axis of the tensor, each with that axis.
         narrow_moments: Those that need no more than 16 bits beside a 16-bit tensor. The others are float32.
         settings_with_state: Each setting that needs a moment's history, and so cannot be switched on at a resume.
         leaves_other_rows: Whether, in this group, a row without a gradient stays as it is.
@@ -39,10 +39,21 @@ class UpdateRule:
     kernel: Callable[[Batch, Group, Any], None] | None = None
     takes_a_tensor_rate: Callable[[Group], bool] = lambda group: False
     is_elementwise: bool = True
-    moment_shape: Callable[[str, Sequence[int]], Sequence[int]] = lambda name, shape: shape
+    reduced_moments: Mapping[str, int] = field(default_factory=dict)
     narrow_moments: Sequence[str] = ()
     settings_with_state: Mapping[str, str] = field(default_factory=dict)
     leaves_other_rows: Callable[[Group], bool] = lambda group: False
     sparse_kernel: Callable[[Tensor, Tensor, float], None] | None = None
     check_group: Callable[[Group], None] = lambda group: None
     check_rate: Callable[[Batch, Group, float], str | None] | None = None
+
+    def moment_shape(self, name: str, shape: Sequence[int]) -> tuple[int, ...]:
+        sizes = list(shape)
+        if name in self.reduced_moments:
+            sizes[self.reduced_moments[name]] = 1
+        return tuple(sizes)
+
+
+def plus_decay(update: Tensor, weight: Tensor, weight_decay: Scalar) -> Tensor:
+    """`update + weight_decay * weight`. Without decay, an infinite weight such as a masked logit is left out of it."""
+    return update if isinstance(weight_decay, float) and not weight_decay else update + weight_decay * weight

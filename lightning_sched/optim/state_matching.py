@@ -125,7 +125,7 @@ def _check_moments(
             )
     for key in [] if tensor.is_complex() else names:
         saved = moments.get(key)
-        if isinstance(saved, Tensor) and saved.shape != tuple(rule.moment_shape(key, tensor.shape)):
+        if isinstance(saved, Tensor) and saved.shape != rule.moment_shape(key, tensor.shape):
             raise ConfigError(
                 f"{name} has the shape {list(tensor.shape)}, and its saved {key} {list(saved.shape)}; "
                 "resume with the parameters and groups that the checkpoint was saved with"

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from lightning_sched.optim import half, keys
+from lightning_sched.optim import half, keys, shards
 from lightning_sched.optim.batch import Batch, Group, Path
 from lightning_sched.optim.compiled import update_compiled
 from lightning_sched.optim.rule import Scalar, UpdateRule
@@ -21,9 +21,11 @@ def update(rule: UpdateRule, batch: Batch, group: Group, lr: Scalar) -> None:
             _update_rows(rule, batch, group, lr, param, grad, moments)
     elif _changes_gradients(group):
         for block in batch.blocks(splits_tensors=False):  # a few copies at a time
-            _update_dense(rule, replace(block, grads=[_changed(grad, group) for grad in block.grads]), group, lr)
+            _update_whole_tensors(
+                rule, replace(block, grads=[_changed(grad, group) for grad in block.grads]), group, lr
+            )
     else:
-        _update_dense(rule, batch, group, lr)
+        _update_whole_tensors(rule, batch, group, lr)
 
 
 def _changes_gradients(group: Group) -> bool:
@@ -62,10 +64,10 @@ def _update_rows(
         table.index_copy_(0, indices, values)
 
 
-def _update_dense(rule: UpdateRule, batch: Batch, group: Group, lr: Scalar) -> None:
-    if rule.is_elementwise and hasattr(batch.params[0], "to_local"):
+def _update_whole_tensors(rule: UpdateRule, batch: Batch, group: Group, lr: Scalar) -> None:
+    if rule.is_elementwise and shards.is_sharded(batch.params[0]):
         columns = [batch.params, batch.grads, *batch.moments.values()]
-        batch = batch.with_columns(*([half.local(tensor) for tensor in column] for column in columns))
+        batch = batch.with_columns(*([shards.local(tensor) for tensor in column] for column in columns))
     if group.get(keys.COMPILED) and batch.is_dense:
         update_compiled(rule, batch, group, lr)
     elif batch.params[0].dtype in half.HALF:
@@ -90,4 +92,8 @@ def _run(rule: UpdateRule, batch: Batch, group: Group, lr: Scalar) -> None:
         return
     constants = rule.constants(group, batch)
     for param, grad, moments in batch.rows():
-        rule.formula(param, grad.to(param.dtype), lr, **moments, **constants)
+        if shards.has_a_single_shard(param):
+            with shards.gathered([param, grad.to(param.dtype, copy=True), *moments.values()]) as (weight, grad, *whole):
+                rule.formula(weight, grad, lr, **dict(zip(moments, whole)), **constants)
+        else:
+            rule.formula(param, grad.to(param.dtype), lr, **moments, **constants)

@@ -57,6 +57,8 @@ def test_fsdp2():
     for name in ("adamw", "lamb", "adafactor", "muon"):
         assert on_both_ranks(f"bf16_{name}_resumed") == on_both_ranks(f"bf16_{name}")
         assert on_both_ranks(f"bf16_{name}")[0] == pytest.approx(on_both_ranks(f"fsdp_{name}")[0], abs=0.02)
+    for name in ("lamb", "adafactor"):
+        assert on_both_ranks(f"odd_{name}") == [pytest.approx(two_ranks.odd_shapes(name, False), abs=1e-5)] * 2
     regrouped = Network("adamw", rules=[{"match": "net.2.*", "lr_scale": 0.5}])
     assert_like_one_process("fsdp_regrouped", train_network(regrouped, ckpt="single_adamw/step=2.ckpt"))
     assert_like_one_process("fsdp_clipped", train_network(Network("sgd"), gradient_clip_val=0.01))

@@ -11,6 +11,7 @@ from torch.optim import SGD
 
 from lightning_sched import ConfigError, Cosine, LayerDecay, ScheduleCallback, Scheduler, ScheduleWarning, Warmup
 from lightning_sched import param_groups as grouped
+from lightning_sched.engine.table import group_table
 
 from harness import AddsGroup, Probe, close, cosine, fit, messages
 from loops import Weights, load, loop, save
@@ -237,3 +238,26 @@ def test_one_group_may_have_a_tensor_as_its_rate_and_another_a_number():
     model = Weights("wv")
     optimizer = two_groups(model, torch.tensor(0.25, dtype=torch.float64))
     assert loop(model, optimizer, Scheduler(optimizer, 0.1), 1) == {"w": close([0.1]), "v": close([0.025])}
+
+
+def test_under_a_scheduler_an_added_groups_overwritten_rate_is_put_back():
+    model = Weights("wv")
+    optimizer = only_w(model)
+    scheduler = Scheduler(optimizer, 0.1)
+    optimizer.add_param_group({"params": [model.v], "lr": torch.tensor(0.05, dtype=torch.float64)})
+    loop(model, optimizer, scheduler, 1)
+    optimizer.param_groups[1]["lr"].fill_(0.5)
+    with pytest.warns(ScheduleWarning, match="overwrote the rate of group group1"):
+        assert loop(model, optimizer, scheduler, 1)["v"] == close([0.05])
+
+
+def test_a_group_that_is_added_at_rate_0_is_refused_with_its_step():
+    with pytest.raises(ConfigError, match="added at step 0, while the rate is 0"):
+        adds = AddsGroup("on_train_batch_start", 0, lr=0.1)
+        fit(Warmup(0.1, 2, initial_lr=0), Probe(only_w, "wv"), max_steps=4, callbacks=[adds])
+
+
+def test_the_table_names_a_foreign_optimizer_by_its_class_and_number():
+    optimizers = [torch.optim.NAdam([torch.zeros(1)]) for _ in range(2)]
+    controllers = {index: Scheduler(each, 0.1)._controller for index, each in enumerate(optimizers)}
+    assert [line.split()[1] for line in group_table(controllers).splitlines()] == ["optimizer", "NAdam", "NAdam-1"]

@@ -146,3 +146,21 @@ def test_an_optimizer_that_keeps_small_updates_is_known_by_its_name_its_settings
 def test_a_class_whose_name_only_resembles_d_adaptation_gets_no_warning(recwarn):
     Scheduler(type("ScaledAdaptiveSGD", (torch.optim.SGD,), {})([torch.zeros(1)]), 3e-4)
     assert not recwarn.list
+
+
+def test_the_warning_for_prodigy_names_it_and_spares_a_peak_of_0_1():
+    with pytest.warns(ScheduleWarning, match="^Prodigy finds its own step"):
+        Scheduler(prodigyopt.Prodigy([torch.zeros(1)]), 0.09)
+    Scheduler(prodigyopt.Prodigy([torch.zeros(1)]), 0.1)
+
+
+def test_only_trained_16_bit_weights_count_as_rounding_away(recwarn):
+    frozen, wide = in_16_bits().requires_grad_(False), in_16_bits(torch.float32)
+    Scheduler(torch.optim.AdamW([frozen, wide]), 1e-12)
+    assert not recwarn.list
+
+
+def test_the_plan_check_sees_a_relative_schedule_at_the_optimizers_rate():
+    Scheduler(torch.optim.SGD([torch.zeros(1)], lr=0.01), 10.0, relative=True)
+    with pytest.warns(ScheduleWarning, match="above 1"):
+        Scheduler(torch.optim.SGD([torch.zeros(1)], lr=0.5), 10.0, relative=True)

@@ -329,3 +329,24 @@ def test_a_changed_setting_of_a_wrapper_applies_to_another_schedulers_checkpoint
     new.load_state_dict(old.state_dict())
     scheduler.load_state_dict({"last_epoch": 7})
     assert (new.param_groups[0]["alpha"], new.param_groups[0]["count"]) == (0.8, 7)
+
+
+def test_a_copy_that_a_load_replaces_gets_the_live_rate():
+    model, optimizer, scheduler = scheduled(Copies)
+    state = optimizer.base.state_dict()
+    loop(model, optimizer, scheduler, 4)
+    optimizer.base.load_state_dict(state)
+    assert loop(model, optimizer, scheduler, 2)["w"] == close(COSINE[4:6])
+
+
+def test_a_wrapper_may_hold_one_that_only_shows_its_groups():
+    class ShowsTheGroups(Plain):
+        param_groups = property(lambda self: self.inner.param_groups)
+
+        def __init__(self, inner):
+            self.held, self.defaults = inner, inner.defaults
+
+    first, second = (scheduled(lambda inner: Plain(ShowsTheGroups(inner))) for _ in range(2))
+    loop(*first, 4)
+    load(second, save(*first))
+    assert loop(*second, 2)["w"] == close(COSINE[4:6])

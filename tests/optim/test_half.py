@@ -4,7 +4,9 @@ import copy
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import lightning_sched as ls
 from lightning_sched import AdamWConfig, Scheduler, ScheduleWarning
@@ -134,3 +136,54 @@ def test_only_without_compensation_is_a_small_rate_warned_of():
     Scheduler(AdamWConfig().init([problem(torch.bfloat16)]), 2e-5)
     with pytest.warns(ScheduleWarning, match="round away"):
         Scheduler(AdamWConfig(compensated=False).init([problem(torch.bfloat16)]), 2e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_weights_that_are_pruned_stay_0(dtype):
+    param = problem(dtype)
+    optimizer = ls.SgdConfig().init([param], lr=1e-3)
+    optimizer.step()
+    param.data[:5], param.grad[:5] = 0, 0
+    for _ in range(3):
+        optimizer.step()
+    assert not param[:5].any()
+
+
+def test_float16_is_compensated_near_0_too():
+    param = nn.Parameter(torch.zeros(4, dtype=torch.float16))
+    optimizer, param.grad = ls.SgdConfig().init([param], lr=2e-5), torch.full_like(param, -(2**-10))
+    for _ in range(1500):
+        optimizer.step()
+    assert param.tolist() == pytest.approx([1500 * 2e-5 / 2**10] * 4, rel=0.01)
+
+
+@ON_EACH_DEVICE
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("config", [ls.SgdConfig(), AdamWConfig(weight_decay=0)], ids=name)
+def test_what_is_not_finite_stays_so(config, dtype, device):
+    param = nn.Parameter(torch.tensor([-torch.inf, 1.0], dtype=dtype, device=device))
+    optimizer, param.grad = config.init([param], lr=0.1), torch.zeros_like(param)
+    param.grad.view(torch.int16)[1] = 0x7FFF  # the NaN with every bit set, as GPUs make it
+    for _ in range(2):
+        optimizer.step()
+        assert param[0] == -torch.inf and param[1].isnan()
+
+
+def test_the_entries_of_a_sparse_gradient_are_summed_in_float32():
+    table = nn.Embedding.from_pretrained(torch.zeros(3, 2, dtype=torch.bfloat16), freeze=False, sparse=True)
+    table(torch.ones(2000, dtype=torch.long)).sum().backward()
+    ls.SgdConfig().init(table, lr=1e-3).step()
+    assert table.weight[1].tolist() == [-2, -2]
+
+
+def test_a_distributed_checkpoint_without_a_compensation_loads_as_a_partial_one():
+    def saved_state(is_compensated):
+        model = nn.Linear(2, 2, dtype=torch.bfloat16)
+        return get_optimizer_state_dict(model, AdamWConfig(compensated=is_compensated).init(model, lr=0.1))
+
+    old, new = saved_state(False), saved_state(True)
+    assert old["param_groups"][0].keys().isdisjoint({"compensated", "compiled"})
+    old["state"]["weight"]["exp_avg_sq"].fill_(3)
+    dcp.save(old, checkpoint_id="old", no_dist=True)
+    dcp.load(new, checkpoint_id="old", no_dist=True, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    assert (new["state"]["weight"]["exp_avg_sq"] == 3).all()

@@ -1,7 +1,5 @@
 """Adafactor: Shazeer and Stern, 2018. It has no momentum, and keeps a matrix's mean squares by row and by column."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -25,31 +23,27 @@ def adafactor(
     scale_parameter: bool,
     weight_decay: Scalar,
 ) -> None:
-    squares = grad * grad
     if row_var is not None and col_var is not None:
-        rows, columns = grad.shape[-2:]
+        squares, (rows, columns) = grad * grad, grad.shape[-2:]
         row_var.lerp_(squares.sum(-1, keepdim=True) / columns + epsilon_1, newest_share)
         col_var.lerp_(squares.sum(-2, keepdim=True) / rows + epsilon_1, newest_share)
+        del squares  # so that the direction gets their memory
         row_shares = row_var / row_var.mean(-2, keepdim=True)
-        direction = squares.copy_(grad).mul_(row_shares.rsqrt()).mul_(col_var.rsqrt())
+        direction = grad * row_shares.rsqrt() * col_var.rsqrt()
     else:
         assert variance is not None
-        direction = grad * variance.lerp_(squares + epsilon_1, newest_share).rsqrt()
+        direction = grad * variance.lerp_(grad * grad + epsilon_1, newest_share).rsqrt()
     step = lr.clamp(max=largest_step) if isinstance(lr, Tensor) else min(lr, largest_step)
     if scale_parameter:
         step = step * _root_mean_square(weight).clamp(min=epsilon_2)
     step = step / (_root_mean_square(direction) / clip_threshold).clamp(min=1)
-    weight.mul_(1 - lr * weight_decay).addcmul_(direction, -step)
+    if isinstance(weight_decay, Tensor) or weight_decay:
+        weight.mul_(1 - lr * weight_decay)
+    weight.addcmul_(direction, -step)
 
 
 def _root_mean_square(tensor: Tensor) -> Tensor:
     return torch.linalg.vector_norm(tensor) / tensor.numel() ** 0.5  # type: ignore[no-any-return]
-
-
-def _moment_shape(name: str, shape: Sequence[int]) -> Sequence[int]:
-    if name == "row_var":
-        return (*shape[:-1], 1)
-    return (*shape[:-2], 1, shape[-1]) if name == "col_var" else shape
 
 
 def _constants(group: Group, batch: Batch) -> Constants:
@@ -79,6 +73,6 @@ RULE = UpdateRule(
     lambda group, ndim: ["row_var", "col_var"] if ndim > 1 else ["variance"],
     _constants,
     is_elementwise=False,
-    moment_shape=_moment_shape,
+    reduced_moments={"row_var": -1, "col_var": -2},
     check_rate=_check_rate,
 )

@@ -5,13 +5,13 @@ from torch import Tensor
 
 from lightning_sched.config.errors import ConfigError
 from lightning_sched.optim.batch import Batch, Group, Path
-from lightning_sched.optim.rule import Constants, Scalar, UpdateRule
+from lightning_sched.optim.rule import Constants, Scalar, UpdateRule, plus_decay
 
 
 def adagrad(
     weight: Tensor, grad: Tensor, lr: Scalar, *, sum: Tensor, weight_decay: Scalar, eps: Scalar, slowdown: Scalar
 ) -> None:
-    grad = grad + weight_decay * weight
+    grad = plus_decay(grad, weight, weight_decay)
     sum.addcmul_(grad, grad)
     weight.sub_(lr * slowdown * grad / (sum.sqrt() + eps))
 

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from lightning_sched.config.errors import ConfigError
 from lightning_sched.optim.batch import Batch, Group
-from lightning_sched.optim.rule import Constants, Scalar, UpdateRule
+from lightning_sched.optim.rule import Constants, Scalar, UpdateRule, plus_decay
 
 
 def adam(weight: Tensor, grad: Tensor, lr: Scalar, *, weight_decay: Scalar, **moments_and_constants: Tensor) -> None:
-    weight.sub_(lr * adam_direction(grad + weight_decay * weight, **moments_and_constants))
+    weight.sub_(lr * adam_direction(plus_decay(grad, weight, weight_decay), **moments_and_constants))
 
 
 def adam_direction(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_sched.optim.batch import Batch, Group
-from lightning_sched.optim.rule import Constants, Scalar
+from lightning_sched.optim.rule import Constants, Scalar, plus_decay
 from lightning_sched.optim.rules.adam import RULE as ADAM
 from lightning_sched.optim.rules.adam import adam_constants, adam_direction, check_decay, run_fused
 
@@ -23,10 +23,8 @@ def adamw(
     **more: Tensor,
 ) -> None:
     direction = adam_direction(grad, exp_avg=exp_avg, **more)
-    decay = weight_decay * weight
-    if is_cautious:
-        decay = decay * ((weight >= 0) == (exp_avg >= 0))
-    weight.sub_(lr * (direction + decay))
+    decaying = weight.where((weight >= 0) == (exp_avg >= 0), 0.0) if is_cautious else weight
+    weight.sub_(lr * plus_decay(direction, decaying, weight_decay))
 
 
 def _constants(group: Group, batch: Batch) -> Constants:

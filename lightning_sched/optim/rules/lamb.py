@@ -4,14 +4,14 @@ import torch
 from torch import Tensor
 
 from lightning_sched.optim.batch import Batch, Group, Path
-from lightning_sched.optim.rule import Constants, Scalar, UpdateRule
+from lightning_sched.optim.rule import Constants, Scalar, UpdateRule, plus_decay
 from lightning_sched.optim.rules.adam import adam_constants, adam_direction, run_fused
 
 
 def lamb(
     weight: Tensor, grad: Tensor, lr: Scalar, *, weight_decay: Scalar, use_trust_ratio: bool, **more: Tensor
 ) -> None:
-    direction = adam_direction(grad, **more) + weight_decay * weight
+    direction = plus_decay(adam_direction(grad, **more), weight, weight_decay)
     if use_trust_ratio:
         lr = lr * _trust_ratio(weight.norm(), direction.norm())
     weight.sub_(lr * direction)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from lightning_sched.optim.batch import Batch, Group
-from lightning_sched.optim.rule import Constants, Scalar, UpdateRule
+from lightning_sched.optim.rule import Constants, Scalar, UpdateRule, plus_decay
 
 
 def lion(
@@ -18,7 +18,7 @@ def lion(
     weight_decay: Scalar,
 ) -> None:
     direction = exp_avg.lerp(grad, one_minus_beta_1).sign()
-    weight.sub_(lr * (direction + weight_decay * weight))
+    weight.sub_(lr * plus_decay(direction, weight, weight_decay))
     exp_avg.lerp_(grad, one_minus_beta_2)
 
 

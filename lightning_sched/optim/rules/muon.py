@@ -11,6 +11,7 @@ from lightning_sched.config.phrases import printable
 from lightning_sched.optim import keys
 from lightning_sched.optim.batch import Batch, Group
 from lightning_sched.optim.rule import Constants, Scalar, UpdateRule
+from lightning_sched.optim.shards import is_sharded, sharded_like
 
 # Such a CPU has no bfloat16 product. Rounding float32 products gives its numbers several times faster.
 _CPU_LACKS_BFLOAT16 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "NO AVX")
@@ -56,12 +57,9 @@ def _constants(group: Group, batch: Batch) -> Constants:
 
 def _whole_matrix(matrix: Any, iteration: Constants) -> Any:
     """The iteration mixes all rows, so a sharded matrix is gathered for it."""
-    if not hasattr(matrix, "full_tensor"):
+    if not is_sharded(matrix):
         return _orthogonalized(matrix, **iteration)
-    from torch.distributed.tensor import distribute_tensor
-
-    whole = _orthogonalized(matrix.full_tensor(), **iteration)
-    return distribute_tensor(whole, matrix.device_mesh, matrix.placements, src_data_rank=None)
+    return sharded_like(matrix, _orthogonalized(matrix.full_tensor(), **iteration))
 
 
 def _orthogonalized(matrix: Tensor, eps: Any, ns_coefficients: Sequence[float], ns_steps: int, ns_dtype: str) -> Tensor:

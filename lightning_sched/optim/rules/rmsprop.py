@@ -6,7 +6,7 @@ from torch import Tensor
 from lightning_sched.optim.batch import Batch, Group, Path
 from lightning_sched.optim.kernel import NEARLY_ONE, fused_step
 from lightning_sched.optim.parts import RmsPropMomentum
-from lightning_sched.optim.rule import Constants, Scalar, UpdateRule
+from lightning_sched.optim.rule import Constants, Scalar, UpdateRule, plus_decay
 
 _MOMENTS = ("square_avg", "grad_avg", "momentum_buffer")
 
@@ -24,7 +24,7 @@ def rmsprop(
     momentum: Scalar,
     eps: Scalar,
 ) -> None:
-    grad = grad + weight_decay * weight
+    grad = plus_decay(grad, weight, weight_decay)
     variance = square_avg.lerp_(grad * grad, one_minus_alpha)
     if grad_avg is not None:
         grad_avg.lerp_(grad, one_minus_alpha)

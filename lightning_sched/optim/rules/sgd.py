@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from lightning_sched.optim.batch import Batch, Group
-from lightning_sched.optim.rule import Constants, Scalar, UpdateRule
+from lightning_sched.optim.rule import Constants, Scalar, UpdateRule, plus_decay
 
 
 def sgd(
@@ -18,7 +18,7 @@ def sgd(
     dampening: Scalar,
     nesterov: bool,
 ) -> None:
-    direction = grad + weight_decay * weight
+    direction = plus_decay(grad, weight, weight_decay)
     if momentum_buffer is not None:
         momentum_buffer.mul_(momentum).add_((1 - dampening) * direction)
         direction = direction + momentum * momentum_buffer if nesterov else momentum_buffer

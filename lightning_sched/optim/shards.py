@@ -1,0 +1,37 @@
+"""Tensors that FSDP2 has sharded. They are recognised by their methods, since their class is slow to import."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "to_local")
+
+
+def local(tensor: Tensor) -> Tensor:
+    """Of a sharded tensor, this rank's part."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def sharded_like(model: Any, whole: Tensor) -> Tensor:
+    """`whole` must be the same on all ranks."""
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(whole, model.device_mesh, model.placements, src_data_rank=None)
+
+
+def has_a_single_shard(tensor: Any) -> bool:
+    """As a ViT's class token has. torch takes that axis for a broadcast one, and refuses to update it in place."""
+    return is_sharded(tensor) and any(each.is_shard() and tensor.shape[each.dim] == 1 for each in tensor.placements)
+
+
+@contextmanager
+def gathered(tensors: Sequence[Any]) -> Iterator[list[Tensor]]:
+    """Whole copies, of which each rank keeps its part afterwards."""
+    copies = [tensor.full_tensor() for tensor in tensors]
+    yield copies
+    for tensor, whole in zip(tensors, copies):
+        local(tensor).copy_(local(sharded_like(tensor, whole)))
