@@ -30,7 +30,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--cases", nargs="+", default=[case for case in CASES if case not in ("Adam", "Muon")])
-    parser.add_argument("--sizes", nargs="+", default=["27M", "400 small"])
+    parser.add_argument("--sizes", nargs="+", default=["27M", "27M in one", "400 small"])
     parser.add_argument("--rounds", type=int, default=30)
     arguments = parser.parse_args()
     print(describe_machine(arguments.device))

@@ -23,7 +23,12 @@ def transformer(layers: int, width: int = 512, vocabulary: int = 4096) -> list[t
     return [(vocabulary, width), *block * layers]
 
 
-SHAPES = {"27M": transformer(8), "400 small": [(32, 32)] * 400, "270M": transformer(21, 1024)}
+SHAPES = {
+    "27M": transformer(8),
+    "27M in one": [(512 * 104, 512)],
+    "400 small": [(32, 32)] * 400,
+    "270M": transformer(21, 1024),
+}
 
 
 def timms(name, params, **settings):

@@ -3,16 +3,21 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from itertools import accumulate, compress
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 Group = Mapping[str, Any]
 
 # Elements per block: a rule's handful of float32 operands then stay in a CPU's cache between its passes.
 CPU_BLOCK = 1 << 20
 ACCELERATOR_BLOCK = 1 << 24  # there it only bounds the temporaries
+# Below this size, copying a tensor to and fro costs less than the calls that it would need alone.
+CPU_SMALL = 1 << 14
+ACCELERATOR_SMALL = 1 << 21
 
 
 class Path(Enum):
@@ -37,22 +42,47 @@ class Batch:
     def is_dense(self) -> bool:
         return self.path is Path.CPU or self.path is Path.ACCELERATOR
 
+    @property
+    def columns(self) -> list[list[Tensor]]:
+        return [self.params, self.grads, *self.moments.values()]
+
     def counts(self) -> list[Tensor]:
         """The count as torch's fused kernels take it."""
         return [torch.full((), self.count, dtype=torch.float32, device=self.params[0].device)] * len(self.params)
 
     def rows(self) -> Iterator[tuple[Tensor, Tensor, dict[str, Tensor]]]:
         """Each tensor, with its gradient and its moments."""
-        for param, grad, *moments in zip(self.params, self.grads, *self.moments.values()):
+        for param, grad, *moments in zip(*self.columns):
             yield param, grad, dict(zip(self.moments, moments))
 
     def with_columns(self, params: list[Tensor], grads: list[Tensor], *moments: list[Tensor]) -> "Batch":
         return Batch(self.path, self.count, self.is_first, params, grads, dict(zip(self.moments, moments)))
 
+    def with_small_tensors_joined(self) -> Iterator["Batch"]:
+        """The large tensors, then the small ones as a few joined copies, for an elementwise rule on dense tensors.
+
+        Each copy is written back when the next part is asked for.
+        """
+        limit = CPU_SMALL if self.params[0].is_cpu else ACCELERATOR_SMALL
+        is_small = [param.numel() < limit for param in self.params]
+        if sum(is_small) < 2:
+            yield self
+            return
+        if not all(is_small):
+            yield self._select([not each for each in is_small])
+        for block in self._select(is_small).blocks():
+            params, grads, *moments = map(_flatten_dense_tensors, block.columns)
+            yield block.with_columns([params], [grads], *([moment] for moment in moments))
+            for column, joined in zip([block.params, *block.moments.values()], [params, *moments]):
+                torch._foreach_copy_(column, _unflatten_dense_tensors(joined, column))
+
+    def _select(self, flags: list[bool]) -> "Batch":
+        return self.with_columns(*(list(compress(column, flags)) for column in self.columns))
+
     def blocks(self, splits_tensors: bool = True, shrink: int = 1) -> Iterator["Batch"]:
         """Parts of a block's size over `shrink`. Only an elementwise rule may have its large tensors split."""
         limit = (CPU_BLOCK if self.params[0].is_cpu else ACCELERATOR_BLOCK) // shrink or 1
-        columns = [self.params, self.grads, *self.moments.values()]
+        columns = self.columns
         for start, stop in _runs(self.params, limit):
             size = self.params[start].numel()
             if size <= limit or not (splits_tensors and self.is_dense):
@@ -60,6 +90,19 @@ class Batch:
                 continue
             for pieces in zip(*(flat(column[start]).split(limit) for column in columns)):
                 yield self.with_columns(*([piece] for piece in pieces))
+
+
+class Scratch:
+    """Memory that one block after another uses. On a CPU, allocating it anew would cost as much as a pass over it."""
+
+    def __init__(self, batch: Batch) -> None:
+        size = min(sum(map(Tensor.numel, batch.params)), CPU_BLOCK)
+        self._memory = batch.params[0].new_empty(size)
+
+    def like(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """For one column of a dense block whose tensors may be split."""
+        starts = accumulate(map(Tensor.numel, tensors), initial=0)
+        return [self._memory.as_strided(each.shape, each.stride(), start) for each, start in zip(tensors, starts)]
 
 
 def flat(tensor: Tensor) -> Tensor:

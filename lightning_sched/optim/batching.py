@@ -54,28 +54,30 @@ class CheckedGroup:
                 path = _path([tensor for tensor in row if tensor.shape == row[0].shape])
             key = (path, count, is_first, param.device, param.dtype, is_sharded(param), *moments)
             batch = batches.setdefault(key, Batch(path, count, is_first, [], [], {name: [] for name in moments}))
-            for column, tensor in zip([batch.params, batch.grads, *batch.moments.values()], row):
+            for column, tensor in zip(batch.columns, row):
                 column.append(tensor)
         return list(batches.values())
 
     def _as_one_batch(self) -> Batch | None:
         """The usual case, checked a column at a time because that is faster. `None` if anything is special."""
         params, grads, first = self.params, self._grads, self.params[0]
-        is_dense = self._rule.is_elementwise and set(map(_LAYOUT, grads)) == {torch.strided}
-        if not is_dense or first.dtype not in (torch.float32, torch.float64):
+        if not self._rule.is_elementwise or first.is_complex() or set(map(_LAYOUT, grads)) != {torch.strided}:
             return None
-        names, states = self._rule.moments(self._group, first.ndim), list(map(self._state.get, params))
+        names, states = list(self._moment_shapes(first)), list(map(self._state.get, params))
         try:
             steps, *moments = (list(map(itemgetter(name), states)) for name in ("step", *names))  # type: ignore[arg-type]
         except (KeyError, TypeError):
             return None
         tensors, shapes = [*chain(params, grads, *moments)], list(map(_SHAPE, params))
+        dtypes = [first.dtype, first.dtype, *(self._dtype_of(name, first) for name in names)]
         is_usual = (
             set(map(type, chain(params, steps))) <= _ORDINARY
-            and len(set(map(_DTYPE, tensors))) == len(set(map(Tensor.get_device, tensors))) == 1
+            and all(set(map(_DTYPE, column)) == {dtype} for column, dtype in zip([params, grads, *moments], dtypes))
+            and len(set(map(Tensor.get_device, tensors))) == 1
             and all(map(Tensor.is_contiguous, tensors))
             and all(list(map(_SHAPE, column)) == shapes for column in (grads, *moments))
             and all(map(attrgetter("is_cpu"), steps))
+            and (COMPENSATION in names or not any(COMPENSATION in own for own in states))  # type: ignore[operator]
             and len(counts := set(map(Tensor.item, steps))) == 1
         )
         if not is_usual:

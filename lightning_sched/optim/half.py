@@ -39,7 +39,7 @@ def narrow(
     param, weight = local(param), local(weight)
     param.copy_(weight)
     if COMPENSATION in state:
-        remainder = weight.sub_(param).nan_to_num_(0.0, 0.0, 0.0)  # a weight that is not finite has none
+        remainder = _finite_or_zero(weight.sub_(param))  # a weight that is not finite has none
         _round_stochastically(remainder, state[COMPENSATION], noise)
     for name, moment in moments.items():
         if state[name].dtype != moment.dtype:
@@ -53,6 +53,12 @@ def _at_most_half_a_step(compensation: Tensor, weight: Tensor, dtype: torch.dtyp
         bound.clamp_(min=torch.finfo(dtype).smallest_normal)
     bound.mul_(torch.finfo(dtype).eps / 2)
     return compensation.float().clamp_(max=bound).clamp_(min=bound.neg_())
+
+
+def _finite_or_zero(tensor: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():  # the compiler tests for NaN one element at a time
+        return tensor.where(tensor.abs() < torch.inf, 0.0)
+    return tensor.nan_to_num_(0.0, 0.0, 0.0)
 
 
 def _round_stochastically(wide: Tensor, out: Tensor, noise: int | Tensor) -> None:

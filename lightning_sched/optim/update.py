@@ -66,15 +66,18 @@ def _update_rows(
 
 def _update_whole_tensors(rule: UpdateRule, batch: Batch, group: Group, lr: Scalar) -> None:
     if rule.is_elementwise and shards.is_sharded(batch.params[0]):
-        columns = [batch.params, batch.grads, *batch.moments.values()]
-        batch = batch.with_columns(*([shards.local(tensor) for tensor in column] for column in columns))
-    if group.get(keys.COMPILED) and batch.is_dense:
-        update_compiled(rule, batch, group, lr)
-    elif batch.params[0].dtype in half.HALF:
-        for block in batch.blocks(rule.is_elementwise, _HALF_BLOCKS):
-            _update_in_float32(rule, block, group, lr)
-    else:
+        batch = batch.with_columns(*(list(map(shards.local, column)) for column in batch.columns))
+    is_compiled = group.get(keys.COMPILED) and batch.is_dense
+    if not is_compiled and batch.params[0].dtype not in half.HALF:
         _run(rule, batch, group, lr)
+        return
+    # These two ways take one tensor at a time.
+    for part in batch.with_small_tensors_joined() if rule.is_elementwise and batch.is_dense else [batch]:
+        if is_compiled:
+            update_compiled(rule, part, group, lr)
+        else:
+            for block in part.blocks(rule.is_elementwise, _HALF_BLOCKS):
+                _update_in_float32(rule, block, group, lr)
 
 
 def _update_in_float32(rule: UpdateRule, batch: Batch, group: Group, lr: Scalar) -> None:

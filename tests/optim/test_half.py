@@ -187,3 +187,24 @@ def test_a_distributed_checkpoint_without_a_compensation_loads_as_a_partial_one(
     dcp.save(old, checkpoint_id="old", no_dist=True)
     dcp.load(new, checkpoint_id="old", no_dist=True, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
     assert (new["state"]["weight"]["exp_avg_sq"] == 3).all()
+
+
+@ON_EACH_DEVICE
+@pytest.mark.parametrize("config", [AdamWConfig(), ls.RmsPropConfig(), ls.LionConfig()], ids=name)
+def test_small_tensors_beside_large_ones_end_as_each_does_alone(config, device):
+    def made():
+        torch.manual_seed(0)
+        tensors = [torch.randn(shape) for shape in [(64,), (0, 5), (1500, 1408), (2, 4, 4, 4), (0,), (8, 8)]]
+        tensors[3] = tensors[3].to(memory_format=torch.channels_last)
+        params = [nn.Parameter(tensor.to(device, torch.bfloat16)) for tensor in tensors]
+        for param in params:
+            param.grad = torch.randn_like(param)
+        return params
+
+    together, alone = made(), made()
+    optimizers = [config.init(params, lr=1e-3) for params in [together, *([param] for param in alone)]]
+    for optimizer in optimizers * 3:
+        optimizer.step()
+    torch.testing.assert_close(together, alone, rtol=0, atol=0)
+    states = [each.state[param] for each, param in zip(optimizers[1:], alone)]
+    torch.testing.assert_close([optimizers[0].state[param] for param in together], states, rtol=0, atol=0)

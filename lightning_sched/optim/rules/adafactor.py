@@ -29,7 +29,7 @@ def adafactor(
         col_var.lerp_(squares.sum(-2, keepdim=True) / rows + epsilon_1, newest_share)
         del squares  # so that the direction gets their memory
         row_shares = row_var / row_var.mean(-2, keepdim=True)
-        direction = grad * row_shares.rsqrt() * col_var.rsqrt()
+        direction = (grad * row_shares.rsqrt()).mul_(col_var.rsqrt())
     else:
         assert variance is not None
         direction = grad * variance.lerp_(grad * grad + epsilon_1, newest_share).rsqrt()

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lightning_sched.optim.batch import Batch, Group
+from lightning_sched.optim.batch import Batch, Group, Path, Scratch
 from lightning_sched.optim.rule import Constants, Scalar, UpdateRule, plus_decay
 
 
@@ -33,14 +33,19 @@ def _constants(group: Group, batch: Batch) -> Constants:
 
 def _kernel(batch: Batch, group: Group, lr: float) -> None:
     beta_1, beta_2 = group["betas"]
+    scratch = Scratch(batch) if batch.path is Path.CPU else None
     for block in batch.blocks():
-        directions = torch._foreach_lerp(block.moments["exp_avg"], block.grads, 1 - beta_1)
-        torch._foreach_lerp_(block.moments["exp_avg"], block.grads, 1 - beta_2)
+        means, grads = block.moments["exp_avg"], block.grads
+        if scratch:
+            columns = zip(means, grads, scratch.like(grads))
+            directions = [torch.lerp(mean, grad, 1 - beta_1, out=out) for mean, grad, out in columns]
+        else:
+            directions = list(torch._foreach_lerp(means, grads, 1 - beta_1))
+        torch._foreach_lerp_(means, grads, 1 - beta_2)
         torch._foreach_sign_(directions)
         if group["weight_decay"]:
             torch._foreach_add_(directions, block.params, alpha=group["weight_decay"])
         torch._foreach_add_(block.params, directions, alpha=-lr)
-        del directions  # so that the next block gets their memory
 
 
 RULE = UpdateRule(lion, lambda group, ndim: ["exp_avg"], _constants, _kernel)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lightning_sched.optim.batch import Batch, Group, Path
+from lightning_sched.optim.batch import Batch, Group, Path, Scratch
 from lightning_sched.optim.kernel import NEARLY_ONE, fused_step
 from lightning_sched.optim.parts import RmsPropMomentum
 from lightning_sched.optim.rule import Constants, Scalar, UpdateRule, plus_decay
@@ -46,13 +46,15 @@ def _constants(group: Group, batch: Batch) -> Constants:
 
 def _kernel(batch: Batch, group: Group, lr: float) -> None:
     stage, alpha = RmsPropMomentum(group["momentum"], group["eps"]), group["alpha"]
+    scratch = Scratch(batch) if batch.path is Path.CPU else None
     for block in batch.blocks():
         params, grads = block.params, block.grads
         squares, means, buffers = (block.moments.get(name, []) for name in _MOMENTS)
         if group["weight_decay"]:
             grads = list(torch._foreach_add(grads, params, alpha=group["weight_decay"]))
-        elif batch.path is Path.CPU:  # the borrowed kernel writes to them
-            grads = [grad.clone() for grad in grads]
+        elif scratch:  # the borrowed kernel writes to the gradients
+            grads = scratch.like(grads)
+            torch._foreach_copy_(grads, block.grads)
         if batch.path is not Path.CPU:
             directions = stage.transform(grads, _variances(grads, squares, means, alpha), buffers)
             torch._foreach_add_(params, directions, alpha=-lr)
