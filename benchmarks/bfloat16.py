@@ -36,7 +36,7 @@ def loss(model: ByteTransformer) -> float:
 
 
 if __name__ == "__main__":
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
     print(describe_machine("cuda" if torch.cuda.is_available() else "cpu"))
     torch.manual_seed(0)

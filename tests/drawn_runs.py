@@ -161,7 +161,8 @@ def unbroken_events(case):
 
 def expected_rates(case, events):
     """For each update among the events, the rates of the weights `w` and `v`."""
-    curve = [SCHEDULES[case.schedule][1](t, case.total, case.per_epoch) for t in range(events.count(("update",)) + 1)]
+    per_epoch = _updates_per_epoch(case, events)
+    curve = [SCHEDULES[case.schedule][1](t, case.total, per_epoch) for t in range(events.count(("update",)) + 1)]
     multiplier = torch.optim.SGD([torch.zeros(1)], lr=1.0)
     plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(multiplier, factor=0.5, patience=case.patience, eps=0)
     rates = []
@@ -177,12 +178,19 @@ def expected_rates(case, events):
     return rates
 
 
+def _updates_per_epoch(case, events):
+    """A resume starts a stream anew, so its only whole epoch may have just the length that it overstates."""
+    epochs = [event[1] for event in events if event[0] == "batch"]
+    whole = {epochs.count(epoch) for epoch in epochs if epoch < epochs[-1]}
+    return case.batches + 2 if case.data == "overstated" and whole == {case.batches + 2} else case.per_epoch
+
+
 def _with_metrics(case, events):
     """Each update, and each value of a metric. A resume may repeat a validation or an epoch's end, or add a batch."""
     updates, losses, is_validated, is_open = 0, [], False, False
     stated_batches = {"stream": math.inf, "overstated": case.batches + 2}.get(case.data, case.batches)
     epoch = 0
-    for event, *place in events:
+    for index, (event, *place) in enumerate(events):
         if losses and (event == "epoch_end" or (event == "batch" and (place[1] == 0 or place[0] != epoch))):
             yield "training", sum(losses) / len(losses)
             losses = []
@@ -197,5 +205,7 @@ def _with_metrics(case, events):
             is_validated = True
             yield event, case.metric(updates)
         elif event == "epoch_end" and is_open:
+            if case.data == "overstated" and ("batch", place[0], case.batches) in events[index:]:
+                continue  # a resume goes on with this epoch
             is_open = False
             yield event, case.metric(place[0])

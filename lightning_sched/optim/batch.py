@@ -1,8 +1,10 @@
 """`Batch`: tensors that one call of a rule updates, and how to walk through them."""
 
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import lru_cache
 from itertools import accumulate, compress
 from typing import Any
 
@@ -92,17 +94,18 @@ class Batch:
                 yield self.with_columns(*([piece] for piece in pieces))
 
 
-class Scratch:
-    """Memory that one block after another uses. On a CPU, allocating it anew would cost as much as a pass over it."""
+def scratch_like(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Temporaries for one column of a dense block on the CPU, whose tensors may be split. The next call reuses them."""
+    memory = _scratch_memory(CPU_BLOCK, tensors[0].dtype, threading.get_ident())
+    starts = accumulate(map(Tensor.numel, tensors), initial=0)
+    return [memory.as_strided(each.shape, each.stride(), start) for each, start in zip(tensors, starts)]
 
-    def __init__(self, batch: Batch) -> None:
-        size = min(sum(map(Tensor.numel, batch.params)), CPU_BLOCK)
-        self._memory = batch.params[0].new_empty(size)
 
-    def like(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """For one column of a dense block whose tensors may be split."""
-        starts = accumulate(map(Tensor.numel, tensors), initial=0)
-        return [self._memory.as_strided(each.shape, each.stride(), start) for each, start in zip(tensors, starts)]
+@lru_cache(maxsize=2)
+def _scratch_memory(size: int, dtype: torch.dtype, thread: int) -> Tensor:
+    """It is kept, since the system takes as long to hand out new memory as a rule takes for a pass over it."""
+    with torch.inference_mode(False):
+        return torch.empty(size, dtype=dtype, device="cpu")
 
 
 def flat(tensor: Tensor) -> Tensor:

@@ -35,6 +35,20 @@ def fused_step(
     )
 
 
+def fused_averages(means: list[Tensor], squares: list[Tensor], samples: list[Tensor], beta: float) -> None:
+    """Move the averages of the samples and of their squares in one pass. A sample that is infinite becomes NaN."""
+    torch._fused_adamw_(
+        *(samples, samples, means, squares, [], [_NO_BIAS_CORRECTION] * len(samples)),
+        lr=0.0,
+        beta1=beta,
+        beta2=beta,
+        weight_decay=0.0,
+        eps=1.0,
+        amsgrad=False,
+        maximize=False,
+    )
+
+
 def plain_step(
     targets: list[Tensor],
     numerators: list[Tensor],

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lightning_sched.optim.batch import Batch, Group, Path, Scratch
+from lightning_sched.optim.batch import Batch, Group, Path, scratch_like
 from lightning_sched.optim.rule import Constants, Scalar, UpdateRule, plus_decay
 
 
@@ -33,11 +33,10 @@ def _constants(group: Group, batch: Batch) -> Constants:
 
 def _kernel(batch: Batch, group: Group, lr: float) -> None:
     beta_1, beta_2 = group["betas"]
-    scratch = Scratch(batch) if batch.path is Path.CPU else None
     for block in batch.blocks():
         means, grads = block.moments["exp_avg"], block.grads
-        if scratch:
-            columns = zip(means, grads, scratch.like(grads))
+        if batch.path is Path.CPU:
+            columns = zip(means, grads, scratch_like(grads))
             directions = [torch.lerp(mean, grad, 1 - beta_1, out=out) for mean, grad, out in columns]
         else:
             directions = list(torch._foreach_lerp(means, grads, 1 - beta_1))

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from lightning_sched.optim.batch import Batch, Group, Path, Scratch
-from lightning_sched.optim.kernel import NEARLY_ONE, fused_step
+from lightning_sched.optim.batch import Batch, Group, Path, scratch_like
+from lightning_sched.optim.kernel import NEARLY_ONE, fused_averages, fused_step
 from lightning_sched.optim.parts import RmsPropMomentum
 from lightning_sched.optim.rule import Constants, Scalar, UpdateRule, plus_decay
 
@@ -46,21 +46,25 @@ def _constants(group: Group, batch: Batch) -> Constants:
 
 def _kernel(batch: Batch, group: Group, lr: float) -> None:
     stage, alpha = RmsPropMomentum(group["momentum"], group["eps"]), group["alpha"]
-    scratch = Scratch(batch) if batch.path is Path.CPU else None
     for block in batch.blocks():
         params, grads = block.params, block.grads
         squares, means, buffers = (block.moments.get(name, []) for name in _MOMENTS)
         if group["weight_decay"]:
             grads = list(torch._foreach_add(grads, params, alpha=group["weight_decay"]))
-        elif scratch:  # the borrowed kernel writes to the gradients
-            grads = scratch.like(grads)
+        elif batch.path is Path.CPU:  # the borrowed kernel writes to the gradients
+            grads = scratch_like(grads)
             torch._foreach_copy_(grads, block.grads)
         if batch.path is not Path.CPU:
-            directions = stage.transform(grads, _variances(grads, squares, means, alpha), buffers)
-            torch._foreach_add_(params, directions, alpha=-lr)
+            torch._foreach_mul_(squares, alpha)
+            torch._foreach_addcmul_(squares, grads, grads, value=1 - alpha)
+            if means:
+                torch._foreach_lerp_(means, grads, 1 - alpha)
+            torch._foreach_add_(params, stage.transform(grads, _variances(squares, means), buffers), alpha=-lr)
             continue
         # The kernel averages the squares itself, but a centered variance must be handed to it.
-        variances, beta = (_variances(grads, squares, means, alpha), NEARLY_ONE) if means else (squares, alpha)
+        if means:
+            fused_averages(means, squares, grads, alpha)
+        variances, beta = _variances(squares, means), NEARLY_ONE if means else alpha
         targets, keep, rate = (buffers, stage.momentum, -1.0) if buffers else (params, 1.0, lr)
         fused_step(targets, grads, variances, grads, beta=beta, eps=stage.epsilon, keep=keep, rate=rate)
         if buffers:
@@ -68,12 +72,9 @@ def _kernel(batch: Batch, group: Group, lr: float) -> None:
         del grads, variances  # so that the next block gets their memory
 
 
-def _variances(grads: list[Tensor], squares: list[Tensor], means: list[Tensor], alpha: float) -> list[Tensor]:
-    torch._foreach_mul_(squares, alpha)
-    torch._foreach_addcmul_(squares, grads, grads, value=1 - alpha)
+def _variances(squares: list[Tensor], means: list[Tensor]) -> list[Tensor]:
     if not means:
         return squares
-    torch._foreach_lerp_(means, grads, 1 - alpha)
     variances = list(torch._foreach_addcmul(squares, means, means, value=-1))
     torch._foreach_clamp_min_(variances, 0)
     return variances
