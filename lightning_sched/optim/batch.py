@@ -48,6 +48,11 @@ class Batch:
     def columns(self) -> list[list[Tensor]]:
         return [self.params, self.grads, *self.moments.values()]
 
+    def has_aliases(self) -> bool:
+        """Whether two parameters are the same memory, as tied weights are after a load with `assign=True`."""
+        addresses = list(filter(None, map(Tensor.data_ptr, self.params)))  # an empty or a sharded tensor has none
+        return len(set(addresses)) < len(addresses)
+
     def counts(self) -> list[Tensor]:
         """The count as torch's fused kernels take it."""
         return [torch.full((), self.count, dtype=torch.float32, device=self.params[0].device)] * len(self.params)

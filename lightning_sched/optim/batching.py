@@ -38,6 +38,7 @@ class CheckedGroup:
         self._steps: list[Tensor] = []
         self._usual = self._as_one_batch() if self.params else None
         for param in [] if self._usual else self.params:
+            self._check_kind(param)
             self._check_shapes(param)
 
     def count_and_sort(self) -> list[Batch]:
@@ -75,6 +76,7 @@ class CheckedGroup:
             and all(set(map(_DTYPE, column)) == {dtype} for column, dtype in zip([params, grads, *moments], dtypes))
             and len(set(map(Tensor.get_device, tensors))) == 1
             and all(map(Tensor.is_contiguous, tensors))
+            and not any(map(Tensor.is_neg, grads))
             and all(list(map(_SHAPE, column)) == shapes for column in (grads, *moments))
             and all(map(attrgetter("is_cpu"), steps))
             and (COMPENSATION in names or not any(COMPENSATION in own for own in states))  # type: ignore[operator]
@@ -85,6 +87,15 @@ class CheckedGroup:
         self._steps = steps
         path, count = _path([first, grads[0]]), int(counts.pop()) + 1
         return Batch(path, count, False, params, grads, dict(zip(names, moments)))
+
+    def _check_kind(self, param: Tensor) -> None:
+        if param.dtype == torch.complex32:
+            raise ConfigError(f"{self._name_of(param)} is complex32, whose moments would underflow; use complex64")
+        if param.is_conj() or param.is_neg():
+            raise ConfigError(
+                f"{self._name_of(param)} is a conjugated or negated view, which cannot be updated in place; make the "
+                "parameter from a clone() of it"
+            )
 
     def _check_shapes(self, param: Any) -> None:
         own = self._state.get(param, {})
@@ -132,7 +143,7 @@ class CheckedGroup:
         if type(grad) is not Tensor and hasattr(grad, "placements"):
             return grad.redistribute(placements=param.placements)  # it may be a partial sum
         if grad.layout is torch.strided:
-            return grad
+            return grad.resolve_neg()
         grad = grad.float() if grad.dtype in HALF else grad  # the entries of a repeated index are yet to be summed
         has_rows = grad.is_sparse and grad.sparse_dim() == 1 and not grad.is_complex()
         return grad if has_rows and self._rule.leaves_other_rows(self._group) else grad.to_dense()

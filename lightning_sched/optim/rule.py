@@ -56,4 +56,6 @@ class UpdateRule:
 
 def plus_decay(update: Tensor, weight: Tensor, weight_decay: Scalar) -> Tensor:
     """`update + weight_decay * weight`. Without decay, an infinite weight such as a masked logit is left out of it."""
-    return update if isinstance(weight_decay, float) and not weight_decay else update + weight_decay * weight
+    if isinstance(weight_decay, Tensor):
+        return update.where(weight_decay == 0, update + weight_decay * weight)
+    return update + weight_decay * weight if weight_decay else update

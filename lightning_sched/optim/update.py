@@ -34,6 +34,7 @@ def _changes_gradients(group: Group) -> bool:
 
 def _changed(grad: Tensor, group: Group) -> Tensor:
     """Never in place: the gradient is the user's."""
+    grad = grad.float() if grad.dtype in half.HALF else grad
     grad = -grad if group.get("maximize") else grad
     if group["clip_value"] is not None:
         return grad.clamp(-group["clip_value"], group["clip_value"])
@@ -70,6 +71,10 @@ def _update_whole_tensors(rule: UpdateRule, batch: Batch, group: Group, lr: Scal
     is_compiled = group.get(keys.COMPILED) and batch.is_dense
     if not is_compiled and batch.params[0].dtype not in half.HALF:
         _run(rule, batch, group, lr)
+        return
+    if batch.has_aliases():  # the two ways below work on copies, of which the last would win
+        for row in zip(*batch.columns):
+            _update_whole_tensors(rule, batch.with_columns(*([tensor] for tensor in row)), group, lr)
         return
     # These two ways take one tensor at a time.
     for part in batch.with_small_tensors_joined() if rule.is_elementwise and batch.is_dense else [batch]:

@@ -48,7 +48,7 @@ from harness import BURN, command
         ("train logger=wandb", "logger: 'wandb' is not an option"),
         ("train lr", "lr"),
         ("train schedule=3e-4", "write schedule=constant lr=3e-4"),
-        ("train optimizer=null", "choose from adagrad"),
+        ("train optimizer=null", "choose from adafactor"),
         ("train schedule=a.json", "write schedule_file=a.json"),
         ("train schedule.type=linear", "select it with schedule="),
         ("train ~warmup", "warmup: cannot be removed"),

@@ -49,7 +49,8 @@ def test_every_schedule_runs_as_it_is():
 
 def test_every_optimizer_runs_as_it_is():
     train(f"--multirun optimizer={','.join(options('optimizer'))} trainer.max_steps=3")
-    assert [groups_in(f"run/{job}")[-1]["rule"] for job in range(8)] == options("optimizer")
+    for job, option in enumerate(options("optimizer")):
+        assert groups_in(f"run/{job}")[-1]["rule"] == option
     others, hidden = groups_in(f"run/{options('optimizer').index('muon')}")
     assert hidden["parameter_names"] == [f"backbone.0.{name}.weight" for name in ("qkv", "mix", "up", "down")]
     assert others["rule"] == "adamw"

@@ -79,3 +79,11 @@ def test_without_a_compiler_the_default_works_and_compiled_is_a_clear_error(tmp_
     environment = os.environ | {"CXX": "missing", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     message = run(sys.executable, "-c", WITHOUT_A_COMPILER, env=environment).stdout
     assert message.startswith("optimizer.compiled: torch.compile has failed. It needs a C++ compiler")
+
+
+@needs_a_compiler
+def test_a_masked_logit_stays_masked_without_decay():
+    logits = nn.Parameter(torch.tensor([0.0, -torch.inf, 0.0]))
+    logits.softmax(0)[0].backward()
+    ls.SgdConfig(compiled=True).init([logits], lr=1.0).step()
+    assert logits.tolist() == [-0.25, -torch.inf, 0.25]

@@ -170,3 +170,57 @@ def test_a_step_within_a_cuda_graph_is_refused():
     step(model, optimizer)
     with pytest.raises(ConfigError, match="a CUDA graph would freeze"), torch.cuda.graph(torch.cuda.CUDAGraph()):
         optimizer.step()
+
+
+@pytest.mark.parametrize("size", [4, 20_000])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_parameters_on_the_same_memory_each_make_their_update(dtype, size):
+    first = nn.Parameter(torch.zeros(size, dtype=dtype))
+    second = nn.Parameter(first.data)
+    first.grad, second.grad = torch.ones_like(first), 2 * torch.ones_like(first)
+    ls.SgdConfig().init([first, second], lr=0.125).step()
+    assert set(first.tolist()) == {-0.375}
+
+
+@pytest.mark.parametrize(
+    ("make", "problem"),
+    [
+        (lambda: torch.ones(2, 2, dtype=torch.cfloat).mH, "conjugated"),
+        (lambda: torch.ones(2, dtype=torch.chalf), "complex32"),
+    ],
+)
+def test_complex_tensors_that_cannot_be_updated_are_refused(make, problem):
+    param = nn.Parameter(make())
+    param.grad = torch.ones_like(param)
+    with pytest.raises(ConfigError, match=problem):
+        AdamWConfig().init([param], lr=0.1).step()
+
+
+def test_a_gradient_that_autograd_has_negated_lazily():
+    param = nn.Parameter(torch.tensor(0.0))
+    optimizer = ls.SgdConfig().init([param], lr=0.25)
+    for _ in range(2):
+        optimizer.zero_grad()
+        (torch.complex(torch.ones(()), param).conj() * 1j).real.backward()
+        optimizer.step()
+    assert param.item() == -0.5
+
+
+def test_float16_gradients_are_clipped_in_float32():
+    def moved(clipping, lr):
+        param = nn.Parameter(torch.zeros(10_000, dtype=torch.float16))
+        param.grad = torch.ones_like(param)
+        ls.SgdConfig(gradient_clipping=clipping).init([param], lr=lr).step()
+        return param.float().norm().item()
+
+    assert moved(ls.GradientClippingConfig.Value(1e5), lr=1.0) == 100
+    assert moved(ls.GradientClippingConfig.Norm(1e-6), lr=1e6) == pytest.approx(1, rel=1e-3)
+
+
+@pytest.mark.parametrize("config", [ls.SgdConfig(), ls.LionConfig(), ls.LambConfig(use_trust_ratio=False)], ids=name)
+def test_a_masked_logit_stays_masked(config):
+    logits = nn.Parameter(torch.tensor([0.0, -torch.inf, 0.0]))
+    logits.softmax(0)[0].backward()
+    config.init([logits], lr=0.1).step()
+    assert logits[1] == -torch.inf
+    assert logits[0] < 0 < logits[2]

@@ -29,7 +29,10 @@ def _kernel(batch: Batch, group: Group, lr: float) -> None:
     """At a rate of -1 and without decay, Adam's kernel adds its direction to whatever stands for the weights."""
     adam_group = {**group, "weight_decay": 0.0, "amsgrad": False}
     for block in batch.blocks(splits_tensors=False):
-        directions = list(torch._foreach_mul(block.params, group["weight_decay"]))
+        if group["weight_decay"]:
+            directions = list(torch._foreach_mul(block.params, group["weight_decay"]))
+        else:  # 0 times an infinite weight would be NaN
+            directions = list(map(torch.zeros_like, block.params))
         run_fused(
             torch._fused_adam_, block.with_columns(directions, block.grads, *block.moments.values()), adam_group, -1.0
         )
