@@ -48,6 +48,9 @@ def fit(groups: int, kind: str) -> None:
         "bare": [],
         "stock": [LearningRateMonitor("step")],
         "ours": [ScheduleCallback(Warmup(Cosine(0.1), WARMUP))],
+        "counting": [
+            ScheduleCallback(Warmup(Cosine(0.1), WARMUP), budget=f"{STEPS}k tokens", count_tokens=lambda _: 1000)
+        ],
     }
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
     trainer = L.Trainer(
@@ -61,6 +64,9 @@ if __name__ == "__main__":
     logging.disable(logging.INFO)
     print(describe_machine())
     for groups in (1, 100):
-        times = interleaved({kind: partial(fit, groups, kind) for kind in ("bare", "stock", "ours")}, rounds=15)
-        ours, stock = ((times[kind] - times["bare"]) / STEPS * 1e6 for kind in ("ours", "stock"))
-        print(f"{groups:3} groups: ours adds {ours:.0f} us a step, stock {stock:.0f} us: {ours / stock:.2f} of theirs")
+        kinds = ("bare", "stock", "ours", "counting")
+        times = interleaved({kind: partial(fit, groups, kind) for kind in kinds}, rounds=15)
+        added = {kind: (times[kind] - times["bare"]) / STEPS * 1e6 for kind in kinds}
+        for kind in ("ours", "counting"):
+            ours, stock = added[kind], added["stock"]
+            print(f"{groups:3} groups, {kind}: {ours:.0f} us a step, stock {stock:.0f} us: {ours / stock:.2f} of it")

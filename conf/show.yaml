@@ -5,6 +5,7 @@ defaults:
   - override hydra/job_logging: none
 
 output: null
+per_update: null
 
 hydra:
   output_subdir: null

@@ -7,6 +7,7 @@ defaults:
 lr: null
 warmup: 0
 cooldown: 0
+budget: null
 schedule_file: null
 optimizer_file: null
 groups: []
@@ -17,13 +18,14 @@ callback:
   steps_per_epoch: null
   relative: false
   hyperparameters: {momentum: null, weight_decay: null}
+  values: {}
   plateau: {monitor: null, factor: null, patience: null, mode: null, threshold: null, cooldown: null, min_scale: null}
   on_resume: config
   resume_ramp: 0
   cooldown_from_checkpoint: null
   log_name: lr
 
-# null leaves a key to Lightning. With none of the three limits, a run is 600 updates.
+# null leaves a key to Lightning. With no budget and none of the three limits, a run is 600 updates.
 trainer:
   max_steps: null
   max_epochs: null

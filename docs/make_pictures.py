@@ -14,6 +14,7 @@ SHAPES = [
     "Constant(1)",
     "Linear(1, 0.2, '80%')",
     "Cosine(1, min_lr=0.1)",
+    "Anneal(0.1, 1)",
     "Exponential(1, 0.997)",
     "Noam(10, 100, model_size=1)",
     "Step(1, '25%', 0.5)",

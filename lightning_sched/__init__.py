@@ -29,6 +29,7 @@ from lightning_sched.schedules.phase import Phase
 from lightning_sched.schedules.plateau import Plateau
 from lightning_sched.schedules.rate import LearningRate
 from lightning_sched.schedules.shapes import (
+    Anneal,
     Cosine,
     Exponential,
     InverseSqrt,
@@ -74,6 +75,7 @@ __all__ = [
     "AdamConfig",
     "AdamWConfig",
     "AdanConfig",
+    "Anneal",
     "Composed",
     "ComposedLrSchedulerConfig",
     "ConfigError",

@@ -41,3 +41,22 @@ def own_configs(monkeypatch):
     """The config classes that a test defines stay out of the other tests."""
     for family, tags in _FAMILIES.items():
         monkeypatch.setitem(_FAMILIES, family, {tag: dict(namesakes) for tag, namesakes in tags.items()})
+
+
+class Clock:
+    now = 1000.0
+
+    def monotonic(self):
+        return self.now
+
+    def wait(self, seconds):
+        self.now += seconds
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Our time, and that of Lightning's timer. It passes only in `wait`."""
+    clock = Clock()
+    monkeypatch.setattr("lightning_sched.engine.measuring.time", clock)
+    monkeypatch.setattr("lightning.pytorch.callbacks.timer.time", clock)
+    return clock

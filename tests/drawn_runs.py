@@ -1,7 +1,7 @@
 """Training runs that are drawn from a seed, and a model of their rates that shares no code with the package."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 
 import torch
@@ -29,7 +29,7 @@ def _cooldown(t, total, per_epoch):
     return PEAK * min((total - t) / length, 1) if length else PEAK
 
 
-# Each has a config, and its rate at update `t` of `total`.
+# Each has a config, and its rate at `t` of `total` updates, tokens, samples or milliseconds.
 SCHEDULES = {
     "constant": (ls.Constant(PEAK), lambda t, total, per_epoch: PEAK),
     "function": (lambda t: PEAK / (1 + t), lambda t, total, per_epoch: PEAK / (1 + t)),
@@ -38,6 +38,7 @@ SCHEDULES = {
     "cooldown": (ls.Cooldown(PEAK, "40%"), _cooldown),
     "by epochs": (ls.Step(PEAK, "1ep", 0.5), lambda t, total, per_epoch: PEAK / 2 ** (t // per_epoch)),
 }
+ON_ANY_CLOCK = ["linear", "warm cosine", "cooldown"]
 
 BATCH_HOOKS = [
     "on_train_batch_start",
@@ -82,6 +83,8 @@ class Case:
     rescaled_at: int | None  # the update before which the first group gets an lr_scale of 0.5
     interruptions: list[Interruption]
     second_fit: str | None  # fold (the same Trainer, reset) or trainer (another, with the same callback)
+    clock: str | None = None  # of a budget, which the unbroken run uses up with its last update
+    warmup_updates: int = 0  # before a linear schedule on that clock
 
     @property
     def per_epoch(self):
@@ -91,6 +94,22 @@ class Case:
     def total(self):
         """With `max_steps`, the last epoch lacks an update if it can."""
         return self.epochs * self.per_epoch - (self.limit != "max_epochs" and self.per_epoch > 1)
+
+    @property
+    def config(self):
+        schedule = SCHEDULES[self.schedule][0]
+        return ls.Warmup(schedule, self.warmup_updates) if self.warmup_updates else schedule
+
+    @property
+    def budget(self):
+        return consumed(self, unbroken_events(self))[-1]
+
+    def size(self, epoch, batch):
+        """In tokens or samples."""
+        return 3 + (5 * batch + 2 * epoch) % 7
+
+    def milliseconds(self, update):
+        return 10 + 7 * (update % 3)
 
     def metric(self, index):
         return self.metrics[index % len(self.metrics)]
@@ -115,7 +134,7 @@ def draw(seed):
     wrapper = random.choice([None] * 6 + list(WRAPPERS))
     # The others cannot load a group that they were not constructed with, whatever schedules them.
     can_grow = wrapper in (None, "Plain", "InContainers", "InClosure", "AddsToTheInner", "Subclass", "Nested")
-    return Case(
+    case = Case(
         schedule=random.choice([name for name in SCHEDULES if data != "stream" or name != "by epochs"]),
         batches=batches,
         data=data,
@@ -136,6 +155,10 @@ def draw(seed):
         ],
         second_fit=random.choice([None] * 4 + ["fold", "trainer"]),
     )
+    if case.schedule not in ON_ANY_CLOCK or random.random() < 0.4:
+        return case
+    warmup_updates = random.choice([0, 2]) if case.schedule == "linear" else 0
+    return replace(case, clock=random.choice(["tokens", "samples", "time"]), warmup_updates=warmup_updates)
 
 
 def unbroken_events(case):
@@ -161,21 +184,45 @@ def unbroken_events(case):
 
 def expected_rates(case, events):
     """For each update among the events, the rates of the weights `w` and `v`."""
-    per_epoch = _updates_per_epoch(case, events)
-    curve = [SCHEDULES[case.schedule][1](t, case.total, per_epoch) for t in range(events.count(("update",)) + 1)]
+    curve, is_rising = _curve(case, events)
     multiplier = torch.optim.SGD([torch.zeros(1)], lr=1.0)
     plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(multiplier, factor=0.5, patience=case.patience, eps=0)
     rates = []
     for event, value in _with_metrics(case, events):
         t = len(rates)
-        is_warming_up = t and all(curve[i] < curve[i + 1] for i in range(t))
         if event == "update":
             rate = curve[t] * multiplier.param_groups[0]["lr"]
             is_rescaled, is_added = (at is not None and t >= at for at in (case.rescaled_at, case.added_at))
             rates.append([rate / 2 if is_rescaled else rate, rate / 4 if is_added else 0])
-        elif event == case.monitor and not is_warming_up:
+        elif event == case.monitor and not is_rising[t]:
             plateau.step(value)
     return rates
+
+
+def consumed(case, events):
+    """The position on the case's clock before each update, and after the last."""
+    positions, pending = [0], 0
+    for event, *place in events:
+        if event == "batch":
+            pending += case.size(*place)
+        elif event == "update":
+            size = {None: 1, "time": case.milliseconds(len(positions) - 1)}.get(case.clock, pending)
+            positions, pending = [*positions, positions[-1] + size], 0
+    return positions
+
+
+def _curve(case, events):
+    """At each of those positions: the schedule's rate, and whether it has risen all the way there."""
+    positions, per_epoch = consumed(case, events), _updates_per_epoch(case, events)
+    total, warmup = case.budget if case.clock else case.total, case.warmup_updates
+    start = positions[min(warmup, len(positions) - 1)]
+
+    def rate(t):
+        return SCHEDULES[case.schedule][1]((min(t, total) if case.clock else t) - start, total - start, per_epoch)
+
+    rising = [PEAK * (update + 1) / warmup for update in range(warmup)]
+    is_rising = [t > 0 and all(rate(i) < rate(i + 1) for i in range(t)) for t in positions[warmup:]]
+    return rising + [rate(t) for t in positions[warmup:]], [True] * warmup + is_rising
 
 
 def _updates_per_epoch(case, events):

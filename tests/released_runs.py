@@ -67,6 +67,16 @@ def manual(**arguments):
     return fit(callback, ManualProbe(lambda batch: (3, 1)), data=4, max_epochs=1, **arguments)
 
 
+def budget(**arguments):
+    """The checkpoint lies after an opening warmup on a clock of its own."""
+    rule = {"match": "v", "hyperparameters": {"momentum": Linear(0.5, 0.9, "6 samples")}}
+    model = Probe(lambda module: ls.SgdConfig(momentum=0.5).init(module, groups=rule), ("w", "v"))
+    model.count_tokens, model.temperature = lambda batch: 13, 0.0
+    values = {"temperature": ls.Anneal(1, 2)}
+    callback = ScheduleCallback(Warmup(Cosine(0.1), 2), budget="100 tokens", values=values, on_resume="error")
+    return fit(callback, model, **arguments)
+
+
 def bfloat16(**arguments):
     model = Probe(ls.AdamWConfig().init)
     model.w.data.fill_(1)
@@ -88,6 +98,7 @@ RUNS = {
     "ramp": partial(branch, {"resume_ramp": 5}),
     "cooldown": partial(branch, {"cooldown_from_checkpoint": 6}),
     "manual": manual,
+    "budget": budget,
     "bfloat16": bfloat16,
     **{name: partial(optimizer, name) for name in OPTIMIZERS},
 }

@@ -1,12 +1,15 @@
 """A script for `test_distributed.py`: the scenarios that `argv` names, on two CPU processes."""
 
 import atexit
+import itertools
 import json
 import logging
 import os
 import sys
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import lightning as L
 import torch
@@ -18,8 +21,10 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader
 
 import lightning_sched as ls
+from lightning_sched.engine import measuring
 
 from harness import Probe, fit, make_trainer
+from loops import Weights, loop
 
 NORM = ls.GradientClippingConfig.Norm(0.05)
 OPTIMIZERS = {
@@ -150,6 +155,49 @@ def ddp():
     report("ddp_bf16", model.trainer, model.weights())
 
 
+def uneven_tokens(rank, batch):
+    return 10 + 7 * rank + batch % 3
+
+
+def budgets():
+    on_two = {"devices": 2, "strategy": "ddp", "max_epochs": -1, "data": 100, "use_distributed_sampler": False}
+
+    def run(name, count=uneven_tokens, budget="400 tokens", callbacks=(), **arguments):
+        model = Probe()
+        model.count_tokens = lambda batch: count(model.global_rank, model.trainer.fit_loop.batch_idx)
+        callback = ls.ScheduleCallback(ls.Linear(0.1, 0.0), budget=budget)
+        try:
+            fit(callback, model, callbacks=[Reports(name), *callbacks], **on_two, **arguments)
+        except ls.ConfigError as error:
+            report(name, model.trainer, str(error))
+
+    saver = ModelCheckpoint("tokens", "{step}", every_n_train_steps=3, save_top_k=-1)
+    with patch.object(measuring.dist, "all_reduce", wraps=measuring.dist.all_reduce) as all_reduce:
+        run("tokens", accumulate_grad_batches=2, callbacks=[saver])
+    ours = [call for call in all_reduce.call_args_list if call.args[0].dtype == torch.int64 and call.args[0].ndim]
+    rank = torch.distributed.get_rank()
+    Path(f"collectives.{rank}.json").write_text(json.dumps(len(ours)))
+    run("tokens_resumed", accumulate_grad_batches=2, ckpt="tokens/step=3.ckpt")
+    run("bad_count", count=lambda rank, batch: -rank)
+
+    # As under NCCL, where the counts take a group of their own. Each reading of rank 1's clock is an hour later.
+    ticks = itertools.count(step=3600 if rank else 1)
+    with (
+        patch.object(measuring.dist, "get_backend", return_value="nccl"),
+        patch.object(measuring, "time", SimpleNamespace(monotonic=lambda: next(ticks))),
+    ):
+        run("time", budget="4s")
+        model = Weights()
+        optimizer = torch.optim.SGD(model.parameters())
+        moves = loop(model, optimizer, ls.Scheduler(optimizer, ls.Linear(0.1, 0.0), budget="4s"), 4)["w"]
+    Path(f"scheduler_time.{rank}.json").write_text(json.dumps(moves))
+
+    # Under tensor parallelism both ranks have the same batch.
+    on_two["strategy"] = ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2)
+    Probe.configure_model = lambda self: None
+    run("tensor_parallel", count=lambda rank, batch: 100)
+
+
 def odd_shapes(name, is_sharded):
     """One step on tensors that leave a rank without a shard, as a ViT's class token does."""
     torch.manual_seed(0)
@@ -198,7 +246,7 @@ def fsdp():
 if __name__ == "__main__":
     warnings.simplefilter("always", ls.ScheduleWarning)
     logging.getLogger("lightning.pytorch").setLevel(logging.INFO)
-    {"ddp": ddp, "spawn": spawn, "fsdp": fsdp}[sys.argv[1]]()
+    {"ddp": ddp, "spawn": spawn, "fsdp": fsdp, "budgets": budgets}[sys.argv[1]]()
     if torch.distributed.is_initialized():
         torch.distributed.barrier()  # so that both ranks have written their reports
         os._exit(0)  # a gloo thread can abort the interpreter's shutdown

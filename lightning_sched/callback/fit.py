@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_sched.callback import internals, tuner
+from lightning_sched.callback.counting import Counters
 from lightning_sched.callback.repairs import Interruption
 from lightning_sched.callback.run import Run
 from lightning_sched.callback.start import FitStart, Origin, has_trained
@@ -41,9 +42,9 @@ class Fit:
     def load(self, state: State) -> None:
         self._origin, self._saved = Origin.CHECKPOINT, state
 
-    def prepare(self, schedules: PerOptimizer[LrSchedulerConfig], options: Options) -> None:
+    def prepare(self, schedules: PerOptimizer[LrSchedulerConfig], options: Options, counters: Counters) -> None:
         """The optimizers have been constructed, and their state is yet to be loaded."""
-        self._start = FitStart(self._trainer, self._module, schedules, options, lambda: self._saved)
+        self._start = FitStart(self._trainer, self._module, schedules, options, counters, lambda: self._saved)
         if self._origin is Origin.CHECKPOINT:
             tuner.warn_of_lost_progress(self._trainer, self._start.messages)
 
@@ -52,7 +53,8 @@ class Fit:
         if has_a_found_rate and not options.relative:
             self._start.messages.warn(tuner.UNUSED_RATE)
         controllers = self._start.make_controllers(self._origin)
-        self.run = Run(self._trainer, controllers, options, self._saved, self._start.messages)
+        meter = self._start.make_meter(controllers)
+        self.run = Run(self._trainer, controllers, meter, options, self._saved, self._start.messages)
 
     def state(self) -> State:
         return self.run.state() if self.run else self._saved

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal
 
 import lightning.pytorch
@@ -9,6 +10,8 @@ import pytorch_lightning
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_sched.callback import tuner
+from lightning_sched.callback.budget import lift_default_epoch_limit
+from lightning_sched.callback.counting import Counters, read_counters
 from lightning_sched.callback.fits import Fits
 from lightning_sched.callback.limits import refuse_skipped_cooldown
 from lightning_sched.config.errors import ConfigError, ScheduleWarning
@@ -42,8 +45,13 @@ class ScheduleCallback(EitherCallback):
             `None` in the list leaves that optimizer alone.
         total_steps: The run's length in updates, or a list with one for each optimizer. By default the Trainer's.
         steps_per_epoch: Likewise, for durations in epochs.
+        budget: The run's length in tokens, samples or time, such as `"10B tokens"` or `"4h"`. The run stops there.
+        count_tokens: Gives the number of tokens in one batch. By default the module's method of that name.
+        count_samples: Likewise. Without either, it is Lightning's batch size.
         relative: The schedule multiplies the optimizer's own rate, such as the one that `lr_find` has set.
         hyperparameters: Schedules for `momentum`, `weight_decay` or any other number in a parameter group.
+            Or a list with such a mapping for each optimizer.
+        values: Schedules for attributes of the module, by their dotted paths. They are set before each batch.
         plateau: Cuts all rates when a metric of the validation or the training loop stops improving.
         on_resume: What wins if the run differs from its checkpoint: `config`, `checkpoint`, or neither (`error`).
         resume_ramp: After a change, go from the saved rate to the new curve over this many updates.
@@ -52,6 +60,7 @@ class ScheduleCallback(EitherCallback):
     """
 
     _has_warned_of_fabric = False
+    _counters: Counters = MappingProxyType({})  # for one that was pickled with format 1
 
     def __init__(
         self,
@@ -59,8 +68,12 @@ class ScheduleCallback(EitherCallback):
         *,
         total_steps: int | Sequence[int | None] | None = None,
         steps_per_epoch: int | Sequence[int | None] | None = None,
+        budget: str | None = None,
+        count_tokens: Callable[[Any], Any] | None = None,
+        count_samples: Callable[[Any], Any] | None = None,
         relative: bool = False,
-        hyperparameters: Mapping[str, _Schedule] | None = None,
+        hyperparameters: Mapping[str, _Schedule] | Sequence[Mapping[str, _Schedule] | None] | None = None,
+        values: Mapping[str, _Schedule] | None = None,
         plateau: Plateau | Mapping[str, Any] | None = None,
         on_resume: Literal["config", "checkpoint", "error"] = "config",
         resume_ramp: int | str = 0,
@@ -78,7 +91,10 @@ class ScheduleCallback(EitherCallback):
             resume_ramp,
             cooldown_from_checkpoint,
             log_name,
+            budget,
+            values,
         )
+        self._counters = read_counters(tokens=count_tokens, samples=count_samples)
         self._fits = Fits(State())
         self._finder_has_run = False
 
@@ -96,9 +112,11 @@ class ScheduleCallback(EitherCallback):
         # Going first, we see the optimizer as it was constructed, and the others see the rate that is used.
         trainer.callbacks = [self, *others]  # type: ignore[attr-defined]
         self._fits.begin_fit(trainer)
+        if self._options.budget:  # before a checkpoint from a later epoch is loaded
+            lift_default_epoch_limit(trainer)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._fits.get_or_begin(trainer).prepare(self._schedules, self._options)
+        self._fits.get_or_begin(trainer).prepare(self._schedules, self._options, self._counters)
         self._finder_has_run |= tuner.picks_the_rate(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -111,7 +129,7 @@ class ScheduleCallback(EitherCallback):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if run := self._fits.run_of(trainer):
-            run.before_batch(batch_idx)
+            run.before_batch(batch, batch_idx)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         if run := self._fits.run_of(trainer):

@@ -171,3 +171,17 @@ def _restores_a_used_up_loader(trainer: Any) -> bool:
         and sized_len(loader) == trainer.num_training_batches
         for loader in trainer.fit_loop._combined_loader.flattened
     )
+
+
+def fetches_its_own_batches(trainer: Trainer) -> bool:
+    return is_a(trainer.fit_loop._data_fetcher, "_DataLoaderIterDataFetcher")
+
+
+def duration_of(timer: Any) -> float:
+    return float(timer._duration)
+
+
+def set_timer(timer: Any, seconds: float) -> None:
+    """Before the timer's `on_train_start`. After an earlier fit, it would keep that one's end and stand still."""
+    timer._offset = seconds
+    timer._start_time["train"] = timer._end_time["train"] = None

@@ -69,6 +69,8 @@ class RemainingRun:
         return {"total_steps": total, "steps_per_epoch": None if past_differs else per_epoch}
 
     def why_unknown(self, argument: str) -> str:
+        if argument == "budget":
+            return "the run has none"
         if self.batches is None and (argument == "steps_per_epoch" or self.epochs_left is not None):
             return "the training data has no length"
         if argument == "steps_per_epoch":

@@ -10,14 +10,16 @@ from lightning_sched.callback import internals
 from lightning_sched.callback.length import RemainingRun
 from lightning_sched.config.errors import ConfigError
 from lightning_sched.engine.controller import Controller
+from lightning_sched.engine.counts import position_at
 from lightning_sched.engine.state import State
+from lightning_sched.schedules.clocks import UPDATES
 
 _KEY = "cooldown_from_checkpoint"
 
 
 def refuse_hindered_cooldown(trainer: Trainer, controller: Controller, remaining: RemainingRun) -> None:
     cooldown = controller.plan.cooldown
-    if cooldown is None or controller.step >= cooldown.end:
+    if cooldown is None or cooldown.clock != UPDATES or controller.is_finished:
         return
     needed = cooldown.end - controller.step
     # In manual optimization an optimizer is taken to keep its pace so far.
@@ -44,5 +46,7 @@ def refuse_hindered_cooldown(trainer: Trainer, controller: Controller, remaining
 def refuse_skipped_cooldown(state: State) -> None:
     """Lightning calls no training hook if the checkpoint is at the Trainer's limit already."""
     saved = state.first_optimizer
-    if not (saved and saved.plan.cooldown and saved.step >= saved.plan.cooldown.end):
-        raise ConfigError("the Trainer's max_steps or max_epochs leave no update for the cooldown; raise them", _KEY)
+    if not (saved and saved.plan.cooldown and saved.plan.cooldown.is_over(position_at(saved.step, saved.consumed))):
+        raise ConfigError(
+            "the Trainer's max_steps, max_epochs or max_time leave no update for the cooldown; raise them", _KEY
+        )

@@ -62,8 +62,7 @@ class PlateauFeed:
         if self._ranks.is_needed:
             reads_the_epoch = internals.is_last_batch(self._trainer) and self._may_read_epochs()
             self._ranks.check(reads_the_epoch or internals.validation_is_due_by_count(self._trainer))
-        first = self._controllers[0]
-        if first.plan.end and first.step == first.plan.end // 2 + 1:
+        if self._controllers[0].is_past(1 / 2):
             self._warn_if_never_read()
 
     def after_validation(self) -> None:
@@ -86,7 +85,7 @@ class PlateauFeed:
     def at_epoch_end(self, is_cut_short: bool) -> None:
         if is_cut_short:
             self._epoch.stop()
-            if self._controllers[0].plan.end is None:
+            if self._controllers[0].plan.limit is None:
                 self._warn_if_never_read()
         elif internals.training_value(self._trainer, self._monitor):
             self._close_epoch()

@@ -11,6 +11,7 @@ from lightning_sched.callback import internals
 from lightning_sched.config.errors import ConfigError
 from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.state import as_data
+from lightning_sched.schedules.clocks import UPDATES
 
 
 def start_in_agreement(trainer: Trainer, start: Callable[[], dict[int, Controller]]) -> dict[int, Controller]:
@@ -39,11 +40,13 @@ def _summary(controller: Controller) -> Any:
     """All that decides a rate. A function is known only by its values."""
     plan, step = controller.plan, controller.step
     last = max((plan.total_steps or step + 2) - 1, step)
-    samples = [plan.rates_at(t) for t in (step, min(step + 1, last), (step + last) // 2)]
+    steps = (step, min(step + 1, last), (step + last) // 2)
+    samples = [plan.rates_at({**controller.position, UPDATES: t}) for t in steps]
     schedules = [each.schedule for each in plan.all_schedules]
     lengths = [getattr(plan, name) for name in plan.lengths_used]
     ratios = [group.ratio for group in plan.groups]
-    return as_data([schedules, lengths, ratios, plan.base_rate, plan.transition, controller.plateau, samples])
+    counting = [plan.budget, controller.consumed]
+    return as_data([schedules, lengths, counting, ratios, plan.base_rate, plan.transition, controller.plateau, samples])
 
 
 def mean_over_ranks(trainer: Trainer, value: Any) -> float | None:

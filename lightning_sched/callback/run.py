@@ -1,11 +1,15 @@
 """`Run`: the callback's work from the first update to the last."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
-from lightning_sched.callback import finetuning, internals, repairs, swa
+from lightning_sched.callback import budget, finetuning, internals, repairs, swa
+from lightning_sched.callback.counting import Meter
 from lightning_sched.callback.drift import DriftWatch
 from lightning_sched.callback.length import remaining_run
 from lightning_sched.callback.logs import RateLog, show_groups
@@ -14,20 +18,29 @@ from lightning_sched.callback.plateau import PlateauFeed
 from lightning_sched.callback.schedule_free import ModeSwitch
 from lightning_sched.config.errors import ConfigError
 from lightning_sched.engine.controller import Controller
+from lightning_sched.engine.counts import added_up
 from lightning_sched.engine.messages import Messages
 from lightning_sched.engine.options import Options
 from lightning_sched.engine.state import State
 from lightning_sched.optim.assignment import members_of
 from lightning_sched.optim.frozen import FrozenWatch
 from lightning_sched.optim.optimizer import BurnOptimizer
+from lightning_sched.schedules.clocks import Clock
 
 
 class Run:
     def __init__(
-        self, trainer: Trainer, controllers: dict[int, Controller], options: Options, saved: State, messages: Messages
+        self,
+        trainer: Trainer,
+        controllers: dict[int, Controller],
+        meter: Meter | None,
+        options: Options,
+        saved: State,
+        messages: Messages,
     ) -> None:
         module, self._first = trainer.lightning_module, next(iter(controllers.values()))
         self._trainer, self._controllers, self._messages = trainer, controllers, messages
+        self._meter = meter
         self._first_global_step = saved.first_global_step
         self._plateau: PlateauFeed | None = None
         if plateau := self._first.plateau:
@@ -46,6 +59,7 @@ class Run:
         self._counters: dict[int, UpdateCounter] = {}
         remaining = remaining_run(trainer, internals.first_batch(trainer))
         is_a_stream = internals.trains_on_a_stream(trainer)
+        self._set_attributes()
         for index, controller in controllers.items():
             controller.write()
             given = options.given_lengths(index, len(trainer.optimizers))
@@ -57,7 +71,8 @@ class Run:
             if isinstance(controller.optimizer, BurnOptimizer):
                 controller.optimizer.frozen.hand_over()
         show_groups(controllers)
-        self._stop_after_cooldown()
+        budget.announce_if_spent(self._first, messages)
+        self._stop_if_finished()
 
     def before_epoch(self) -> None:
         """Callbacks that add a group read the live rate here."""
@@ -65,12 +80,15 @@ class Run:
             self._plateau.before_epoch()
         self._write()
 
-    def before_batch(self, batch_idx: int) -> None:
+    def before_batch(self, batch: Any, batch_idx: int) -> None:
         self._is_in_batch, self._is_after_batch, self._global_step = True, False, self._trainer.global_step
         if self._last_batch_idx is None:
             repairs.restore_accumulation(self._trainer)
         if self._plateau:
             self._plateau.before_batch(batch_idx)
+        if self._meter:
+            self._meter.start_batch(batch)
+        self._set_attributes()
         self._write()
         if batch_idx == 0 or self._last_batch_idx is None:
             remaining = remaining_run(self._trainer, batch_idx, self._batches_seen)
@@ -93,9 +111,13 @@ class Run:
         self._modes.end_batch()
         self._frozen.check(self._trainer.optimizers)
         updated = self._count_manual_updates() if self._is_manual else self._count_automatic_update()
+        if self._meter:
+            self._meter.end_batch()
+            if updated:
+                self._consume(self._meter.take())
         for index in updated:
             self._drifts[index].after_update()
-        self._stop_after_cooldown()
+        self._stop_if_finished()
         self._log.after_updates(updated)
         if self._plateau and self._first.is_in_charge:
             self._plateau.after_batch(batch_idx)
@@ -133,6 +155,11 @@ class Run:
             self._plateau.at_end()
         for drift in self._drifts.values():
             drift.at_end()
+        uncounted = self._meter.uncounted(with_this_batch=False) if self._meter else {}
+        for controller in self._controllers.values():
+            budget.warn_if_unspent(controller, uncounted, self._messages)
+            if controller.is_finished:
+                controller.warn_of_unfinished_warmups()
 
     def detach(self) -> None:
         self._modes.detach()
@@ -142,6 +169,11 @@ class Run:
     def state(self) -> State:
         controllers = [self._controllers.get(index) for index in range(max(self._controllers) + 1)]
         optimizers = [controller.state() if controller else None for controller in controllers]
+        has_updated = self._has_updated_in_this_batch()
+        uncounted = self._meter.uncounted(has_updated) if self._meter else {}
+        if has_updated and uncounted:  # the run was interrupted before that update was counted
+            optimizers = [each and replace(each, consumed=added_up(each.consumed, uncounted, 0)) for each in optimizers]
+            uncounted = {}
         return State(
             optimizers,
             self._first.plateau,
@@ -149,14 +181,11 @@ class Run:
             swa_has_started=not self._first.is_in_charge,
             epoch_value=self._plateau.epoch_value() if self._plateau else None,
             first_global_step=self._first_global_step,
+            uncounted=uncounted,
         )
 
     def interruption(self) -> repairs.Interruption:
-        trainer = self._trainer
-        if self._is_manual:
-            has_updated = all(counter.has_updated_in_this_batch for counter in self._counters.values())
-        else:
-            has_updated = self._is_in_batch and trainer.global_step > self._global_step
+        trainer, has_updated = self._trainer, self._has_updated_in_this_batch()
         awaits_validation = (
             (self._is_after_batch or has_updated)
             and self._plateau is not None
@@ -164,6 +193,19 @@ class Run:
             and internals.validation_is_due(trainer)
         )
         return repairs.Interruption(has_updated, awaits_validation)
+
+    def _has_updated_in_this_batch(self) -> bool:
+        if self._is_manual:
+            return all(counter.has_updated_in_this_batch for counter in self._counters.values())
+        return self._is_in_batch and self._trainer.global_step > self._global_step
+
+    def _set_attributes(self) -> None:
+        if self._first.plan.values:
+            self._first.set_attributes()
+
+    def _consume(self, amounts: Mapping[Clock, int]) -> None:
+        for controller in self._controllers.values():
+            controller.consume(amounts)
 
     def _write(self) -> None:
         self._log.forget()
@@ -195,6 +237,12 @@ class Run:
                 updated[index] = self._controllers[index]
         return updated
 
-    def _stop_after_cooldown(self) -> None:
-        if all(each.plan.cooldown and each.is_finished for each in self._controllers.values()):
+    def _stop_if_finished(self) -> None:
+        """In a cooldown, each optimizer gets to its end. A budget is one for all."""
+        controllers = self._controllers.values()
+        if self._first.plan.cooldown:
+            is_finished = all(each.is_finished for each in controllers)
+        else:
+            is_finished = self._meter is not None and any(each.plan.budget and each.is_finished for each in controllers)
+        if is_finished:
             self._trainer.should_stop = True

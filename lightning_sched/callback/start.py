@@ -1,6 +1,6 @@
 """`FitStart`: everything from `on_fit_start` to the first update, at which the run is right or refused."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from enum import Enum, auto
 from functools import partial
@@ -9,7 +9,8 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from torch.optim import Optimizer
 
-from lightning_sched.callback import finetuning, internals, repairs, sharded, swa, tuner
+from lightning_sched.callback import budget, finetuning, internals, repairs, sharded, swa, tuner
+from lightning_sched.callback.counting import Counters, Meter, find_counters
 from lightning_sched.callback.length import RemainingRun, remaining_run
 from lightning_sched.callback.limits import refuse_hindered_cooldown
 from lightning_sched.callback.manual import updates_in_checkpoint
@@ -19,15 +20,17 @@ from lightning_sched.config.phrases import with_details
 from lightning_sched.engine import loading
 from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.groups import Snapshot
+from lightning_sched.engine.measuring import Stopwatch
 from lightning_sched.engine.messages import Messages
 from lightning_sched.engine.optimizer_checks import check_optimizer
 from lightning_sched.engine.optimizers import live_rates, loads_in_its_own_way, takes_load_hooks
 from lightning_sched.engine.options import Options, PerOptimizer, for_each_optimizer
-from lightning_sched.engine.planner import Lengths, make_plan, run_lengths
+from lightning_sched.engine.planner import make_plan, run_lengths
 from lightning_sched.engine.resume import ResumePoint
 from lightning_sched.engine.reuse import Claim
 from lightning_sched.engine.state import OptimizerState, State
 from lightning_sched.schedules.base import LrSchedulerConfig
+from lightning_sched.schedules.clocks import TIME
 from lightning_sched.schedules.phase import MissingLength
 
 
@@ -53,6 +56,7 @@ class FitStart:
         module: LightningModule,
         schedules: PerOptimizer[LrSchedulerConfig],
         options: Options,
+        counters: Counters,
         state: Callable[[], State],
     ) -> None:
         """`state` gives the saved state. Sharded strategies load it only after `on_fit_start`."""
@@ -60,6 +64,10 @@ class FitStart:
         self._trainer, self._module, self._options, self._state = trainer, module, options, state
         self._schedules = for_each_optimizer(schedules, len(trainer.optimizers), "schedule")
         self._is_listed = isinstance(schedules, tuple)
+        self._counters = counters
+        self._max_time: str | None = None  # if it serves as the budget
+        self._has_resumed = False
+        _refuse_unused_hyperparameters(self._schedules, options)
         self._warnings: list[str] = []
         self._announcements: list[str] = []
         self._snapshots: dict[int, Snapshot] = {}
@@ -78,6 +86,15 @@ class FitStart:
         for announcement in self._announcements:
             self.messages.announce(announcement)
         return controllers
+
+    def make_meter(self, controllers: Mapping[int, Controller]) -> Meter | None:
+        """`None` for a run that counts only its updates."""
+        counts = next(iter(controllers.values())).consumed
+        uncounted = self._state().uncounted if self._has_resumed else {}
+        stopwatch = Stopwatch(uncounted.get(TIME, 0)) if TIME in counts else None
+        if self._max_time:
+            stopwatch = budget.stopwatch_on_timer(self._trainer, counts[TIME].amount, uncounted.get(TIME, 0))
+        return Meter(self._trainer, self._counters, stopwatch, uncounted) if counts else None
 
     def abandon(self) -> None:
         """The fit has ended before its first update, perhaps with a checkpoint's rates in the optimizers."""
@@ -125,6 +142,7 @@ class FitStart:
             raise ConfigError("there is no checkpoint to cool down from; pass ckpt_path", key)
         if self._options.cooldown_from_checkpoint and resumes_swa:
             raise ConfigError("SWA sets the rate from this checkpoint on; remove it", key)
+        self._has_resumed = resumes
         if resumes:
             repairs.reset_validation_count(trainer)
             repairs.start_next_epoch(trainer)
@@ -144,11 +162,16 @@ class FitStart:
                 error._extend(f", but {reason}; ", self.messages.pass_argument(error.argument))
                 raise
             refuse_hindered_cooldown(trainer, controller, remaining)
+            budget.prepare_limits(trainer, controller)
             self._warnings += controller.check()
             if resumes_swa:
                 controller.hand_over()
             controller.take_charge()
             controllers[index] = controller
+        clocks = set(self._counters).union(*(each.plan.counted_clocks for each in controllers.values()))
+        self._counters = find_counters(trainer, clocks, self._counters)
+        for controller in controllers.values():
+            controller.count(clocks)
         return controllers
 
     def _start_fresh(self, index: int, remaining: RemainingRun, has_checkpoint: bool) -> Controller:
@@ -165,7 +188,7 @@ class FitStart:
             )
         if has_checkpoint:  # from before the first batch, so there is nothing to resume
             loading.overwrite_settings(snapshot.optimizer, snapshot.groups, loading.settings_unlike_loaded(snapshot))
-        controller = self._controller(index, snapshot, remaining.lengths(0, None), None)
+        controller = self._controller(index, snapshot, remaining, 0, None)
         controller.adopt_changes()
         return controller
 
@@ -176,8 +199,9 @@ class FitStart:
         saved, step = state.of_optimizer(index), trainer.global_step - state.first_global_step
         if not self._module.automatic_optimization:
             step = updates_in_checkpoint(snapshot.optimizer, saved, step // len(trainer.optimizers))
-        controller = self._controller(index, snapshot, remaining.lengths(step, saved), saved)
-        point = ResumePoint(step, saved, state.plateau, live_rates(snapshot.optimizer))
+        controller = self._controller(index, snapshot, remaining, step, saved)
+        consumed = budget.with_the_timers_count(saved.consumed if saved else {}, trainer)
+        point = ResumePoint(step, saved, state.plateau, live_rates(snapshot.optimizer), consumed=consumed)
         if origin is Origin.ANOTHER_MODULE:
             point = replace(point, origin="this Trainer's fit of another module")
         if lines := controller.resume(point):
@@ -187,9 +211,30 @@ class FitStart:
             finetuning.unfreeze_as_saved(self._module, saved)
         return controller
 
-    def _controller(self, index: int, snapshot: Snapshot, derived: Lengths, saved: OptimizerState | None) -> Controller:
+    def _controller(
+        self, index: int, snapshot: Snapshot, remaining: RemainingRun, step: int, saved: OptimizerState | None
+    ) -> Controller:
         schedule, key = self._schedules[index], f"schedule.{index}" if self._is_listed else "schedule"
         assert schedule is not None
-        lengths = run_lengths(derived, self._options.given_lengths(index, len(self._schedules)), saved, self._options)
-        plan = make_plan(schedule, self._options, lengths, snapshot.plan_groups(), snapshot.own_rate, key)
-        return Controller(snapshot, plan, self._options, self.messages)
+        count = len(self._schedules)
+        options = self._options.for_optimizer(index, count, sets_values=index == min(self._snapshots))
+        lengths = run_lengths(remaining.lengths(step, saved), options.given_lengths(index, count), saved, options)
+        plan_over = partial(
+            make_plan, schedule, options, groups=snapshot.plan_groups(), optimizer_rate=snapshot.own_rate, key=key
+        )
+        try:
+            plan = plan_over(lengths)
+        except MissingLength as error:
+            max_time = budget.max_time_as_budget(self._trainer, remaining)
+            if max_time is None or error.argument == "steps_per_epoch":
+                raise
+            plan, self._max_time = plan_over({**lengths, "budget": max_time}), max_time
+        return Controller(snapshot, plan, options, self.messages)
+
+
+def _refuse_unused_hyperparameters(schedules: Sequence[LrSchedulerConfig | None], options: Options) -> None:
+    if isinstance(options.hyperparameters, tuple):
+        for index, entry in enumerate(for_each_optimizer(options.hyperparameters, len(schedules), "hyperparameters")):
+            if entry and schedules[index] is None:
+                problem = "has no effect, since that optimizer's schedule is None; give it one, such as its rate"
+                raise ConfigError(problem, "hyperparameters", index)

@@ -26,6 +26,7 @@ usage: lightning-sched {{train,show}} [key=value ...] [--multirun] [--cfg job]
 examples:
   lightning-sched train schedule=cosine lr=2e-3 warmup=5% optimizer=rmsprop optimizer.centered=true
   lightning-sched show schedule=constant warmup=2% cooldown=20% trainer.max_steps=100000
+  lightning-sched show schedule=cosine warmup=2Btok budget=1Ttok
   lightning-sched train --multirun schedule=cosine,linear lr=1e-3,3e-3
 
 keys:
@@ -33,12 +34,14 @@ keys:
   optimizer=         {optimizer}
   schedule.FIELD=    a field of the selection, and likewise optimizer.FIELD; --cfg job lists them
   lr=                the schedule's peak, or its start
-  warmup= cooldown=  durations around the schedule: 1000 (updates), 5% (of the run) or 2ep (epochs)
+  warmup= cooldown=  durations around the schedule: 1000 (updates), 5% (of the run), 2ep, 2Btok, 50ksamples or 10min
+  budget=            the run's length in tokens, samples or time: 10Btok, 5Msamples, 30s, 90min, 4h or 2d
   cooldown.FIELD=    shape (linear, cosine or sqrt) or final_lr; likewise warmup.initial_lr
   schedule_file=     a saved schedule (.json or .yaml, Burn's or ours), and likewise optimizer_file
   groups=            no_decay, a file of rules, or rules like '[{{match:"head.*",lr_scale:10}}]'
   callback.*         ScheduleCallback's arguments, like callback.on_resume=error
-  trainer.*          the Trainer's; without max_steps, max_epochs or max_time a run is 600 updates
+  callback.values.*  schedules for the model's attributes, like 'callback.values.drop.p={{type:anneal,start:0.3,end:0}}'
+  trainer.*          the Trainer's; without a budget, max_steps, max_epochs or max_time a run is 600 updates
   data.path=         any file for the built-in task to learn
   model._target_=    your own class, with model.NAME= as its arguments; likewise data, optimizer, logger
   logger=            csv, or tensorboard beside it
@@ -47,6 +50,7 @@ keys:
   seed=              for the weights and the order of the data
   imports=           modules to import first, like [my_shapes]
   output=            show only: write .png, .svg, .csv, .json or .yaml
+  per_update=        show only: what an update consumes, like 4Mtok or [4Mtok,0.5s], to draw two units in one run
 
 also: --version, --hydra-help, and for completion: eval "$(lightning-sched -sc install=bash)"
 """

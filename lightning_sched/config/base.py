@@ -226,6 +226,8 @@ def to_data(value: Any, burn: bool = False) -> Any:
         if not value._in_union:
             return body
         return {value._burn_tag: body} if burn else {"type": value._tag, **body}
+    if isinstance(value, dict):
+        return {key: to_data(item, burn) for key, item in value.items()}
     if not isinstance(value, tuple):
         return value
     items = []

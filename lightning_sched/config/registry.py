@@ -9,11 +9,15 @@ from lightning_sched.config.readers import fold
 # The classes of one name are keyed by their module's file: a script is `__main__` and may be imported too.
 _FAMILIES: dict[str, dict[str, dict[str, Any]]] = {}
 
+# We took these names after the first release. A program that has a class of its own by such a name keeps it.
+_YIELDING = ("anneal", "lion", "lamb", "adafactor")
+
 
 def register(cls: type, family: str, tag: str) -> None:
     """A class that its module defines again, as a notebook's cell does, replaces the earlier one."""
     namesakes = _FAMILIES.setdefault(family, {}).setdefault(fold(tag), {})
-    if any(is_ours(rival) and rival.__module__ != cls.__module__ for rival in namesakes.values()):
+    is_taken = any(is_ours(rival) and rival.__module__ != cls.__module__ for rival in namesakes.values())
+    if is_taken and fold(tag) not in _YIELDING:
         raise TypeError(f"the type name {tag} is taken; give {cls.__name__} another name")
     namesakes[_file_of(cls.__module__)] = cls
 
@@ -27,6 +31,7 @@ def find(family: str, tag: str, module: str | None = None) -> Any:
     namesakes = _FAMILIES.get(family, {}).get(fold(tag), {})
     if module and _file_of(module) in namesakes:
         return namesakes[_file_of(module)]
+    namesakes = {file: cls for file, cls in namesakes.items() if not is_ours(cls)} or namesakes
     if len(namesakes) > 1:
         modules = " and ".join(cls.__module__ for cls in namesakes.values())
         raise ConfigError(f"the modules {modules} each define the type {tag}; give one of the classes another name")

@@ -16,12 +16,13 @@ from lightning_sched.engine.plan import Plan
 from lightning_sched.engine.planner import peak_rates
 from lightning_sched.engine.state import OptimizerState, State
 from lightning_sched.optim import keys
+from lightning_sched.schedules.clocks import UPDATES, Position
 
 _TOLERANCE = 0.01
 
 
 def with_added_groups(
-    plan: Plan, snapshot: Snapshot, step: int, main_rate: float, saved: OptimizerState | None = None
+    plan: Plan, snapshot: Snapshot, position: Position, main_rate: float, saved: OptimizerState | None = None
 ) -> Plan:
     """Add the optimizer's groups that the plan lacks: as they were `saved`, or at their ratio to `main_rate`."""
     groups = snapshot.optimizer.param_groups
@@ -36,14 +37,14 @@ def with_added_groups(
         )
     for index in range(len(plan.groups), len(groups)):
         old = known.get(names[index])
-        ratio = old.ratio if old else _ratio(groups[index], snapshot, step, main_rate)
+        ratio = old.ratio if old else _ratio(groups[index], snapshot, position[UPDATES], main_rate)
         group = replace(plan_group(groups[index], names[index], ratio, plan.groups), added=True)
         if old and saved:
             # What the group had inherited from the optimizer follows the defaults as they are now.
             defaults = plain_settings(snapshot.defaults)
             inherited = {key: defaults[key] for key in defaults if old.settings.get(key) == saved.defaults.get(key)}
             group = replace(group, settings={**old.settings, **inherited})
-        plan = plan.with_group(index, group, step)
+        plan = plan.with_group(index, group, position)
     return plan
 
 
@@ -67,18 +68,18 @@ def _inherits_its_rate(group: Group, snapshot: Snapshot) -> bool:
 
 
 def report_added_group(
-    plan: Plan, index: int, live: Group, step: int, plateau_scale: float, messages: Messages
+    plan: Plan, index: int, live: Group, position: Position, plateau_scale: float, messages: Messages
 ) -> None:
     """Say which rates the group gets. Its rate may have been meant as a peak, and not as a ratio to a low one."""
     check_group_keys(live, messages)
-    group, rates = plan.groups[index], plan.rates_at(step, plateau_scale)
-    rate, peak = rates.groups[index], peak_rates(plan, step, plateau_scale)[index]
+    group, rates = plan.groups[index], plan.rates_at(position, plateau_scale)
+    rate, peak = rates.groups[index], peak_rates(plan, position, plateau_scale)[index]
     follows = "its own schedule" if group.schedule else "the schedule"
     is_inherited = rate_sets_ratio(live) and group.ratio == 1 and float(live["lr"]) != rates.main
     why = ", since its rate is the optimizer's default" if is_inherited else ""
     messages.announce(
-        f"Group {group.name} was added at step {step}, and follows {follows} at a ratio of {group.ratio:.4g}{why}. "
-        f"Its rate is {rate:.4g} now, and peaks at {peak:.4g}."
+        f"Group {group.name} was added at step {position[UPDATES]}, and follows {follows} at a ratio of "
+        f"{group.ratio:.4g}{why}. Its rate is {rate:.4g} now, and peaks at {peak:.4g}."
     )
     if rate_sets_ratio(live) and group.ratio > 1 + _TOLERANCE and peak > rate * (1 + _TOLERANCE):
         messages.warn(

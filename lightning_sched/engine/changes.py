@@ -7,7 +7,7 @@ from lightning_sched.config.phrases import Key, about, printable
 from lightning_sched.engine.plan import GroupPlan, Plan
 from lightning_sched.engine.state import OptimizerState, as_data
 from lightning_sched.schedules.base import LrSchedulerConfig
-from lightning_sched.schedules.resolved import ResolvedSchedule
+from lightning_sched.schedules.planned import PlannedSchedule
 
 # For each parameter group: the settings that have changed, each with the values that it had.
 ChangedSettings = Sequence[Mapping[str, Sequence[Any]]]
@@ -25,7 +25,7 @@ def rate_changes(saved: OptimizerState, new: Plan) -> list[str]:
     """The differences that move a learning rate."""
     old = saved.plan
     lines = _schedule_changes(old.schedule, new.schedule, Key(("schedule",)))
-    lines += _length_changes(saved, new, [new.main, *new.group_schedules.values()])
+    lines += _length_changes(saved, new, new.rate_schedules)
     lines += differences(old.base_rate, new.base_rate, Key(("the rate that the schedule multiplies",)))
     lines += ratio_changes(old, new)
     for before, after in _group_pairs(old, new):
@@ -40,12 +40,14 @@ def ratio_changes(old: Plan, new: Plan) -> list[str]:
 
 
 def other_changes(saved: OptimizerState, new: Plan) -> list[str]:
-    """The differences in scheduled hyperparameters, and in the parameters that are trained."""
+    """The differences in scheduled hyperparameters and values, and in the parameters that are trained."""
     old = saved.plan
-    lines = _length_changes(saved, new, list(new.hyperparameter_schedules.values()))
-    for name in {**old.hyperparameters, **new.hyperparameters}:
-        key = Key(("hyperparameters", name))
-        lines += _schedule_changes(old.hyperparameters.get(name), new.hyperparameters.get(name), key)
+    lines = _length_changes(saved, new, new.other_schedules)
+    lines += _named_changes(old.hyperparameters, new.hyperparameters, Key(("hyperparameters",)))
+    lines += _named_changes(old.values, new.values, Key(("values",)))
+    for before, after in _group_pairs(old, new):
+        key = Key((f"group {after.name}: hyperparameters",))
+        lines += _named_changes(before.hyperparameters, after.hyperparameters, key)
     old_names, new_names = ({name for group in plan.groups for name in group.parameters} for plan in (old, new))
     for verb, names in (("left", old_names - new_names), ("joined", new_names - old_names)):
         if names:
@@ -109,7 +111,11 @@ def _schedule_changes(old: LrSchedulerConfig | None, new: LrSchedulerConfig | No
     return differences(as_data(old), as_data(new), key)
 
 
-def _length_changes(saved: OptimizerState, new: Plan, schedules: Sequence[ResolvedSchedule]) -> list[str]:
+def _named_changes(old: Mapping[str, LrSchedulerConfig], new: Mapping[str, LrSchedulerConfig], key: Key) -> list[str]:
+    return [line for name in {**old, **new} for line in _schedule_changes(old.get(name), new.get(name), key / name)]
+
+
+def _length_changes(saved: OptimizerState, new: Plan, schedules: Sequence[PlannedSchedule]) -> list[str]:
     """A length counts only if both the saved plan and one of `schedules` depend on it."""
     lines = []
     # Format 1 did not record the lengths that a user's shape reads. An unchanged shape still reads the same ones.

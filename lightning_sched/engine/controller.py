@@ -9,7 +9,9 @@ from lightning_sched.config.errors import ConfigError
 from lightning_sched.config.phrases import with_details
 from lightning_sched.engine import loading
 from lightning_sched.engine.added_groups import report_added_group, unfrozen_parameters, with_added_groups
+from lightning_sched.engine.attributes import check_attribute, set_attribute
 from lightning_sched.engine.changes import changed_settings, describe_settings, ratio_changes
+from lightning_sched.engine.counts import Counts, added_up, as_metrics, counting, on_every_clock, position_at
 from lightning_sched.engine.groups import Snapshot, plain_settings
 from lightning_sched.engine.hyperparameters import check_hyperparameter_names, scheduled_keys, write_hyperparameters
 from lightning_sched.engine.messages import Messages
@@ -25,8 +27,11 @@ from lightning_sched.engine.scales import with_new_scales, with_saved_scales
 from lightning_sched.engine.state import OptimizerState
 from lightning_sched.engine.unreached import UnreachedWatch
 from lightning_sched.engine.values import Values
+from lightning_sched.engine.warmups import unfinished_warmups, with_ended_warmups, with_past_warmups
 from lightning_sched.engine.writer import RateWriter
 from lightning_sched.optim import keys
+from lightning_sched.schedules.clocks import UPDATES, Clock, Position, name_of
+from lightning_sched.schedules.outline import rises_up_to
 
 _FIX = "Remove the other writer, and set the group's lr_scale, or build it with ParamGroup(schedule=...)."
 
@@ -37,6 +42,7 @@ class Controller:
     def __init__(self, snapshot: Snapshot, plan: Plan, options: Options, messages: Messages) -> None:
         self.optimizer, self.inner = snapshot.optimizer, snapshot.inner
         self.step = 0  # the number of updates made, which is the index of the coming one
+        self.consumed: Counts = counting({}, plan.counted_clocks, 0)  # by those updates
         self.plan = plan
         self.plateau: PlateauProgress | None = resume_plateau(options.plateau, None)
         self.values = Values(snapshot.own_rate, snapshot.rates)  # as last written
@@ -50,13 +56,16 @@ class Controller:
         self._resumed_from: ResumePoint | None = None
         self._unreached = UnreachedWatch(self.optimizer, self.inner, messages)
         self._has_updated = False
+        self._attributes: list[tuple[str, float]] = []  # of the module, as last set
         self._rises_until = 0  # the main schedule is known to rise up to this step
 
     def check(self) -> list[str]:
         """Return the plan's warnings, and raise `ConfigError` if it cannot work."""
         check_hyperparameter_names(self.plan)
         reentries = reentered_phases(self._resumed_from, self.plan) if self._resumed_from else []
-        return [*check_plan(self.plan), *check_rates(self.optimizer, self.plan), *reentries]
+        attributes = [each for path in self.plan.values for each in check_attribute(self._snapshot.module, path)]
+        as_at_the_start = replace(self.plan, warmup_ends={})  # where a warmup has ended is no mistake of the plan's
+        return [*check_plan(as_at_the_start), *check_rates(self.optimizer, self.plan), *reentries, *attributes]
 
     def take_charge(self) -> None:
         """Supersede any earlier run on the optimizer. `claim.release` undoes it."""
@@ -96,6 +105,27 @@ class Controller:
         """For a loop that counts the updates itself."""
         self.step = step
 
+    def count(self, clocks: Collection[Clock]) -> None:
+        """From now on, count on these clocks and those that the plan needs, and on no others."""
+        self.consumed = counting(self.consumed, {*self.plan.counted_clocks, *clocks}, self.step)
+
+    def consume(self, amounts: Mapping[Clock, int]) -> None:
+        """Add what an update has consumed over all ranks."""
+        self.consumed = added_up(self.consumed, amounts, self.step)
+
+    @property
+    def position(self) -> Position:
+        return position_at(self.step, self.consumed) if self.consumed else {UPDATES: self.step}
+
+    def set_attributes(self) -> None:
+        """Give the module its scheduled values. Call it between batches, and before `write`."""
+        self._end_warmups()
+        module, position = self._snapshot.module, self.position
+        assert module is not None
+        self._attributes = [(path, schedule.at(position)) for path, schedule in self.plan.value_schedules.items()]
+        for path, value in self._attributes:
+            set_attribute(module, path, value)
+
     def observe(self, metric: float) -> None:
         """Give the plateau a value. It ignores those from the opening warmup and from a cooldown."""
         if self.plateau and not self.plan.cooldown and not self._is_warming_up():
@@ -113,12 +143,15 @@ class Controller:
         self._writer.forget()
 
     def write(self) -> None:
+        if self.plan.warming_up:
+            self._end_warmups()
         plan = self.plan
         if self.is_in_charge:
-            values = plan.rates_at(self.step, self.plateau.scale if self.plateau else 1.0)
-            if plan.hyperparameters:
+            position = self.position
+            values = plan.rates_at(position, self.plateau.scale if self.plateau else 1.0)
+            if plan.hyperparameter_schedules:
                 groups, scheduled = self.optimizer.param_groups, scheduled_keys(plan)
-                values.hyperparameters = write_hyperparameters(plan, groups, self.step)
+                values.hyperparameters = write_hyperparameters(plan, groups, position)
                 self.claim.last_hyperparameters = [{key: group.get(key) for key in scheduled} for group in groups]
             self._writer.write(values.groups)
             if self.inner.all:
@@ -126,6 +159,8 @@ class Controller:
         else:
             rates = live_rates(self.optimizer)
             values = Values(max(rates), rates)
+        if self._attributes or self.consumed:
+            values.of_the_run = [*self._attributes, *as_metrics(self.consumed)]
         self.values = values
         self.claim.groups, self.claim.last_rates = plan.groups, values.groups
 
@@ -142,21 +177,35 @@ class Controller:
 
     @property
     def is_finished(self) -> bool:
-        end = self.plan.end
-        return end is not None and self.step >= end
+        limit = self.plan.limit
+        if limit is None:
+            return False
+        return (self.step if limit.clock == UPDATES else self.consumed[limit.clock].amount) >= limit.size
+
+    def is_past(self, share: float) -> bool:
+        """Whether more than this share of the run is done."""
+        limit = self.plan.limit
+        return limit is not None and self.position[limit.clock] > share * limit.size
+
+    def warn_of_unfinished_warmups(self) -> None:
+        """Call it once the run is finished."""
+        for warning in unfinished_warmups(self.plan, self.position):
+            self._messages.warn(warning)
 
     def adopt_changes(self) -> None:
         """Plan the groups that have been added or rescaled, and say so."""
         old, groups = self.plan, self.optimizer.param_groups
         if not self.has_changes():
             return
-        self.plan, self._scales = self._plan_with_changes(), _scales_of(groups)
+        plan = self._plan_with_changes()
+        check_hyperparameter_names(plan)
+        self.plan, self._scales = plan, _scales_of(groups)
         if not self.is_in_charge:
             return
         if lines := ratio_changes(old, self.plan):
             self._messages.announce_often(with_details(f"From step {self.step} on:", lines), keys.LR_SCALE)
         for index in range(len(old.groups), len(groups)):
-            report_added_group(self.plan, index, groups[index], self.step, scale_of(self.plateau), self._messages)
+            report_added_group(self.plan, index, groups[index], self.position, scale_of(self.plateau), self._messages)
 
     def state(self) -> OptimizerState:
         """What a checkpoint keeps. Asking for it changes nothing."""
@@ -171,20 +220,22 @@ class Controller:
             unfrozen=unfrozen_parameters(plan, self.optimizer),
             lengths_used=plan.lengths_used,
             function_values=plan.function_values(self.step),
+            consumed=self.consumed,
         )
 
     def resume(self, point: ResumePoint) -> list[str]:
         """Go on from a checkpoint, and return the lines that say what has changed. An error changes nothing."""
         plan, snapshot, saved = self._configured, self._snapshot, point.saved
         if saved:
-            plan = with_added_groups(plan, snapshot, point.step, self.values.main, saved)
+            plan = with_added_groups(plan, snapshot, point.position, self.values.main, saved)
             plan = with_saved_scales(plan, saved.plan)
             changed = changed_settings(saved.plan, plan)
         else:
-            plan = with_added_groups(plan, snapshot, point.step, main_rate_of(point.loaded_rates, plan))
-            changed = loading.settings_unlike_loaded(snapshot, plan.hyperparameters)
+            plan = with_added_groups(plan, snapshot, point.position, main_rate_of(point.loaded_rates, plan))
+            changed = loading.settings_unlike_loaded(snapshot, [name for name, _ in plan.hyperparameter_schedules])
         self.plan, self.plateau, lines = reconcile(point, plan, self._options, describe_settings(plan, changed))
         self.step, self._rises_until, self._resumed_from = point.step, 0, point
+        self.consumed = counting(point.consumed, {*self.plan.counted_clocks, *point.consumed}, point.step)
 
         added = zip(self.optimizer.param_groups[len(snapshot.groups) :], plan.groups[len(snapshot.groups) :])
         self._constructed = [*snapshot.groups, *({**live, **group.settings} for live, group in added)]
@@ -207,14 +258,25 @@ class Controller:
         self._scales = _scales_of(self._constructed)
 
     def _plan_with_changes(self) -> Plan:
-        plan = with_added_groups(self.plan, self._snapshot, self.step, self.values.main)
-        return with_new_scales(plan, self._scales, _scales_of(self.optimizer.param_groups), self.step)
+        position = self.position
+        plan = with_added_groups(self.plan, self._snapshot, on_every_clock(position), self.values.main)
+        for clock in plan.clocks - {UPDATES}:
+            if clock not in self.consumed or self.consumed[clock].since:
+                raise ConfigError(f"an added group has a schedule in {name_of(clock)}, which this run has not counted")
+        plan, _ = with_past_warmups(plan, position, self.plan)
+        return with_new_scales(plan, self._scales, _scales_of(self.optimizer.param_groups), position)
+
+    def _end_warmups(self) -> None:
+        if not self.is_finished:
+            self.plan, news = with_ended_warmups(self.plan, self.position)
+            for line in news:
+                self._messages.announce(line)
 
     def _handle_overwrite(self, index: int, follow_added_groups: bool) -> None:
         group = self.plan.groups[index]
         if follow_added_groups and group.added and self.values.main:
             ratio = float(self.optimizer.param_groups[index]["lr"]) / self.values.main
-            self.plan = self.plan.with_group(index, replace(group, ratio=ratio), self.step)
+            self.plan = self.plan.with_group(index, replace(group, ratio=ratio), self.position)
         else:
             topic = f"overwritten rates of {id(self)}"
             self._messages.warn(f"{self._describe(index)} The schedule's rate is put back. {_FIX}", topic)
@@ -228,7 +290,13 @@ class Controller:
 
     def _is_warming_up(self) -> bool:
         """Whether every update so far, and the coming one, has a higher rate than the one before it."""
-        rate, total = self.plan.main.rate, self.plan.total_steps
+        main, position = self.plan.main, self.position
+        if main.opening and main.warmup_end is None and not main.opening.is_over(position):
+            return True
+        resolved = main.opening.ended_at(position) if main.opening and main.warmup_end is None else main.resolved
+        if main.clock != UPDATES:
+            return rises_up_to(resolved, position[main.clock])
+        rate, total = resolved.rate, resolved.total_steps
         step = min(self.step, total - 1) if total else self.step
         while self._rises_until < step and rate.at(self._rises_until + 1) > rate.at(self._rises_until):
             self._rises_until += 1

@@ -89,7 +89,8 @@ def plan_group(group: Group, names: Sequence[str], ratio: float, earlier: Sequen
     schedule = keys.schedule_of(group)
     with within(f"group {name}", keys.LR_SCALE):
         ratio = read_non_negative(group.get(keys.LR_SCALE, 1.0 if schedule else ratio))
-    return GroupPlan(name, tuple(names), plain_settings(group), ratio, schedule)
+    scheduled = keys.hyperparameters_of(group)
+    return GroupPlan(name, tuple(names), plain_settings(group), ratio, schedule, hyperparameters=scheduled)
 
 
 def parameter_names(module: Module | None, groups: Sequence[Group]) -> list[tuple[str, ...]]:

@@ -1,14 +1,15 @@
 """The arguments that `ScheduleCallback`, `Scheduler` and the command share, validated."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 from lightning_sched.config.base import Config
 from lightning_sched.config.errors import ConfigError, within
-from lightning_sched.config.readers import Reader, is_list, read_list, read_mapping, read_positive_count, read_text
-from lightning_sched.schedules.base import LrSchedulerConfig
-from lightning_sched.schedules.durations import Duration, DurationOrZero, split
+from lightning_sched.config.readers import Reader, is_list, read_list, read_positive_count
+from lightning_sched.schedules.base import LrSchedulerConfig, read_named_schedules
+from lightning_sched.schedules.durations import Duration, DurationOrZero, read_budget, split
+from lightning_sched.schedules.planned import BUDGET_AND_STEPS
 from lightning_sched.schedules.plateau import Plateau
 from lightning_sched.schedules.resolved import LENGTHS
 
@@ -43,14 +44,14 @@ def read_schedules(value: Any) -> PerOptimizer[LrSchedulerConfig]:
 
 
 def _read_hyperparameters(value: Any) -> dict[str, LrSchedulerConfig]:
-    schedules = {}
-    for key, schedule in read_mapping({} if value is None else value).items():
-        with within(key):
-            if read_text(key) == "lr":
-                raise ConfigError("the rate follows the first argument, schedule")
-            if schedule is not None:
-                schedules[str(key)] = LrSchedulerConfig._read_whole(schedule)
+    schedules = read_named_schedules(value)
+    if "lr" in schedules:
+        raise ConfigError("the rate follows the first argument, schedule", "lr")
     return schedules
+
+
+def _read_all_hyperparameters(value: Any) -> Any:
+    return read_list(_read_hyperparameters, value) if is_list(value) else _read_hyperparameters(value)
 
 
 _read_lengths = partial(read_per_optimizer, read_positive_count)
@@ -61,12 +62,14 @@ class Options(Config, family="callback", tag="callback"):
     total_steps: Annotated[PerOptimizer[int], _read_lengths] = None
     steps_per_epoch: Annotated[PerOptimizer[int], _read_lengths] = None
     relative: bool = False
-    hyperparameters: Annotated[Any, _read_hyperparameters] = None
+    hyperparameters: Annotated[Any, _read_all_hyperparameters] = None
     plateau: Plateau | None = None
     on_resume: Literal["config", "checkpoint", "error"] = "config"
     resume_ramp: DurationOrZero = 0
     cooldown_from_checkpoint: Duration | None = None
     log_name: str | None = "lr"
+    budget: Annotated[str | None, read_budget] = None
+    values: Annotated[Any, read_named_schedules] = None
 
     @property
     def ramps(self) -> bool:
@@ -77,7 +80,14 @@ class Options(Config, family="callback", tag="callback"):
         lengths = {name: for_each_optimizer(getattr(self, name), count, name)[index] for name in LENGTHS}
         return {name: length for name, length in lengths.items() if length}
 
+    def for_optimizer(self, index: int, count: int, sets_values: bool) -> "Options":
+        """With only the schedules that follow one of `count` optimizers."""
+        hyperparameters = for_each_optimizer(self.hyperparameters, count, "hyperparameters")[index]
+        return replace(self, hyperparameters=hyperparameters, values=self.values if sets_values else None)
+
     def validate(self) -> None:
+        if self.budget and self.total_steps:
+            raise ConfigError(BUDGET_AND_STEPS, "budget")
         if self.ramps and self.cooldown_from_checkpoint:
             raise ConfigError("a cooldown leaves no curve to ramp to; set one of the two", "resume_ramp")
         if self.log_name == "":

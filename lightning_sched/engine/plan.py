@@ -1,4 +1,4 @@
-"""`Plan`: every value of one optimizer as a pure function of the step. It is immutable, and needs no torch."""
+"""`Plan`: every value of one optimizer as a pure function of a position in the run. It needs no torch."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,7 +8,8 @@ from typing import Any
 from lightning_sched.engine.transition import Transition
 from lightning_sched.engine.values import Values
 from lightning_sched.schedules.base import LrSchedulerConfig
-from lightning_sched.schedules.resolved import ResolvedSchedule
+from lightning_sched.schedules.clocks import UPDATES, Amount, Clock, Position
+from lightning_sched.schedules.planned import PlannedSchedule, RunLength
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class GroupPlan:
     schedule: LrSchedulerConfig | None = None
     added: bool = False  # it joined the optimizer mid-run
     constructed_ratio: float | None = None  # kept once an `lr_scale` that was set mid-run has replaced it
+    hyperparameters: Mapping[str, LrSchedulerConfig] = field(default_factory=dict)  # these win over the plan's
 
 
 @dataclass(frozen=True)
@@ -34,38 +36,78 @@ class Plan:
     hyperparameters: Mapping[str, LrSchedulerConfig] = field(default_factory=dict)
     transition: Transition | None = None
     key: str = "schedule"  # the main schedule's name in messages
+    budget: str | None = None  # in the place of `total_steps`
+    values: Mapping[str, LrSchedulerConfig] = field(default_factory=dict)  # by the path of the module's attribute
+    # By a schedule's key: where its opening warmup has ended, if that has a clock of its own.
+    warmup_ends: Mapping[str, Position] = field(default_factory=dict)
 
     @cached_property
-    def main(self) -> ResolvedSchedule:
-        return ResolvedSchedule(self.schedule, self.total_steps, self.steps_per_epoch, self.key)
+    def run(self) -> RunLength:
+        return RunLength(self.total_steps, self.steps_per_epoch, self.budget)
 
     @cached_property
-    def group_schedules(self) -> dict[int, ResolvedSchedule]:
+    def main(self) -> PlannedSchedule:
+        return self._planned(self.schedule, self.key)
+
+    @cached_property
+    def group_schedules(self) -> dict[int, PlannedSchedule]:
         """By the index of each group that has its own."""
         return {
-            index: replace(self.main, schedule=group.schedule, key=f"groups.{group.name}.schedule")
+            index: self._planned(group.schedule, f"groups.{group.name}.schedule")
             for index, group in enumerate(self.groups)
             if group.schedule
         }
 
     @cached_property
-    def hyperparameter_schedules(self) -> dict[str, ResolvedSchedule]:
-        return {
-            name: replace(self.main, schedule=schedule, key=f"hyperparameters.{name}")
-            for name, schedule in self.hyperparameters.items()
-        }
+    def hyperparameter_schedules(self) -> dict[tuple[str, int | None], PlannedSchedule]:
+        """By the setting's name, and the index of its group or `None` for all groups."""
+        schedules: dict[tuple[str, int | None], PlannedSchedule] = {}
+        for name, schedule in self.hyperparameters.items():
+            schedules[name, None] = self._planned(schedule, f"hyperparameters.{name}")
+        for index, group in enumerate(self.groups):
+            for name, schedule in group.hyperparameters.items():
+                schedules[name, index] = self._planned(schedule, f"groups.{group.name}.hyperparameters.{name}")
+        return schedules
+
+    @cached_property
+    def value_schedules(self) -> dict[str, PlannedSchedule]:
+        return {path: self._planned(schedule, f"values.{path}") for path, schedule in self.values.items()}
 
     @cached_property
     def group_names(self) -> tuple[str, ...]:
         return tuple(group.name for group in self.groups)
 
     @property
-    def all_schedules(self) -> list[ResolvedSchedule]:
-        return [self.main, *self.group_schedules.values(), *self.hyperparameter_schedules.values()]
+    def rate_schedules(self) -> list[PlannedSchedule]:
+        return [self.main, *self.group_schedules.values()]
+
+    @property
+    def other_schedules(self) -> list[PlannedSchedule]:
+        return [*self.hyperparameter_schedules.values(), *self.value_schedules.values()]
+
+    @property
+    def all_schedules(self) -> list[PlannedSchedule]:
+        return [*self.rate_schedules, *self.other_schedules]
+
+    @cached_property
+    def warming_up(self) -> list[PlannedSchedule]:
+        """Those whose opening warmup has a clock of its own, and has yet to end."""
+        return [each for each in self.all_schedules if each.opening and each.warmup_end is None]
+
+    @cached_property
+    def clocks(self) -> set[Clock]:
+        """Those that must have been counted from the run's start."""
+        clocks = {clock for schedule in self.all_schedules for clock in schedule.clocks}
+        return clocks | {self.run.clock or UPDATES, UPDATES}
+
+    @cached_property
+    def counted_clocks(self) -> set[Clock]:
+        """Those beside updates that the run must count from now on."""
+        return (self.clocks | {self.transition.clock if self.transition else UPDATES}) - {UPDATES}
 
     @property
     def lengths_used(self) -> list[str]:
-        """Those of `total_steps` and `steps_per_epoch` that any value depends on."""
+        """Those of `total_steps`, `steps_per_epoch` and `budget` that any value depends on."""
         return sorted({name for schedule in self.all_schedules for name in schedule.lengths_used})
 
     @property
@@ -73,41 +115,52 @@ class Plan:
         return self.transition if self.transition and self.transition.kind == "cooldown" else None
 
     @cached_property
+    def limit(self) -> Amount | None:
+        """Where the run is meant to stop, if that is known."""
+        return Amount(self.cooldown.end, self.cooldown.clock) if self.cooldown else self.run.total
+
+    @cached_property
     def end(self) -> int | None:
-        """The number of updates after which the run is meant to stop, if it is known."""
-        return self.cooldown.end if self.cooldown else self.total_steps
+        """The `limit`, if it is a number of updates."""
+        return self.limit.size if self.limit and self.limit.clock == UPDATES else None
 
     def resolve(self) -> "Plan":
         """Raise now for a schedule that cannot be evaluated, such as one that lacks a length."""
         for schedule in self.all_schedules:
-            schedule.rate  # noqa: B018
+            schedule.resolved.rate  # noqa: B018
         return self
 
-    def rates_at(self, step: int, plateau_scale: float = 1.0) -> Values:
+    def rates_at(self, position: Position, plateau_scale: float = 1.0) -> Values:
         line = self.transition
         if line and line.kind == "cooldown":
-            return line.rates_at(step, Values(0.0, [0.0] * len(self.groups)))
-        if line and step < line.end:
-            return line.rates_at(step, self.rates_at(line.end, plateau_scale), plateau_scale)
-        main = self.main.rate.at(step) * self.base_rate * plateau_scale
+            return line.rates_at(position, Values(0.0, [0.0] * len(self.groups)))
+        if line and not line.is_over(position):
+            # A schedule on another clock has no known value at the ramp's end, so the ramp heads for its present one.
+            target = self.rates_at({**position, line.clock: line.end}, plateau_scale)
+            return line.rates_at(position, target, plateau_scale)
+        main = self.main.at(position) * self.base_rate * plateau_scale
         rates = []
         for group in self.groups:  # faster than a comprehension for the usual few groups
             rates.append(main * group.ratio)
         for index in self.group_schedules:
-            rates[index] = self.group_schedules[index].rate.at(step) * plateau_scale * self.groups[index].ratio
+            rates[index] = self.group_schedules[index].at(position) * plateau_scale * self.groups[index].ratio
         return Values(main, rates)
 
-    def with_group(self, index: int, group: GroupPlan, step: int) -> "Plan":
-        """Replace a group at `step`. The index after the last group adds one."""
+    def with_group(self, index: int, group: GroupPlan, position: Position) -> "Plan":
+        """Replace a group at `position`. The index after the last group adds one."""
         plan = replace(self, groups=(*self.groups[:index], group, *self.groups[index + 1 :]))
         if self.transition is None:
             return plan
         if index < len(self.groups) and self.groups[index].ratio:
             rate = self.transition.first_group_rates[index] / self.groups[index].ratio
         else:
-            rate = plan.group_schedules[index].rate.at(step) if group.schedule else self.transition.first_rate
+            rate = plan.group_schedules[index].at(position) if group.schedule else self.transition.first_rate
         return replace(plan, transition=self.transition.with_group_rate(index, rate * group.ratio))
 
     def function_values(self, step: int) -> list[float]:
         """What the schedules that are functions gave for the update before `step`: all that can be saved of them."""
-        return sorted({each.rate.at(max(step - 1, 0)) for each in self.all_schedules if each.holds_callable})
+        schedules = [each.opening.rest if each.opening else each.resolved for each in self.all_schedules]
+        return sorted({each.rate.at(max(step - 1, 0)) for each in schedules if each.holds_callable})
+
+    def _planned(self, schedule: LrSchedulerConfig, key: str) -> PlannedSchedule:
+        return PlannedSchedule(schedule, self.run, key, self.warmup_ends.get(key))

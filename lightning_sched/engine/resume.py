@@ -1,19 +1,23 @@
 """Reconciles a checkpoint with the run as it is configured now. It is pure, and needs no torch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Literal
 
 from lightning_sched.config.errors import ConfigError
 from lightning_sched.config.phrases import Key, Phrase, with_details
 from lightning_sched.engine.changes import differences, group_origins, other_changes, rate_changes
+from lightning_sched.engine.counts import Counts, on_every_clock, position_at
 from lightning_sched.engine.options import Options
 from lightning_sched.engine.plan import Plan
 from lightning_sched.engine.plateau import PlateauProgress, resume_plateau, scale_of
 from lightning_sched.engine.state import OptimizerState, as_data
 from lightning_sched.engine.transition import Transition
 from lightning_sched.engine.values import Values
+from lightning_sched.engine.warmups import with_past_warmups
+from lightning_sched.schedules.clocks import UPDATES, Amount, Position, name_of
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,15 @@ class ResumePoint:
     plateau: PlateauProgress | None
     loaded_rates: Sequence[float]  # those in the checkpoint's optimizer
     origin: str = "a run without the callback"  # for messages, if nothing is `saved`
+    consumed: Counts = field(default_factory=dict)  # by those `step` updates
+
+    @cached_property
+    def position(self) -> Position:
+        """A clock that has not been counted begins here."""
+        return on_every_clock(position_at(self.step, self.consumed))
+
+    def position_on(self, plan: Plan) -> Position:
+        return {clock: self.position[clock] for clock in sorted(plan.clocks)}
 
 
 def reconcile(
@@ -35,6 +48,8 @@ def reconcile(
         _saved_plan(point, f'on_resume="{options.on_resume}"')
     if options.ramps and point.saved:
         _saved_plan(point, "resume_ramp")
+    if options.on_resume != "checkpoint":
+        _refuse_uncounted(point, configured)
     plan, plateau = configured, resume_plateau(options.plateau, point.plateau)
     moves, others = _differences(point, plan, plateau)
     if options.cooldown_from_checkpoint:
@@ -44,15 +59,28 @@ def reconcile(
         raise ConfigError(with_details('the run differs from its checkpoint, and on_resume is "error":', lines))
     if options.on_resume == "checkpoint":
         plan, plateau, moves = _saved_plan(point, "on_resume"), point.plateau, []
+        _refuse_uncounted(point, plan)
         lines = [Phrase('ignored, since on_resume is "checkpoint": ', line) for line in lines]
 
+    plan, warmup_notes = with_past_warmups(plan, point.position_on(plan), point.saved.plan if point.saved else None)
     before = _rates_before(point, plan)
-    start = partial(Transition, point.step, before.main, before.groups, scale_of(plateau))
-    transition, notes = _choose_transition(point, plan, options, start, rates_changed=bool(moves))
+    transition, notes = _choose_transition(point, plan, options, before, scale_of(plateau), rates_changed=bool(moves))
     plan = replace(plan, transition=transition)
-    if lines or notes:
-        lines += [*notes, f"rate: {before.main:.6g} -> {plan.rates_at(point.step, scale_of(plateau)).main:.6g}"]
+    if lines or warmup_notes or notes:
+        after = plan.rates_at(point.position, scale_of(plateau))
+        lines += [*warmup_notes, *notes, f"rate: {before.main:.6g} -> {after.main:.6g}"]
     return plan, plateau, lines
+
+
+def _refuse_uncounted(point: ResumePoint, plan: Plan) -> None:
+    for clock in sorted(plan.clocks - {UPDATES}) if point.step else ():
+        count, name = point.consumed.get(clock), name_of(clock)
+        if count is None or count.since:
+            counted = f"counted {name} only from step {count.since}" if count else f"did not count {name}"
+            raise ConfigError(
+                f"the run is planned in {name}, and the checkpoint's run {counted}, so its place in that plan is "
+                "unknown. Go on in the units of the saved run, or load only the weights and start a new one"
+            )
 
 
 def _differences(point: ResumePoint, plan: Plan, plateau: PlateauProgress | None) -> tuple[list[str], list[str]]:
@@ -67,24 +95,29 @@ def _differences(point: ResumePoint, plan: Plan, plateau: PlateauProgress | None
 
 
 def _choose_transition(
-    point: ResumePoint, plan: Plan, options: Options, start: Callable[..., Transition], rates_changed: bool
+    point: ResumePoint, plan: Plan, options: Options, before: Values, plateau_scale: float, rates_changed: bool
 ) -> tuple[Transition | None, list[str]]:
-    """Go on with the saved ramp or cooldown, `start` one, or have none. Also return what to tell the user."""
-    saved, run = _saved_transition(point, plan), plan.main.phase
+    """Go on with the saved ramp or cooldown, start one from the rates `before`, or have none. Also return the news."""
+
+    def start(kind: Literal["ramp", "cooldown"], length: Amount) -> Transition:
+        here = point.position[length.clock]
+        return Transition(here, before.main, before.groups, plateau_scale, kind, length.size, length.clock)
+
+    saved = _saved_transition(point, plan)
     was_cooling = saved is not None and saved.kind == "cooldown"
     if options.cooldown_from_checkpoint:
-        length = run.steps(options.cooldown_from_checkpoint, "cooldown_from_checkpoint")
-        if saved and was_cooling and saved.length == length:
+        length = plan.run.measure(options.cooldown_from_checkpoint, Key(("cooldown_from_checkpoint",)))
+        if saved and was_cooling and Amount(saved.length, saved.clock) == length:
             return saved, []
         if point.saved:
             _saved_plan(point, "cooldown_from_checkpoint")
         cooldown = start("cooldown", length)
-        return cooldown, [f"cooling down to 0 over {length} updates; the run stops at step {cooldown.end}"]
-    if saved and point.step < saved.end and not rates_changed:
-        return saved, [f"going on with the cooldown; the run stops at step {saved.end}"] if was_cooling else []
+        return cooldown, [f"cooling down to 0 over {length}; the run stops at {cooldown.end_place}"]
+    if saved and not saved.is_over(point.position) and not rates_changed:
+        return saved, [f"going on with the cooldown; the run stops at {saved.end_place}"] if was_cooling else []
     if options.ramps and (rates_changed or was_cooling):
-        ramp = start("ramp", run.steps(options.resume_ramp, "resume_ramp"))
-        return ramp, [f"ramping to the new schedule, which is reached at step {ramp.end}"]
+        ramp = start("ramp", plan.run.measure(options.resume_ramp, Key(("resume_ramp",))))
+        return ramp, [f"ramping to the new schedule, which is reached at {ramp.end_place}"]
     return None, ["leaving the checkpoint's cooldown for the schedule"] if was_cooling else []
 
 
@@ -109,13 +142,13 @@ def _rates_before(point: ResumePoint, plan: Plan) -> Values:
     if point.saved:
         with suppress(ConfigError):
             old = point.saved.plan
-            return _regrouped(old.rates_at(point.step, scale_of(point.plateau)), old, plan)
+            return _regrouped(old.rates_at(point.position, scale_of(point.plateau)), old, plan)
     return Values(main_rate_of(point.loaded_rates, plan), point.loaded_rates)
 
 
 def _saved_transition(point: ResumePoint, plan: Plan) -> Transition | None:
     old = point.saved.plan if point.saved else None
-    if old is None or old.transition is None or point.step < old.transition.start:
+    if old is None or old.transition is None or point.position[old.transition.clock] < old.transition.start:
         return None
     first_rates = Values(old.transition.first_rate, old.transition.first_group_rates)
     return replace(old.transition, first_group_rates=_regrouped(first_rates, old, plan).groups)

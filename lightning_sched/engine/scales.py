@@ -9,15 +9,16 @@ from lightning_sched.config.readers import read_non_negative
 from lightning_sched.engine.changes import group_origins
 from lightning_sched.engine.plan import GroupPlan, Plan
 from lightning_sched.optim import keys
+from lightning_sched.schedules.clocks import Position
 
 
-def with_new_scales(plan: Plan, planned: Sequence[Any], live: Sequence[Any], step: int) -> Plan:
+def with_new_scales(plan: Plan, planned: Sequence[Any], live: Sequence[Any], position: Position) -> Plan:
     """`planned` and `live` hold each group's `lr_scale`, or `None`: as the plan knows it, and as it is now."""
     for index, (group, before, now) in enumerate(zip(plan.groups, planned, live)):
         if now != before:
             with within(f"group {group.name}", keys.LR_SCALE):
                 ratio = _ratio_without_a_scale(group) if now is None else read_non_negative(now)
-            plan = plan.with_group(index, _rescaled(group, ratio), step)
+            plan = plan.with_group(index, _rescaled(group, ratio), position)
     return plan
 
 

@@ -4,15 +4,17 @@ The field names of these records, and of those within them, are the format's key
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
 from lightning_sched.config.base import field_names, to_data
 from lightning_sched.config.errors import ConfigError, shown, within
+from lightning_sched.engine.counts import Counts
 from lightning_sched.engine.plan import Plan
 from lightning_sched.engine.plateau import EpochValue, PlateauProgress
 from lightning_sched.schedules.base import LrSchedulerConfig
+from lightning_sched.schedules.clocks import Clock
 from lightning_sched.schedules.phase import Phase
 from lightning_sched.schedules.plateau import Plateau
 from lightning_sched.schedules.rate import Curve
@@ -32,6 +34,7 @@ class OptimizerState:
     unfrozen: Sequence[str]  # the parameters of added groups that required a gradient
     lengths_used: Sequence[str]  # these two stand in for schedules that cannot be restored
     function_values: Sequence[float]
+    consumed: Counts = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class State:
     swa_has_started: bool = False
     epoch_value: EpochValue | None = None  # of the plateau's metric, if its epoch has not been counted
     first_global_step: int = 0  # at which the schedule began, on a Trainer whose epochs were reset
+    uncounted: Mapping[Clock, int] = field(default_factory=dict)  # consumed since the last update
 
     def of_optimizer(self, index: int) -> OptimizerState | None:
         return self.optimizers[index] if index < len(self.optimizers) else None
@@ -57,6 +61,8 @@ class _Unavailable(LrSchedulerConfig, tag="<unavailable>"):
 
     data: Any
     reason: str
+
+    any_clock = True
 
     def curve(self, phase: Phase) -> Curve:
         raise ConfigError(self.reason)
@@ -95,7 +101,7 @@ def as_data(value: Any) -> Any:
             return _CALLABLE
     if is_dataclass(value):
         record = Plateau if isinstance(value, Plateau) else value  # a subclass's own fields move no rate
-        return {field.name: as_data(getattr(value, field.name)) for field in fields(record)}
+        return {each.name: as_data(getattr(value, each.name)) for each in fields(record)}
     if isinstance(value, Mapping):
         return {key: as_data(item) for key, item in value.items()}
     return [as_data(item) for item in value] if isinstance(value, list | tuple) else value

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from lightning_sched.engine.values import Values
+from lightning_sched.schedules.clocks import UPDATES, Amount, Clock, Position
 from lightning_sched.schedules.shapes import between
 
 
@@ -18,14 +19,22 @@ class Transition:
     plateau_scale: float  # at the start
     kind: Literal["ramp", "cooldown"]
     length: int
+    clock: Clock = UPDATES  # of `start` and `length`
 
     @property
     def end(self) -> int:
         return self.start + self.length
 
-    def rates_at(self, step: int, target: Values, plateau_scale: float | None = None) -> Values:
+    @property
+    def end_place(self) -> str:
+        return Amount(self.end, self.clock).as_place()
+
+    def is_over(self, position: Position) -> bool:
+        return position[self.clock] >= self.end
+
+    def rates_at(self, position: Position, target: Values, plateau_scale: float | None = None) -> Values:
         """On the way to the `target` rates at `end`. A plateau's cuts since the start apply to the whole line."""
-        remaining = max(self.end - step, 0) / self.length
+        remaining = max(self.end - position[self.clock], 0) / self.length
         cut = plateau_scale / self.plateau_scale if plateau_scale is not None and self.plateau_scale else 1.0
         groups = [between(first * cut, last, remaining) for first, last in zip(self.first_group_rates, target.groups)]
         return Values(between(self.first_rate * cut, target.main, remaining), groups)

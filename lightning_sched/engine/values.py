@@ -10,15 +10,18 @@ class Values:
     main: float  # the main schedule's learning rate
     groups: Sequence[float]  # each parameter group's
     hyperparameters: Sequence[tuple[str, float]] = ()
+    of_the_run: Sequence[tuple[str, float]] = ()  # the module's scheduled attributes, and the amounts consumed so far
 
     def metrics(self, name: str, group_names: tuple[str, ...], optimizer_index: int = 0) -> dict[str, float]:
-        """`name` for the main rate, `name/<group>` if there are several groups, and each hyperparameter's key."""
+        """`name` for the main rate, `name/<group>` if there are several groups, and each other value's key."""
         name = numbered(name, optimizer_index)
         metrics = {name: self.main}
         if len(self.groups) > 1:
             metrics.update(zip(_group_keys(name, group_names), self.groups))
         for key, value in self.hyperparameters:
-            metrics[numbered(key, optimizer_index)] = value
+            setting, slash, group = key.partition("/")
+            metrics[numbered(setting, optimizer_index) + slash + group] = value
+        metrics.update(self.of_the_run)
         return metrics
 
 

@@ -32,6 +32,7 @@ class Member:
     tensor: Tensor
     names: list[str] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
+    hyperparameters: dict[str, Any] = field(default_factory=dict)  # the schedules of some settings
     labels: dict[str, str] = field(default_factory=dict)  # of the rule behind each setting
     layer_label: str = ""
     layer_scale: float = 1.0
@@ -74,7 +75,7 @@ def make_groups(
         raise ConfigError("there is no parameter to optimize: none was given, or all are frozen")
 
     groups: list[dict[str, Any]] = []
-    for (lr_scale, weight_decay, schedule, optimizer), sharing in outcomes.items():
+    for (lr_scale, weight_decay, schedule, optimizer, _), sharing in outcomes.items():
         name = unique_name(_label(sharing), [each[keys.NAME] for each in groups])
         group: dict[str, Any] = {"params": [member.tensor for member in sharing], keys.NAME: name}
         groups.append(group | _group_keys(sharing, lr_scale, weight_decay, schedule, optimizer))
@@ -121,9 +122,13 @@ def _apply(rule: ParamGroup, index: int, members: list[Member]) -> bool:
         return False
     settings = {name: getattr(rule, name) for name in _SETTINGS if getattr(rule, name) is not None}
     selected = [member for member in members if rule._selects(member.names, member.tensor.ndim)]
-    labels = dict.fromkeys(settings, rule.name or _default_label(rule, index))
+    scheduled = rule.hyperparameters or {}
+    labels = dict.fromkeys([*settings, *scheduled], rule.name or _default_label(rule, index))
     for member in selected:
+        if "weight_decay" in settings:  # the last rule wins over an earlier one's schedule too
+            member.hyperparameters.pop("weight_decay", None)
         member.settings |= settings
+        member.hyperparameters |= scheduled
         member.labels |= labels
     return bool(selected)
 
@@ -132,16 +137,18 @@ def _outcome(member: Member, base: OptimizerConfig | None) -> tuple[Any, ...]:
     optimizer = member.settings.get("optimizer", base)
     weight_decay = member.settings.get("weight_decay", optimizer and optimizer._settings().get("weight_decay"))
     lr_scale = member.settings.get("lr_scale", 1.0) * member.layer_scale
-    return lr_scale, weight_decay, member.settings.get("schedule"), optimizer
+    return lr_scale, weight_decay, member.settings.get("schedule"), optimizer, frozenset(member.hyperparameters.items())
 
 
 def _group_keys(
     members: list[Member], lr_scale: float, weight_decay: Any, schedule: Any, optimizer: OptimizerConfig | None
 ) -> dict[str, Any]:
+    scheduled = members[0].hyperparameters
     optional = {
         keys.PARAMETER_NAMES: [member.names[0] for member in members] if members[0].names else None,
         keys.LR_SCALE: None if lr_scale == 1 else lr_scale,
         keys.SCHEDULE: schedule and keys.schedule_as_text(schedule),
+        keys.HYPERPARAMETERS: keys.hyperparameters_as_text(scheduled) if scheduled else None,
         "weight_decay": weight_decay,
     }
     settings = optimizer._group_keys() if optimizer else {}

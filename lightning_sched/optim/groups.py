@@ -1,10 +1,10 @@
-"""Rules that give some parameters their own rate, decay, schedule or optimizer."""
+"""Rules that give some parameters their own rate, decay, schedules or optimizer."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,16 +12,18 @@ from lightning_sched.config.base import Config
 from lightning_sched.config.errors import ConfigError, shown, suggest, within
 from lightning_sched.config.readers import Bounded, Count, NonNegative, is_list, read_list, read_text
 from lightning_sched.optim.configs import LBFGSConfig, OptimizerConfig
-from lightning_sched.schedules.base import LrSchedulerConfig, ScheduleLike
+from lightning_sched.schedules.base import LrSchedulerConfig, ScheduleLike, read_named_schedules
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
     Patterns = str | Sequence[str]
     OptionalPatterns = Patterns | None
+    NamedSchedules = Mapping[str, ScheduleLike] | None
 else:
     Patterns = Annotated[Any, lambda value: _read_patterns(value)]
     OptionalPatterns = Annotated[Any, lambda value: _read_patterns(value) or None]
+    NamedSchedules = Annotated[Any, lambda value: read_named_schedules(value) or None]
 
 
 def _read_patterns(value: Any) -> tuple[str, ...]:
@@ -58,8 +60,11 @@ class ParamGroup(GroupRule):
     else:
         schedule: LrSchedulerConfig | None = None
     optimizer: OptimizerConfig | None = None
+    hyperparameters: NamedSchedules = field(default=None, hash=False)
 
     def validate(self) -> None:
+        if "lr" in (self.hyperparameters or ()):
+            raise ConfigError("a group's rate follows its field schedule", "hyperparameters", "lr")
         for pattern in self.regex:
             try:
                 re.compile(pattern)

@@ -14,11 +14,15 @@ NAME = "name"
 PARAMETER_NAMES = "parameter_names"
 LR_SCALE = "lr_scale"
 SCHEDULE = "lr_schedule"
+HYPERPARAMETERS = "hyperparameter_schedules"
 COMPENSATED = "compensated"
 COMPILED = "compiled"
 
 # These say what a group is, and how it is computed. They follow the program, never a checkpoint.
-IDENTITY = (RULE, NAME, PARAMETER_NAMES, "param_names", LR_SCALE, SCHEDULE, COMPENSATED, COMPILED)
+IDENTITY = (RULE, NAME, PARAMETER_NAMES, "param_names", LR_SCALE, SCHEDULE, HYPERPARAMETERS, COMPENSATED, COMPILED)
+
+# The names under which the wrappers of compiling, checkpointing and FSDP hold their module.
+WRAPPED_MODULES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 # A function has no text, and two users' shapes may have the same. Then the group stores an id that refers to one.
 _schedules: dict[str, LrSchedulerConfig] = {}
@@ -35,9 +39,21 @@ def schedule_as_text(schedule: LrSchedulerConfig) -> str:
 
 
 def schedule_of(group: Mapping[str, Any]) -> LrSchedulerConfig | None:
-    text = group.get(SCHEDULE)
-    if text is None:
-        return None
+    return None if group.get(SCHEDULE) is None else _read_schedule(group[SCHEDULE])
+
+
+def hyperparameters_as_text(schedules: Mapping[str, LrSchedulerConfig]) -> str:
+    """One text, since a distributed checkpoint would make a key of each entry of a dict."""
+    return json.dumps({name: schedule_as_text(schedule) for name, schedule in schedules.items()})
+
+
+def hyperparameters_of(group: Mapping[str, Any]) -> dict[str, LrSchedulerConfig]:
+    entries = group.get(HYPERPARAMETERS) or {}
+    entries = json.loads(entries) if isinstance(entries, str) else entries
+    return {name: _read_schedule(text) for name, text in entries.items()}
+
+
+def _read_schedule(text: Any) -> LrSchedulerConfig:
     if not isinstance(text, str):  # a group that was written by hand
         return LrSchedulerConfig.parse(text)
     return _schedules.get(text) or LrSchedulerConfig.parse(json.loads(text))
@@ -50,5 +66,4 @@ def stored_names(group: Mapping[str, Any]) -> list[str]:
 
 def readable_name(name: str) -> str:
     """A parameter's name without the parts that compiling, checkpointing and FSDP add."""
-    wrappers = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
-    return ".".join(part for part in name.split(".") if part not in wrappers)
+    return ".".join(part for part in name.split(".") if part not in WRAPPED_MODULES)

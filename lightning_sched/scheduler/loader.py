@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from lightning_sched.config.errors import ConfigError, shown, within
 from lightning_sched.config.readers import read_count
 from lightning_sched.engine.controller import Controller
+from lightning_sched.engine.counts import position_at
 from lightning_sched.engine.groups import Snapshot
 from lightning_sched.engine.messages import Messages
 from lightning_sched.engine.optimizers import live_rates, loads_in_its_own_way, takes_load_hooks
@@ -23,11 +24,14 @@ from lightning_sched.optim import keys
 from lightning_sched.optim.optimizer import BurnOptimizer
 from lightning_sched.optim.state_matching import match_state
 from lightning_sched.scheduler.saved import are_renamed, fit_to_optimizer, read_saved_form
+from lightning_sched.schedules.clocks import Clock
 
 
 def write_ahead(controller: Controller) -> None:
     """Write the coming update's values. A function need not have any once the run is finished."""
     try:
+        if controller.plan.values:
+            controller.set_attributes()
         controller.write()
     except (ConfigError, IndexError):
         if not controller.is_finished:
@@ -57,7 +61,8 @@ class Loader:
         before = optimizer.register_load_state_dict_pre_hook(self._before_optimizer_load)
         return [before, optimizer.register_load_state_dict_post_hook(self._after_optimizer_load)]
 
-    def load(self, state_dict: Mapping[str, Any], step: int | None) -> None:
+    def load(self, state_dict: Mapping[str, Any], step: int | None) -> Mapping[Clock, int]:
+        """Return what the saved run had consumed since its last update."""
         if not isinstance(state_dict, Mapping) or (step is None and "last_epoch" not in state_dict):
             raise ConfigError(
                 f"expected a scheduler's state, and {shown(state_dict)} has no last_epoch. For a scheduler that saves "
@@ -68,22 +73,27 @@ class Loader:
         controller = self._controller
         controller.inner.reconnect()
         rates = self._loaded_rates or live_rates(controller.optimizer)
+        uncounted: Mapping[Clock, int] = {}
         is_skipping = not state_dict and not self._point and not self._loaded_rates
         if is_skipping:
             point = ResumePoint(position, controller.state(), controller.plateau, rates)
         elif not state_dict and self._point:
             point, is_skipping = replace(self._point, step=position), self._is_skipping
         elif "format" in state_dict and "state" in state_dict:
-            saved, plateau = read_saved_form(state_dict)
-            point = ResumePoint(position, fit_to_optimizer(saved, self._snapshot, self._options), plateau, rates)
+            saved, state = read_saved_form(state_dict)
+            point = ResumePoint(position, fit_to_optimizer(saved, self._snapshot, self._options), state.plateau, rates)
+            uncounted = state.uncounted
         else:
             last_rates = [float(rate) for rate in state_dict.get("_last_lr") or ()]
             counted = "whose last_epoch is read as updates (pass step= if it counted epochs)"
             origin = f"another scheduler, {counted}" if step is None else "another scheduler"
             point = ResumePoint(position, None, None, last_rates if len(last_rates) == len(rates) else rates, origin)
+        # The counts say nothing of another step than the one at which they were saved.
+        point = replace(point, consumed=point.saved.consumed if point.saved and point.saved.step == position else {})
         self._announced = []
         self._resume(point)
         self._is_skipping = is_skipping
+        return uncounted
 
     def finish(self) -> None:
         """Call it before the first update after a load, or after construction."""
@@ -163,7 +173,8 @@ def _are_saved(rates: Sequence[float], point: ResumePoint) -> bool | None:
     """Whether the saved plan had written these rates, if that can be known."""
     if point.saved:
         with suppress(ConfigError):
-            written = point.saved.plan.rates_at(point.saved.step, scale_of(point.plateau)).groups
+            position = position_at(point.saved.step, point.saved.consumed)
+            written = point.saved.plan.rates_at(position, scale_of(point.plateau)).groups
             return all(math.isclose(ours, theirs, rel_tol=1e-6) for ours, theirs in zip(rates, written))
     return None
 

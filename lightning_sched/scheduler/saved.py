@@ -11,25 +11,25 @@ from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.groups import Snapshot, parameter_names
 from lightning_sched.engine.optimizers import loads_in_its_own_way
 from lightning_sched.engine.options import Options
-from lightning_sched.engine.plateau import PlateauProgress
 from lightning_sched.engine.state import FORMAT, OptimizerState, State, check_format, read_state, write_state
 from lightning_sched.optim import keys
+from lightning_sched.schedules.clocks import Clock
 
 
-def saved_form(controller: Controller) -> dict[str, Any]:
+def saved_form(controller: Controller, uncounted: Mapping[Clock, int]) -> dict[str, Any]:
     """The keys are fixed, since `torch.distributed.checkpoint` loads only those that a fresh state has too."""
-    state = write_state(State([controller.state()], controller.plateau))
+    state = write_state(State([controller.state()], controller.plateau, uncounted=uncounted))
     return {"format": FORMAT, "last_epoch": controller.step, "state": json.dumps(state)}
 
 
-def read_saved_form(state_dict: Mapping[str, Any]) -> tuple[OptimizerState, PlateauProgress | None]:
+def read_saved_form(state_dict: Mapping[str, Any]) -> tuple[OptimizerState, State]:
     check_format(state_dict["format"])
     try:
         state = read_state(json.loads(state_dict["state"]))
         (saved,) = filter(None, state.optimizers)
     except (AttributeError, TypeError, ValueError):
         raise ConfigError("the saved Scheduler is damaged, or needs a newer release of lightning_sched") from None
-    return saved, state.plateau
+    return saved, state
 
 
 def fit_to_optimizer(saved: OptimizerState, snapshot: Snapshot, options: Options) -> OptimizerState:

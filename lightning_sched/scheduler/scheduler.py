@@ -23,6 +23,7 @@ from lightning_sched.engine.table import group_table
 from lightning_sched.engine.updates import call_uncompiled
 from lightning_sched.scheduler.guard import UpdateGuard
 from lightning_sched.scheduler.loader import Loader, write_ahead
+from lightning_sched.scheduler.meter import Meter
 from lightning_sched.scheduler.pace import PaceWatch
 from lightning_sched.scheduler.saved import saved_form
 from lightning_sched.schedules.base import LrSchedulerConfig, ScheduleLike
@@ -50,8 +51,10 @@ class Scheduler(LRScheduler):
         module: Names the parameters, so that a resume can tell if they have moved between groups.
         total_steps: The run's length in updates, for a schedule that needs it.
         steps_per_epoch: Likewise, for durations in epochs.
+        budget: The run's length in tokens, samples or time, such as `"10B tokens"` or `"4h"`.
         relative: The schedule multiplies the optimizer's own rate.
         hyperparameters: Schedules for `momentum`, `weight_decay` or any other number in a parameter group.
+        values: Schedules for attributes of `module`, by their dotted paths.
         plateau: Cuts all rates when the values given to `observe` stop improving.
         on_resume: What wins if the run differs from its checkpoint: `config`, `checkpoint`, or neither (`error`).
         resume_ramp: After a change, go from the saved rate to the new curve over this many updates.
@@ -68,8 +71,10 @@ class Scheduler(LRScheduler):
         module: Module | None = None,
         total_steps: int | None = None,
         steps_per_epoch: int | None = None,
+        budget: str | None = None,
         relative: bool = False,
         hyperparameters: Mapping[str, ScheduleLike] | None = None,
+        values: Mapping[str, ScheduleLike] | None = None,
         plateau: Plateau | Mapping[str, Any] | None = None,
         on_resume: Literal["config", "checkpoint", "error"] = "config",
         resume_ramp: int | str = 0,
@@ -82,8 +87,8 @@ class Scheduler(LRScheduler):
             raise ConfigError(f"expected one torch optimizer, got {shown(optimizer)}", "optimizer")
         if module is not None and not isinstance(module, Module):
             raise ConfigError(f"expected a torch module, got {shown(module)}", "module")
-        if is_list(total_steps) or is_list(steps_per_epoch):
-            raise ConfigError("a Scheduler has one optimizer, so its lengths are numbers; make one for each optimizer")
+        if is_list(total_steps) or is_list(steps_per_epoch) or is_list(hyperparameters):
+            raise ConfigError("a Scheduler has one optimizer, so it takes no lists; make one for each optimizer")
         options = Options(
             total_steps,
             steps_per_epoch,
@@ -94,6 +99,8 @@ class Scheduler(LRScheduler):
             resume_ramp,
             cooldown_from_checkpoint,
             log_name,
+            budget,
+            values,
         )
         is_distributed = dist.is_available() and dist.is_initialized()
         self.optimizer, self._log_name, self._process_group = optimizer, options.log_name, process_group
@@ -114,27 +121,36 @@ class Scheduler(LRScheduler):
         pace = PaceWatch(self._messages, dist.get_world_size() if is_distributed else 1)
         self._guard = UpdateGuard(self._controller, self._loader, pace, self._messages)
         self._messages.inform(group_table({0: self._controller}))
+        self._meter = Meter(process_group, {})
 
-    def step(self) -> None:  # type: ignore[override]
-        """Count one update, and write the values of the next."""
+    def step(self, *, tokens: Any = None, samples: Any = None) -> None:  # type: ignore[override]
+        """Count one update, of this size over all ranks, and write the values of the next.
+
+        In a run that counts time, it is a collective: every rank gets the first rank's time.
+        """
         if is_dynamo_compiling():
-            call_uncompiled(self.step)
+            call_uncompiled(lambda: self.step(tokens=tokens, samples=samples))
             return
         controller = self._controller
         if controller.claim.is_superseded:
             raise ConfigError(_SUPERSEDED)
         if self._loader.is_pending:
             self._loader.finish()
+        was_finished = controller.is_finished
+        if controller.consumed or tokens is not None or samples is not None:
+            controller.consume(self._meter.measure(controller.plan.counted_clocks, tokens, samples))
         self._guard.count_call()
         controller.advance()
-        end = controller.plan.end
-        if controller.step == end:
-            write_ahead(controller)
-            return
-        if end is not None and controller.step > end:
+        if was_finished:
             self._warn_past_the_end()
+        elif controller.is_finished:
+            write_ahead(controller)
+            controller.warn_of_unfinished_warmups()
+            return
+        if controller.plan.values:
+            controller.set_attributes()
         controller.before_update()
-        if controller.plateau and end and controller.step == 3 * end // 4 + 1:
+        if controller.plateau and not self._may_have_observed and controller.is_past(3 / 4):
             self._warn_if_never_observed()
 
     def observe(self, value: float | torch.Tensor) -> None:
@@ -183,20 +199,22 @@ class Scheduler(LRScheduler):
 
     @property
     def finished(self) -> bool:
-        """Whether `total_steps`, or the cooldown, is used up."""
+        """Whether `total_steps`, the budget or the cooldown is used up."""
         return self._controller.is_finished
 
     def state_dict(self) -> dict[str, Any]:
         """Always the keys `format`, `last_epoch` and `state`, which is a JSON string."""
-        return saved_form(self._controller)
+        return saved_form(self._controller, self._meter.uncounted(self._controller.plan.counted_clocks))
 
     def load_state_dict(self, state_dict: dict[str, Any], step: int | None = None) -> None:
         """Resume as `on_resume` says, from our state or a torch scheduler's. `step` overrides its `last_epoch`."""
         if self._controller.claim.is_superseded:
             raise ConfigError(_SUPERSEDED)
         with _naming_the_argument():
-            self._loader.load(state_dict, step)
+            self._meter = Meter(self._process_group, self._loader.load(state_dict, step))
         self._guard.restart()
+        if self.finished and self._controller.plan.budget and not self._controller.plan.cooldown:
+            self._messages.announce(f"The checkpoint has used up the budget of {self._controller.plan.budget}.")
         self._may_have_observed = True  # in the run that was saved
         for warning in self._controller.check():
             self._messages.warn(warning)
@@ -204,14 +222,16 @@ class Scheduler(LRScheduler):
     def _warn_past_the_end(self) -> None:
         plan = self._controller.plan
         if plan.cooldown:
-            problem = f"The cooldown ended at step {plan.end}, and the run goes on at rate 0."
+            problem = f"The cooldown ended at {plan.cooldown.end_place}, and the run goes on at rate 0."
+        elif plan.budget:
+            problem = f"The schedule is laid over a budget of {plan.budget}, and the run has gone past it."
         else:
             problem = f"The schedule is laid over total_steps={plan.end} updates, and the run has gone past them."
         self._messages.warn(f"{problem} If that is not meant, stop when scheduler.finished is true.", "length")
 
     def _warn_if_never_observed(self) -> None:
         plateau = self._controller.plateau
-        if plateau and not self._may_have_observed:
+        if plateau:
             self._messages.warn(
                 "Three quarters of the run are over, and the plateau has had no value. Scheduler does not fetch "
                 f"{shown(plateau.config.monitor)}: call scheduler.observe(value) after each validation."

@@ -9,7 +9,15 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, cast
 
 from lightning_sched.config.base import Config, variants_of
 from lightning_sched.config.errors import ConfigError, shown, within
-from lightning_sched.config.readers import NonNegative, is_list, read_non_negative, read_positive_count
+from lightning_sched.config.readers import (
+    NonNegative,
+    is_list,
+    read_mapping,
+    read_non_negative,
+    read_positive_count,
+    read_text,
+)
+from lightning_sched.schedules.clocks import Clock, name_of
 from lightning_sched.schedules.foreign import refuse_foreign_scheduler, without_warmup
 from lightning_sched.schedules.phase import Phase
 from lightning_sched.schedules.rate import Curve, LearningRate
@@ -20,25 +28,49 @@ if TYPE_CHECKING:
 
 
 class LrSchedulerConfig(Config, family="schedule", union=True):
-    """A schedule. To add a shape, subclass this as a frozen dataclass and write `curve`."""
+    """A schedule. To add a shape, subclass this as a frozen dataclass and write `curve`.
+
+    A shape runs on updates. If it also makes sense with `t` in tokens, samples or time, set `any_clock = True`.
+    """
+
+    any_clock: ClassVar[bool] = False
 
     _saves_tag = True
     _peak_field: ClassVar[str | None] = None  # the field that holds the peak rate, or the first
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if "curve" in vars(cls) and "any_clock" not in vars(cls):  # a new formula may take `t` for updates
+            cls.any_clock = False
 
     def curve(self, phase: Phase) -> Curve:
         """The rate as a pure function of the updates since `phase` began."""
         raise NotImplementedError(f"{type(self).__name__} needs a method curve(self, phase)")
 
-    def init(self, total_steps: int | None = None, steps_per_epoch: int | None = None) -> LearningRate:
-        """Resolve the durations for a run of this length."""
-        return LearningRate(_Resolved(self, whole_run(total_steps, steps_per_epoch)))
+    def init(
+        self, total_steps: int | None = None, steps_per_epoch: int | None = None, *, budget: str | None = None
+    ) -> LearningRate:
+        """Resolve the durations for a run of this length. The result takes a position on the schedule's clock.
 
-    def plot(self, total_steps: int, steps_per_epoch: int | None = None) -> Figure:
-        """A matplotlib figure of the rate over a run. Needs the `plot` extra."""
+        >>> from lightning_sched import Linear
+        >>> Linear(1.0, 0.0).init(budget="1M tokens").at(250_000)
+        0.75
+        """
+        from lightning_sched.schedules.planned import on_one_clock
+
+        return LearningRate(_Resolved(self, on_one_clock(self, total_steps, steps_per_epoch, budget).phase))
+
+    def plot(
+        self, total_steps: int | None = None, steps_per_epoch: int | None = None, *, budget: str | None = None
+    ) -> Figure:
+        """A matplotlib figure of the rate over a run of `total_steps`, or a `budget`. Needs the `plot` extra."""
         from lightning_sched.schedules.figure import draw
-        from lightning_sched.schedules.resolved import ResolvedSchedule
+        from lightning_sched.schedules.planned import on_one_clock
 
-        return draw({self._tag: ResolvedSchedule(self, total_steps, steps_per_epoch)})
+        resolved = on_one_clock(self, total_steps, steps_per_epoch, budget)
+        if resolved.total_steps is None:
+            raise resolved.phase._missing("total_steps", f"is drawn over a run in {name_of(resolved.clock)}")
+        return draw({self._tag: resolved})
 
     def _parts(self, phase: Phase) -> list[tuple[LrSchedulerConfig, Phase]]:
         """The children, each with its phase."""
@@ -85,12 +117,22 @@ def as_schedule(child: ScheduleLike) -> LrSchedulerConfig:
     return cast(LrSchedulerConfig, child)
 
 
-def whole_run(total_steps: int | None, steps_per_epoch: int | None, key: str = "schedule") -> Phase:
+def read_named_schedules(value: Any) -> dict[str, LrSchedulerConfig]:
+    """A mapping from names to schedules. An entry of `None` is left out."""
+    schedules = {}
+    for name, schedule in read_mapping({} if value is None else value).items():
+        with within(name):
+            if schedule is not None:
+                schedules[read_text(name)] = LrSchedulerConfig._read_whole(schedule)
+    return schedules
+
+
+def whole_run(total_steps: int | None, steps_per_epoch: int | None, key: str, clock: Clock) -> Phase:
     with within("total_steps"):
         total = None if total_steps is None else read_positive_count(total_steps)
     with within("steps_per_epoch"):
         per_epoch = None if steps_per_epoch is None else read_positive_count(steps_per_epoch)
-    return Phase(total, per_epoch, total, _key=tuple(key.split(".")), _stop=total)
+    return Phase(total, per_epoch, total, _key=tuple(key.split(".")), _stop=total, _clock=clock)
 
 
 class _Resolved:
@@ -115,6 +157,7 @@ class Constant(LrSchedulerConfig):
 
     lr: NonNegative
 
+    any_clock = True
     _number_field = _peak_field = "lr"
 
     def curve(self, phase: Phase) -> Curve:

@@ -13,7 +13,7 @@ from lightning_sched.schedules.outline import sample_steps
 from lightning_sched.schedules.phase import Phase
 from lightning_sched.schedules.rate import LearningRate
 from lightning_sched.schedules.resolved import Node, ResolvedSchedule
-from lightning_sched.schedules.shapes import Cosine, Linear, MultiStep, Noam, Piecewise, Step
+from lightning_sched.schedules.shapes import Anneal, Cosine, Linear, MultiStep, Noam, Piecewise, Step
 
 _LARGEST_FLOAT32 = 3.4e38
 _ABSOLUTE_BELOW = 0.1  # a factor that never reaches this is taken to be a rate, not a multiplier
@@ -49,33 +49,33 @@ def _check_structure(schedule: LrSchedulerConfig, phase: Phase) -> Iterator[str]
             if reach > n + 1:
                 yield about(
                     _key(phase, "num_iters"),
-                    f"the cosine ends at step {phase._start + n} and will rise "
+                    f"the cosine ends at {phase._place(phase._start + n)} and will rise "
                     "again; leave num_iters out, or set hold to true",
                 )
         case Warmup() if schedule._length(phase) >= reach:
             yield about(
                 _key(phase, "num_iters"),
-                f"the warmup lasts until step {phase._start + schedule._length(phase)}, "
-                f"as long as all of its run, which ends at step {phase._stop}",
+                f"the warmup lasts until {phase._place(phase._start + schedule._length(phase))}, "
+                f"as long as all of its run, which ends at {phase._place(phase._stop)}",
             )
         case Noam() if phase.steps(schedule.warmup_steps, "warmup_steps") >= reach > 1:
-            end = phase._start + phase.steps(schedule.warmup_steps, "warmup_steps")
+            end = phase._place(phase._start + phase.steps(schedule.warmup_steps, "warmup_steps"))
             yield about(
                 _key(phase, "warmup_steps"),
-                f"the warmup lasts until step {end}, as long as all of its run, which ends at step {phase._stop}",
+                f"the warmup lasts until {end}, as long as all of its run, which ends at {phase._place(phase._stop)}",
             )
         case Cooldown() if (schedule._span(phase) or (1,))[0] == 0 and not isinstance(schedule.scheduler, Constant):
             yield about(
                 _key(phase, "num_iters"),
-                f"the cooldown starts at step {phase._start}, so the schedule within it is never reached",
+                f"the cooldown starts at {phase._place(phase._start)}, so the schedule within it is never reached",
             )
         case Sequential():
             for _, inner in schedule._parts(phase):
                 if inner._stop is not None and inner._stop <= inner._start:
                     yield about(
                         _key(inner),
-                        f"this phase is never reached; it would start at step {inner._start}, "
-                        f"and its time is over at step {inner._stop}",
+                        f"this phase is never reached; it would start at {phase._place(inner._start)}, "
+                        f"and its time is over at {phase._place(inner._stop)}",
                     )
         case MultiStep() | Piecewise():
             yield from islice(_check_milestones(schedule, phase, reach), 1)
@@ -84,12 +84,13 @@ def _check_structure(schedule: LrSchedulerConfig, phase: Phase) -> Iterator[str]
 def _check_milestones(schedule: MultiStep | Piecewise, phase: Phase, reach: int) -> Iterator[str]:
     steps, is_points = phase._milestones(schedule.milestones), isinstance(schedule, Piecewise)
     for index, (before, step) in enumerate(zip([*steps[:1], *steps], steps)):
-        place = about(_key(phase, "milestones", index), f"step {phase._start + step}")
+        place = about(_key(phase, "milestones", index), f"{phase._place(phase._start + step)}")
         if step >= reach + is_points and step != phase.length:  # a point is approached, so it may lie at the end
-            yield Phrase(place, f" is never reached, since this schedule ends at step {phase._stop}")
+            yield Phrase(place, f" is never reached, since this schedule ends at {phase._place(phase._start + reach)}")
         elif is_points and step < before:
             yield Phrase(
-                place, f" lies before the previous point, at step {phase._start + before}, so the rate jumps there"
+                place,
+                f" lies before the previous point, at {phase._place(phase._start + before)}, so the rate jumps there",
             )
         elif not is_points and -phase._warmed < step <= 0:
             yield Phrase(place, " lies within the warmup, so the rate before it is never reached")
@@ -99,7 +100,7 @@ def _check_values(resolved: ResolvedSchedule, scale: float | None) -> Iterator[s
     endless = resolved.total_steps is None
     if endless:
         resolved = replace(resolved, total_steps=_ENDLESS_HORIZON)
-    steps, at = sample_steps(resolved), resolved.rate.at
+    steps, at, place = sample_steps(resolved), resolved.rate.at, resolved.phase._place
 
     def overflows(step: int) -> bool:
         try:
@@ -111,14 +112,14 @@ def _check_values(resolved: ResolvedSchedule, scale: float | None) -> Iterator[s
     span = steps[:1] if endless and _growing(resolved) else steps
     if (step := _first(span, overflows)) is not None:
         raise ConfigError(
-            f"the value would overflow at step {step}", *(_growing(resolved) or _key(resolved.phase)).path
+            f"the value would overflow at {place(step)}", *(_growing(resolved) or _key(resolved.phase)).path
         )
     if scale is None:
         return
     if (step := _first(span, lambda step: at(step) * scale > 1)) is not None:
         yield about(
             _blame_for_size(resolved, step),
-            f"the rate is above 1 from step {step}, and reaches "
+            f"the rate is above 1 from {place(step)}, and reaches "
             f"{max(map(at, span)) * scale:g}; is the minus sign of an exponent missing, as in 1e3 for 1e-3?",
         )
     if not endless and at(steps[-1]) == 0:
@@ -127,7 +128,7 @@ def _check_values(resolved: ResolvedSchedule, scale: float | None) -> Iterator[s
         if step < steps[-1] or step == 0:  # some recipes spend just their last update at 0
             key = _key(_in_use(resolved, step)[-1][1])
             yield about(
-                key, f"the rate is 0 from step {step} for the rest of the run, which ends at step {steps[-1] + 1}"
+                key, f"the rate is 0 from {place(step)} for the rest of the run, which ends at {place(steps[-1] + 1)}"
             )
     for schedule, phase in resolved.nodes:
         if isinstance(schedule, Composed) and schedule.reduction == "prod":
@@ -158,14 +159,9 @@ def _written_rates(schedule: LrSchedulerConfig) -> dict[str, float]:
     """The rates that stand in a schedule's own fields."""
     if isinstance(schedule, Piecewise):
         return {f"lrs.{index}": lr for index, lr in enumerate(schedule.lrs)}
-    end_field = (
-        "final_lr"
-        if isinstance(schedule, Linear | Cooldown)
-        else "initial_lr"
-        if isinstance(schedule, Warmup)
-        else None
-    )
-    return {name: getattr(schedule, name) or 0.0 for name in (schedule._peak_field, end_field) if name}
+    end_fields = {Linear: "final_lr", Cooldown: "final_lr", Warmup: "initial_lr", Anneal: "end"}
+    names = [schedule._peak_field, *(name for shape, name in end_fields.items() if isinstance(schedule, shape))]
+    return {name: getattr(schedule, name) or 0.0 for name in names if name}
 
 
 def _blame_for_size(resolved: ResolvedSchedule, step: int) -> Key:
@@ -190,5 +186,5 @@ def _check_product(schedule: Composed, phase: Phase) -> Iterator[str]:
         yield about(
             _key(phase, "schedulers"),
             f"a product of several absolute rates ({small[0]:g} x {small[1]:g}) "
-            f"gives {schedule.curve(phase)(0):g} at step {phase._start}; let all but one peak at 1",
+            f"gives {schedule.curve(phase)(0):g} at {phase._place(phase._start)}; let all but one peak at 1",
         )

@@ -49,6 +49,8 @@ class Composed(LrSchedulerConfig):
     schedulers: Sequence[ScheduleLike] = ()
     reduction: Literal["prod", "sum", "avg", "min", "max"] = "prod"
 
+    any_clock = True
+
     def validate(self) -> None:
         if not self.schedulers and self.reduction in ("min", "max"):
             raise ConfigError(f"the {self.reduction} of no schedules has no value", "schedulers")
@@ -69,7 +71,7 @@ class Composed(LrSchedulerConfig):
 
 @dataclass(frozen=True)
 class Sequential(LrSchedulerConfig):
-    """One child after another, each on its own clock, changing at the milestones.
+    """One child after another, each with `t` from 0, changing at the milestones.
 
     >>> Sequential([1.0, lambda t: 1 / (t + 1)], [10]).init().at(11)
     0.5
@@ -77,6 +79,8 @@ class Sequential(LrSchedulerConfig):
 
     schedulers: Sequence[ScheduleLike]
     milestones: Sequence[Milestone]
+
+    any_clock = True
 
     def validate(self) -> None:
         if not self.schedulers:
@@ -131,6 +135,8 @@ class Warmup(LrSchedulerConfig):
     num_iters: DurationOrZero
     initial_lr: NonNegative | None = None
 
+    any_clock = True
+
     def validate(self) -> None:
         child = as_schedule(self.scheduler)
         if split(self.num_iters)[0] and child._warms_up():
@@ -175,6 +181,8 @@ class Cooldown(LrSchedulerConfig):
     final_lr: NonNegative = 0.0
     shape: Literal["linear", "cosine", "sqrt"] = "linear"
 
+    any_clock = True
+
     def curve(self, phase: Phase) -> Curve:
         (child,), span, fall = _curves(self._parts(phase)), self._span(phase), _COOLDOWN_SHAPES[self.shape]
         if span is None:
@@ -209,6 +217,8 @@ class Repeat(LrSchedulerConfig):
     period: Duration
     period_mult: PositiveCount = 1
     gamma: NonNegative = 1.0
+
+    any_clock = True
 
     def curve(self, phase: Phase) -> Curve:
         period, child = phase.steps(self.period, "period"), as_schedule(self.scheduler)

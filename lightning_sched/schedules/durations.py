@@ -1,4 +1,4 @@
-"""Lengths and milestones: updates (`1000`), shares of the run (`"10%"`) or epochs (`"3ep"`)."""
+"""Lengths and milestones: `1000` updates, `"10%"` of the run, `"3ep"`, `"2B tokens"`, `"50k samples"` or `"4h"`."""
 
 import math
 import numbers
@@ -10,14 +10,36 @@ from typing import Annotated, Any
 
 from lightning_sched.config.errors import ConfigError, comma_hint, shown
 from lightning_sched.config.readers import read_integer, read_number
+from lightning_sched.schedules.clocks import MULTIPLIERS, TIME, TIME_UNITS, UPDATES, Amount, Clock
 
-_WITH_UNIT = re.compile(r"(-?(?:\d{1,20}\.?\d{0,20}|\.\d{1,20})(?:e[-+]?\d{1,2})?)\s*(%|ep)", re.ASCII)
+_NUMBER = r"-?(?:\d{1,20}\.?\d{0,20}|\.\d{1,20})(?:e[-+]?\d{1,2})?"
+_WITH_UNIT = re.compile(rf"({_NUMBER})\s*(?:(%|ep|s|min|h|d)|([kmbt]?)\s*(tok(?:ens?)?|samples?))", re.ASCII)
+_LACKS_A_UNIT = re.compile(rf"({_NUMBER})\s*([kmbt])", re.ASCII)
+_FACTORS = {name.lower(): factor for name, factor in MULTIPLIERS.items()}
+_CLOCKS: dict[str, Clock] = {"": UPDATES, "ep": UPDATES, "tokens": "tokens", "samples": "samples", TIME: TIME}
+_LARGEST_AMOUNT = 10**18
 
 
 def split(duration: float | str) -> tuple[Fraction, str]:
-    """The exact amount and the unit (`""`, `"%"` or `"ep"`) of a duration that has been read."""
-    match = _WITH_UNIT.fullmatch(str(duration))
-    return (Fraction(match[1]), match[2]) if match else (Fraction(duration), "")
+    """The exact amount and the unit of a duration that has been read: `""`, `"%"`, `"ep"`, or a clock's name."""
+    match = _WITH_UNIT.fullmatch(str(duration).lower())
+    if not match:
+        return Fraction(duration), ""
+    number, unit, multiplier, counted = match.groups()
+    if counted:
+        return Fraction(number) * _FACTORS[multiplier], "samples" if counted.startswith("sample") else "tokens"
+    return (Fraction(number) * TIME_UNITS[unit], TIME) if unit in TIME_UNITS else (Fraction(number), unit)
+
+
+def clock_of(duration: float | str) -> Clock | None:
+    """`None` for a share of the run, which has the run's clock."""
+    return _CLOCKS.get(split(duration)[1])
+
+
+def amount_of(duration: float | str) -> Amount:
+    """For a duration in tokens, samples or time."""
+    size, unit = split(duration)
+    return Amount(round_half_up(abs(size)), _CLOCKS[unit])
 
 
 def counts_back(milestone: float | str) -> bool:
@@ -28,14 +50,32 @@ def round_half_up(amount: Fraction) -> int:
     return math.floor(amount + Fraction(1, 2))
 
 
+def _read_amount(text: str) -> str:
+    size, amount = split(text)[0], amount_of(text)
+    if amount.clock != TIME and size.denominator != 1:
+        raise ConfigError(f"{shown(text)} is not a whole number of {amount.clock}")
+    if amount.size > _LARGEST_AMOUNT:
+        raise ConfigError(f"{shown(text)} is too large; the limit is 10^18 {amount.clock}")
+    return f"{'-' if counts_back(text) else ''}{amount.as_duration()}"
+
+
+def _unit_hint(text: str) -> str:
+    if not (match := _LACKS_A_UNIT.fullmatch(text.strip().lower())):
+        return comma_hint(text)
+    number, multiplier = match[1], match[2] if match[2] == "k" else match[2].upper()
+    minutes = f", or {number}min for minutes" if multiplier == "M" else ""
+    return f"; a multiplier needs a unit, as in {number}{multiplier}tok or {number}{multiplier}samples{minutes}"
+
+
 def _read_milestone(value: Any) -> int | str:
     if isinstance(value, str) and (match := _WITH_UNIT.fullmatch(value.strip().lower())):
-        return match[1] + match[2]
+        return match[1] + match[2] if match[2] in ("%", "ep") else _read_amount(value.strip())
     try:
         number = read_number(value)
     except ConfigError:
-        hint = comma_hint(value) if isinstance(value, str) else ""
-        raise ConfigError(f'expected a duration like 1000, "10%" or "3ep", got {shown(value)}{hint}') from None
+        hint = _unit_hint(value) if isinstance(value, str) else ""
+        examples = '1000, "10%", "3ep", "2B tokens", "50k samples" or "4h"'
+        raise ConfigError(f"expected a duration like {examples}, got {shown(value)}{hint}") from None
     written_whole = isinstance(value, numbers.Integral) or str(value).strip().lstrip("+-").isdigit()
     if not number.is_integer() or (abs(number) == 1 and not written_whole):
         share = f"{number * 100:g}%" if abs(number) <= 1 else "10%"
@@ -53,6 +93,20 @@ def read_length(value: Any, may_be_zero: bool = False) -> int | str:
     if not may_be_zero and split(length)[0] == 0:
         raise ConfigError(f"must be above 0, got {shown(value)}")
     return length
+
+
+def read_budget(value: Any) -> str | None:
+    if value is None:
+        return None
+    if isinstance(value, str) and _WITH_UNIT.fullmatch(value.strip().lower()):
+        length = read_length(value)
+        if clock_of(length) not in (None, UPDATES):
+            return str(length)
+    hint = _unit_hint(value) if isinstance(value, str) else ""
+    raise ConfigError(
+        f'expected tokens, samples or time (s, min, h or d), like "10B tokens" or "4h", got {shown(value)}'
+        f"{hint or '; a run in updates or epochs needs no budget'}"
+    )
 
 
 def check_order(milestones: Sequence[float | str], strictly: bool) -> None:

@@ -2,14 +2,26 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from lightning_sched.schedules.base import LrSchedulerConfig
+from lightning_sched.schedules.clocks import UPDATES, Amount
 from lightning_sched.schedules.combinators import Composed, Cooldown, Repeat, Sequential, Warmup
 from lightning_sched.schedules.phase import Phase
 from lightning_sched.schedules.resolved import ResolvedSchedule
-from lightning_sched.schedules.shapes import Cosine, Linear, MultiStep, Noam, OneCycle, Piecewise, Polynomial, Step
+from lightning_sched.schedules.shapes import (
+    Anneal,
+    Cosine,
+    Linear,
+    MultiStep,
+    Noam,
+    OneCycle,
+    Piecewise,
+    Polynomial,
+    Step,
+)
 
 _GRID = 400
 _MOST_CYCLES = 500
@@ -58,7 +70,7 @@ def _turns(schedule: LrSchedulerConfig, phase: Phase) -> list[tuple[int, str | N
             return [(0, f"{schedule.reduction}({', '.join(children[:3])}{', ...' * (len(children) > 3)})")]
         case Repeat():
             return [(0, f"repeat({schedule._parts(phase)[0][0]._tag})")]
-        case Linear() | Polynomial() | Cosine():
+        case Linear() | Polynomial() | Cosine() | Anneal():
             after = "cosine, swinging" if isinstance(schedule, Cosine) and schedule._swings else "hold"
             return [(0, name), (phase.steps(schedule.num_iters, "num_iters"), after)]
         case Noam():
@@ -104,9 +116,20 @@ def sample_steps(resolved: ResolvedSchedule, stop: int | None = None) -> list[in
     return [*inside[:: stride or 1], stop - 1]
 
 
+def rises_up_to(resolved: ResolvedSchedule, t: int) -> bool:
+    """Whether the schedule rises all the way from its start to `t`, as far as samples show."""
+    total = resolved.total_steps or t + 1
+    samples = sample_steps(replace(resolved, total_steps=total), min(t + 1, total))
+    return t > 0 and all(before < after for before, after in pairwise(map(resolved.rate.at, samples)))
+
+
 def short_opening(resolved: ResolvedSchedule) -> int | None:
     """How many updates to zoom in on, if the run opens with a stretch too short to see."""
     assert resolved.total_steps is not None
     ends = [each.stop for node in resolved.nodes for each in _own_stretches(*node)[:1] if each.start == 0]
     end = min(ends, default=resolved.total_steps)
     return 2 * end if end * 25 < resolved.total_steps else None
+
+
+def describe_zoom(zoom: int, resolved: ResolvedSchedule) -> str:
+    return f"{zoom:,} updates" if resolved.clock == UPDATES else str(Amount(zoom, resolved.clock))

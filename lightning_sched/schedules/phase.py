@@ -1,40 +1,48 @@
-"""`Phase`: the part of a run that one schedule fills. It turns durations into updates."""
+"""`Phase`: the part of a run that one schedule fills. It turns durations into numbers on the schedule's clock."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from lightning_sched.config.errors import ConfigError
-from lightning_sched.schedules.durations import counts_back, round_half_up, split
+from lightning_sched.schedules.clocks import UPDATES, Amount, Clock, name_of
+from lightning_sched.schedules.durations import clock_of, counts_back, round_half_up, split
 
 
 class MissingLength(ConfigError):
-    """A duration needs `total_steps` or `steps_per_epoch`, which `argument` names."""
+    """A duration needs `total_steps`, `steps_per_epoch` or a `budget`, which `argument` names."""
 
     argument = "total_steps"
 
 
 @dataclass(frozen=True)
 class Phase:
-    """Where a schedule stands in a run. A shape needs only `steps` and `length`."""
+    """Where a schedule stands in a run. A shape needs only `steps` and `length`.
+
+    Lengths are in updates. For a shape with `any_clock` they may be in tokens, samples or milliseconds, as its `t` is.
+    """
 
     total_steps: int | None
     steps_per_epoch: int | None
     length: int | None
-    """The number of updates that the schedule is to fill, if it is known."""
+    """How much the schedule is to fill, if it is known."""
     _key: tuple[object, ...] = ()
     _start: int = 0  # the update of the run at which the schedule's own clock reads 0
     _stop: int | None = None  # the first update of the run that no longer uses the schedule
     _warmed: int = 0  # the updates of warmup before `_start`, which milestones include
+    _clock: Clock = UPDATES
 
     def steps(self, duration: float | str | None, field: str) -> int:
-        """A length in updates, at least 1. `None` fills the phase. Errors name `field`."""
+        """A length on the schedule's clock, at least 1. `None` fills the phase. Errors name `field`."""
         if duration is None:
             return max(self._known_length("is left out, so it fills its phase", field), 1)
         return max(self._updates(duration, field), 1)
 
     def _updates(self, duration: float | str, *field: object) -> int:
         amount, unit = split(duration)
+        if amount and (clock := clock_of(duration) or self._clock) != self._clock:
+            problem = f"is in {name_of(clock)}, and its schedule runs on {name_of(self._clock)}"
+            raise ConfigError(f"{problem}; give the field the type Duration", *self._key, *field)
         if unit == "%" and amount:
             if self.total_steps is None:
                 raise self._missing("total_steps", f"is {duration} of the run", *field)
@@ -62,9 +70,14 @@ class Phase:
         return self.length
 
     def _missing(self, argument: str, why: str, *field: object) -> MissingLength:
+        argument = argument if self._clock == UPDATES else "budget"
         error = MissingLength(f"{why}, which needs {argument}", *self._key, *field)
         error.argument = argument
         return error
+
+    def _place(self, t: int) -> str:
+        """A point of the run, for a message."""
+        return Amount(t, self._clock).as_place()
 
     def _inner(self, *keys: object, begin: int = 0, end: int | None = None, **changes: Any) -> "Phase":
         """The phase of a child that is used from `begin` up to `end`, on this phase's clock."""

@@ -1,13 +1,14 @@
 """`ResolvedSchedule`: a schedule together with the length of the run that it is laid over."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import islice
 
 from lightning_sched.config.limits import MAX_NODES
 from lightning_sched.config.registry import is_ours
 from lightning_sched.schedules.base import LrSchedulerConfig, _Function, whole_run
+from lightning_sched.schedules.clocks import UPDATES, Clock
 from lightning_sched.schedules.phase import MissingLength, Phase
 from lightning_sched.schedules.rate import LearningRate
 
@@ -28,19 +29,20 @@ def walk(schedule: LrSchedulerConfig, phase: Phase) -> Iterator[Node]:
 
 @dataclass(frozen=True)
 class ResolvedSchedule:
-    """`key` is the name of the schedule in messages."""
+    """It has one `clock`, which `total_steps` and the steps of its `rate` count. `key` is its name in messages."""
 
     schedule: LrSchedulerConfig
     total_steps: int | None = None
     steps_per_epoch: int | None = None
     key: str = "schedule"
+    clock: Clock = UPDATES
 
     def __reduce__(self) -> tuple[object, ...]:
-        return ResolvedSchedule, (self.schedule, self.total_steps, self.steps_per_epoch, self.key)  # without the curve
+        return type(self), tuple(getattr(self, field.name) for field in fields(self))  # without the curve
 
     @cached_property
     def phase(self) -> Phase:
-        return whole_run(self.total_steps, self.steps_per_epoch, self.key)
+        return whole_run(self.total_steps, self.steps_per_epoch, self.key, self.clock)
 
     @cached_property
     def rate(self) -> LearningRate:

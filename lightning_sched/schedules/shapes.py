@@ -1,11 +1,11 @@
-"""Schedules that are one formula. `t` counts updates from 0, and `p` is `t / num_iters`."""
+"""Schedules that are one formula. `t` counts from 0 on the schedule's clock, and `p` is `t / num_iters`."""
 
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Annotated
+from typing import Annotated, Literal
 
 from lightning_sched.config.base import NOT_IN_BURN
 from lightning_sched.config.errors import ConfigError
@@ -38,6 +38,7 @@ class Linear(LrSchedulerConfig):
     final_lr: NonNegative
     num_iters: Duration | None = None
 
+    any_clock = True
     _peak_field = "initial_lr"
 
     def curve(self, phase: Phase) -> Curve:
@@ -60,11 +61,13 @@ class Cosine(LrSchedulerConfig):
     min_lr: NonNegative = 0.0
     hold: bool = field(default=False, metadata=NOT_IN_BURN)
 
+    any_clock = True
     _peak_field = "initial_lr"
 
     def validate(self) -> None:
         if self.min_lr > self.initial_lr:
-            raise ConfigError(f"must be at most initial_lr ({self.initial_lr}), got {self.min_lr}", "min_lr")
+            problem = f"must be at most initial_lr ({self.initial_lr}), got {self.min_lr}"
+            raise ConfigError(f"{problem}; a cosine that rises is Anneal(start, end), of the type anneal", "min_lr")
 
     @property
     def _swings(self) -> bool:
@@ -80,6 +83,40 @@ class Cosine(LrSchedulerConfig):
             return between(peak, floor, half_cosine(t / n))
 
         return rate
+
+
+@dataclass(frozen=True)
+class Anneal(LrSchedulerConfig):
+    """From `start` up or down to `end`, which then holds.
+
+    The shape `cosine` is `end + (start - end)(1 + cos(pi p)) / 2`, and `geometric` is `start (end / start)^p`.
+
+    >>> Anneal(1.0, 4.0, 10).init().at(5), Anneal(1.0, 4.0, 10, shape="geometric").init().at(5)
+    (2.5, 2.0)
+    """
+
+    start: NonNegative
+    end: NonNegative
+    num_iters: Duration | None = None
+    shape: Literal["cosine", "geometric"] = "cosine"
+
+    any_clock = True
+    _peak_field = "start"
+
+    def validate(self) -> None:
+        if self.shape == "geometric" and 0 in (self.start, self.end):
+            raise ConfigError("must be above 0 for the geometric shape", "start" if self.start == 0 else "end")
+
+    def curve(self, phase: Phase) -> Curve:
+        n = phase.steps(self.num_iters, "num_iters")
+
+        def value(t: int) -> float:
+            p = min(t / n, 1)
+            if self.shape == "geometric":
+                return math.pow(self.start, 1 - p) * math.pow(self.end, p)
+            return between(self.start, self.end, half_cosine(p))
+
+        return value
 
 
 @dataclass(frozen=True)
@@ -134,6 +171,7 @@ class Step(LrSchedulerConfig):
     step_size: Duration
     gamma: NonNegative = 0.1
 
+    any_clock = True
     _peak_field = "initial_lr"
 
     def curve(self, phase: Phase) -> Curve:
@@ -154,6 +192,7 @@ class Polynomial(LrSchedulerConfig):
     num_iters: Duration | None = None
     final_lr: NonNegative = 0.0
 
+    any_clock = True
     _peak_field = "initial_lr"
 
     def curve(self, phase: Phase) -> Curve:
@@ -172,6 +211,7 @@ class InverseSqrt(LrSchedulerConfig):
     initial_lr: NonNegative
     timescale: Duration
 
+    any_clock = True
     _peak_field = "initial_lr"
 
     def curve(self, phase: Phase) -> Curve:
@@ -191,6 +231,7 @@ class MultiStep(LrSchedulerConfig):
     milestones: Sequence[Milestone]
     gamma: NonNegative = 0.1
 
+    any_clock = True
     _peak_field = "initial_lr"
 
     def validate(self) -> None:
@@ -215,6 +256,7 @@ class OneCycle(LrSchedulerConfig):
     div_factor: Positive = 25.0
     final_div_factor: Positive = 1e4
 
+    any_clock = True
     _peak_field = "max_lr"
 
     def curve(self, phase: Phase) -> Curve:
@@ -245,6 +287,8 @@ class Piecewise(LrSchedulerConfig):
 
     milestones: Sequence[Milestone]
     lrs: Sequence[NonNegative]
+
+    any_clock = True
 
     def validate(self) -> None:
         if not self.milestones:

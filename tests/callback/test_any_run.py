@@ -17,7 +17,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_sched import Plateau, ScheduleCallback, ScheduleWarning
 
-from drawn_runs import BATCH_HOOKS, OTHER_HOOKS, SCHEDULES, VALIDATION_HOOKS, draw, expected_rates, unbroken_events
+from drawn_runs import BATCH_HOOKS, OTHER_HOOKS, VALIDATION_HOOKS, draw, expected_rates, unbroken_events
 from harness import Overstated, close, make_trainer, messages, stream
 from wrappers import WRAPPERS
 
@@ -68,6 +68,11 @@ class Subject(L.LightningModule):
     def configure_optimizers(self):
         return WRAPPERS.get(self.case.wrapper, lambda inner: inner)(torch.optim.SGD([self.w], lr=0.777))
 
+    def count_tokens(self, batch):
+        return self.case.size(self.current_epoch, self.trainer.fit_loop.batch_idx)
+
+    count_samples = count_tokens
+
     def on_train_batch_start(self, batch, batch_idx):
         optimizer = self.trainer.optimizers[0]
         first = optimizer.param_groups[0]
@@ -92,8 +97,9 @@ class Subject(L.LightningModule):
         self.gradients = self.w.grad.item(), self.v.grad.item()
 
     def optimizer_step(self, epoch, batch_idx, optimizer, optimizer_closure=None):
-        before = self.w.item(), self.v.item()
+        before, step = (self.w.item(), self.v.item()), self.step
         optimizer.step(closure=optimizer_closure)
+        self.wait(self.case.milliseconds(step) / 1000)
         moves = before[0] - self.w.item(), before[1] - self.v.item()
         self.rates.append([move / gradient for move, gradient in zip(moves, self.gradients)])
 
@@ -114,7 +120,8 @@ class Subject(L.LightningModule):
 
 def make_callback(case):
     plateau = case.monitor and Plateau(case.monitor, factor=0.5, patience=case.patience)
-    return ScheduleCallback(SCHEDULES[case.schedule][0], plateau=plateau)
+    budgets = {None: None, "time": f"{case.budget / 1000}s"}
+    return ScheduleCallback(case.config, plateau=plateau, budget=budgets.get(case.clock, f"{case.budget} {case.clock}"))
 
 
 def new_trainer(case, callback, *others):
@@ -175,7 +182,8 @@ def is_ordinary(case, events):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("DRAWN_RUNS", "150"))))
-def test_each_update_gets_its_rate_or_the_user_is_told(seed, caplog):
+def test_each_update_gets_its_rate_or_the_user_is_told(seed, caplog, clock, monkeypatch):
+    monkeypatch.setattr(Subject, "wait", clock.wait, raising=False)
     case = draw(seed)
 
     def check(run):

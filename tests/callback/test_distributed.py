@@ -1,10 +1,11 @@
 import json
 import sys
+from itertools import accumulate
 from pathlib import Path
 
 import pytest
 
-from lightning_sched import Cosine
+from lightning_sched import Cosine, Linear, ScheduleCallback
 
 import two_ranks
 from harness import close, cosine, fit, run
@@ -64,3 +65,23 @@ def test_fsdp2():
     assert_like_one_process("fsdp_clipped", train_network(Network("sgd"), gradient_clip_val=0.01))
     assert "the checkpoint lacks" in Path("fsdp_retyped.txt").read_text()
     assert "resume with the saved groups" in Path("fsdp_split.txt").read_text()
+
+
+def test_budgets():
+    run(sys.executable, two_ranks.__file__, "budgets")
+    sizes = [sum(two_ranks.uneven_tokens(rank, 2 * step + i) for rank in (0, 1) for i in (0, 1)) for step in range(9)]
+    before = [tokens for tokens in accumulate(sizes, initial=0) if tokens < 400]
+    rates = [0.1 * (1 - tokens / 400) for tokens in before]
+    assert on_both_ranks("tokens") == [close(rates)] * 2
+    assert on_both_ranks("collectives") == [len(rates)] * 2
+    assert on_both_ranks("tokens_resumed") == [close(rates[3:])] * 2
+    assert on_both_ranks("bad_count") == [
+        "another rank's count of tokens or samples is not a whole number of 0 or more",
+        "count_tokens: must be 0 or more, got -1",
+    ]
+    for name in ("time", "scheduler_time", "tensor_parallel"):
+        assert on_both_ranks(name) == [close([0.1, 0.075, 0.05, 0.025])] * 2, name
+
+    on_one = ScheduleCallback(Linear(0.1, 0.0), budget="400 tokens", count_tokens=lambda batch: 50)
+    resumed = fit(on_one, data=100, max_epochs=-1, ckpt="tokens/step=3.ckpt")
+    assert resumed.rates == close([0.1 * (1 - tokens / 400) for tokens in range(before[3], 400, 50)])

@@ -38,7 +38,11 @@ def test_the_schedule_spans_the_run(arguments, total):
     ("schedule", "arguments", "message"),
     [
         (Warmup(0.1, "10%"), {"max_epochs": 2, "data": stream(5)}, "has no length; pass total_steps"),
-        (Warmup(0.1, "10%"), {"max_time": "00:00:01:00"}, "neither max_steps nor max_epochs; pass total_steps"),
+        (
+            Warmup(0.1, "10%"),
+            {"max_time": "00:00:01:00", "max_epochs": 2, "data": stream(5)},
+            "no length; pass total_steps",
+        ),
         (Cosine(0.1), {}, "neither max_steps nor max_epochs; pass total_steps"),
         (Cosine(0.1), {"max_epochs": -1}, "pass total_steps"),
         (Warmup(0.1, "1ep"), {"max_steps": 9, "data": stream(5)}, "pass steps_per_epoch"),

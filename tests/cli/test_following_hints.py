@@ -35,8 +35,8 @@ def test_the_fields_of_warmup_and_cooldown_can_be_set():
 
 
 def test_a_length_that_the_message_asks_for_is_a_key_of_the_command():
-    key = re.search(r"(callback\.\w+)", refusal("train trainer.max_time=00:00:01:00 warmup=5%"))[1]
-    assert "0 - 4 " in command(f"show trainer.max_time=00:00:01:00 warmup=5% {key}=100").stdout
+    key = re.search(r"(callback\.\w+)", refusal("train trainer.max_epochs=-1 warmup=5%"))[1]
+    assert "0 - 4 " in command(f"show trainer.max_epochs=-1 warmup=5% {key}=100").stdout
 
 
 def test_a_warmup_that_a_longer_run_enters_again():

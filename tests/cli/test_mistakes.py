@@ -35,7 +35,7 @@ from harness import BURN, command
         (f"train schedule_file={BURN}/saved/rmsprop.json", "rmsprop.json: schedule: these are the fields of optimizer"),
         (f"train optimizer_file={BURN}/saved/rmsprop.json", "name its type with optimizer="),
         ("train schedule=step schedule.gamma=1e30", "schedule.gamma: the value would overflow"),
-        ("train trainer.max_time=00:00:01:00 warmup=5%", "warmup: is 5% of the run, which needs total_steps; set"),
+        ("train trainer.max_epochs=-1 warmup=5%", "warmup: is 5% of the run, which needs total_steps; set"),
         ("train trainer.max_epoch=3", "did you mean max_epochs?"),
         ("train +trainer.max_epoch=3", "did you mean max_epochs?"),
         ("train trainer.precision=17", "trainer.precision: '17' is not an option"),

@@ -8,7 +8,8 @@ import torch
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from lightning_sched import LrSchedulerConfig, OptimizerConfig, RmsPropConfig
+from lightning_sched import OptimizerConfig, RmsPropConfig
+from lightning_sched.cli.job.job import Job
 
 from harness import BURN, COMMAND, ROOT, TINY, close, column, command, cosine, first_rates, logged_rates, train
 
@@ -43,7 +44,7 @@ def test_every_schedule_runs_as_it_is():
     result = train(f"--multirun schedule={','.join(options('schedule'))} trainer.max_steps=20")
     assert "warning:" not in result.stderr
     for job in range(len(options("schedule"))):
-        schedule = LrSchedulerConfig.parse(resolved(f"run/{job}")["schedule"])
+        schedule = Job(resolved(f"run/{job}")).schedule
         assert logged_rates(f"run/{job}") == close(first_rates(schedule, 20, total_steps=20))
 
 

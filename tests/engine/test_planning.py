@@ -34,7 +34,7 @@ def resume(saved, plan, plateau=None, **options):
 
 
 def test_a_groups_rate_is_its_schedule_times_its_ratio_times_the_plateau():
-    values = plan_of(Cosine(0.2), relative=True).rates_at(5, plateau_scale=0.1)
+    values = plan_of(Cosine(0.2), relative=True).rates_at({"updates": 5}, plateau_scale=0.1)
     assert (values.main, values.groups) == (close(0.005), close([0.005, 0.025]))
 
 
@@ -42,8 +42,11 @@ def test_a_plan_never_changes():
     plan = plan_of(Constant(0.1))
     with pytest.raises(dataclasses.FrozenInstanceError):
         plan.total_steps = 5
-    longer = plan.with_group(2, GroupPlan("c", ("u",), {}, 3.0), step=0)
-    assert (plan.rates_at(0).groups, longer.rates_at(0).groups) == ([0.1, 0.5], close([0.1, 0.5, 0.3]))
+    longer = plan.with_group(2, GroupPlan("c", ("u",), {}, 3.0), {"updates": 0})
+    assert (plan.rates_at({"updates": 0}).groups, longer.rates_at({"updates": 0}).groups) == (
+        [0.1, 0.5],
+        close([0.1, 0.5, 0.3]),
+    )
 
 
 def test_the_check_covers_every_schedule_of_a_plan():
@@ -56,7 +59,7 @@ def test_the_check_covers_every_schedule_of_a_plan():
 def test_a_ramp_leads_each_regrouped_parameter_from_its_own_rate():
     groups = [GroupPlan("b", ("v",), {}), GroupPlan("a", ("w",), {}), GroupPlan("new", ("u",), {}, 2.0)]
     plan, _, lines = resume(saved_at(4, plan_of(Constant(0.1))), plan_of(Constant(0.2), groups=groups), resume_ramp=2)
-    assert [plan.rates_at(t).groups for t in (4, 5, 6)] == [
+    assert [plan.rates_at({"updates": t}).groups for t in (4, 5, 6)] == [
         close([0.3, 0.1, 0.2]),
         close([0.25, 0.15, 0.3]),
         close([0.2, 0.2, 0.4]),
@@ -81,7 +84,7 @@ def test_a_state_comes_back_from_json_as_it_was(schedule):
     data = json.loads(json.dumps(write_state(state)))
     assert write_state(read_state(data)) == data
     assert read_state(data).optimizers[1].plan.schedule == schedule
-    assert read_state(data).optimizers[1].plan.rates_at(5) == plan.rates_at(5)
+    assert read_state(data).optimizers[1].plan.rates_at({"updates": 5}) == plan.rates_at({"updates": 5})
 
 
 def test_a_schedule_that_cannot_be_restored_is_kept_and_compared():

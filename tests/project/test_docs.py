@@ -54,7 +54,8 @@ COMMANDS = [
 @pytest.mark.parametrize("line", COMMANDS)
 def test_commands_run_without_a_warning(line):
     arguments = shlex.split(line)[1:]
-    smaller = [*TINY.split(), "trainer.max_steps=20"] if arguments[0] == "train" else []
+    length = "budget=3s" if "budget=" in line else "trainer.max_steps=20"
+    smaller = [*TINY.split(), length] if arguments[0] == "train" else []
     result = run(*COMMAND, *arguments, *smaller)
     assert result.stdout
     assert "warning:" not in result.stderr

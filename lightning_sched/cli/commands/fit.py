@@ -22,6 +22,8 @@ from lightning_sched.config.base import field_values
 from lightning_sched.config.errors import ConfigError
 from lightning_sched.config.phrases import printable
 
+_NEWER_OPTIONS = ("budget", "values")
+
 
 def fit(job: Job, folder: Path) -> float | None:
     warnings.filterwarnings("ignore", "Experiment logs directory")  # Hydra has made it
@@ -85,7 +87,9 @@ def _make_trainer(job: Job, folder: Path, checkpoint: Path, pl: ModuleType) -> A
     elif job.logger != "csv":
         raise ConfigError("has no effect beside trainer.logger or trainer.barebones; keep one of the two", "logger")
     schedule = instantiate({"_target_": job.callback_target, "_partial_": True}, "callback")
-    callback = schedule(job.schedule, **field_values(job.options))
+    # A subclass that was written for the first release may not take these two.
+    options = {key: value for key, value in field_values(job.options).items() if value or key not in _NEWER_OPTIONS}
+    callback = schedule(job.schedule, **options)
     arguments["callbacks"] = [callback, *arguments.get("callbacks", []), ValidateAtEnd()]
     if arguments.get("enable_checkpointing", True) and not arguments.get("fast_dev_run"):
         arguments["callbacks"].append(KeepLatest(checkpoint, job.checkpoint_every))

@@ -7,19 +7,20 @@ from pathlib import Path
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from lightning_sched.cli.hydra_glue.running import as_plain, overridden_keys, reporting_mistakes
+from lightning_sched.cli.hydra_glue.running import as_plain, overridden_keys, reporting_mistakes, selected_option
 from lightning_sched.cli.job.job import CONFIG_FILE, Job, refuse_missing_module
+from lightning_sched.cli.job.settings import max_time_as_budget
 from lightning_sched.config import files
 from lightning_sched.config.errors import ConfigError
 from lightning_sched.schedules.checks import check_schedule
 from lightning_sched.schedules.phase import MissingLength
-from lightning_sched.schedules.resolved import ResolvedSchedule
+from lightning_sched.schedules.planned import PlannedSchedule, RunLength
 
 
 @reporting_mistakes()
 def train(config: DictConfig) -> float | None:
     """Return the last `val_loss`, for a sweeper to minimise."""
-    job = Job(as_plain(config), overridden_keys())
+    job = Job(as_plain(config), overridden_keys(), selected_option("schedule"))
     with job.terms.reporting():
         _refuse_early(job)
         folder = Path(HydraConfig.get().runtime.output_dir)
@@ -41,15 +42,16 @@ def _refuse_early(job: Job) -> None:
     if job.logger == "tensorboard" and not any(map(importlib.util.find_spec, ("tensorboard", "tensorboardX"))):
         raise ConfigError("tensorboard is not installed: pip install tensorboard", "logger")
     steps, has_epochs = job.trainer.get("max_steps", -1), job.trainer.get("max_epochs", -1) != -1
-    if has_epochs or job.ckpt_path or job.options.total_steps:
+    budget = job.options.budget
+    if job.ckpt_path or job.options.total_steps or (not budget and (has_epochs or max_time_as_budget(job.trainer))):
         return  # the length is for the callback to settle
+    run = RunLength(budget=budget) if budget else RunLength(None if steps == -1 else steps)
     try:
-        check_schedule(
-            ResolvedSchedule(job.schedule, None if steps == -1 else steps)
-        )  # the callback gives the warnings
+        check_schedule(PlannedSchedule(job.schedule, run).resolved)  # the callback gives the warnings
     except MissingLength as error:
-        if error.argument == "total_steps":
-            error._extend("; set trainer.max_steps, trainer.max_epochs or callback.total_steps")
+        fixes = {"total_steps": "trainer.max_steps, trainer.max_epochs or callback.total_steps", "budget": "budget="}
+        if error.argument in fixes:
+            error._extend(f"; set {fixes[error.argument]}")
             raise
 
 

@@ -46,7 +46,7 @@ def rewrite(arguments: Sequence[str]) -> list[str]:
         if node in keys:
             raise ConfigError(f"cannot be given with {node}=; keep one of the two", node, "_target_")
     # There the keys are the user's to choose.
-    open_ended = (*(f"{node}." for node in replaced), "callback.hyperparameters.", "trainer.")
+    open_ended = (*(f"{node}." for node in replaced), "callback.hyperparameters.", "callback.values.", "trainer.")
     rewritten = [f"~{node}" for node in replaced]
     for node in _WRAPPERS:
         if any(key.startswith(f"{node}.") for key in keys):  # the length becomes one field among others

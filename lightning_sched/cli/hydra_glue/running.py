@@ -18,6 +18,11 @@ def as_plain(config: DictConfig) -> dict[str, Any]:
     return dict(plain)
 
 
+def selected_option(group: str) -> str | None:
+    option: str | None = HydraConfig.get().runtime.choices.get(group)
+    return option
+
+
 def overridden_keys() -> list[str]:
     return [key_of(override) for override in HydraConfig.get().overrides.task]
 

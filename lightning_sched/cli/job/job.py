@@ -4,10 +4,18 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lightning_sched.cli.job.selection import path_at, select_groups, select_optimizer, select_schedule, wrap_schedule
+from lightning_sched.cli.job.selection import (
+    path_at,
+    select_groups,
+    select_optimizer,
+    select_schedule,
+    with_wsd_unwrapped,
+    wrap_schedule,
+)
 from lightning_sched.cli.job.settings import BUILT_IN_MODEL, read_target, read_trainer
 from lightning_sched.cli.job.terms import CommandTerms
 from lightning_sched.config.base import Config, to_data
@@ -28,7 +36,7 @@ from lightning_sched.optim.configs import LBFGSConfig
 CONFIG_FILE = "config.yaml"  # a run folder's copy of `Job.resolved`
 
 _KEYS = (
-    "schedule optimizer lr warmup cooldown schedule_file optimizer_file groups callback trainer model data "
+    "schedule optimizer lr warmup cooldown budget schedule_file optimizer_file groups callback trainer model data "
     "logger ckpt_path checkpoint_every seed imports"
 )
 
@@ -36,11 +44,16 @@ _read_seed = Bounded("from 0 to 2^32 - 1", lambda seed: 0 <= seed < 2**32, read_
 
 
 class Job:
-    def __init__(self, config: dict[str, Any], given: Collection[str] = ()) -> None:
-        """`given` holds the keys that were overridden, so that one without effect can be refused."""
+    def __init__(self, config: dict[str, Any], given: Collection[str] = (), preset: str | None = None) -> None:
+        """`given` holds the keys that were overridden, so that one without effect can be refused.
+
+        `preset` is the option that `schedule=` has selected.
+        """
+        config = {"budget": None} | config  # which a run folder of format 1 lacks
         refuse_unknown_keys(list(config), _KEYS.split(), "the command")
         if removed := set(_KEYS.split()) - set(config):
             raise ConfigError("cannot be removed", min(removed))
+        config = with_wsd_unwrapped(config, given) if preset == "wsd" else config
         self.config, self.given = config, given
         _import_modules(config["imports"])
         self._selected, file_groups = select_schedule(config, given)
@@ -50,8 +63,8 @@ class Job:
         self.groups = (*file_groups, *select_groups(config["groups"]))
         if self.groups and isinstance(self.optimizer, LBFGSConfig):
             raise ConfigError("lbfgs takes all parameters at once, so it cannot have groups", "groups")
-        self.callback_target, self.options = _read_callback(config["callback"])
-        self.trainer = read_trainer(config["trainer"], given)
+        self.callback_target, self.options = _read_callback(config["callback"], config["budget"])
+        self.trainer = read_trainer(config["trainer"], given, self.options.budget is not None)
         self.model = read_target(config["model"], "model")
         self.data = None if config["data"] is None else read_target(config["data"], "data")
         self.logger = _read_logger(config["logger"])
@@ -96,13 +109,29 @@ def _import_modules(names: Any) -> None:
             importlib.import_module(name)
 
 
-def _read_callback(node: Any) -> tuple[str, Options]:
+def _read_callback(node: Any, budget: Any) -> tuple[str, Options]:
     with within("callback"):
         arguments = read_mapping(node)
         target = read_text(arguments.pop("_target_", None))
         if isinstance(plateau := arguments.get("plateau"), Mapping):
             arguments["plateau"] = {key: value for key, value in plateau.items() if value is not None} or None
-        return target, Options._read(arguments)
+        with within("values"):
+            arguments["values"] = _by_dotted_path(read_mapping(arguments.get("values") or {}))
+        if "budget" in arguments:
+            raise ConfigError("is a key of its own; write budget=", "budget")
+        options = Options._read(arguments)
+    return target, replace(options, budget=budget)
+
+
+def _by_dotted_path(node: Mapping[str, Any]) -> dict[str, Any]:
+    """Hydra reads the dots in `callback.values.encoder.dropout.p` as nesting. A schedule has a `type`."""
+    schedules: dict[str, Any] = {}
+    for name, value in node.items():
+        if isinstance(value, Mapping) and "type" not in value:
+            schedules |= {f"{name}.{path}": each for path, each in _by_dotted_path(value).items()}
+        else:
+            schedules[str(name)] = value
+    return schedules
 
 
 def _read_logger(value: Any) -> str | dict[str, Any]:

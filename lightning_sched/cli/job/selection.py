@@ -61,6 +61,24 @@ def _has_groups(data: Any) -> bool:
     return isinstance(data, Mapping) and "base" in data and "type" not in data
 
 
+def with_wsd_unwrapped(config: Mapping[str, Any], given: Collection[str]) -> dict[str, Any]:
+    """The preset `wsd` as a schedule with a `warmup` and a `cooldown`, so that these keys change its own."""
+    unwrapped = dict(config)
+    for key in ("cooldown", "warmup"):
+        node, chosen = unwrapped.get("schedule"), unwrapped.get(key)
+        if not isinstance(node, Mapping) or node.get("type") != key:
+            break
+        own = {name: value for name, value in node.items() if name not in ("type", "scheduler")}
+        if isinstance(chosen, Mapping):  # a length of 0 there only says that none was given
+            own |= {name: value for name, value in chosen.items() if name != "num_iters" or value}
+        elif key in given:
+            with within(key):
+                length = read_length(chosen or 0, may_be_zero=True)
+            own = own | {"num_iters": length} if split(length)[0] else {}
+        unwrapped |= {"schedule": node.get("scheduler"), key: own}
+    return unwrapped
+
+
 def wrap_schedule(schedule: LrSchedulerConfig, config: Mapping[str, Any]) -> tuple[LrSchedulerConfig, list[str]]:
     """Apply `warmup` and `cooldown`, each a length or its fields. Also return those applied, outermost first."""
     wrappers: list[str] = []

@@ -4,11 +4,13 @@ import inspect
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from lightning_sched.config.base import Config
 from lightning_sched.config.errors import ConfigError, misspelt, shown, within
+from lightning_sched.config.phrases import printable
 from lightning_sched.config.readers import (
     Bounded,
     Count,
@@ -27,6 +29,8 @@ from lightning_sched.config.readers import (
 DEFAULT_STEPS = 600
 BUILT_IN_MODEL = "lightning_sched.cli.task.ByteTransformer"
 BUILT_IN_DATA = "lightning_sched.cli.text.TextData"
+
+_TIME_PARTS = ("days", "hours", "minutes", "seconds")
 
 
 def _one_of(options: str) -> Reader:
@@ -72,8 +76,8 @@ _TRAINER_KEYS: dict[str, Reader | None] = {
 }
 
 
-def read_trainer(node: Any, given: Collection[str]) -> dict[str, Any]:
-    """The Trainer's arguments. Any one limit takes the place of the default."""
+def read_trainer(node: Any, given: Collection[str], has_a_budget: bool) -> dict[str, Any]:
+    """The Trainer's arguments. A budget, or any one limit, takes the place of the default."""
     arguments = {}
     with within("trainer"):
         node = read_mapping(node)
@@ -84,12 +88,24 @@ def read_trainer(node: Any, given: Collection[str]) -> dict[str, Any]:
                 if value is not None or key == "check_val_every_n_epoch":  # whose None has a meaning
                     arguments[key] = read(value) if read and value is not None else value
     if not arguments.keys() & {"max_steps", "max_epochs", "max_time"}:
-        arguments["max_steps"] = DEFAULT_STEPS
+        arguments |= {"max_epochs": -1} if has_a_budget else {"max_steps": DEFAULT_STEPS}
     if arguments.get("barebones"):  # which Lightning refuses beside what we turn on by default
         arguments = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False} | arguments
         if "trainer.log_every_n_steps" not in given:
             arguments["log_every_n_steps"] = 0
     return arguments
+
+
+def max_time_as_budget(trainer: Mapping[str, Any]) -> str | None:
+    """If it is the only limit among these arguments."""
+    limit = trainer.get("max_time")
+    if limit is None or any(trainer.get(key, -1) != -1 for key in ("max_steps", "max_epochs")):
+        return None
+    parts = limit if isinstance(limit, Mapping) else dict(zip(_TIME_PARTS, map(int, limit.split(":"))))
+    try:
+        return f"{timedelta(**parts).total_seconds():.3f}s"
+    except (TypeError, OverflowError) as error:
+        raise ConfigError(printable(str(error)), "trainer", "max_time") from None
 
 
 def _trainer_keys(keys: Collection[str]) -> list[str]:

@@ -51,10 +51,10 @@ class CommandTerms:
 
     def _name(self, part: Key | Pass) -> str:
         if isinstance(part, Pass):
-            return "set " + " and ".join(f"callback.{argument}" for argument in part.arguments)
+            return "set " + " and ".join(_as_key(argument) for argument in part.arguments)
         root, *rest = part.path
         if root in field_names(Options):
-            return f"callback.{part}"
+            return _as_key(str(part))
         if root != "schedule" or not rest:
             return str(part)
         for wrapper in self.wrappers:
@@ -62,3 +62,8 @@ class CommandTerms:
                 return wrapper if rest == ["num_iters"] else str(Key((wrapper, *rest)))
             rest = rest[1:]
         return str(Key((root, *rest)))
+
+
+def _as_key(argument: str) -> str:
+    """The command's key for an argument of the callback."""
+    return argument if argument == "budget" else f"callback.{argument}"

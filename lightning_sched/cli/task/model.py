@@ -50,5 +50,9 @@ class ByteTransformer(LightningModule):
     def validation_step(self, batch: Tensor) -> None:
         self.log("val_loss", self._loss(batch), prog_bar=True, sync_dist=True, batch_size=len(batch))
 
+    def count_tokens(self, batch: Tensor) -> int:
+        """The bytes that are predicted."""
+        return batch[:, 1:].numel()
+
     def _loss(self, batch: Tensor) -> Tensor:
         return functional.cross_entropy(self(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())

@@ -1,3 +1,4 @@
+budget: null
 schedule:
   type: cosine
   initial_lr: 0.001
@@ -28,6 +29,7 @@ callback:
   hyperparameters:
     momentum: null
     weight_decay: null
+  values: {}
   plateau:
     monitor: null
     factor: null

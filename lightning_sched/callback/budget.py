@@ -1,0 +1,84 @@
+"""A run whose end is in tokens, samples or time, beside the Trainer's own limits."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_sched.callback import internals
+from lightning_sched.callback.length import RemainingRun
+from lightning_sched.config.errors import ConfigError
+from lightning_sched.engine.controller import Controller
+from lightning_sched.engine.counts import Count, Counts
+from lightning_sched.engine.measuring import Stopwatch
+from lightning_sched.engine.messages import Messages
+from lightning_sched.schedules.clocks import TIME, UPDATES, Amount, Clock
+
+
+def find_timer(trainer: Any) -> Any:
+    """The `Timer` that `max_time` has added, if there is one."""
+    timers = (each for each in trainer.callbacks if internals.is_a(each, "Timer"))
+    return next((timer for timer in timers if timer.time_remaining() is not None), None)
+
+
+def max_time_as_budget(trainer: Trainer, remaining: RemainingRun) -> str | None:
+    """If it is the Trainer's only limit."""
+    timer = find_timer(trainer)
+    if timer is None or remaining.epochs_left is not None or remaining.steps_left is not None:
+        return None
+    return str(Amount(max(round(1000 * internals.duration_of(timer)), 1), TIME).as_duration())
+
+
+def with_the_timers_count(counts: Counts, trainer: Trainer) -> Counts:
+    """A run that has not counted time itself may have had a timer, whose state the checkpoint holds."""
+    timer = find_timer(trainer)
+    if timer is None or TIME in counts or timer.time_elapsed() <= 0:
+        return counts
+    return {**counts, TIME: Count(round(1000 * timer.time_elapsed()))}
+
+
+def stopwatch_on_timer(trainer: Trainer, counted: int, uncounted: int) -> Stopwatch:
+    """The timer stops the run, so it must be the schedule's clock, and have the time that was saved with us."""
+    timer = find_timer(trainer)
+    internals.set_timer(timer, (counted + uncounted) / 1000)
+    return Stopwatch(uncounted, timer.time_elapsed)
+
+
+def lift_default_epoch_limit(trainer: Trainer) -> None:
+    if internals.has_default_epoch_limit(trainer):
+        trainer.fit_loop.max_epochs = -1
+
+
+def prepare_limits(trainer: Trainer, controller: Controller) -> None:
+    """Make sure that the Trainer can stop where the plan ends."""
+    plan = controller.plan
+    if plan.limit is None or plan.limit.clock == UPDATES:
+        return
+    if trainer.min_steps or trainer.min_epochs:
+        key = "cooldown_from_checkpoint" if plan.cooldown else "budget"
+        raise ConfigError("ends the run, which the Trainer's min_steps or min_epochs could prevent; remove them", key)
+    lift_default_epoch_limit(trainer)
+
+
+def announce_if_spent(controller: Controller, messages: Messages) -> None:
+    plan = controller.plan
+    if plan.budget and not plan.cooldown and controller.is_finished:
+        messages.announce(
+            f"The budget of {plan.budget} was used up by step {controller.step}, so this run makes no update. Raise "
+            "it to go on, or set cooldown_from_checkpoint."
+        )
+
+
+def warn_if_unspent(controller: Controller, uncounted: Mapping[Clock, int], messages: Messages) -> None:
+    """At the end of a run. Time may have run out after the last update, as when a timer stops an accumulation."""
+    limit = controller.plan.limit
+    if limit is None or limit.clock == UPDATES or not controller.is_in_charge:
+        return
+    reached = Amount(controller.position[limit.clock] + uncounted.get(limit.clock, 0), limit.clock)
+    if reached.size < limit.size:
+        what = "cooldown" if controller.plan.cooldown else "budget"
+        messages.warn(
+            f"The schedule did not finish: the run ended after {reached}, and its {what} lasts until {limit}. If that "
+            "is not meant, remove the Trainer's max_steps, max_epochs or max_time.",
+            "length",
+        )

@@ -1,0 +1,162 @@
+"""Schedules for a module's attributes, and for the settings of single groups and optimizers."""
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+import lightning_sched as ls
+from lightning_sched import ConfigError, Linear, ParamGroup, ScheduleCallback, Scheduler, ScheduleWarning
+
+from harness import ManualProbe, Memory, Probe, close, fit, messages
+from loops import Weights, load, loop, save
+
+
+class WithValues(Probe):
+    def __init__(self):
+        super().__init__()
+        self.temperature, self.encoder, self.seen = 9.0, nn.Sequential(nn.Dropout(0.9)), []
+        self.register_buffer("momentum", torch.zeros((), dtype=torch.float64))
+
+    def training_step(self, batch, batch_idx):
+        self.seen.append((self.temperature, self.encoder[0].p, self.momentum.item()))
+        return super().training_step(batch, batch_idx)
+
+
+VALUES = {"temperature": Linear(1.0, 5.0), "encoder.0.p": Linear(0.4, 0.0), "momentum": Linear(0.5, 0.9)}
+
+
+def test_attributes_are_set_before_each_batch_and_logged():
+    model, logger = WithValues(), Memory()
+    buffer = model.momentum
+    callback = ScheduleCallback(0.1, values=VALUES, plateau=ls.Plateau("metric", patience=0))
+    limits = {"max_steps": 4, "accumulate_grad_batches": 2, "data": 2, "validate": True}
+    fit(callback, model, logger=logger, log_every_n_steps=1, **limits)
+    assert model.seen == [close((1 + t, 0.4 - t / 10, 0.5 + t / 10)) for t in range(4) for _ in range(2)]
+    assert model.momentum is buffer
+    assert logger.values("encoder.0.p") == close([0.4, 0.3, 0.2, 0.1])
+    assert model.rates[-1] < 0.1, "the plateau has cut the rate, and left the values alone"
+
+
+def test_values_are_checked_on_a_resume(caplog):
+    whole = fit(ScheduleCallback(0.1, values=VALUES), WithValues(), max_steps=4, save=True)
+    resume = {"max_steps": 4, "ckpt": 2}
+    assert fit(ScheduleCallback(0.1, values=VALUES, on_resume="error"), WithValues(), **resume).seen == whole.seen[2:]
+    changed = VALUES | {"momentum": 0.25}
+    assert fit(ScheduleCallback(0.1, values=changed), WithValues(), **resume).seen[0][2] == 0.25
+    assert "values.momentum: linear(" in messages(caplog)[-1]
+    assert fit(ScheduleCallback(0.1, on_resume="checkpoint"), WithValues(), **resume).seen == whole.seen[2:]
+
+
+def test_values_follow_the_first_scheduled_optimizer_and_may_have_their_own_clock():
+    model, seen = ManualProbe(lambda batch: (1, 2)), []
+    model.by_updates = model.by_samples = 0
+    model.on_train_batch_end = lambda *_: seen.append((model.by_updates, model.by_samples))
+    values = {"by_updates": Linear(0, 10, 10), "by_samples": Linear(0, 10, "10 samples")}
+    fit(ScheduleCallback([None, 0.1], values=values), model, data=3, max_epochs=1)
+    assert seen == [close((0, 0)), close((2, 1)), close((4, 2))]
+
+
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [
+        ("temperatur", "WithValues has no attribute temperatur; did you mean temperature"),
+        ("encoder.1.p", "Sequential has no attribute 1"),
+        ("encoder", "only a number or a tensor"),
+        ("training", "only a number or a tensor"),
+        ("global_rank", "cannot be set"),
+    ],
+)
+def test_what_cannot_be_scheduled(path, message):
+    model = WithValues()
+    with pytest.raises(ConfigError, match=f"^values.{path}: .*{message}"):
+        fit(ScheduleCallback(0.1, values={path: 0.5}), model, max_steps=1)
+    assert not model.rates
+
+
+def test_a_tensor_that_would_round():
+    with pytest.warns(ScheduleWarning, match="values.momentum: is a tensor of torch.bfloat16"):
+        fit(ScheduleCallback(0.1, values={"momentum": 0.999}), WithValues(), max_steps=1, precision="bf16-true")
+
+
+@pytest.mark.parametrize("wrap", [lambda module: module, checkpoint_wrapper, torch.compile])
+def test_a_scheduler_sets_the_module_within_a_wrapper(wrap):
+    def build():
+        model = Weights()
+        model.temperature = None
+        optimizer = torch.optim.SGD(model.parameters())
+        values = {"temperature": Linear(1.0, 5.0)}
+        return model, optimizer, Scheduler(optimizer, 0.1, module=wrap(model), values=values, total_steps=4)
+
+    first, second = build(), build()
+    assert first[0].temperature == 1
+    loop(*first, 2)
+    assert (first[0].temperature, first[2].metrics) == (3, {"lr": 0.1, "temperature": 2})
+    load(second[1:], save(*first[1:]))
+    assert second[0].temperature == 3
+    with pytest.raises(ConfigError, match="pass module="):
+        Scheduler(first[1], 0.1, values={"temperature": 1})
+
+
+def grouped(rules, ours=True, **options):
+    model = Weights("wv")
+    if ours:
+        optimizer = ls.AdamWConfig(weight_decay=0.1).init(model, groups=rules)
+    else:
+        optimizer = torch.optim.AdamW(ls.param_groups(model, rules), weight_decay=0.1)
+    return model, optimizer, Scheduler(optimizer, 0.1, total_steps=4, **options)
+
+
+def settings(optimizer):
+    return [(*group["betas"], group["weight_decay"]) for group in optimizer.param_groups]
+
+
+@pytest.mark.parametrize("ours", [True, False])
+def test_a_groups_schedule_wins_for_its_parameters_only(ours, caplog):
+    own = {"momentum": Linear(0.1, 0.5), "weight_decay": Linear(0.8, 0.0)}
+    rules, shared = [ParamGroup(match="v", hyperparameters=own)], {"momentum": 0.7, "beta_2": Linear(0.9, 0.5)}
+    first = grouped(rules, ours, hyperparameters=shared)
+    loop(*first, 2)
+    assert settings(first[1]) == [close((0.7, 0.7, 0.1)), close((0.3, 0.7, 0.4))]
+    logged = {"momentum": 0.7, "beta_2": 0.8, "momentum/v": 0.2, "weight_decay/v": 0.6}
+    assert first[2].metrics == close({"lr": 0.1, "lr/default": 0.1, "lr/v": 0.1, **logged})
+
+    same, without = grouped(rules, ours, hyperparameters=shared, on_resume="error"), grouped([], ours)
+    load(same[1:], save(*first[1:]))
+    assert settings(same[1]) == settings(first[1])
+    load(without[1:], save(*first[1:]))
+    assert settings(without[1]) == [(0.9, 0.999, 0.1)]
+    assert "group default: hyperparameters.momentum: removed" in messages(caplog)[-1]
+
+
+def test_the_last_rule_decides_between_a_decay_and_its_schedule():
+    scheduled, fixed = ParamGroup(hyperparameters={"weight_decay": 0.5}), ParamGroup(match="v", weight_decay=0.0)
+    assert [group["weight_decay"] for group in grouped([scheduled, fixed])[1].param_groups] == [0.5, 0]
+    assert {group["weight_decay"] for group in grouped([fixed, scheduled])[1].param_groups} == {0.5}
+
+
+@pytest.mark.parametrize(
+    ("own", "message"),
+    [
+        ({"alpha": 0.5}, "groups.v.hyperparameters.alpha: this group has no such number"),
+        ({"beta_2": Linear(0.9, 1.1)}, "beta_2: is 1 at step 2, and must stay below 1"),
+        ({"lr": 0.5}, "a group's rate follows its field schedule"),
+    ],
+)
+def test_mistakes_in_a_groups_schedules(own, message):
+    with pytest.raises(ConfigError, match=message):
+        grouped([ParamGroup(match="v", hyperparameters=own)])
+
+
+def test_a_rule_with_schedules_comes_back_from_a_file():
+    rule = ParamGroup(match="v", hyperparameters={"momentum": Linear(0.1, 0.5, "1Mtok")})
+    rule.save("rule.yaml")
+    assert {ParamGroup.load("rule.yaml")} == {rule}
+
+
+def test_each_optimizer_takes_its_own_hyperparameters():
+    model = fit(ScheduleCallback(0.1, hyperparameters=[None, {"momentum": 0.5}]), ManualProbe(), data=2, max_epochs=1)
+    assert model.moves == {"w": close([0.1, 0.1]), "v": close([0.1, 0.15])}
+    for schedule, hyperparameters, message in [(0.1, [{}], "1 entries"), ([0.1, None], [{}, {"eps": 1}], "no effect")]:
+        with pytest.raises(ConfigError, match=f"hyperparameters.*{message}"):
+            fit(ScheduleCallback(schedule, hyperparameters=hyperparameters), ManualProbe(), max_epochs=1)
