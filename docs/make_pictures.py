@@ -11,7 +11,6 @@ from lightning_sched.schedules.resolved import ResolvedSchedule
 FOLDER = Path(__file__).parent / "pictures"
 
 SHAPES = [
-    "Constant(1)",
     "Linear(1, 0.2, '80%')",
     "Cosine(1, min_lr=0.1)",
     "Anneal(0.1, 1)",
