@@ -24,6 +24,7 @@ callback:
   resume_ramp: 0
   cooldown_from_checkpoint: null
   log_name: lr
+  control: null
 
 # null leaves a key to Lightning. With no budget and none of the three limits, a run is 600 updates.
 trainer:

@@ -6,6 +6,7 @@ from matplotlib.figure import Figure
 
 import lightning_sched as ls
 from lightning_sched.schedules.figure import draw_on
+from lightning_sched.schedules.outline import Drawing
 from lightning_sched.schedules.resolved import ResolvedSchedule
 
 FOLDER = Path(__file__).parent / "pictures"
@@ -36,7 +37,7 @@ if __name__ == "__main__":
 
     figure = Figure(figsize=(13, 8.5), layout="constrained")
     for axes, source in zip(figure.subplots(4, 4, sharex=True, sharey=True).flat, SHAPES, strict=True):
-        draw_on(axes, ResolvedSchedule(eval(source, vars(ls)), 1000), source)
+        draw_on(axes, Drawing.of(ResolvedSchedule(eval(source, vars(ls)), 1000)), source, 1000)
         axes.set_title(source, fontsize=8, family="monospace")
         axes.label_outer()
     figure.savefig(FOLDER / "shapes.png", dpi=85)

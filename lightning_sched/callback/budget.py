@@ -21,6 +21,11 @@ def find_timer(trainer: Any) -> Any:
     return next((timer for timer in timers if timer.time_remaining() is not None), None)
 
 
+def is_out_of_time(trainer: Trainer) -> bool:
+    timer = find_timer(trainer)
+    return timer is not None and timer.time_remaining() <= 0
+
+
 def max_time_as_budget(trainer: Trainer, remaining: RemainingRun) -> str | None:
     """If it is the Trainer's only limit."""
     timer = find_timer(trainer)
@@ -50,14 +55,15 @@ def lift_default_epoch_limit(trainer: Trainer) -> None:
 
 
 def prepare_limits(trainer: Trainer, controller: Controller) -> None:
-    """Make sure that the Trainer can stop where the plan ends."""
-    plan = controller.plan
-    if plan.limit is None or plan.limit.clock == UPDATES:
-        return
+    """Make sure that the Trainer can stop where the budget ends."""
+    if controller.plan.budget and not controller.plan.cooldown:
+        refuse_least_length(trainer, "budget")
+        lift_default_epoch_limit(trainer)
+
+
+def refuse_least_length(trainer: Trainer, key: str) -> None:
     if trainer.min_steps or trainer.min_epochs:
-        key = "cooldown_from_checkpoint" if plan.cooldown else "budget"
         raise ConfigError("ends the run, which the Trainer's min_steps or min_epochs could prevent; remove them", key)
-    lift_default_epoch_limit(trainer)
 
 
 def announce_if_spent(controller: Controller, messages: Messages) -> None:

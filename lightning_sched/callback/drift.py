@@ -40,6 +40,7 @@ class DriftWatch:
         self._doubts_the_data = "total_steps" in given and (is_a_stream or "steps_per_epoch" in given)
 
     def at_epoch_start(self, remaining: RemainingRun) -> None:
+        self._follow_cooldown()
         step, left, per_epoch = self._controller.step, remaining.updates_left, remaining.steps_per_epoch
         self._epoch_began_at, self._remaining = step, remaining
         if self._foresees_total and self._total is not None and left is not None:
@@ -52,6 +53,7 @@ class DriftWatch:
 
     def at_epoch_end(self) -> None:
         """For an epoch that no stop has cut short. Whatever made it differ, its count of updates shows it."""
+        self._follow_cooldown()
         remaining, began_at, step = self._remaining, self._epoch_began_at, self._controller.step
         planned, made = remaining.updates_in(1), step - began_at
         self._epoch_began_at, self._remaining = step, replace(remaining, batches=None)  # until a batch starts
@@ -72,6 +74,7 @@ class DriftWatch:
 
     def after_manual_batch(self, batch: int, updates: int, shares_max_steps_unevenly: bool) -> None:
         """The derived lengths assume that every optimizer makes one update in each batch."""
+        self._follow_cooldown()
         if self._total_is_derived and (updates != 1 or shares_max_steps_unevenly):
             argument = "total_steps"
         elif self._per_epoch is not None and updates != 1:
@@ -89,10 +92,22 @@ class DriftWatch:
         if self._total is not None and self._controller.step > self._total and not self._controller.plan.cooldown:
             self._warn(f"The schedule is laid over {self._total} updates, and the run has gone past them.")
 
-    def at_end(self) -> None:
+    def at_end(self, is_out_of_time: bool) -> None:
+        self._follow_cooldown()
         step = self._controller.step
-        if self._total is not None and step < self._total:
-            self._warn(f"The schedule did not finish: the run ended after {step} of its {self._total} updates.")
+        if self._total is None or step >= self._total:
+            return
+        problem = f"The schedule did not finish: the run ended after {step} of its {self._total} updates."
+        if not is_out_of_time:
+            self._warn(problem)
+        elif self._controller.is_in_charge:
+            self._messages.warn(f"{problem} The Trainer's max_time is used up; resume it with a larger one.", "length")
+
+    def _follow_cooldown(self) -> None:
+        """One may begin mid-run. From then on only its end matters."""
+        if self._controller.plan.cooldown:
+            self._total, self._per_epoch = self._controller.plan.end, None
+            self._total_is_derived = self._foresees_total = False
 
     def _compare_totals(self, total: int, foreseen: int, remaining: RemainingRun) -> None:
         may_end_sooner = self._doubts_the_data and remaining.epochs_left is not None

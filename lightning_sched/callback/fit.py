@@ -15,6 +15,7 @@ from lightning_sched.config.errors import ConfigError
 from lightning_sched.engine.added_groups import without_added_groups
 from lightning_sched.engine.options import Options, PerOptimizer
 from lightning_sched.engine.state import State, read_state, write_state
+from lightning_sched.engine.watch import Control
 from lightning_sched.schedules.base import LrSchedulerConfig
 
 
@@ -48,13 +49,14 @@ class Fit:
         if self._origin is Origin.CHECKPOINT:
             tuner.warn_of_lost_progress(self._trainer, self._start.messages)
 
-    def start_training(self, options: Options, has_a_found_rate: bool) -> None:
+    def start_training(self, options: Options, control: Control | None, has_a_found_rate: bool) -> None:
         assert self._start is not None
         if has_a_found_rate and not options.relative:
             self._start.messages.warn(tuner.UNUSED_RATE)
         controllers = self._start.make_controllers(self._origin)
         meter = self._start.make_meter(controllers)
         self.run = Run(self._trainer, controllers, meter, options, self._saved, self._start.messages)
+        self.run.begin(control)
 
     def state(self) -> State:
         return self.run.state() if self.run else self._saved

@@ -35,6 +35,10 @@ class Fits:
         fit = self._running.get(trainer)
         return fit.run if fit else None
 
+    def latest_run(self) -> Run | None:
+        latest = next(reversed(self._running.values()), None)
+        return latest.run if latest else None
+
     def is_evaluating(self, trainer: Trainer) -> bool:
         return trainer in self._evaluating
 

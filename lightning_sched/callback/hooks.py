@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -14,10 +15,14 @@ from lightning_sched.callback.budget import lift_default_epoch_limit
 from lightning_sched.callback.counting import Counters, read_counters
 from lightning_sched.callback.fits import Fits
 from lightning_sched.callback.limits import refuse_skipped_cooldown
+from lightning_sched.callback.steering import control_of
 from lightning_sched.config.errors import ConfigError, ScheduleWarning
+from lightning_sched.engine.edits import Request
 from lightning_sched.engine.options import Options, read_schedules
 from lightning_sched.engine.state import CALLBACK_KEY, State, read_state, write_state
+from lightning_sched.engine.watch import Control
 from lightning_sched.schedules.base import LrSchedulerConfig
+from lightning_sched.schedules.combinators import CooldownShape
 from lightning_sched.schedules.plateau import Plateau
 from lightning_sched.schedules.rate import LearningRate
 
@@ -57,10 +62,12 @@ class ScheduleCallback(EitherCallback):
         resume_ramp: After a change, go from the saved rate to the new curve over this many updates.
         cooldown_from_checkpoint: Go from the saved rate to 0 over this many updates, then stop the run.
         log_name: The rate's key in the logs and the progress bar. `None` logs nothing.
+        control: A folder to watch for the requests of `lightning-sched steer`.
     """
 
     _has_warned_of_fabric = False
     _counters: Counters = MappingProxyType({})  # for one that was pickled with format 1
+    _control: Control | None = None  # set by the command, which knows whether its run goes on or starts anew
 
     def __init__(
         self,
@@ -79,6 +86,7 @@ class ScheduleCallback(EitherCallback):
         resume_ramp: int | str = 0,
         cooldown_from_checkpoint: int | str | None = None,
         log_name: str | None = "lr",
+        control: str | Path | None = None,
     ) -> None:
         self._schedules = read_schedules(schedule)
         self._options = Options(
@@ -93,10 +101,28 @@ class ScheduleCallback(EitherCallback):
             log_name,
             budget,
             values,
+            control,  # type: ignore[arg-type]
         )
         self._counters = read_counters(tokens=count_tokens, samples=count_samples)
         self._fits = Fits(State())
         self._finder_has_run = False
+
+    def scale(self, factor: float, over: int | str = 0) -> None:
+        """Multiply every group's rate by `factor`, from the coming update on. Call it on every rank, during a fit.
+
+        With `over`, the multiplier goes from 1 to `factor` in a straight line over that duration.
+        """
+        self._edit(Request(scale=factor, over=over))
+
+    def cool_down(self, length: int | str, shape: CooldownShape = "linear") -> None:
+        """Go from the coming update's rates to 0 over `length`, then stop. Call it on every rank, during a fit."""
+        self._edit(Request(cooldown=length, shape=shape))
+
+    def _edit(self, request: Request) -> None:
+        run = self._fits.latest_run()
+        if run is None:
+            raise ConfigError("only a run that is training can be steered; call it from on_train_start or a later hook")
+        run.edit(request)
 
     @property
     def state_key(self) -> str:
@@ -121,7 +147,8 @@ class ScheduleCallback(EitherCallback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         has_a_found_rate, self._finder_has_run = self._finder_has_run, False
-        self._fits.get_or_begin(trainer).start_training(self._options, has_a_found_rate)
+        control = self._control or (control_of(trainer, self._options.control) if self._options.control else None)
+        self._fits.get_or_begin(trainer).start_training(self._options, control, has_a_found_rate)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if run := self._fits.run_of(trainer):

@@ -185,3 +185,18 @@ def set_timer(timer: Any, seconds: float) -> None:
     """Before the timer's `on_train_start`. After an earlier fit, it would keep that one's end and stand still."""
     timer._offset = seconds
     timer._start_time["train"] = timer._end_time["train"] = None
+
+
+def requeue_signal(trainer: Any) -> int | None:
+    """The one on which Slurm's job is to be requeued, if there is one."""
+    environment = trainer._accelerator_connector.cluster_environment
+    return environment.requeue_signal if getattr(environment, "auto_requeue", False) else None
+
+
+def metrics_of_this_batch(trainer: Trainer) -> dict[str, Any]:
+    """What Lightning will log after `on_train_batch_end`."""
+    return {"epoch": trainer.current_epoch, **trainer._logger_connector.metrics["log"]}
+
+
+def set_writer(csv_logger: Any, writer: object) -> None:
+    csv_logger._experiment = writer

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from lightning_sched.callback import budget, finetuning, internals, repairs, swa
 from lightning_sched.callback.counting import Meter
@@ -16,12 +16,15 @@ from lightning_sched.callback.logs import RateLog, show_groups
 from lightning_sched.callback.manual import UpdateCounter
 from lightning_sched.callback.plateau import PlateauFeed
 from lightning_sched.callback.schedule_free import ModeSwitch
+from lightning_sched.callback.steering import Steering
 from lightning_sched.config.errors import ConfigError
 from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.counts import added_up
+from lightning_sched.engine.edits import Request
 from lightning_sched.engine.messages import Messages
 from lightning_sched.engine.options import Options
 from lightning_sched.engine.state import State
+from lightning_sched.engine.watch import Control
 from lightning_sched.optim.assignment import members_of
 from lightning_sched.optim.frozen import FrozenWatch
 from lightning_sched.optim.optimizer import BurnOptimizer
@@ -72,10 +75,32 @@ class Run:
                 controller.optimizer.frozen.hand_over()
         show_groups(controllers)
         budget.announce_if_spent(self._first, messages)
-        self._stop_if_finished()
+        self._next_batch = internals.first_batch(trainer)
+        self._steering = Steering(trainer, [*controllers.values()], self._first_batch_without_update, messages)
+
+    def begin(self, control: Control | None) -> None:
+        if control:
+            self._steering.watch(control)
+        self._steering.between_updates()
+
+    @property
+    def cooldown_progress(self) -> int | None:
+        """How far the run is into a cooldown from a checkpoint or an edit, on its clock. `None` if it is in none."""
+        cooldown = self._first.plan.cooldown
+        return None if cooldown is None else self._first.position[cooldown.clock] - cooldown.start
+
+    def edit(self, request: Request) -> None:
+        """It applies to the first update that has yet to read its rate."""
+        is_under_way = self._is_in_batch and not self._is_manual
+        reads_early = isinstance(self._first.optimizer, LBFGS)  # before it calls `training_step`
+        is_too_late = is_under_way and (reads_early or self._has_updated_in_this_batch())
+        self._steering.edit(request, is_too_late)
+        if is_under_way and not is_too_late:
+            self._write()
 
     def before_epoch(self) -> None:
         """Callbacks that add a group read the live rate here."""
+        self._next_batch = 0
         if self._plateau:
             self._plateau.before_epoch()
         self._write()
@@ -94,7 +119,7 @@ class Run:
             remaining = remaining_run(self._trainer, batch_idx, self._batches_seen)
             for drift in self._drifts.values():
                 drift.at_epoch_start(remaining)
-        self._last_batch_idx = batch_idx
+        self._last_batch_idx = self._next_batch = batch_idx
         self._modes.start_batch()
         for counter in self._counters.values():
             counter.start_batch()
@@ -117,7 +142,9 @@ class Run:
                 self._consume(self._meter.take())
         for index in updated:
             self._drifts[index].after_update()
-        self._stop_if_finished()
+        self._next_batch = None if internals.is_last_batch(self._trainer) else batch_idx + 1
+        if updated:
+            self._steering.between_updates()
         self._log.after_updates(updated)
         if self._plateau and self._first.is_in_charge:
             self._plateau.after_batch(batch_idx)
@@ -138,6 +165,7 @@ class Run:
     def after_epoch(self) -> None:
         trainer = self._trainer
         self.pause()
+        self._next_batch = 0
         self._is_in_batch = False  # a module can end the epoch in on_train_batch_start
         is_stopping = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
         is_cut_short = is_stopping and not internals.is_last_batch(trainer)
@@ -154,7 +182,7 @@ class Run:
         if self._plateau:
             self._plateau.at_end()
         for drift in self._drifts.values():
-            drift.at_end()
+            drift.at_end(budget.is_out_of_time(self._trainer))
         uncounted = self._meter.uncounted(with_this_batch=False) if self._meter else {}
         for controller in self._controllers.values():
             budget.warn_if_unspent(controller, uncounted, self._messages)
@@ -163,6 +191,7 @@ class Run:
 
     def detach(self) -> None:
         self._modes.detach()
+        self._steering.close()
         for controller in self._controllers.values():
             controller.claim.release(controller.optimizer)
 
@@ -198,6 +227,11 @@ class Run:
         if self._is_manual:
             return all(counter.has_updated_in_this_batch for counter in self._counters.values())
         return self._is_in_batch and self._trainer.global_step > self._global_step
+
+    def _first_batch_without_update(self) -> int | None:
+        if self._next_batch is not None and self._has_updated_in_this_batch():
+            return None if internals.is_last_batch(self._trainer) else self._next_batch + 1
+        return self._next_batch
 
     def _set_attributes(self) -> None:
         if self._first.plan.values:
@@ -236,13 +270,3 @@ class Run:
             if updates:
                 updated[index] = self._controllers[index]
         return updated
-
-    def _stop_if_finished(self) -> None:
-        """In a cooldown, each optimizer gets to its end. A budget is one for all."""
-        controllers = self._controllers.values()
-        if self._first.plan.cooldown:
-            is_finished = all(each.is_finished for each in controllers)
-        else:
-            is_finished = self._meter is not None and any(each.plan.budget and each.is_finished for each in controllers)
-        if is_finished:
-            self._trainer.should_stop = True

@@ -161,7 +161,10 @@ class FitStart:
                 reason = remaining.why_unknown(error.argument)
                 error._extend(f", but {reason}; ", self.messages.pass_argument(error.argument))
                 raise
-            refuse_hindered_cooldown(trainer, controller, remaining)
+            if cooldown := controller.plan.cooldown:
+                refuse_hindered_cooldown(
+                    trainer, controller, cooldown, remaining, "cooldown" if cooldown.is_an_edit else key
+                )
             budget.prepare_limits(trainer, controller)
             self._warnings += controller.check()
             if resumes_swa:

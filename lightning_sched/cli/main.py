@@ -1,33 +1,65 @@
 """The entry point: picks the subcommand, hands the rest to Hydra, and reports mistakes in a line."""
 
+import errno
 import io
 import os
 import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import hydra
 from hydra.errors import HydraException
+from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from lightning_sched import __version__
-from lightning_sched.cli.commands.show import show
+from lightning_sched.cli.commands.steer import steer
 from lightning_sched.cli.commands.train import train
-from lightning_sched.cli.hydra_glue.overrides import HYDRA_ARGUMENTS, explain, options_of, rewrite
+from lightning_sched.cli.hydra_glue.overrides import (
+    HYDRA_ARGUMENTS,
+    explain,
+    key_of,
+    options_of,
+    rewrite,
+    split_off_folders,
+)
+from lightning_sched.cli.hydra_glue.saved import SAVED_CONFIG, store_config_of
+from lightning_sched.cli.runs.folder import RunFolder
+from lightning_sched.cli.show.plans import show
+from lightning_sched.cli.show.runs import show_runs
 from lightning_sched.config.errors import ConfigError, shown, suggest
+from lightning_sched.config.phrases import printable
 
-_COMMANDS = {"train": train, "show": show}
+_COMMANDS = ("train", "show", "resume", "steer")
+_CANNOT_WRITE = (
+    errno.EACCES,
+    errno.EPERM,
+    errno.EROFS,
+    errno.ENOSPC,
+    errno.EDQUOT,
+    errno.EFBIG,
+    errno.ENOTDIR,
+    errno.EEXIST,
+)
 
 _HELP = """\
 usage: lightning-sched {{train,show}} [key=value ...] [--multirun] [--cfg job]
+       lightning-sched {{resume,steer,show}} RUN_DIR [key=value ...]
 
   train   train a model; by default a small transformer on text that ships with Python
   show    draw the schedule that train would use, and list its phases
+          with run folders: draw the rates that they used and their loss; with overrides too: preview the resume
+  resume  go on in a run's folder, from its config and its newest checkpoint
+  steer   change a live run: scale=FACTOR [over=DURATION], or cooldown=DURATION [shape=sqrt]; wait=SECONDS
 
 examples:
   lightning-sched train schedule=cosine lr=2e-3 warmup=5% optimizer=rmsprop optimizer.centered=true
   lightning-sched show schedule=constant warmup=2% cooldown=20% trainer.max_steps=100000
   lightning-sched show schedule=cosine warmup=2Btok budget=1Ttok
   lightning-sched train --multirun schedule=cosine,linear lr=1e-3,3e-3
+  lightning-sched steer outputs/big scale=0.5 over=100
+  lightning-sched resume outputs/big trainer.max_steps=20000
+  lightning-sched show outputs/big outputs/small output=runs.png
 
 keys:
   schedule=          {schedule}
@@ -60,6 +92,24 @@ def main() -> None:
     arguments = sys.argv[1:]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # not every terminal has the plot's characters
+    try:
+        _dispatch(arguments)
+        sys.stdout.flush()
+    except ConfigError as error:
+        sys.exit(f"error: {error}")
+    except (HydraException, OmegaConfBaseException) as error:
+        sys.exit(f"error: {explain(error, 'show' if arguments[0] == 'show' else 'train', arguments[1:])}")
+    except BrokenPipeError:  # as after `| head`. Python would complain again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+    except (OSError, ValueError) as error:
+        cause = error.__cause__ if isinstance(error, ValueError) else error  # logging wraps that of its file
+        if not isinstance(cause, OSError) or cause.errno not in _CANNOT_WRITE:
+            raise
+        sys.exit(printable(f"error: {cause.filename or 'the output cannot be written'}: {cause.strerror}"))
+
+
+def _dispatch(arguments: list[str]) -> None:
     if "--version" in arguments:
         print(f"lightning-sched {__version__}")
     elif not arguments or {"-h", "--help"} & set(arguments):
@@ -67,12 +117,7 @@ def main() -> None:
     elif {"-sc", "--shell-completion"} & set(arguments):
         _complete([argument for argument in arguments if argument not in _COMMANDS])
     else:
-        try:
-            _run(*arguments)
-        except ConfigError as error:
-            sys.exit(f"error: {error}")
-        except (HydraException, OmegaConfBaseException) as error:
-            sys.exit(f"error: {explain(error, arguments[0], arguments[1:])}")
+        _run(*arguments)
 
 
 def _run(command: str, *arguments: str) -> None:
@@ -80,9 +125,32 @@ def _run(command: str, *arguments: str) -> None:
         command, arguments = "train", (command,)
     if command not in _COMMANDS:
         raise ConfigError(f"{shown(command)} is not a command; {suggest(command, _COMMANDS)}")
-    sys.argv = ["lightning-sched", *rewrite(arguments)]
+    folders, rest = ([], list(arguments)) if command == "train" else split_off_folders(arguments)
+    if command in ("train", "show") and not folders:
+        _run_hydra(command, train if command == "train" else show, rewrite(rest))
+    elif command == "show" and all(key_of(each) in ("output", "imports") for each in rest):
+        own = {key_of(each): each.partition("=")[2] for each in rest}
+        show_runs(folders, own.get("output"), own.get("imports", "").strip("[]").replace(",", " ").split())
+    elif len(folders) != 1:
+        with_what = " with overrides" if command == "show" else ""
+        raise ConfigError(f"{command}{with_what} takes one run folder, got {len(folders)}; keys are written key=value")
+    elif command == "steer":
+        steer(folders[0], rest)
+    else:
+        _run_on_saved_config(show if command == "show" else train, RunFolder(folders[0]), rest)
+
+
+def _run_on_saved_config(task: Callable[[DictConfig, RunFolder], Any], folder: RunFolder, rest: Sequence[str]) -> None:
+    if task is train and {"-m", "--multirun"} & set(rest):
+        raise ConfigError("a folder holds one run; to branch several, use train --multirun ckpt_path=")
+    store_config_of(folder, list(map(key_of, rest)), for_show=task is show)
+    _run_hydra(SAVED_CONFIG, lambda config: task(config, folder), rewrite(rest, is_saved=True))
+
+
+def _run_hydra(config_name: str, task: Callable[[DictConfig], Any], arguments: Sequence[str]) -> None:
+    sys.argv = ["lightning-sched", *arguments]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra leaves its errors to us
-    app: Any = hydra.main("pkg://lightning_sched.conf", command, **HYDRA_ARGUMENTS)(_COMMANDS[command])
+    app: Any = hydra.main("pkg://lightning_sched.conf", config_name, **HYDRA_ARGUMENTS)(task)
     app()
 
 
@@ -94,6 +162,8 @@ def _complete(arguments: list[str]) -> None:
         word, space, rest = after_program.lstrip().partition(" ")
         if not space or word not in _COMMANDS:
             print(*(name for name in _COMMANDS if name.startswith(word)), sep="\n")
+            return
+        if word not in ("train", "show"):
             return
         command, os.environ["COMP_LINE"] = word, f"lightning-sched {rest}"
     _run(command, *arguments)

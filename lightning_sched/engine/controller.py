@@ -12,7 +12,9 @@ from lightning_sched.engine.added_groups import report_added_group, unfrozen_par
 from lightning_sched.engine.attributes import check_attribute, set_attribute
 from lightning_sched.engine.changes import changed_settings, describe_settings, ratio_changes
 from lightning_sched.engine.counts import Counts, added_up, as_metrics, counting, on_every_clock, position_at
+from lightning_sched.engine.edits import Request
 from lightning_sched.engine.groups import Snapshot, plain_settings
+from lightning_sched.engine.history import History
 from lightning_sched.engine.hyperparameters import check_hyperparameter_names, scheduled_keys, write_hyperparameters
 from lightning_sched.engine.messages import Messages
 from lightning_sched.engine.optimizer_checks import check_rates
@@ -22,9 +24,10 @@ from lightning_sched.engine.plan import Plan
 from lightning_sched.engine.planner import check_plan
 from lightning_sched.engine.plateau import PlateauProgress, resume_plateau, scale_of
 from lightning_sched.engine.reentry import reentered_phases
-from lightning_sched.engine.resume import ResumePoint, main_rate_of, reconcile
+from lightning_sched.engine.resume import ResumePoint, history_after, main_rate_of, reconcile
 from lightning_sched.engine.scales import with_new_scales, with_saved_scales
 from lightning_sched.engine.state import OptimizerState
+from lightning_sched.engine.steering import with_edit
 from lightning_sched.engine.unreached import UnreachedWatch
 from lightning_sched.engine.values import Values
 from lightning_sched.engine.warmups import unfinished_warmups, with_ended_warmups, with_past_warmups
@@ -43,7 +46,7 @@ class Controller:
         self.optimizer, self.inner = snapshot.optimizer, snapshot.inner
         self.step = 0  # the number of updates made, which is the index of the coming one
         self.consumed: Counts = counting({}, plan.counted_clocks, 0)  # by those updates
-        self.plan = plan
+        self.plan, self.history = plan, History()
         self.plateau: PlateauProgress | None = resume_plateau(options.plateau, None)
         self.values = Values(snapshot.own_rate, snapshot.rates)  # as last written
         self.is_in_charge = True
@@ -129,13 +132,24 @@ class Controller:
     def observe(self, metric: float) -> None:
         """Give the plateau a value. It ignores those from the opening warmup and from a cooldown."""
         if self.plateau and not self.plan.cooldown and not self._is_warming_up():
-            self.plateau = self.plateau.after(metric)
+            self._set_plateau(self.plateau.after(metric))
 
     def restart_plateau(self) -> None:
-        self.plateau = resume_plateau(self.plateau.config if self.plateau else None, None)
+        self._set_plateau(resume_plateau(self.plateau.config if self.plateau else None, None))
 
     def share_plateau_of(self, other: "Controller") -> None:
-        self.plateau = other.plateau
+        self._set_plateau(other.plateau)
+
+    def plan_with(self, request: Request, request_id: str | None = None) -> Plan:
+        """The plan with this edit from the coming update on. Raise `ConfigError` if there can be none."""
+        overrides = self._options.cooldown_from_checkpoint
+        return with_edit(self.plan, request, self.position, scale_of(self.plateau), request_id, overrides)
+
+    def apply(self, request: Request, request_id: str | None = None) -> None:
+        plan = self.plan_with(request, request_id)
+        if request.cooldown:
+            self.history = self.history.closed_at(self.position, self.plan, scale_of(self.plateau))
+        self.plan = plan
 
     def hand_over(self) -> None:
         """Another scheduler sets the rates from now on, and `values` only reports them."""
@@ -221,6 +235,7 @@ class Controller:
             lengths_used=plan.lengths_used,
             function_values=plan.function_values(self.step),
             consumed=self.consumed,
+            history=self.history,
         )
 
     def resume(self, point: ResumePoint) -> list[str]:
@@ -235,6 +250,7 @@ class Controller:
             changed = loading.settings_unlike_loaded(snapshot, [name for name, _ in plan.hyperparameter_schedules])
         self.plan, self.plateau, lines = reconcile(point, plan, self._options, describe_settings(plan, changed))
         self.step, self._rises_until, self._resumed_from = point.step, 0, point
+        self.history = history_after(point, self.plan, self.plateau)
         self.consumed = counting(point.consumed, {*self.plan.counted_clocks, *point.consumed}, point.step)
 
         added = zip(self.optimizer.param_groups[len(snapshot.groups) :], plan.groups[len(snapshot.groups) :])
@@ -256,6 +272,11 @@ class Controller:
         loading.overwrite_settings(self.optimizer, self._constructed, self._keys_to_restore)
         self.inner.copy({key for restored in self._keys_to_restore for key in restored})
         self._scales = _scales_of(self._constructed)
+
+    def _set_plateau(self, plateau: PlateauProgress | None) -> None:
+        if scale_of(plateau) != scale_of(self.plateau):
+            self.history = self.history.closed_at(self.position, self.plan, scale_of(self.plateau))
+        self.plateau = plateau
 
     def _plan_with_changes(self) -> Plan:
         position = self.position

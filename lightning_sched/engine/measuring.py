@@ -63,6 +63,12 @@ def sum_over_ranks(numbers: Sequence[int], group: "dist.ProcessGroup | None" = N
     return total.tolist()
 
 
+def from_first_rank(value: Any, group: "dist.ProcessGroup | None" = None) -> Any:
+    values, on_the_cpu = [value], _on_the_cpu(group or dist.group.WORLD)
+    dist.broadcast_object_list(values, dist.get_global_rank(on_the_cpu, 0), on_the_cpu, torch.device("cpu"))
+    return values[0]
+
+
 _cpu_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 

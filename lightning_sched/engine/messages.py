@@ -15,13 +15,13 @@ class Messages:
     """Only rank 0 speaks. `owner` is the class that the user knows: `ScheduleCallback` or `Scheduler`."""
 
     def __init__(self, owner: str, is_rank_zero: bool) -> None:
-        self.owner, self._is_rank_zero = owner, is_rank_zero
+        self.owner, self.is_rank_zero = owner, is_rank_zero
         self._topics: set[str] = set()
         self._announced: Counter[str] = Counter()
 
     def warn(self, message: str, topic: str | None = None, on_every_rank: bool = False) -> None:
         """Report a probable mistake. A run gives each message once, and one message for each `topic`."""
-        if (self._is_rank_zero or on_every_rank) and (topic or message) not in self._topics:
+        if (self.is_rank_zero or on_every_rank) and (topic or message) not in self._topics:
             self._topics.add(topic or message)
             warnings.warn(message, ScheduleWarning, stacklevel=2)
 
@@ -29,7 +29,7 @@ class Messages:
         return Pass(self.owner, arguments)
 
     def inform(self, message: str) -> None:
-        if self._is_rank_zero:
+        if self.is_rank_zero:
             _log.info(message)
 
     def announce_often(self, message: str, topic: str) -> None:
@@ -41,5 +41,5 @@ class Messages:
 
     def announce(self, message: str) -> None:
         """Report a change that may well be meant. It is logged as a warning, to show where info is silenced."""
-        if self._is_rank_zero:
+        if self.is_rank_zero:
             _log.warning(message)

@@ -1,11 +1,12 @@
 """The arguments that `ScheduleCallback`, `Scheduler` and the command share, validated."""
 
+import os
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 from lightning_sched.config.base import Config
-from lightning_sched.config.errors import ConfigError, within
+from lightning_sched.config.errors import ConfigError, shown, within
 from lightning_sched.config.readers import Reader, is_list, read_list, read_positive_count
 from lightning_sched.schedules.base import LrSchedulerConfig, read_named_schedules
 from lightning_sched.schedules.durations import Duration, DurationOrZero, read_budget, split
@@ -54,6 +55,14 @@ def _read_all_hyperparameters(value: Any) -> Any:
     return read_list(_read_hyperparameters, value) if is_list(value) else _read_hyperparameters(value)
 
 
+def _read_folder(value: Any) -> str | None:
+    if value is None:
+        return None
+    if not isinstance(value, str | os.PathLike) or "://" in str(value) or value == "":
+        raise ConfigError(f"expected the path of a folder on a mounted file system, got {shown(value)}")
+    return os.fspath(value)
+
+
 _read_lengths = partial(read_per_optimizer, read_positive_count)
 
 
@@ -70,6 +79,7 @@ class Options(Config, family="callback", tag="callback"):
     log_name: str | None = "lr"
     budget: Annotated[str | None, read_budget] = None
     values: Annotated[Any, read_named_schedules] = None
+    control: Annotated[str | None, _read_folder] = None
 
     @property
     def ramps(self) -> bool:

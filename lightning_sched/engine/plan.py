@@ -1,10 +1,12 @@
 """`Plan`: every value of one optimizer as a pure function of a position in the run. It needs no torch."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from lightning_sched.engine.edits import Edit
 from lightning_sched.engine.transition import Transition
 from lightning_sched.engine.values import Values
 from lightning_sched.schedules.base import LrSchedulerConfig
@@ -40,6 +42,7 @@ class Plan:
     values: Mapping[str, LrSchedulerConfig] = field(default_factory=dict)  # by the path of the module's attribute
     # By a schedule's key: where its opening warmup has ended, if that has a clock of its own.
     warmup_ends: Mapping[str, Position] = field(default_factory=dict)
+    edits: Sequence[Edit] = ()  # the latest cooldown among them is also the `transition`
 
     @cached_property
     def run(self) -> RunLength:
@@ -103,7 +106,8 @@ class Plan:
     @cached_property
     def counted_clocks(self) -> set[Clock]:
         """Those beside updates that the run must count from now on."""
-        return (self.clocks | {self.transition.clock if self.transition else UPDATES}) - {UPDATES}
+        lines: list[Edit | Transition | None] = [*self.edits, self.transition]
+        return (self.clocks | {line.clock for line in lines if line}) - {UPDATES}
 
     @property
     def lengths_used(self) -> list[str]:
@@ -131,12 +135,23 @@ class Plan:
         return self
 
     def rates_at(self, position: Position, plateau_scale: float = 1.0) -> Values:
+        values = self.unscaled_rates_at(position, plateau_scale)
+        if not self.edits:
+            return values
+        multiplier = self.multiplier_at(position)
+        return Values(values.main * multiplier, [rate * multiplier for rate in values.groups])
+
+    def multiplier_at(self, position: Position) -> float:
+        """Of all edits together."""
+        return math.prod(edit.multiplier(position) for edit in self.edits)
+
+    def unscaled_rates_at(self, position: Position, plateau_scale: float = 1.0) -> Values:
         line = self.transition
         if line and line.kind == "cooldown":
             return line.rates_at(position, Values(0.0, [0.0] * len(self.groups)))
         if line and not line.is_over(position):
             # A schedule on another clock has no known value at the ramp's end, so the ramp heads for its present one.
-            target = self.rates_at({**position, line.clock: line.end}, plateau_scale)
+            target = self.unscaled_rates_at({**position, line.clock: line.end}, plateau_scale)
             return line.rates_at(position, target, plateau_scale)
         main = self.main.at(position) * self.base_rate * plateau_scale
         rates = []

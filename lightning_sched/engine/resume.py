@@ -10,6 +10,7 @@ from lightning_sched.config.errors import ConfigError
 from lightning_sched.config.phrases import Key, Phrase, with_details
 from lightning_sched.engine.changes import differences, group_origins, other_changes, rate_changes
 from lightning_sched.engine.counts import Counts, on_every_clock, position_at
+from lightning_sched.engine.history import History, main_part
 from lightning_sched.engine.options import Options
 from lightning_sched.engine.plan import Plan
 from lightning_sched.engine.plateau import PlateauProgress, resume_plateau, scale_of
@@ -50,7 +51,8 @@ def reconcile(
         _saved_plan(point, "resume_ramp")
     if options.on_resume != "checkpoint":
         _refuse_uncounted(point, configured)
-    plan, plateau = configured, resume_plateau(options.plateau, point.plateau)
+    plan = replace(configured, edits=point.saved.plan.edits if point.saved else ())
+    plateau = resume_plateau(options.plateau, point.plateau)
     moves, others = _differences(point, plan, plateau)
     if options.cooldown_from_checkpoint:
         moves = [Phrase("without effect on the cooldown: ", line) for line in moves if point.saved]
@@ -67,9 +69,20 @@ def reconcile(
     transition, notes = _choose_transition(point, plan, options, before, scale_of(plateau), rates_changed=bool(moves))
     plan = replace(plan, transition=transition)
     if lines or warmup_notes or notes:
-        after = plan.rates_at(point.position, scale_of(plateau))
-        lines += [*warmup_notes, *notes, f"rate: {before.main:.6g} -> {after.main:.6g}"]
+        multiplier, after = plan.multiplier_at(point.position), plan.rates_at(point.position, scale_of(plateau))
+        notes += [f"the run's edits go on multiplying all rates, now by {multiplier:g}"] if multiplier != 1 else []
+        lines += [*warmup_notes, *notes, f"rate: {before.main * multiplier:.6g} -> {after.main:.6g}"]
     return plan, plateau, lines
+
+
+def history_after(point: ResumePoint, plan: Plan, plateau: PlateauProgress | None) -> History:
+    """For a run that goes on from `point` with this plan and plateau."""
+    if point.saved is None:
+        return History(known_since=point.step)
+    old, old_scale = point.saved.plan, scale_of(point.plateau)
+    if as_data(main_part(old)) == as_data(main_part(plan)) and old_scale == scale_of(plateau):
+        return point.saved.history
+    return point.saved.history.closed_at(position_at(point.step, point.consumed), old, old_scale)
 
 
 def _refuse_uncounted(point: ResumePoint, plan: Plan) -> None:
@@ -105,9 +118,15 @@ def _choose_transition(
 
     saved = _saved_transition(point, plan)
     was_cooling = saved is not None and saved.kind == "cooldown"
+    if saved and saved.is_an_edit and saved.is_over(point.position):
+        return saved, [
+            f"the run has cooled down to 0 at {saved.end_place}. To go on, branch from an earlier checkpoint"
+        ]
+    if saved and saved.is_an_edit and options.cooldown_from_checkpoint in (None, saved.overrides):
+        return saved, [f"going on with the cooldown; the run stops at {saved.end_place}"]
     if options.cooldown_from_checkpoint:
         length = plan.run.measure(options.cooldown_from_checkpoint, Key(("cooldown_from_checkpoint",)))
-        if saved and was_cooling and Amount(saved.length, saved.clock) == length:
+        if saved and was_cooling and not saved.is_an_edit and Amount(saved.length, saved.clock) == length:
             return saved, []
         if point.saved:
             _saved_plan(point, "cooldown_from_checkpoint")
@@ -138,12 +157,16 @@ def _saved_plan(point: ResumePoint, needed_by: str) -> Plan:
 
 
 def _rates_before(point: ResumePoint, plan: Plan) -> Values:
-    """The rates that the checkpoint's run would have used now. Without its plan, its last ones are the nearest."""
+    """The rates that the checkpoint's run would have used now, before its edits' scales.
+
+    Without its plan, its last ones are the nearest.
+    """
     if point.saved:
         with suppress(ConfigError):
             old = point.saved.plan
-            return _regrouped(old.rates_at(point.position, scale_of(point.plateau)), old, plan)
-    return Values(main_rate_of(point.loaded_rates, plan), point.loaded_rates)
+            return _regrouped(old.unscaled_rates_at(point.position, scale_of(point.plateau)), old, plan)
+    rates = [rate / plan.multiplier_at(point.position) for rate in point.loaded_rates]
+    return Values(main_rate_of(rates, plan), rates)
 
 
 def _saved_transition(point: ResumePoint, plan: Plan) -> Transition | None:

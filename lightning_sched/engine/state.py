@@ -11,6 +11,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 from lightning_sched.config.base import field_names, to_data
 from lightning_sched.config.errors import ConfigError, shown, within
 from lightning_sched.engine.counts import Counts
+from lightning_sched.engine.history import History
 from lightning_sched.engine.plan import Plan
 from lightning_sched.engine.plateau import EpochValue, PlateauProgress
 from lightning_sched.schedules.base import LrSchedulerConfig
@@ -35,6 +36,7 @@ class OptimizerState:
     lengths_used: Sequence[str]  # these two stand in for schedules that cannot be restored
     function_values: Sequence[float]
     consumed: Counts = field(default_factory=dict)
+    history: History = field(default_factory=History)
 
 
 @dataclass(frozen=True)
@@ -167,6 +169,7 @@ def _optimizer_from_format_1(old: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "step": old["step"],
         "plan": plan,
+        "history": {"known_since": old["step"]},
         "defaults": old["defaults"],
         "lengths_used": sorted(lengths_used),
     } | renamed

@@ -1,4 +1,4 @@
-"""Ramps and cooldowns: straight lines that take the schedule's place after a resume."""
+"""Ramps and cooldowns: lines that take the schedule's place, after a resume or an edit."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,12 +6,13 @@ from typing import Literal
 
 from lightning_sched.engine.values import Values
 from lightning_sched.schedules.clocks import UPDATES, Amount, Clock, Position
+from lightning_sched.schedules.combinators import COOLDOWN_SHAPES, CooldownShape
 from lightning_sched.schedules.shapes import between
 
 
 @dataclass(frozen=True)
 class Transition:
-    """A line from the rates at a resume, to the schedule (a ramp) or to 0 (a cooldown)."""
+    """A line from the rates at its start, before any edit's scale, to the schedule (a ramp) or to 0 (a cooldown)."""
 
     start: int
     first_rate: float
@@ -20,6 +21,9 @@ class Transition:
     kind: Literal["ramp", "cooldown"]
     length: int
     clock: Clock = UPDATES  # of `start` and `length`
+    shape: CooldownShape = "linear"
+    is_an_edit: bool = False
+    overrides: float | str | None = None  # of an edit: the `cooldown_from_checkpoint` that its run was started with
 
     @property
     def end(self) -> int:
@@ -35,6 +39,8 @@ class Transition:
     def rates_at(self, position: Position, target: Values, plateau_scale: float | None = None) -> Values:
         """On the way to the `target` rates at `end`. A plateau's cuts since the start apply to the whole line."""
         remaining = max(self.end - position[self.clock], 0) / self.length
+        if self.shape != "linear":
+            remaining = COOLDOWN_SHAPES[self.shape](1 - remaining)
         cut = plateau_scale / self.plateau_scale if plateau_scale is not None and self.plateau_scale else 1.0
         groups = [between(first * cut, last, remaining) for first, last in zip(self.first_group_rates, target.groups)]
         return Values(between(self.first_rate * cut, target.main, remaining), groups)

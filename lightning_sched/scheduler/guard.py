@@ -20,25 +20,25 @@ class UpdateGuard:
     def __init__(self, controller: Controller, loader: Loader, pace: PaceWatch, messages: Messages) -> None:
         self._controller, self._loader, self._pace, self._messages = controller, loader, pace, messages
         self.used: Values | None = None  # by the last update
-        self._awaits_update = True
+        self.awaits_update = True
         self._is_guarding = self._has_let_go = False
         self._may_let_go = True
         self._attach()
 
     def count_call(self) -> None:
         """`Scheduler.step` has been called."""
-        if self._awaits_update:  # a gradient scaler has skipped it
+        if self.awaits_update:  # a gradient scaler has skipped it
             self.used = self._controller.values
         if self._has_let_go:  # the loop has not changed over after all
             self._may_let_go = self._has_let_go = False
-        self._awaits_update = True
+        self.awaits_update = True
         self._pace.count_call()
         if self._watcher.depth:
             self._watcher.reset()
 
     def restart(self) -> None:
         """A state has been loaded, which sets the position as a call would."""
-        self.used, self._awaits_update = None, True
+        self.used, self.awaits_update = None, True
         self._pace.count_call()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -85,7 +85,7 @@ class UpdateGuard:
         if self._loader.is_pending and (controller.values.main or not is_intact):  # at rate 0 it may be a dummy too
             self._loader.finish()
             is_intact = controller.is_intact()
-        is_awaited, self._awaits_update = self._awaits_update, False
+        is_awaited, self.awaits_update = self.awaits_update, False
         if not (is_awaited and is_intact) and self._has_changed_over(is_awaited, is_intact):
             self._has_let_go = True
             self._pace.skip_update()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from os import PathLike
 from typing import Any, Literal
 
 import torch
@@ -14,6 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from lightning_sched.config.errors import ConfigError, shown
 from lightning_sched.config.readers import is_list
 from lightning_sched.engine.controller import Controller
+from lightning_sched.engine.edits import Request
 from lightning_sched.engine.groups import Snapshot
 from lightning_sched.engine.messages import Messages
 from lightning_sched.engine.optimizer_checks import check_optimizer
@@ -26,7 +28,9 @@ from lightning_sched.scheduler.loader import Loader, write_ahead
 from lightning_sched.scheduler.meter import Meter
 from lightning_sched.scheduler.pace import PaceWatch
 from lightning_sched.scheduler.saved import saved_form
+from lightning_sched.scheduler.steering import Steering
 from lightning_sched.schedules.base import LrSchedulerConfig, ScheduleLike
+from lightning_sched.schedules.combinators import CooldownShape
 from lightning_sched.schedules.phase import MissingLength
 from lightning_sched.schedules.plateau import Plateau
 
@@ -60,6 +64,7 @@ class Scheduler(LRScheduler):
         resume_ramp: After a change, go from the saved rate to the new curve over this many updates.
         cooldown_from_checkpoint: Go from the saved rate to 0 over this many updates. Then `finished` is true.
         log_name: The rate's key in `metrics`. With `None`, `metrics` is empty.
+        control: A folder to watch for the requests of `lightning-sched steer`.
         process_group: The ranks that train this model together. By default the world, if there is one.
     """
 
@@ -80,6 +85,7 @@ class Scheduler(LRScheduler):
         resume_ramp: int | str = 0,
         cooldown_from_checkpoint: int | str | None = None,
         log_name: str | None = "lr",
+        control: str | PathLike[str] | None = None,
         process_group: "dist.ProcessGroup | None" = None,
     ) -> None:
         # The base class's constructor is left out: it would patch `optimizer.step` and add `initial_lr` to the groups.
@@ -101,6 +107,7 @@ class Scheduler(LRScheduler):
             log_name,
             budget,
             values,
+            control,  # type: ignore[arg-type]
         )
         is_distributed = dist.is_available() and dist.is_initialized()
         self.optimizer, self._log_name, self._process_group = optimizer, options.log_name, process_group
@@ -122,11 +129,12 @@ class Scheduler(LRScheduler):
         self._guard = UpdateGuard(self._controller, self._loader, pace, self._messages)
         self._messages.inform(group_table({0: self._controller}))
         self._meter = Meter(process_group, {})
+        self._steering = Steering(self._controller, options.control, process_group, self._messages)
 
     def step(self, *, tokens: Any = None, samples: Any = None) -> None:  # type: ignore[override]
         """Count one update, of this size over all ranks, and write the values of the next.
 
-        In a run that counts time, it is a collective: every rank gets the first rank's time.
+        It is a collective in a run that counts time or has a `control` folder.
         """
         if is_dynamo_compiling():
             call_uncompiled(lambda: self.step(tokens=tokens, samples=samples))
@@ -141,7 +149,9 @@ class Scheduler(LRScheduler):
             controller.consume(self._meter.measure(controller.plan.counted_clocks, tokens, samples))
         self._guard.count_call()
         controller.advance()
-        if was_finished:
+        if self._steering.is_due:
+            self._steering.after_step()
+        if was_finished and controller.is_finished:
             self._warn_past_the_end()
         elif controller.is_finished:
             write_ahead(controller)
@@ -174,6 +184,17 @@ class Scheduler(LRScheduler):
         controller.observe(sum(values) / len(values))
         if controller.plateau.scale != scale:
             controller.before_update()
+
+    def scale(self, factor: float, over: int | str = 0) -> None:
+        """Multiply every group's rate by `factor`, from the coming update on. Call it on every rank.
+
+        With `over`, the multiplier goes from 1 to `factor` in a straight line over that duration.
+        """
+        self._edit(Request(scale=factor, over=over))
+
+    def cool_down(self, length: int | str, shape: CooldownShape = "linear") -> None:
+        """Go from the coming update's rates to 0 over `length`. Then `finished` is true. Call it on every rank."""
+        self._edit(Request(cooldown=length, shape=shape))
 
     def get_last_lr(self) -> list[float]:  # type: ignore[override]
         """The groups' rates for the coming update."""
@@ -213,11 +234,17 @@ class Scheduler(LRScheduler):
         with _naming_the_argument():
             self._meter = Meter(self._process_group, self._loader.load(state_dict, step))
         self._guard.restart()
+        self._steering.stop_watching()
         if self.finished and self._controller.plan.budget and not self._controller.plan.cooldown:
             self._messages.announce(f"The checkpoint has used up the budget of {self._controller.plan.budget}.")
         self._may_have_observed = True  # in the run that was saved
         for warning in self._controller.check():
             self._messages.warn(warning)
+
+    def _edit(self, request: Request) -> None:
+        if self._controller.claim.is_superseded:
+            raise ConfigError(_SUPERSEDED)
+        self._steering.edit(request, is_between_updates=self._guard.awaits_update)
 
     def _warn_past_the_end(self) -> None:
         plan = self._controller.plan

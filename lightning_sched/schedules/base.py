@@ -64,13 +64,13 @@ class LrSchedulerConfig(Config, family="schedule", union=True):
         self, total_steps: int | None = None, steps_per_epoch: int | None = None, *, budget: str | None = None
     ) -> Figure:
         """A matplotlib figure of the rate over a run of `total_steps`, or a `budget`. Needs the `plot` extra."""
-        from lightning_sched.schedules.figure import draw
+        from lightning_sched.schedules.figure import draw_one
         from lightning_sched.schedules.planned import on_one_clock
 
         resolved = on_one_clock(self, total_steps, steps_per_epoch, budget)
         if resolved.total_steps is None:
             raise resolved.phase._missing("total_steps", f"is drawn over a run in {name_of(resolved.clock)}")
-        return draw({self._tag: resolved})
+        return draw_one(resolved)
 
     def _parts(self, phase: Phase) -> list[tuple[LrSchedulerConfig, Phase]]:
         """The children, each with its phase."""

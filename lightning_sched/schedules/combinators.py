@@ -27,7 +27,8 @@ _REDUCTIONS: dict[str, Callable[[list[float]], float]] = {
     "max": max,
 }
 
-_COOLDOWN_SHAPES: dict[str, Callable[[float], float]] = {
+CooldownShape = Literal["linear", "cosine", "sqrt"]
+COOLDOWN_SHAPES: dict[str, Callable[[float], float]] = {
     "linear": lambda p: 1 - p,
     "cosine": half_cosine,
     "sqrt": lambda p: 1 - math.sqrt(p),
@@ -179,12 +180,12 @@ class Cooldown(LrSchedulerConfig):
     scheduler: ScheduleLike
     num_iters: DurationOrZero
     final_lr: NonNegative = 0.0
-    shape: Literal["linear", "cosine", "sqrt"] = "linear"
+    shape: CooldownShape = "linear"
 
     any_clock = True
 
     def curve(self, phase: Phase) -> Curve:
-        (child,), span, fall = _curves(self._parts(phase)), self._span(phase), _COOLDOWN_SHAPES[self.shape]
+        (child,), span, fall = _curves(self._parts(phase)), self._span(phase), COOLDOWN_SHAPES[self.shape]
         if span is None:
             return child
         start, n = span

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from lightning_sched.schedules.clocks import TIME, TIME_UNITS, UPDATES
-from lightning_sched.schedules.outline import describe_zoom, sample_steps, short_opening
+from lightning_sched.schedules.outline import Drawing
 from lightning_sched.schedules.resolved import ResolvedSchedule
 
 if TYPE_CHECKING:
@@ -16,46 +16,55 @@ if TYPE_CHECKING:
 _FEW_STEPS = 100  # up to here, each update is drawn as a stair of its own
 
 
-def draw(schedules: Mapping[str, ResolvedSchedule], reached: int | None = None) -> Figure:
-    """One line for each schedule, and a second panel if the last one opens too fast to see."""
+def new_figure(width: float, height: float) -> Figure:
     try:
         from matplotlib.figure import Figure
     except ImportError as error:
         raise ImportError("pictures need matplotlib: pip install matplotlib") from error
+    return Figure(figsize=(width, height), layout="constrained")
 
-    last = list(schedules.values())[-1]
-    zoom = short_opening(last)
-    figure = Figure(figsize=(9 if zoom else 7, 3.2), layout="constrained")
-    axes = figure.subplots(1, 2 if zoom else 1, width_ratios=[3, 1] if zoom else [1], squeeze=False)[0]
-    for label, resolved in schedules.items():
-        draw_on(axes[0], resolved, label)
-        if zoom:
-            draw_on(axes[1], resolved, label, zoom)
-    if zoom:
-        axes[1].set_title(f"first {describe_zoom(zoom, last)}", fontsize="medium")
+
+def draw_one(resolved: ResolvedSchedule) -> Figure:
+    return draw({resolved.schedule._tag: Drawing.of(resolved)})
+
+
+def draw(drawings: Mapping[str, Drawing], reached: int | None = None) -> Figure:
+    """One line for each, and a second panel if the last one opens too fast to see."""
+    last = list(drawings.values())[-1]
+    figure, unit = new_figure(9 if last.zoom else 7, 3.2), _unit_of(last)
+    axes = figure.subplots(1, 2 if last.zoom else 1, width_ratios=[3, 1] if last.zoom else [1], squeeze=False)[0]
+    for label, drawing in drawings.items():
+        draw_on(axes[0], drawing, label, drawing.end, unit)
+        if last.zoom:
+            draw_on(axes[1], drawing, label, min(last.zoom, drawing.end), unit)
+    if last.zoom:
+        axes[1].set_title(last.zoom_title, fontsize="medium")
     if reached is not None:
-        axes[0].axvline(reached / _unit_of(last)[1], color="gray", linestyle=":", label="checkpoint")
-    if len(schedules) > 1 or reached is not None:
+        axes[0].axvline(reached / unit[1], color="gray", linestyle=":", label="checkpoint")
+    if len(drawings) > 1 or reached is not None:
         axes[0].legend(frameon=False)
     axes[0].set_ylabel("learning rate")
     return figure
 
 
-def draw_on(axes: Axes, resolved: ResolvedSchedule, label: str, stop: int | None = None) -> None:
-    steps = sample_steps(resolved, stop)
+def draw_on(axes: Axes, drawing: Drawing, label: str, stop: int, unit: tuple[str, int] = ("update", 1)) -> None:
+    steps, (name, size) = drawing.samples(stop), unit
     style = "steps-post" if steps[-1] < _FEW_STEPS else "default"
-    unit, size = _unit_of(resolved)
-    axes.plot([step / size for step in steps], [resolved.rate.at(step) for step in steps], drawstyle=style, label=label)
+    axes.plot([step / size for step in steps], list(map(drawing.at, steps)), drawstyle=style, label=label)
     axes.update_datalim([(0, 0)])
     axes.autoscale_view()
-    axes.set_xlabel(unit)
+    axes.set_xlabel(name)
+    tidy(axes)
+
+
+def tidy(axes: Axes) -> None:
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def _unit_of(resolved: ResolvedSchedule) -> tuple[str, int]:
-    """The name of the horizontal axis, and the size of its unit on the schedule's clock."""
-    if resolved.clock != TIME:
-        return "update" if resolved.clock == UPDATES else resolved.clock, 1
-    unit = next((unit for unit, size in TIME_UNITS.items() if (resolved.total_steps or 0) >= 2 * size), "s")
+def _unit_of(drawing: Drawing) -> tuple[str, int]:
+    """The name of the horizontal axis, and the size of its unit on the drawing's clock."""
+    if drawing.clock != TIME:
+        return "update" if drawing.clock == UPDATES else drawing.clock, 1
+    unit = next((unit for unit, size in TIME_UNITS.items() if drawing.end >= 2 * size), "s")
     return f"time ({unit})", TIME_UNITS[unit]

@@ -1,13 +1,14 @@
 """The outline of a schedule: its stretches, and the steps at which to sample it without missing one."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from lightning_sched.schedules.base import LrSchedulerConfig
-from lightning_sched.schedules.clocks import UPDATES, Amount
+from lightning_sched.schedules.clocks import UPDATES, Amount, Clock
 from lightning_sched.schedules.combinators import Composed, Cooldown, Repeat, Sequential, Warmup
 from lightning_sched.schedules.phase import Phase
 from lightning_sched.schedules.resolved import ResolvedSchedule
@@ -131,5 +132,24 @@ def short_opening(resolved: ResolvedSchedule) -> int | None:
     return 2 * end if end * 25 < resolved.total_steps else None
 
 
-def describe_zoom(zoom: int, resolved: ResolvedSchedule) -> str:
-    return f"{zoom:,} updates" if resolved.clock == UPDATES else str(Amount(zoom, resolved.clock))
+@dataclass(frozen=True)
+class Drawing:
+    """What the terminal, a picture and a table show of a curve, from 0 up to `end` on its `clock`."""
+
+    clock: Clock
+    end: int
+    at: Callable[[int], float]
+    stretches: Sequence[Stretch]
+    samples: Callable[[int], list[int]]  # below a place
+    zoom: int | None  # the length of an opening that is too short to see
+
+    @classmethod
+    def of(cls, resolved: ResolvedSchedule) -> "Drawing":
+        assert resolved.total_steps is not None
+        found, samples = list(stretches(resolved.schedule, resolved.phase)), partial(sample_steps, resolved)
+        return cls(resolved.clock, resolved.total_steps, resolved.rate.at, found, samples, short_opening(resolved))
+
+    @property
+    def zoom_title(self) -> str:
+        zoom = self.zoom or 0
+        return f"first {zoom:,} updates" if self.clock == UPDATES else f"first {Amount(zoom, self.clock)}"

@@ -1,7 +1,11 @@
 """Builds a job's model, data and Trainer, and runs them."""
 
 import importlib
+import signal
+import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -11,21 +15,28 @@ import lightning.pytorch
 import pytorch_lightning
 from lightning_utilities.core.overrides import is_overridden
 
-from lightning_sched.cli.commands.checkpoints import read_checkpoint
+from lightning_sched.callback import internals
+from lightning_sched.callback.hooks import ScheduleCallback
+from lightning_sched.cli.commands.endings import report_end, report_stop
 from lightning_sched.cli.commands.optimizers import configure_optimizers
-from lightning_sched.cli.commands.run_callbacks import KeepLatest, ValidateAtEnd
+from lightning_sched.cli.commands.run_callbacks import KeepLatest, TakeUpFolder, ValidateAtEnd
+from lightning_sched.cli.commands.signals import StopOnSignal, Stopped
 from lightning_sched.cli.hydra_glue.targets import instantiate
 from lightning_sched.cli.job.job import Job
 from lightning_sched.cli.job.selection import given_under
 from lightning_sched.cli.job.settings import BUILT_IN_DATA
+from lightning_sched.cli.runs.checkpoints import read_checkpoint
+from lightning_sched.cli.runs.metrics import MetricsFile
+from lightning_sched.cli.runs.start import Kind, Start
 from lightning_sched.config.base import field_values
 from lightning_sched.config.errors import ConfigError
 from lightning_sched.config.phrases import printable
+from lightning_sched.engine.watch import Control
 
-_NEWER_OPTIONS = ("budget", "values")
+_NEWER_OPTIONS = ("budget", "values", "control")
 
 
-def fit(job: Job, folder: Path) -> float | None:
+def fit(job: Job, start: Start) -> float | None:
     warnings.filterwarnings("ignore", "Experiment logs directory")  # Hydra has made it
     warnings.filterwarnings("ignore", ".*(LeafSpec|does not have many workers)")
     lightning.pytorch.seed_everything(job.seed, workers=True, verbose=False)
@@ -42,32 +53,42 @@ def fit(job: Job, folder: Path) -> float | None:
     if job.ckpt_path and "://" not in job.ckpt_path:
         read_checkpoint(job.ckpt_path)
 
-    checkpoint = folder / "last.ckpt"
-    trainer = _make_trainer(job, folder, checkpoint, pl)
+    trainer = _make_trainer(job, start, pl)
     try:
-        trainer.fit(model, data, ckpt_path=job.ckpt_path, weights_only=True)
+        with _reporting_lightnings_errors():
+            trainer.fit(model, data, ckpt_path=job.ckpt_path, weights_only=True)
+    except Stopped as stop:
+        _wait_for_the_other_ranks(trainer)
+        report_stop(trainer, stop, start.folder)
+        return None
+    except SystemExit as stop:  # Lightning's own answer to a SIGTERM that came before training has the status 0
+        sys.exit(128 + signal.SIGTERM if trainer.received_sigterm else stop.code)
+    _wait_for_the_other_ranks(trainer)
+    loss = trainer.callback_metrics.get("val_loss")
+    if trainer.is_global_zero:
+        report_end(trainer, loss, start.folder)
+    return None if loss is None else float(loss)
+
+
+@contextmanager
+def _reporting_lightnings_errors() -> Iterator[None]:
+    """Lightning can tell some mistakes only once it has the data, or the checkpoint."""
+    try:
+        yield
     except Exception as error:
-        # Lightning can tell some mistakes only once it has the data.
+        lines = [line.strip() for line in str(error).splitlines()]
         if type(error).__name__ == "MisconfigurationException" or "`val_check_interval`" in str(error):
-            raise ConfigError(printable(" ".join(str(error).split())), "trainer") from None
+            raise ConfigError(printable(" ".join(lines)), "trainer") from None
+        if len(lines) > 1 and lines[0].startswith("Error(s) in loading state_dict"):
+            problem = f"the checkpoint is of another model; give the model keys of its run. {lines[1][:300]}"
+            raise ConfigError(printable(problem), "model") from None
         raise
+
+
+def _wait_for_the_other_ranks(trainer: Any) -> None:
     for child in getattr(trainer.strategy.launcher, "procs", []):
         if hasattr(child, "wait"):
             child.wait()
-
-    loss = trainer.callback_metrics.get("val_loss")
-    if trainer.is_global_zero:
-        print("\nDone." if loss is None else f"\nDone, with val_loss {float(loss):.4f}.")
-        written = {
-            "metrics": "metrics.csv",
-            "checkpoint": checkpoint.name,
-            "config": "config.yaml",
-            "tensorboard": "tensorboard",
-        }
-        for label, name in written.items():
-            if (folder / name).exists():
-                print(f"  {label + ':':12} {printable(str(folder / name))}")
-    return None if loss is None else float(loss)
 
 
 def _give_optimizer(job: Job, model: Any, pl: ModuleType) -> None:
@@ -80,19 +101,18 @@ def _give_optimizer(job: Job, model: Any, pl: ModuleType) -> None:
         raise ConfigError(f"{problem}; remove one of the two", unused[0])
 
 
-def _make_trainer(job: Job, folder: Path, checkpoint: Path, pl: ModuleType) -> Any:
-    arguments = {"default_root_dir": folder} | instantiate(job.trainer, "trainer")
-    if "logger" not in arguments:
-        arguments["logger"] = _make_loggers(job, folder, pl)
+def _make_trainer(job: Job, start: Start, pl: ModuleType) -> Any:
+    folder, metrics = start.folder, MetricsFile(start.folder.metrics)
+    arguments = {"default_root_dir": folder.path} | instantiate(job.trainer, "trainer")
+    has_own_loggers = "logger" in arguments
+    if not has_own_loggers:
+        arguments["logger"] = _make_loggers(job, folder.path, metrics, pl)
     elif job.logger != "csv":
         raise ConfigError("has no effect beside trainer.logger or trainer.barebones; keep one of the two", "logger")
-    schedule = instantiate({"_target_": job.callback_target, "_partial_": True}, "callback")
-    # A subclass that was written for the first release may not take these two.
-    options = {key: value for key, value in field_values(job.options).items() if value or key not in _NEWER_OPTIONS}
-    callback = schedule(job.schedule, **options)
-    arguments["callbacks"] = [callback, *arguments.get("callbacks", []), ValidateAtEnd()]
-    if arguments.get("enable_checkpointing", True) and not arguments.get("fast_dev_run"):
-        arguments["callbacks"].append(KeepLatest(checkpoint, job.checkpoint_every))
+    saves = arguments.get("enable_checkpointing", True) and not arguments.get("fast_dev_run")
+    saver = KeepLatest(folder, job.checkpoint_every, None if has_own_loggers else metrics) if saves else None
+    ours = [TakeUpFolder(start, metrics), ValidateAtEnd(), StopOnSignal(saver), *filter(None, [saver])]
+    arguments["callbacks"] = [_make_schedule_callback(job, start), *arguments.get("callbacks", []), *ours]
     has_bar = any(isinstance(callback, pl.callbacks.ProgressBar) for callback in arguments["callbacks"])
     if arguments.get("enable_progress_bar", True) and not has_bar:
         # The Rich bar, which Lightning picks if it can, shows nothing in a log file until the end.
@@ -103,9 +123,22 @@ def _make_trainer(job: Job, folder: Path, checkpoint: Path, pl: ModuleType) -> A
         raise ConfigError(printable(" ".join(str(error).split())), "trainer") from None
 
 
-def _make_loggers(job: Job, folder: Path, pl: ModuleType) -> list[Any]:
+def _make_schedule_callback(job: Job, start: Start) -> Any:
+    make = instantiate({"_target_": job.callback_target, "_partial_": True}, "callback")
+    # A subclass that was written for the first release may not take the newer options.
+    options = {key: value for key, value in field_values(job.options).items() if value or key not in _NEWER_OPTIONS}
+    callback = make(job.schedule, **options)
+    if isinstance(callback, ScheduleCallback):
+        watched = Path(job.options.control or start.folder.path)
+        is_locked = watched.resolve() == start.folder.path.resolve()
+        callback._control = Control(str(watched), goes_on=start.kind is Kind.GOES_ON, is_locked=is_locked)
+    return callback
+
+
+def _make_loggers(job: Job, folder: Path, metrics: MetricsFile, pl: ModuleType) -> list[Any]:
     classes = importlib.import_module(f"{pl.__name__}.loggers")
     loggers = [classes.CSVLogger(folder, name="", version="")]
+    internals.set_writer(loggers[0], metrics)
     if job.logger == "tensorboard":
         loggers.append(classes.TensorBoardLogger(folder, name="tensorboard", version=""))
     elif isinstance(job.logger, dict):

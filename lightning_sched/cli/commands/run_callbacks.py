@@ -1,4 +1,4 @@
-"""The command's own callbacks: one closes a run with a validation, and one keeps its checkpoint."""
+"""The command's own callbacks: they keep the run's folder, and close the run with a validation."""
 
 import shutil
 from pathlib import Path
@@ -8,14 +8,18 @@ import lightning.pytorch
 import pytorch_lightning
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_sched.callback.hooks import EitherCallback
+from lightning_sched.callback import internals
+from lightning_sched.callback.hooks import EitherCallback, ScheduleCallback
+from lightning_sched.cli.runs.folder import RunFolder
+from lightning_sched.cli.runs.metrics import MetricsFile
+from lightning_sched.cli.runs.start import Start
 
 if TYPE_CHECKING:
     _Checkpoint = lightning.pytorch.callbacks.Checkpoint
 else:
 
     class _Checkpoint(lightning.pytorch.callbacks.Checkpoint, pytorch_lightning.callbacks.Checkpoint):
-        """For the Trainers of both packages."""
+        """For the Trainers of both packages. Lightning calls these after all other callbacks."""
 
 
 class ValidateAtEnd(EitherCallback):
@@ -26,32 +30,81 @@ class ValidateAtEnd(EitherCallback):
             trainer.should_stop = True
 
 
-class KeepLatest(_Checkpoint):
-    """Keeps one checkpoint, which is whole whenever the process is killed."""
+class TakeUpFolder(EitherCallback):
+    """At the first batch, the job has passed every check, and Lightning knows the step that it logs next."""
 
-    def __init__(self, path: Path, every: int) -> None:
-        self._path, self._every = path, every
+    def __init__(self, start: Start, metrics: MetricsFile) -> None:
+        self._start, self._metrics = start, metrics
+        self.has_trained = False
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        if not self.has_trained and trainer.is_global_zero:
+            self._start.commit(internals.logging_step(trainer))
+            self._metrics.open()
+        self.has_trained = True
+
+
+class KeepLatest(_Checkpoint):
+    """Keeps one checkpoint, which is whole whenever the process is killed, and the last one before a cooldown."""
+
+    def __init__(self, folder: RunFolder, every: int, metrics: MetricsFile | None) -> None:
+        self._folder, self._every, self._metrics = folder, every, metrics
         self._seen = self._saved = 0
+        self._is_of_a_cooldown = False  # the checkpoint in the folder
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._seen = self._saved = trainer.global_step
+        self._is_of_a_cooldown = bool(_cooldown_progress(trainer))
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         is_due = trainer.global_step // self._every > self._seen // self._every
         self._seen = trainer.global_step
         # A stop is saved here and not at the end, from where Lightning would skip the rest of the epoch.
-        if is_due or (trainer.should_stop and self._saved != trainer.global_step):
-            self._save(trainer)
+        if is_due or trainer.should_stop:
+            self.save_after_batch(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._saved != trainer.global_step:
-            self._save(trainer)
+        self._save(trainer)
+
+    def save_after_batch(self, trainer: Trainer) -> None:
+        """Lightning logs a batch only after this hook. Its row comes first here, since a resume goes on after it."""
+        if self._saved != trainer.global_step and self._metrics and internals.logs_this_batch(trainer):
+            metrics = internals.metrics_of_this_batch(trainer)
+            if trainer.is_global_zero:
+                self._metrics.log_metrics(metrics, internals.logging_step(trainer))
+        self._save(trainer)
 
     def _save(self, trainer: Trainer) -> None:
-        self._saved, scratch = trainer.global_step, self._path.with_suffix(".partial")
+        if self._saved == trainer.global_step:
+            return
+        self._saved, scratch = trainer.global_step, self._folder.checkpoint.with_suffix(".partial")
         trainer.save_checkpoint(scratch, weights_only=False)
+        is_cooling = _cooldown_progress(trainer) is not None
         if trainer.is_global_zero:
-            if self._path.is_dir():  # as a sharded checkpoint is
-                shutil.rmtree(self._path)
-            scratch.replace(self._path)
+            self._replace(scratch, keeps_the_last=is_cooling and not self._is_of_a_cooldown)
+        self._is_of_a_cooldown = is_cooling
         trainer.strategy.barrier()
+
+    def _replace(self, scratch: Path, keeps_the_last: bool) -> None:
+        folder, last, previous = self._folder, self._folder.checkpoint, self._folder.previous_checkpoint
+        # A folder, as a sharded checkpoint is, cannot be replaced in one move. A resume knows the name in between.
+        if last.is_dir() or (last.exists() and (keeps_the_last or scratch.is_dir())):
+            _remove(previous)
+            last.rename(previous)
+        scratch.replace(last)
+        if keeps_the_last and previous.exists():
+            folder.keep(folder.before_cooldown)
+            previous.rename(folder.before_cooldown)
+        _remove(previous)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _cooldown_progress(trainer: Any) -> int | None:
+    runs = (each._fits.latest_run() for each in trainer.callbacks if isinstance(each, ScheduleCallback))
+    return next((run.cooldown_progress for run in runs if run), None)

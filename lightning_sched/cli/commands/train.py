@@ -1,38 +1,69 @@
-"""`lightning-sched train`, up to the point at which Lightning is needed."""
+"""`lightning-sched train` and `resume`, up to the point at which Lightning is needed."""
 
 import importlib.util
-import itertools
+import os
+from contextlib import nullcontext
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from lightning_sched.cli.hydra_glue.running import as_plain, overridden_keys, reporting_mistakes, selected_option
-from lightning_sched.cli.job.job import CONFIG_FILE, Job, refuse_missing_module
+from lightning_sched.cli.hydra_glue.running import (
+    as_plain,
+    overridden_keys,
+    overrides,
+    reporting_mistakes,
+    selected_option,
+)
+from lightning_sched.cli.job.job import Job, refuse_missing_module
 from lightning_sched.cli.job.settings import max_time_as_budget
-from lightning_sched.config import files
+from lightning_sched.cli.runs import slurm
+from lightning_sched.cli.runs.folder import RunFolder
+from lightning_sched.cli.runs.start import Kind, Start
 from lightning_sched.config.errors import ConfigError
+from lightning_sched.config.phrases import printable
+from lightning_sched.engine.requests import RequestFolder
 from lightning_sched.schedules.checks import check_schedule
 from lightning_sched.schedules.phase import MissingLength
 from lightning_sched.schedules.planned import PlannedSchedule, RunLength
 
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "SLURM_PROCID")
+
 
 @reporting_mistakes()
-def train(config: DictConfig) -> float | None:
-    """Return the last `val_loss`, for a sweeper to minimise."""
-    job = Job(as_plain(config), overridden_keys(), selected_option("schedule"))
-    with job.terms.reporting():
-        _refuse_early(job)
-        folder = Path(HydraConfig.get().runtime.output_dir)
-        with files.replacing(folder / CONFIG_FILE) as scratch:
-            scratch.write_text(files.encode(job.resolved(), "yaml"), encoding="utf-8")
-        _keep_earlier_metrics(folder / "metrics.csv")
+def train(config: DictConfig, resumed: RunFolder | None = None) -> float | None:
+    """Return the last `val_loss`, for a sweeper to minimise. If a folder is `resumed`, the config is its run's."""
+    settings, given = as_plain(config), overridden_keys()
+    folder = resumed or RunFolder(HydraConfig.get().runtime.output_dir)
+    key = slurm.key_of([str(resumed and resumed.path), *overrides()])
+    kind = Kind.NEW if resumed is None else Kind.ROLLBACK if "ckpt_path" in given else Kind.GOES_ON
+    if requeued := slurm.folder_before_the_requeue(key, folder):
+        folder, kind = requeued, Kind.GOES_ON
 
-        from lightning_sched.cli.commands.fit import fit
-        from lightning_sched.cli.commands.rank import launching_ranks
+    is_first_process = all(os.environ.get(name, "0") == "0" for name in _RANK_VARIABLES)
+    with RequestFolder(folder.path).locked() if is_first_process else nullcontext():
+        began_from = folder.read_config().get("ckpt_path") if kind is Kind.GOES_ON else settings.get("ckpt_path")
+        if kind is Kind.GOES_ON:
+            settings["ckpt_path"] = str(folder.newest_checkpoint() or "") or began_from
+        job = Job(settings, given, selected_option("schedule"))
+        with job.terms.reporting():
+            _refuse_early(job)
+            start = Start(folder, kind, job.resolved() | {"ckpt_path": _absolute(began_from)}, key)
+            if is_first_process:
+                start.claim_if_empty()
+            if is_first_process and kind is Kind.GOES_ON:
+                origin = job.ckpt_path or "its start, since it has no checkpoint yet"
+                print(printable(f"The run in {folder.path} goes on from {origin}."), flush=True)
 
-        with launching_ranks(folder):
-            return fit(job, folder)
+            from lightning_sched.cli.commands.fit import fit
+            from lightning_sched.cli.commands.rank import launching_ranks
+
+            with launching_ranks(job, folder):
+                return fit(job, start)
+
+
+def _absolute(checkpoint: str | None) -> str | None:
+    return checkpoint if checkpoint is None or "://" in checkpoint else str(Path(checkpoint).absolute())
 
 
 def _refuse_early(job: Job) -> None:
@@ -53,10 +84,3 @@ def _refuse_early(job: Job) -> None:
         if error.argument in fixes:
             error._extend(f"; set {fixes[error.argument]}")
             raise
-
-
-def _keep_earlier_metrics(path: Path) -> None:
-    """Lightning would delete them when a run is resumed into its own folder."""
-    if path.exists():
-        names = (path.with_stem(f"{path.stem}.{number}") for number in itertools.count(1))
-        path.rename(next(name for name in names if not name.exists()))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ HYDRA_ARGUMENTS: dict[str, Any] = {"version_base": "1.3"} if IS_HYDRA_1_3 else {
 
 _GROUPS = ("schedule", "optimizer")
 _WRAPPERS = ("warmup", "cooldown")
+_SWITCHES = ("-m", "--multirun", "-r", "--run", "--resolve")  # Hydra's flags that take no value
 
 
 def key_of(override: str) -> str:
@@ -33,8 +35,27 @@ def options_of(group: str) -> list[str]:
     return sorted(file.name.removesuffix(".yaml") for file in files if file.name.endswith(".yaml"))
 
 
-def rewrite(arguments: Sequence[str]) -> list[str]:
-    """Turn overrides as people type them into those that Hydra needs."""
+def split_off_folders(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The run folders among the arguments, and the rest. A folder may have `=` in its name."""
+    folders: list[str] = []
+    rest: list[str] = []
+    for before, argument in zip(["", *arguments], arguments):
+        is_a_flag = argument.startswith("-") or (
+            before.startswith("-") and "=" not in before and before not in _SWITCHES
+        )
+        is_an_override = re.search("^~[^/]*$|=", argument) and not _is_a_folder(argument)
+        (rest if is_a_flag or is_an_override else folders).append(argument)
+    return folders, rest
+
+
+def _is_a_folder(argument: str) -> bool:
+    with suppress(OSError):  # an override may be longer than any name
+        return Path(argument).is_dir()
+    return False
+
+
+def rewrite(arguments: Sequence[str], is_saved: bool = False) -> list[str]:
+    """Turn overrides as people type them into those that Hydra needs, for a run's config if it `is_saved`."""
     flags: list[str] = []
     overrides: list[str] = []
     for before, argument in zip(["", *arguments], arguments):
@@ -46,11 +67,18 @@ def rewrite(arguments: Sequence[str]) -> list[str]:
         if node in keys:
             raise ConfigError(f"cannot be given with {node}=; keep one of the two", node, "_target_")
     # There the keys are the user's to choose.
-    open_ended = (*(f"{node}." for node in replaced), "callback.hyperparameters.", "callback.values.", "trainer.")
+    open_ended: tuple[str, ...] = (
+        *(f"{node}." for node in replaced),
+        "callback.hyperparameters.",
+        "callback.values.",
+        "trainer.",
+    )
+    if is_saved:  # it has no schemas, which would list the fields that are unset. `Job` refuses unknown ones
+        open_ended += ("optimizer.", "callback.", "model.", "data.")
     rewritten = [f"~{node}" for node in replaced]
     for node in _WRAPPERS:
-        if any(key.startswith(f"{node}.") for key in keys):  # the length becomes one field among others
-            rewritten.append(f"{node}={{num_iters:0}}")
+        if is_saved or any(key.startswith(f"{node}.") for key in keys):  # the length becomes one field among others
+            rewritten += [] if is_saved else [f"{node}={{num_iters:0}}"]
             overrides = [re.sub(rf"^\+*{node}=(?!\{{)", f"{node}.num_iters=", override) for override in overrides]
             keys, open_ended = [key_of(override) for override in overrides], (*open_ended, f"{node}.")
     for index, override in enumerate(overrides):

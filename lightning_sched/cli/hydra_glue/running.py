@@ -23,8 +23,17 @@ def selected_option(group: str) -> str | None:
     return option
 
 
+def job_number() -> int | None:
+    """Within a sweep."""
+    return int(HydraConfig.get().job.num) if HydraConfig.get().mode == RunMode.MULTIRUN else None
+
+
+def overrides() -> list[str]:
+    return list(HydraConfig.get().overrides.task)
+
+
 def overridden_keys() -> list[str]:
-    return [key_of(override) for override in HydraConfig.get().overrides.task]
+    return list(map(key_of, overrides()))
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_sched.cli.job.selection import (
+    is_a_file,
     path_at,
     select_groups,
     select_optimizer,
@@ -33,8 +34,6 @@ from lightning_sched.config.readers import (
 from lightning_sched.engine.options import Options
 from lightning_sched.optim.configs import LBFGSConfig
 
-CONFIG_FILE = "config.yaml"  # a run folder's copy of `Job.resolved`
-
 _KEYS = (
     "schedule optimizer lr warmup cooldown budget schedule_file optimizer_file groups callback trainer model data "
     "logger ckpt_path checkpoint_every seed imports"
@@ -55,7 +54,7 @@ class Job:
             raise ConfigError("cannot be removed", min(removed))
         config = with_wsd_unwrapped(config, given) if preset == "wsd" else config
         self.config, self.given = config, given
-        _import_modules(config["imports"])
+        import_modules(config["imports"])
         self._selected, file_groups = select_schedule(config, given)
         self.schedule, wrappers = wrap_schedule(self._selected, config)
         self.terms = CommandTerms(wrappers)
@@ -90,7 +89,10 @@ class Job:
         """The config with what the keys and files came to. A `Job` made from it is the same job."""
         optimizer = to_data(self.optimizer) if isinstance(self.optimizer, Config) else self.optimizer
         trainer = self.config["trainer"] | self.trainer
-        return self.config | {"schedule": to_data(self._selected), "optimizer": optimizer, "trainer": trainer}
+        resolved = {"schedule": to_data(self._selected), "optimizer": optimizer, "trainer": trainer}
+        if self.config["schedule_file"] or is_a_file(self.config["groups"]):
+            resolved["groups"] = to_data(self.groups)
+        return self.config | resolved | {"schedule_file": None, "optimizer_file": None}
 
 
 def refuse_missing_module(name: str, *key: str) -> None:
@@ -99,7 +101,7 @@ def refuse_missing_module(name: str, *key: str) -> None:
         raise ConfigError(f"there is no module {shown(package)} in this folder or among the installed ones", *key)
 
 
-def _import_modules(names: Any) -> None:
+def import_modules(names: Any) -> None:
     """Those of the current folder too, which an installed command does not see by itself."""
     if str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))

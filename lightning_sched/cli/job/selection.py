@@ -148,8 +148,12 @@ def select_optimizer(config: Mapping[str, Any], given: Collection[str]) -> Optim
             raise
 
 
+def is_a_file(groups: Any) -> bool:
+    return isinstance(groups, str) and Path(groups).suffix.lower() in LAYOUTS
+
+
 def select_groups(value: Any) -> tuple[GroupRule, ...]:
-    if isinstance(value, str) and Path(value).suffix.lower() in LAYOUTS:
+    if is_a_file(value):
         with in_file(value):
             return read_groups(read_file(value))
     return read_groups(value)

@@ -1,0 +1,82 @@
+"""Edits of a run under a Trainer, which has limits of its own, and its control folder."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from lightning.pytorch import Trainer
+
+from lightning_sched.callback import budget
+from lightning_sched.callback.length import remaining_run
+from lightning_sched.callback.limits import refuse_hindered_cooldown
+from lightning_sched.config.errors import ConfigError
+from lightning_sched.engine.controller import Controller
+from lightning_sched.engine.editor import Editor
+from lightning_sched.engine.edits import Request
+from lightning_sched.engine.messages import Messages
+from lightning_sched.engine.transition import Transition
+from lightning_sched.engine.watch import Control, Watch, is_restarted
+
+
+def control_of(trainer: Trainer, folder: str) -> Control:
+    """A run goes on where it was stopped after a requeue, and from what `ckpt_path="last"` or `"hpc"` finds."""
+    is_newest = Path(trainer.ckpt_path or "").name.startswith(("last.", "last-v", "hpc_ckpt_"))
+    return Control(folder, goes_on=is_restarted() or is_newest)
+
+
+class Steering:
+    def __init__(
+        self,
+        trainer: Trainer,
+        controllers: Sequence[Controller],
+        next_batch: Callable[[], int | None],
+        messages: Messages,
+    ) -> None:
+        """`next_batch` gives the index of the first batch of this epoch that has yet to make its update."""
+        self._trainer, self._controllers, self._next_batch, self._messages = trainer, controllers, next_batch, messages
+        self._editor = Editor(controllers, messages, self._check_cooldown)
+        self._watch: Watch | None = None
+        self._has_stopped_the_run = False
+
+    def watch(self, control: Control) -> None:
+        broadcast = self._trainer.strategy.broadcast if self._trainer.world_size > 1 else None
+        self._watch = Watch(control, self._editor, self._messages, broadcast)
+
+    def edit(self, request: Request, is_too_late: bool) -> None:
+        """`is_too_late` says that the update under way has its rates already."""
+        self._editor.check(request)
+        if is_too_late:
+            self._editor.postponed.append(request)
+        else:
+            self._editor.apply(request)
+            self._stop_if_finished()
+
+    def between_updates(self) -> None:
+        trainer = self._trainer
+        if self._editor.postponed:
+            self._editor.apply_postponed()
+        if self._watch and not (self._is_finished() or 0 <= trainer.max_steps <= trainer.global_step):
+            self._watch.between_updates()
+        self._stop_if_finished()
+
+    def close(self) -> None:
+        if self._watch:
+            self._watch.close()
+
+    def _is_finished(self) -> bool:
+        """In a cooldown, each optimizer gets to its end. A budget is one for all."""
+        if self._controllers[0].plan.cooldown:
+            return all(each.is_finished for each in self._controllers)
+        return any(each.plan.budget and each.is_finished for each in self._controllers)
+
+    def _stop_if_finished(self) -> None:
+        is_finished = self._is_finished()
+        if is_finished or self._has_stopped_the_run:  # a cooldown may have taken the place of that end since
+            self._trainer.should_stop = self._has_stopped_the_run = is_finished
+        if self._controllers[0].plan.cooldown:
+            budget.lift_default_epoch_limit(self._trainer)
+
+    def _check_cooldown(self, controller: Controller, cooldown: Transition) -> None:
+        if self._trainer.should_stop and not self._has_stopped_the_run:
+            raise ConfigError("the Trainer has been told to stop, which leaves no update for it", "cooldown")
+        remaining = remaining_run(self._trainer, self._next_batch())
+        refuse_hindered_cooldown(self._trainer, controller, cooldown, remaining, "cooldown")

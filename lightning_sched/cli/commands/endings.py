@@ -1,0 +1,57 @@
+"""What the command says when a job has ended."""
+
+import shlex
+import signal
+import sys
+from typing import Any
+
+from lightning_sched.callback import budget, internals
+from lightning_sched.cli.commands.signals import Stopped
+from lightning_sched.cli.runs import slurm
+from lightning_sched.cli.runs.folder import RunFolder
+from lightning_sched.config.phrases import printable
+from lightning_sched.engine.counts import position_at
+
+
+def report_stop(trainer: Any, stop: Stopped, folder: RunFolder) -> None:
+    """The other ranks end quietly, since Lightning kills rank 0 when one of them fails."""
+    if not trainer.is_global_zero:
+        return
+    what_next = f"To go on, run: {shlex.join(['lightning-sched', 'resume', str(folder.path)])}"
+    print(f"\nStopped by {stop.signal.name} after {stop.step:,} updates.", file=sys.stderr, flush=True)
+    print(printable(what_next if stop.signal == signal.SIGTERM else slurm.requeue()), file=sys.stderr)
+    sys.exit(128 + stop.signal)
+
+
+def report_end(trainer: Any, loss: Any, folder: RunFolder) -> None:
+    has_trained = trainer.global_step > 0 and (
+        internals.is_a(trainer.strategy.launcher, "_MultiProcessingLauncher")  # its callbacks ran in other processes
+        or internals.find_callback(trainer, "TakeUpFolder").has_trained
+    )
+    if trainer.global_step > 0 and not has_trained:
+        print(f"\nNo update was made: {_why_no_update(trainer)}.")
+        return
+    print("\nDone." if loss is None else f"\nDone, with val_loss {float(loss):.4f}.")
+    written = {
+        "metrics": folder.metrics,
+        "checkpoint": folder.checkpoint,
+        "config": folder.config,
+        "tensorboard": folder.path / "tensorboard",
+    }
+    for label, path in written.items():
+        if path.exists():
+            print(f"  {label + ':':12} {printable(str(path))}")
+
+
+def _why_no_update(trainer: Any) -> str:
+    state = internals.find_callback(trainer, "ScheduleCallback")._fits.latest_state().first_optimizer
+    cooldown = state and state.plan.cooldown
+    if cooldown and cooldown.is_over(position_at(state.step, state.consumed)):
+        return "the run has cooled down to 0. To go on, branch from an earlier checkpoint with ckpt_path="
+    if budget.is_out_of_time(trainer):
+        return "the time is used up, since it is summed over resumes. A larger trainer.max_time= gives more"
+    if 0 <= trainer.max_steps <= trainer.global_step:
+        return f"the run has made its {trainer.global_step:,} updates. A larger trainer.max_steps= gives more"
+    if 0 <= trainer.max_epochs <= internals.epochs_done(trainer):
+        return f"the run has made its {trainer.max_epochs:,} epochs. A larger trainer.max_epochs= gives more"
+    return "the budget is used up. A larger budget= gives more"

@@ -1,0 +1,117 @@
+"""`RunFolder`: the files of a run. Whatever is replaced in it is kept under a number."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from lightning_sched.cli.runs.metrics import Row, read_columns, read_rows, write_rows
+from lightning_sched.config import files
+from lightning_sched.config.errors import ConfigError, in_file, shown
+from lightning_sched.config.readers import read_mapping
+from lightning_sched.engine.requests import Accepted, RequestFolder
+
+
+def numbered(path: Path, number: int) -> Path:
+    """`last.ckpt` becomes `last.1.ckpt`."""
+    return path.with_stem(f"{path.stem}.{number}")
+
+
+def free_number(*paths: Path) -> int:
+    """The first above all under which one of these has been kept."""
+    kept = [each.suffixes[-2][1:] for path in paths for each in path.parent.glob(f"{path.stem}.*{path.suffix}")]
+    return max((int(number) for number in kept if number.isdecimal()), default=0) + 1
+
+
+class RunFolder:
+    def __init__(self, path: files.FilePath) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.config = self.path / "config.yaml"  # `Job.resolved`
+        self.metrics = self.path / "metrics.csv"
+        self.checkpoint = self.path / "last.ckpt"
+        self.previous_checkpoint = self.path / "last.previous.ckpt"  # only while a sharded one is being replaced
+        self.before_cooldown = self.path / "before_cooldown.ckpt"
+        self.resumes = self.path / "resumes.txt"  # the step of each, one on a line
+
+    @property
+    def holds_a_run(self) -> bool:
+        return self.config.is_file()
+
+    def read_config(self) -> dict[str, Any]:
+        if not self.holds_a_run:
+            raise ConfigError(f"{shown(str(self.path))} has no config.yaml, so it is not a folder that train has made")
+        with in_file(self.config):
+            return read_mapping(files.read_file(self.config))
+
+    def write_config(self, config: dict[str, Any]) -> None:
+        text = files.encode(config, "yaml").encode()
+        with files.replacing(self.config) as scratch:
+            scratch.write_bytes(text)
+            if self.config.exists() and (old := self.config.read_bytes()) != text:
+                numbered(self.config, free_number(self.config)).write_bytes(old)
+
+    def newest_checkpoint(self) -> Path | None:
+        own = [path for path in (self.checkpoint, self.previous_checkpoint) if path.exists()]
+        return max([*own[:1], *self.requeue_checkpoints()], key=lambda path: path.stat().st_mtime, default=None)
+
+    def requeue_checkpoints(self) -> list[Path]:
+        """Those that Lightning has saved on Slurm's signal, in a folder of format 1."""
+        return [path for path in self.path.glob("hpc_ckpt_*.ckpt") if len(path.suffixes) == 1]
+
+    def accepted_requests(self) -> list[Accepted]:
+        return RequestFolder(self.path).accepted()[0]
+
+    def resumed_at(self) -> list[int]:
+        lines = self.resumes.read_text(encoding="utf-8", errors="replace").split() if self.resumes.exists() else []
+        return [int(line) for line in lines if line.isdecimal()]
+
+    def metrics_files(self) -> list[tuple[Path, int | None]]:
+        """The run's, oldest first, each with the step from which the next one replaces it.
+
+        There are several if `train` was given a checkpoint of this folder, since it then starts a new file.
+        """
+        found: list[tuple[Path, int | None]] = [(self.metrics, None)] if self.metrics.exists() else []
+        if not found or not self._began_from_its_own_checkpoint():
+            return found
+        kept = [path for path in self.path.glob("metrics.*.csv") if path.suffixes[0][1:].isdecimal()]
+        for earlier in sorted(kept, key=lambda path: -int(path.suffixes[0][1:])):
+            if not (first_step := _first_step(found[0][0])):
+                break
+            if (_first_step(earlier) or 0) < first_step:
+                found.insert(0, (earlier, first_step))
+        return found
+
+    def rows(self, only: Sequence[str] | None = None) -> Iterator[tuple[int, Row]]:
+        for path, until in self.metrics_files():
+            yield from (each for each in read_rows(path, only) if until is None or each[0] < until)
+
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(name for path, _ in self.metrics_files() for name in read_columns(path)))
+
+    def go_on_from(self, step: int) -> None:
+        """Leave the metrics before `step` in `metrics.csv`, and keep the later ones in a file of their own."""
+        marks = [mark for mark in self.resumed_at() if mark < step] + [
+            until for _, until in self.metrics_files() if until
+        ]
+        if self.metrics.exists():
+            columns, replaced = self.columns(), self.path / "metrics.replaced.csv"
+            if later := [each for each in read_rows(self.metrics) if each[0] >= step]:
+                write_rows(numbered(replaced, free_number(replaced)), columns, later)
+            write_rows(self.metrics, columns, (each for each in self.rows() if each[0] < step))
+        with files.replacing(self.resumes) as scratch:
+            scratch.write_text("".join(f"{mark}\n" for mark in sorted({*marks, step})), encoding="utf-8")
+
+    def keep(self, *paths: Path) -> dict[Path, Path]:
+        """Move those that exist out of the way, under one number. Return their new names."""
+        number = free_number(*paths)
+        return {path: path.rename(numbered(path, number)) for path in paths if path.exists()}
+
+    def _began_from_its_own_checkpoint(self) -> bool:
+        with suppress(ConfigError):
+            start = Path(str(self.read_config().get("ckpt_path") or "/"))
+            return start.absolute().parent.name == self.path.name
+        return False
+
+
+def _first_step(path: Path) -> int | None:
+    return next((step for step, _ in read_rows(path, ())), None)

@@ -1,0 +1,54 @@
+"""`Start`: how a job takes up its folder. Nothing there changes before its first batch, so a mistake is harmless."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from pathlib import Path
+from typing import Any
+
+from lightning_sched.cli.runs import slurm
+from lightning_sched.cli.runs.folder import RunFolder
+from lightning_sched.config.phrases import printable
+
+
+class Kind(Enum):
+    NEW = auto()  # a run of its own, perhaps in the folder of an earlier one
+    GOES_ON = auto()  # from the folder's newest checkpoint
+    ROLLBACK = auto()  # in the same run, from a checkpoint that the user has named
+
+
+@dataclass(frozen=True)
+class Start:
+    folder: RunFolder
+    kind: Kind
+    config: dict[str, Any]  # what `config.yaml` is to hold
+    slurm_key: str | None = None
+
+    def claim_if_empty(self) -> None:
+        """A job that is killed while it starts can then be resumed too."""
+        if self.kind is Kind.NEW and not any(path.exists() for path in self._earlier_files()):
+            self._write_config(self.config)
+
+    def commit(self, step: int) -> None:
+        """`step` is that of the first row that the job will log."""
+        folder, moved = self.folder, {}
+        if self.kind is not Kind.NEW:
+            folder.go_on_from(step)
+        if self.kind is Kind.ROLLBACK:
+            moved = folder.keep(*self._checkpoints())
+        elif self.kind is Kind.NEW and any(path.exists() for path in self._earlier_files() if path != folder.config):
+            moved = folder.keep(*self._earlier_files())
+        if moved:
+            print(printable(f"The folder's earlier files are kept as {', '.join(new.name for new in moved.values())}."))
+        began_from = moved.get(Path(self.config["ckpt_path"] or "").absolute())
+        self._write_config(self.config | {"ckpt_path": str(began_from)} if began_from else self.config)
+
+    def _checkpoints(self) -> list[Path]:
+        return [self.folder.checkpoint, self.folder.previous_checkpoint, *self.folder.requeue_checkpoints()]
+
+    def _earlier_files(self) -> list[Path]:
+        return [self.folder.config, self.folder.metrics, self.folder.resumes, *self._checkpoints()]
+
+    def _write_config(self, config: dict[str, Any]) -> None:
+        self.folder.write_config(config)
+        if self.slurm_key:
+            slurm.remember(self.slurm_key, self.folder)

@@ -1,0 +1,1 @@
+"""`lightning-sched show`: plans before a run, and what runs really did."""

@@ -1,0 +1,214 @@
+"""`show` of the plan that `train` or `resume` would make, before anything runs."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from omegaconf import DictConfig
+
+from lightning_sched.cli.hydra_glue.running import (
+    as_plain,
+    job_number,
+    overridden_keys,
+    reporting_mistakes,
+    selected_option,
+)
+from lightning_sched.cli.job.job import Job
+from lightning_sched.cli.job.selection import path_at
+from lightning_sched.cli.job.settings import max_time_as_budget
+from lightning_sched.cli.runs.folder import RunFolder
+from lightning_sched.cli.show.export import check_output, write_output
+from lightning_sched.cli.show.pace import Pace, with_warmup_end
+from lightning_sched.cli.show.saved import SavedRun
+from lightning_sched.cli.show.terminal import phases, print_schedule
+from lightning_sched.cli.show.timeline import drawing_of
+from lightning_sched.config.errors import ConfigError, within
+from lightning_sched.config.phrases import Key, Pass, Phrase, printable
+from lightning_sched.engine.changes import differences
+from lightning_sched.engine.options import Options
+from lightning_sched.engine.plan import GroupPlan, Plan
+from lightning_sched.engine.planner import Lengths, check_plan, make_plan, run_lengths
+from lightning_sched.engine.plateau import scale_of
+from lightning_sched.engine.reentry import reentered_phases
+from lightning_sched.engine.requests import Accepted
+from lightning_sched.engine.resume import ResumePoint, history_after, reconcile
+from lightning_sched.engine.state import as_data
+from lightning_sched.optim.configs import OptimizerConfig
+from lightning_sched.optim.groups import ParamGroup
+from lightning_sched.schedules.base import LrSchedulerConfig, read_named_schedules
+from lightning_sched.schedules.clocks import UPDATES, Amount
+from lightning_sched.schedules.durations import amount_of, read_budget
+from lightning_sched.schedules.outline import Drawing
+from lightning_sched.schedules.phase import MissingLength
+
+_OWN_KEYS = ("output", "per_update")
+
+
+@reporting_mistakes()
+def show(config: DictConfig, folder: RunFolder | None = None) -> None:
+    """With a `folder`, the config is its run's, and the resume is previewed."""
+    settings = as_plain(config)
+    output, per_update = path_at(settings, "output"), settings.get("per_update")
+    check_output(output)
+    of_train = {key: value for key, value in settings.items() if key not in _OWN_KEYS}
+    job = Job(of_train, overridden_keys(), selected_option("schedule"))
+    reached: int | None
+    with job.terms.reporting():
+        try:
+            if job.ckpt_path:
+                saved = SavedRun.read(job.ckpt_path, per_update)
+                drawings, plan = _show_checkpoint(job, saved, None if "ckpt_path" in job.given else folder)
+                reached, schedule = saved.pace.start.get(list(drawings.values())[-1].clock, 0), plan.schedule
+            else:
+                drawings, reached, schedule = {"schedule": _show_fresh(job, Pace.of(per_update))}, None, job.schedule
+        except MissingLength as error:
+            error._extend("; show reads no data, so ", Pass("ScheduleCallback", (error.argument,)))
+            raise
+        if output:
+            write_output(_for_this_job(output), drawings, reached, schedule)
+
+
+def _for_this_job(output: str) -> str:
+    """In a sweep, `plan.png` becomes `plan.0.png`, `plan.1.png` and so on."""
+    number, path = job_number(), Path(output)
+    return output if number is None else str(path.with_stem(f"{path.stem}.{number}"))
+
+
+def _show_fresh(job: Job, pace: Pace) -> Drawing:
+    plan = make_plan(job.schedule, _first_options(job), _lengths(job, None), _groups_with_schedules(job))
+    assert plan.limit is not None
+    warnings = check_plan(with_warmup_end(plan, pace), knows_base_rate=not job.options.relative)
+    drawing = drawing_of(plan, pace, plan.limit)
+    print_schedule(drawing)
+    _print_other_schedules(job, plan, pace, plan.limit)
+    _print_warnings(job, plan, warnings)
+    return drawing
+
+
+def _show_checkpoint(job: Job, saved: SavedRun, folder: RunFolder | None) -> tuple[dict[str, Drawing], Plan]:
+    """Also return the plan that was drawn last. A resume in the `folder` would make its later requests again."""
+    step, position, accepted = saved.state.step, saved.pace.start, folder.accepted_requests() if folder else []
+    drawing = saved.with_requests(accepted).drawing()
+    counts = saved.state.consumed.items()
+    consumed = ", ".join(str(Amount(count.amount, clock)) for clock, count in counts if not count.since)
+    place = f"step {step:,} ({consumed})" if consumed else f"step {step:,}"
+    rate = saved.plan.rates_at(position, scale_of(saved.plateau)).main
+    print(f"The checkpoint is at {place}, where the rate is {rate:.6g}. Its run so far, and the rest of its plan:\n")
+    print_schedule(drawing, position[drawing.clock])
+    if saved.history.known_since:
+        print(
+            f"\nIt has no record of the rates before step {saved.history.known_since:,}. Its plan stands in for them."
+        )
+    if not set(job.given) - {"ckpt_path", "imports", *_OWN_KEYS}:
+        _print_other_schedules(job, saved.plan, saved.pace, Amount(drawing.end, drawing.clock))
+        print(f"\nTo go on with this plan, {_how_to_go_on(job, saved.plan)}")
+    elif resumed := _show_resume(job, saved, accepted):
+        return {"checkpoint": drawing, "with the overrides": resumed[0]}, resumed[1]
+    return {"checkpoint": drawing}, saved.plan
+
+
+def _how_to_go_on(job: Job, plan: Plan) -> str:
+    checkpoint = Path(job.ckpt_path or "")
+    folder = RunFolder(checkpoint.parent)
+    if folder.holds_a_run:
+        named = [] if folder.newest_checkpoint() == checkpoint.absolute() else [f"ckpt_path={checkpoint}"]
+        return printable(f"run: {shlex.join(['lightning-sched', 'resume', str(checkpoint.parent), *named])}")
+    limit = "trainer.max_epochs=-1" if plan.end is None or plan.cooldown else f"trainer.max_steps={plan.end}"
+    return f"give train the run's model, data and optimizer, and callback.on_resume=checkpoint {limit}"
+
+
+def _show_resume(job: Job, saved: SavedRun, accepted: list[Accepted]) -> tuple[Drawing, Plan] | None:
+    old, state, options = saved.plan, saved.state, _first_options(job)
+    rates = old.rates_at(saved.pace.start, scale_of(saved.plateau))
+    point = ResumePoint(state.step, state, saved.plateau, rates.groups, consumed=state.consumed)
+    lengths = _lengths(job, old.steps_per_epoch)
+    end = amount_of(lengths["budget"]) if lengths.get("budget") else Amount(lengths["total_steps"], UPDATES)
+    is_overruled = end.clock != UPDATES and (options.cooldown_from_checkpoint or old.cooldown)
+    if end.size <= point.position[end.clock] and not is_overruled:
+        print(f"\nThese overrides end the run at {end.as_place()}, so it would make no update.")
+        return None
+    lengths = run_lengths(lengths, options.given_lengths(), state, options)
+    configured = make_plan(job.schedule, options, lengths, old.groups, old.base_rate)
+    plan, plateau, lines = reconcile(point, configured, options, _optimizer_changes(job, old))
+    with_rules = replace(with_warmup_end(plan, saved.pace), groups=_groups_with_schedules(job))
+    warnings = check_plan(with_rules) + reentered_phases(point, plan)
+    if not lines:
+        print("\nThese overrides change nothing.")
+        return None
+    resumed = replace(saved, plan=plan, plateau=plateau, history=history_after(point, plan, plateau))
+    drawing = resumed.with_requests(accepted).drawing(end=end)
+    print("\nWith these overrides, the run would change:", *map(job.terms.reword, lines), sep="\n  ", end="\n\n")
+    print_schedule(drawing, point.position[drawing.clock])
+    _print_other_schedules(job, with_rules, saved.pace, plan.limit or end)
+    _print_warnings(job, configured, warnings)
+    return drawing, plan
+
+
+def _print_other_schedules(job: Job, plan: Plan, pace: Pace, end: Amount) -> None:
+    """Those of groups, hyperparameters and values, as they are written."""
+    for each in [*plan.group_schedules.values(), *plan.other_schedules]:
+        alone = Plan(each.schedule, (), plan.total_steps, plan.steps_per_epoch, budget=plan.budget, key=each.key)
+        name = job.terms.reword(Phrase(Key(each.path)))
+        try:
+            table = phases(drawing_of(replace(alone, warmup_ends=plan.warmup_ends), pace, end), "value")
+        except ConfigError as error:  # it has another clock than the run
+            table = f"To list its phases: {error.problem}"
+        print(f"\n{name}:\n{table}")
+
+
+def _first_options(job: Job) -> Options:
+    with within("callback"):
+        return job.options.for_optimizer(0, 1, sets_values=True)
+
+
+def _groups_with_schedules(job: Job) -> list[GroupPlan]:
+    """Without the model, a rule that has schedules stands for its group."""
+    groups = []
+    for index, rule in enumerate(job.groups):
+        if isinstance(rule, ParamGroup) and (rule.schedule or rule.hyperparameters):
+            schedule = None if rule.schedule is None else LrSchedulerConfig.parse(rule.schedule)
+            scheduled = read_named_schedules(rule.hyperparameters)
+            groups.append(GroupPlan(str(index), (), {}, schedule=schedule, hyperparameters=scheduled))
+    return groups
+
+
+def _lengths(job: Job, saved_per_epoch: int | None) -> Lengths:
+    """The run's lengths, as far as its budget or the Trainer's limits give them without the data."""
+    with within("callback"):
+        given = job.options.given_lengths()
+    total, per_epoch = given.get("total_steps"), given.get("steps_per_epoch", saved_per_epoch)
+    if total is None and (budget := job.options.budget or read_budget(max_time_as_budget(job.trainer))):
+        return {"budget": budget, "steps_per_epoch": per_epoch}
+    steps, epochs = (job.trainer.get(key, -1) for key in ("max_steps", "max_epochs"))
+    if total is None:
+        if epochs != -1 and per_epoch is None:
+            raise ConfigError("show reads no data, so epochs need callback.steps_per_epoch", "trainer.max_epochs")
+        total = min((limit for limit in (steps, epochs * (per_epoch or 1)) if limit > 0), default=None)
+    if total is None:
+        raise ConfigError("show needs the run's length; set trainer.max_steps, or budget=", "trainer")
+    return {"total_steps": total, "steps_per_epoch": per_epoch}
+
+
+def _print_warnings(job: Job, plan: Plan, warnings: Sequence[str]) -> None:
+    if (
+        "trainer.max_steps" in job.given
+        and job.options.total_steps
+        and job.trainer.get("max_steps") != plan.total_steps
+    ):
+        problem = f"the schedule is laid over {plan.total_steps} updates, unlike trainer.max_steps"
+        warnings = [*warnings, f"callback.total_steps: {problem}"]
+    for warning in warnings:
+        job.terms.print_warning(warning)
+
+
+def _optimizer_changes(job: Job, saved: Plan) -> list[str]:
+    """Without the model, only the group that no rule has touched can be compared."""
+    settings = next((group.settings for group in saved.groups if group.name == "default"), None)
+    if settings is None or not isinstance(job.optimizer, OptimizerConfig):
+        return []
+    new = as_data(job.optimizer._settings())
+    if new.keys() != settings.keys():
+        problem = f"the checkpoint's is not {job.optimizer._tag}, and its state does not carry over"
+        raise ConfigError(f"{problem}; select the optimizer of the saved run", "optimizer")
+    return differences(settings, new, Key(("optimizer",)))

@@ -1,0 +1,56 @@
+"""Turns a request into an edit of a plan. It is pure, and needs no torch."""
+
+import math
+from dataclasses import replace
+
+from lightning_sched.config.errors import ConfigError
+from lightning_sched.config.phrases import Key
+from lightning_sched.engine.edits import Edit, Request
+from lightning_sched.engine.plan import Plan
+from lightning_sched.engine.transition import Transition
+from lightning_sched.schedules.clocks import UPDATES, Amount, Position, name_of
+from lightning_sched.schedules.durations import split
+
+_WIDEST_MULTIPLIER = 1e12
+
+
+def with_edit(
+    plan: Plan,
+    request: Request,
+    position: Position,
+    plateau_scale: float,
+    request_id: str | None = None,
+    overrides: float | str | None = None,
+) -> Plan:
+    """From the update at `position` on. `overrides` is the run's `cooldown_from_checkpoint`."""
+    step = position[UPDATES]
+    if request.scale is not None:
+        size, clock = _measure(plan, request.over, "over", position)
+        edits = (*plan.edits, Edit("scale", step, clock, position[clock], size, request.scale, request_id))
+        _refuse_extreme_scale(edits)
+        return replace(plan, edits=edits)
+    assert request.cooldown is not None
+    size, clock = _measure(plan, request.cooldown, "cooldown", position)
+    start, rates = position[clock], plan.unscaled_rates_at(position, plateau_scale)
+    line = Transition(start, rates.main, rates.groups, plateau_scale, "cooldown", size, clock, request.shape)
+    return replace(
+        plan,
+        transition=replace(line, is_an_edit=True, overrides=overrides),
+        edits=(*plan.edits, Edit("cooldown", step, clock, start, size, request_id=request_id)),
+    )
+
+
+def _measure(plan: Plan, duration: float | str, name: str, position: Position) -> Amount:
+    if split(duration)[0] == 0:
+        return Amount(0, UPDATES)
+    length = plan.run.measure(duration, Key((name,)))
+    if length.clock not in position:
+        counted = " or ".join(map(name_of, position))
+        raise ConfigError(f"is in {name_of(length.clock)}, which this run does not count; give it in {counted}", name)
+    return length
+
+
+def _refuse_extreme_scale(edits: tuple[Edit, ...]) -> None:
+    multiplier = math.prod(edit.factor for edit in edits)
+    if not 1 / _WIDEST_MULTIPLIER <= multiplier <= _WIDEST_MULTIPLIER:
+        raise ConfigError(f"all scales together would be {multiplier:g}; the limits are 1e-12 and 1e12", "scale")

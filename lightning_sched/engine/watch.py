@@ -1,0 +1,160 @@
+"""`Watch`: takes requests from a control folder between updates. Rank 0 decides, and all ranks make the edit."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+from filelock import BaseFileLock
+
+from lightning_sched.config.errors import ConfigError
+from lightning_sched.config.phrases import printable, with_details
+from lightning_sched.engine.editor import Editor
+from lightning_sched.engine.edits import Request
+from lightning_sched.engine.messages import Messages
+from lightning_sched.engine.requests import Accepted, RequestFolder
+
+# Together these answer a request within ten updates or a second, whichever is longer.
+_UPDATES_BETWEEN_BROADCASTS = 5
+_SECONDS_BETWEEN_LOOKS = 0.1
+
+
+@dataclass(frozen=True)
+class Control:
+    folder: str
+    goes_on: bool  # the run takes up where it was stopped, so the requests since its checkpoint are made again
+    is_locked: bool = False  # by whoever has started the run
+
+
+def is_restarted() -> bool:
+    """Whether Slurm has requeued this job, or torchrun has restarted it."""
+    return any(os.environ.get(name, "0") != "0" for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
+
+
+_watches: WeakValueDictionary[Path, "Watch"] = WeakValueDictionary()  # this process's, by folder
+
+
+class Watch:
+    """Construct it and call it on every rank. `broadcast` gives rank 0's value, and is `None` on one process."""
+
+    def __init__(
+        self, control: Control, editor: Editor, messages: Messages, broadcast: Callable[[Any], Any] | None
+    ) -> None:
+        self._folder, self._editor, self._messages = RequestFolder(control.folder), editor, messages
+        self._broadcast = broadcast
+        self._lock: BaseFileLock | None = None
+        self._is_closed = False
+        self._updates, self._next_look = 0, 0.0
+        replays = self._from_rank_zero(lambda: self._open(control))
+        if isinstance(replays, str):
+            raise ConfigError(replays, "control")
+        self._replays: list[Accepted] = replays
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a copy of a run does not watch the original's folder
+
+    def between_updates(self) -> None:
+        while self._replays and self._replays[0].step <= self._editor.first.step:
+            self._make_again(self._replays.pop(0))
+        self._updates += 1
+        if self._broadcast is None:
+            self._take_requests()
+        elif self._updates % _UPDATES_BETWEEN_BROADCASTS == 0:
+            made = self._from_rank_zero(self._take_requests)
+            for request_id, request in [] if self._messages.is_rank_zero else made:
+                self._editor.apply(request, request_id)
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._lock:
+            self._lock.release()
+
+    def _from_rank_zero(self, compute: Callable[[], Any]) -> Any:
+        value = compute() if self._messages.is_rank_zero else None
+        return self._broadcast(value) if self._broadcast else value
+
+    def _open(self, control: Control) -> list[Accepted] | str:
+        """Return the requests to make again, or what is wrong, since the other ranks are waiting for either."""
+        try:
+            if earlier := _watches.get(self._folder.folder):
+                earlier.close()
+            self._lock = None if control.is_locked else self._folder.lock()
+            _watches[self._folder.folder] = self
+            self._folder.refuse_leftovers()
+            return self._sort_out_accepted(control.goes_on)
+        except ConfigError as error:
+            return str(error)
+        except OSError as error:
+            return printable(f"{self._folder.folder} cannot be written: {error.strerror}")
+
+    def _sort_out_accepted(self, goes_on: bool) -> list[Accepted]:
+        controller, (accepted, damaged) = self._editor.first, self._folder.accepted()
+        made = {edit.request_id for edit in controller.plan.edits}
+        missing = [each for each in accepted if each.id not in made]
+        replays = [each for each in missing if goes_on and each.step >= controller.step]
+        dropped = [each for each in missing if each not in replays]
+        for request_id in [*(each.id for each in dropped), *(each for each in damaged if each not in made)]:
+            self._folder.set_aside(request_id)
+        for request_id in sorted(set(damaged) - made):
+            self._messages.warn(printable(f"The accepted request {request_id} is damaged, so it is set aside."))
+        self._list(replays, f"These requests came after step {controller.step}, and will be made again:")
+        self._list(dropped, f"The run starts anew from step {controller.step}, so these requests are set aside:")
+        return replays
+
+    def _list(self, requests: list[Accepted], heading: str) -> None:
+        if requests:
+            lines = [f"{each.request.as_overrides()} at step {each.step}" for each in requests]
+            self._messages.announce(with_details(heading, lines))
+
+    def _make_again(self, accepted: Accepted) -> None:
+        def can_be_made() -> bool:
+            try:
+                self._editor.check(accepted.request)
+            except ConfigError as error:
+                with suppress(OSError):
+                    self._folder.set_aside(accepted.id)
+                self._messages.warn(f"The request {accepted.request.as_overrides()} is set aside: {error}")
+                return False
+            return True
+
+        if self._from_rank_zero(can_be_made):
+            self._editor.apply(accepted.request, accepted.id)
+
+    def _take_requests(self) -> list[tuple[str, Request]]:
+        """On rank 0: answer the new requests, and make and return those that are accepted."""
+        if (now := time.monotonic()) < self._next_look:
+            return []
+        self._next_look = now + _SECONDS_BETWEEN_LOOKS
+        name = printable(str(self._folder.folder))
+        if self._is_closed:
+            self._messages.warn(f"A newer run watches {name}, so this one cannot be steered. Give each its own folder.")
+            return []
+        made = []
+        try:
+            for request_id in self._folder.waiting():
+                if request := self._answer(request_id):
+                    self._editor.apply(request, request_id)
+                    made.append((request_id, request))
+        except OSError as error:
+            self._messages.warn(f"Requests in {name} cannot be taken: {error.strerror}. The run goes on.", "control")
+        return made
+
+    def _answer(self, request_id: str) -> Request | None:
+        """The answer is on disk before any update has the edit, so a kill cannot lose one that took effect."""
+        edits = self._editor.first.plan.edits
+        try:
+            if (request := self._folder.take(request_id)) is None:
+                return None
+            if request_id in [*(edit.request_id for edit in edits), *(each.id for each in self._replays)]:
+                raise ConfigError("it has been made already")
+            edit = self._editor.check(request)
+        except ConfigError as error:
+            self._folder.refuse(request_id, str(error))
+            self._messages.announce(printable(f"The request {request_id} is refused: {error}"))
+            return None
+        self._folder.accept(request_id, request, edit, len(edits))
+        return request
