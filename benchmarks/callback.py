@@ -1,6 +1,7 @@
 """The time that ScheduleCallback adds to a step, beside SequentialLR with LearningRateMonitor. Both log every step."""
 
 import logging
+import tempfile
 import warnings
 from functools import partial
 
@@ -14,6 +15,7 @@ from torch.optim.lr_scheduler import CosineAnnealingLR, LinearLR, SequentialLR
 from lightning_sched import Cosine, ScheduleCallback, Warmup
 
 STEPS, WARMUP = 1000, 100
+FOLDER = tempfile.TemporaryDirectory()
 
 
 class Idle(torch.optim.SGD):
@@ -48,6 +50,7 @@ def fit(groups: int, kind: str) -> None:
         "bare": [],
         "stock": [LearningRateMonitor("step")],
         "ours": [ScheduleCallback(Warmup(Cosine(0.1), WARMUP))],
+        "watching": [ScheduleCallback(Warmup(Cosine(0.1), WARMUP), control=FOLDER.name)],
         "counting": [
             ScheduleCallback(Warmup(Cosine(0.1), WARMUP), budget=f"{STEPS}k tokens", count_tokens=lambda _: 1000)
         ],
@@ -64,9 +67,9 @@ if __name__ == "__main__":
     logging.disable(logging.INFO)
     print(describe_machine())
     for groups in (1, 100):
-        kinds = ("bare", "stock", "ours", "counting")
+        kinds = ("bare", "stock", "ours", "counting", "watching")
         times = interleaved({kind: partial(fit, groups, kind) for kind in kinds}, rounds=15)
         added = {kind: (times[kind] - times["bare"]) / STEPS * 1e6 for kind in kinds}
-        for kind in ("ours", "counting"):
+        for kind in kinds[2:]:
             ours, stock = added[kind], added["stock"]
             print(f"{groups:3} groups, {kind}: {ours:.0f} us a step, stock {stock:.0f} us: {ours / stock:.2f} of it")

@@ -1,5 +1,6 @@
 """The time of Scheduler.step() beside SequentialLR's, alone and with what each adds to optimizer.step()."""
 
+import tempfile
 import warnings
 from functools import partial
 
@@ -11,6 +12,7 @@ from lightning_sched import Cosine, Scheduler, Warmup
 
 STEPS, ROUNDS, WARMUP = 2000, 40, 100
 TOTAL = STEPS * (ROUNDS + 2)
+FOLDER = tempfile.TemporaryDirectory()
 
 
 class Idle(torch.optim.Optimizer):
@@ -24,6 +26,9 @@ def make(groups: int, kind: str):
     optimizer = Idle([{"params": [torch.zeros(1)]} for _ in range(groups)], {"lr": 0.1})
     if kind == "ours":
         return optimizer, Scheduler(optimizer, Warmup(Cosine(0.1), WARMUP), total_steps=TOTAL)
+    if kind == "watching":
+        schedule = Warmup(Cosine(0.1), WARMUP)
+        return optimizer, Scheduler(optimizer, schedule, total_steps=TOTAL, control=FOLDER.name)
     if kind == "stock":
         phases = [LinearLR(optimizer, 0.01, total_iters=WARMUP), CosineAnnealingLR(optimizer, TOTAL - WARMUP)]
         return optimizer, SequentialLR(optimizer, phases, [WARMUP])
@@ -54,3 +59,5 @@ if __name__ == "__main__":
     for count in (1, 100):
         report(count, "step() alone", steps_alone, ("ours", "stock"))
         report(count, "added to a loop", whole_loop, ("ours", "stock", "bare"))
+    times = interleaved({kind: partial(whole_loop, *make(1, kind)) for kind in ("ours", "watching")}, ROUNDS)
+    print(f"Watching a folder adds {(times['watching'] - times['ours']) / STEPS * 1e6:.1f} us an update")

@@ -1,5 +1,9 @@
 """Draws the pictures of the README and of docs/schedules.md: make pictures"""
 
+import subprocess
+import sys
+import tempfile
+import time
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -30,6 +34,34 @@ SHAPES = [
     "Composed([0.3, Cosine(1)], 'max')",
 ]
 
+
+def draw_runs(scratch: Path) -> None:
+    """Two real runs, of which one is steered, stopped, resumed and cooled down."""
+
+    def start(line: str) -> subprocess.Popen:
+        return subprocess.Popen([sys.executable, "-m", "lightning_sched", *line.split()], cwd=scratch)
+
+    def wait_for(rows: int) -> None:
+        metrics = scratch / "outputs/big/metrics.csv"
+        while not metrics.exists() or len(metrics.read_bytes().splitlines()) < rows:
+            time.sleep(0.2)
+
+    small = "model.depth=1 data.batch_size=16 trainer.enable_progress_bar=false"
+    big = start(f"train {small} schedule=constant lr=3e-3 warmup=100 trainer.max_steps=4000 hydra.run.dir=outputs/big")
+    wait_for(400)
+    start("steer outputs/big scale=0.5 over=100").wait()
+    wait_for(900)
+    big.terminate()
+    big.wait()
+    big = start("resume outputs/big")
+    wait_for(1400)
+    start("steer outputs/big cooldown=500 shape=sqrt").wait()
+    big.wait()
+    stops_early = "callback.total_steps=2000 trainer.max_steps=1200"
+    start(f"train {small} model.width=32 lr=2e-3 warmup=100 {stops_early} hydra.run.dir=outputs/small").wait()
+    start(f"show outputs/big outputs/small output={FOLDER.absolute() / 'runs.png'}").wait()
+
+
 if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
     recipe = ls.Cooldown(ls.Warmup(3e-4, "2%"), "20%")
@@ -41,3 +73,6 @@ if __name__ == "__main__":
         axes.set_title(source, fontsize=8, family="monospace")
         axes.label_outer()
     figure.savefig(FOLDER / "shapes.png", dpi=85)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        draw_runs(Path(scratch))

@@ -60,3 +60,9 @@ def clock(monkeypatch):
     monkeypatch.setattr("lightning_sched.engine.measuring.time", clock)
     monkeypatch.setattr("lightning.pytorch.callbacks.timer.time", clock)
     return clock
+
+
+@pytest.fixture
+def eager_watch(monkeypatch):
+    """A run looks into its control folder after every update, however fast these are."""
+    monkeypatch.setattr("lightning_sched.engine.watch._SECONDS_BETWEEN_LOOKS", 0)

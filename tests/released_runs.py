@@ -13,6 +13,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+import lightning as L
 import torch
 
 import lightning_sched as ls
@@ -77,6 +78,14 @@ def budget(**arguments):
     return fit(callback, model, **arguments)
 
 
+def steered(ckpt=None, **arguments):
+    """The checkpoint lies within a scale and a cooldown."""
+    callback, edits = ScheduleCallback(Cosine(0.1), on_resume="error"), L.Callback()
+    actions = {1: partial(callback.scale, 0.5, over=5), 3: partial(callback.cool_down, 4, "sqrt")}
+    edits.on_train_batch_start = lambda trainer, *_: actions.get(trainer.global_step, int)()
+    return fit(callback, two_groups(), max_steps=8, ckpt=ckpt, callbacks=[edits], **arguments)
+
+
 def bfloat16(**arguments):
     model = Probe(ls.AdamWConfig().init)
     model.w.data.fill_(1)
@@ -99,6 +108,7 @@ RUNS = {
     "cooldown": partial(branch, {"cooldown_from_checkpoint": 6}),
     "manual": manual,
     "budget": budget,
+    "steered": steered,
     "bfloat16": bfloat16,
     **{name: partial(optimizer, name) for name in OPTIMIZERS},
 }

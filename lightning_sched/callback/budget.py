@@ -27,8 +27,8 @@ def is_out_of_time(trainer: Trainer) -> bool:
 
 
 def max_time_as_budget(trainer: Trainer, remaining: RemainingRun) -> str | None:
-    """If it is the Trainer's only limit."""
-    timer = find_timer(trainer)
+    """If it is the Trainer's only limit. Beside a timer that the module adds, Lightning's 1000 epochs are one too."""
+    timer = None if internals.has_default_epoch_limit(trainer) else find_timer(trainer)
     if timer is None or remaining.epochs_left is not None or remaining.steps_left is not None:
         return None
     return str(Amount(max(round(1000 * internals.duration_of(timer)), 1), TIME).as_duration())
@@ -54,11 +54,15 @@ def lift_default_epoch_limit(trainer: Trainer) -> None:
         trainer.fit_loop.max_epochs = -1
 
 
-def prepare_limits(trainer: Trainer, controller: Controller) -> None:
-    """Make sure that the Trainer can stop where the budget ends."""
-    if controller.plan.budget and not controller.plan.cooldown:
+def prepare_limits(trainer: Trainer, controller: Controller, configured: str | None, remaining: RemainingRun) -> None:
+    """Make sure that the Trainer stops where the plan ends. `configured` is the budget that the user has given."""
+    plan = controller.plan
+    if plan.budget and not plan.cooldown:
         refuse_least_length(trainer, "budget")
         lift_default_epoch_limit(trainer)
+    elif configured and not plan.cooldown and remaining.updates_left is None:
+        fix = f"set the Trainer's max_steps{f' to {plan.end}' if plan.end else ''}, or change on_resume"
+        raise ConfigError(f"is ignored for the checkpoint's plan, and then nothing would end the run; {fix}", "budget")
 
 
 def refuse_least_length(trainer: Trainer, key: str) -> None:
@@ -75,16 +79,32 @@ def announce_if_spent(controller: Controller, messages: Messages) -> None:
         )
 
 
-def warn_if_unspent(controller: Controller, uncounted: Mapping[Clock, int], messages: Messages) -> None:
+def announce_if_out_of_time(trainer: Trainer) -> None:
+    """For a fit that Lightning has ended before its first update."""
+    if is_out_of_time(trainer):
+        problem = "The Trainer's max_time is used up, since it is summed over resumes, so this run makes no update."
+        Messages("ScheduleCallback", trainer.is_global_zero).announce(f"{problem} Raise it to go on.")
+
+
+def warn_if_unspent(
+    trainer: Trainer, controller: Controller, uncounted: Mapping[Clock, int], messages: Messages
+) -> None:
     """At the end of a run. Time may have run out after the last update, as when a timer stops an accumulation."""
     limit = controller.plan.limit
-    if limit is None or limit.clock == UPDATES or not controller.is_in_charge:
+    if limit is None or limit.clock == UPDATES or not controller.is_in_charge or internals.is_dev_run(trainer):
         return
     reached = Amount(controller.position[limit.clock] + uncounted.get(limit.clock, 0), limit.clock)
     if reached.size < limit.size:
         what = "cooldown" if controller.plan.cooldown else "budget"
-        messages.warn(
-            f"The schedule did not finish: the run ended after {reached}, and its {what} lasts until {limit}. If that "
-            "is not meant, remove the Trainer's max_steps, max_epochs or max_time.",
-            "length",
-        )
+        problem = f"The schedule did not finish: the run ended after {reached}, and its {what} lasts until {limit}."
+        name = limit_reached(trainer)
+        messages.warn(f"{problem} The Trainer's {name} has ended it." if name else problem, "length")
+
+
+def limit_reached(trainer: Trainer) -> str | None:
+    limits = {
+        "max_time": is_out_of_time(trainer),
+        "max_steps": 0 <= trainer.max_steps <= trainer.global_step,
+        "max_epochs": 0 <= (trainer.max_epochs or 0) <= internals.epochs_done(trainer),
+    }
+    return next((name for name, is_reached in limits.items() if is_reached), None)

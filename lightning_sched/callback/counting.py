@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch.distributed as dist
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.data import extract_batch_size
+from torch import Tensor
 
 from lightning_sched.callback import internals
 from lightning_sched.config.errors import ConfigError, shown, within
@@ -28,8 +29,8 @@ def find_counters(trainer: Trainer, clocks: Collection[Clock], given: Counters) 
     counters = {}
     for clock in sorted(set(clocks) - {TIME}):
         method = getattr(trainer.lightning_module, f"count_{clock}", None)
-        counter = given.get(clock) or (method if callable(method) else _batch_size if clock == "samples" else None)
-        if counter is None:
+        counter = given.get(clock) or (method if callable(method) else None)
+        if counter is None and clock == "tokens":
             raise ConfigError(
                 "the run is planned in tokens, which are never guessed. Give the module a method count_tokens(self, "
                 "batch), or pass count_tokens=lambda batch: ... to ScheduleCallback"
@@ -37,7 +38,7 @@ def find_counters(trainer: Trainer, clocks: Collection[Clock], given: Counters) 
         if internals.fetches_its_own_batches(trainer):
             problem = f"a training_step that takes dataloader_iter hides its batches, so {clock} cannot be counted"
             raise ConfigError(f"{problem}; plan in updates or time")
-        counters[clock] = counter
+        counters[clock] = counter or _batch_size
     if clocks and trainer.world_size > 1 and not dist.is_initialized():
         raise ConfigError("counting over several ranks needs torch.distributed, which this strategy does not use")
     return counters
@@ -50,7 +51,7 @@ def _batch_size(batch: Any) -> int:
         raise ConfigError("Lightning finds no batch size in this batch; pass a function", "count_samples") from None
 
 
-class Meter:
+class BatchMeter:
     """Gathers the counts of an update's batches. They are read at its end, so that a tensor is waited for once."""
 
     def __init__(
@@ -66,7 +67,9 @@ class Meter:
 
     def start_batch(self, batch: Any) -> None:
         """Before `training_step`, which may change the batch."""
-        self._in_batch = {clock: count(batch) for clock, count in self._counters.items()}
+        counts = {clock: count(batch) for clock, count in self._counters.items()}
+        # A function may fill the same tensor for each batch.
+        self._in_batch = {clock: each.clone() if isinstance(each, Tensor) else each for clock, each in counts.items()}
 
     def end_batch(self) -> None:
         if self._in_batch:
@@ -81,14 +84,20 @@ class Meter:
             own = self._sums(batches)
         except ConfigError as caught:  # the other ranks are waiting in the collective
             error = caught
-        lap = self._stopwatch.take() if self._stopwatch and self._trainer.is_global_zero else 0
-        numbers, ranks = [error is not None, lap, *self._with_carried(own).values()], self._trainer.world_size
-        failures, lap, *totals = sum_over_ranks(numbers) if ranks > 1 else numbers
+        # Rank 0 alone gives the time and what was carried over, so that their sums are just that.
+        is_first, extras = self._trainer.is_global_zero, dict(self._carried)
+        if self._stopwatch:
+            extras[TIME] = self._stopwatch.take()
+        numbers = [error is not None, *own.values(), *(each if is_first else 0 for each in extras.values())]
+        ranks = self._trainer.world_size
+        failures, *sums = sum_over_ranks(numbers) if ranks > 1 else numbers
         if failures:
             raise error or ConfigError("another rank's count of tokens or samples is not a whole number of 0 or more")
         self._carried = dict.fromkeys(self._counters, 0)
-        amounts = {clock: total * self._replicas // ranks for clock, total in zip(own, totals)}
-        return {**amounts, TIME: lap} if self._stopwatch else amounts
+        amounts = dict(zip(extras, sums[len(own) :]))
+        for clock, total in zip(own, sums):
+            amounts[clock] += total * self._replicas // ranks
+        return amounts
 
     def uncounted(self, with_this_batch: bool) -> dict[Clock, int]:
         """For a checkpoint, which may be saved on one rank alone. So this rank's batches stand for the others'."""
@@ -97,12 +106,6 @@ class Meter:
         with suppress(ConfigError):  # the update reports it, and a checkpoint must not be lost to it
             amounts = {clock: amounts[clock] + own * self._replicas for clock, own in self._sums(batches).items()}
         return {**amounts, TIME: self._stopwatch.uncounted()} if self._stopwatch else amounts
-
-    def _with_carried(self, own: Mapping[Clock, int]) -> Mapping[Clock, int]:
-        if not self._trainer.is_global_zero:
-            return own
-        copies = self._trainer.world_size // self._replicas
-        return {clock: amount + self._carried[clock] * copies for clock, amount in own.items()}
 
     def _sums(self, batches: list[dict[Clock, Any]]) -> dict[Clock, int]:
         sums = {}

@@ -11,7 +11,7 @@ import pytorch_lightning
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_sched.callback import tuner
-from lightning_sched.callback.budget import lift_default_epoch_limit
+from lightning_sched.callback.budget import announce_if_out_of_time, lift_default_epoch_limit
 from lightning_sched.callback.counting import Counters, read_counters
 from lightning_sched.callback.fits import Fits
 from lightning_sched.callback.limits import refuse_skipped_cooldown
@@ -59,8 +59,8 @@ class ScheduleCallback(EitherCallback):
         values: Schedules for attributes of the module, by their dotted paths. They are set before each batch.
         plateau: Cuts all rates when a metric of the validation or the training loop stops improving.
         on_resume: What wins if the run differs from its checkpoint: `config`, `checkpoint`, or neither (`error`).
-        resume_ramp: After a change, go from the saved rate to the new curve over this many updates.
-        cooldown_from_checkpoint: Go from the saved rate to 0 over this many updates, then stop the run.
+        resume_ramp: After a change, go from the saved rate to the new curve over this duration.
+        cooldown_from_checkpoint: Go from the saved rate to 0 over this duration, then stop the run.
         log_name: The rate's key in the logs and the progress bar. `None` logs nothing.
         control: A folder to watch for the requests of `lightning-sched steer`.
     """
@@ -185,8 +185,11 @@ class ScheduleCallback(EitherCallback):
             run.finish()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._options.cooldown_from_checkpoint and not self._fits.run_of(trainer):
+        if self._fits.run_of(trainer):
+            return
+        if self._options.cooldown_from_checkpoint:
             refuse_skipped_cooldown(self._fits.get_or_begin(trainer).state())
+        announce_if_out_of_time(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         """Lightning calls no `teardown` after an exception or Ctrl-C."""

@@ -9,7 +9,7 @@ from lightning.pytorch import Trainer
 from torch.optim import LBFGS, Optimizer
 
 from lightning_sched.callback import budget, finetuning, internals, repairs, swa
-from lightning_sched.callback.counting import Meter
+from lightning_sched.callback.counting import BatchMeter
 from lightning_sched.callback.drift import DriftWatch
 from lightning_sched.callback.length import remaining_run
 from lightning_sched.callback.logs import RateLog, show_groups
@@ -36,7 +36,7 @@ class Run:
         self,
         trainer: Trainer,
         controllers: dict[int, Controller],
-        meter: Meter | None,
+        meter: BatchMeter | None,
         options: Options,
         saved: State,
         messages: Messages,
@@ -59,7 +59,7 @@ class Run:
         self._batches_seen: int | None = None  # in the last epoch that ran whole
         self._began_mid_epoch = bool(internals.first_batch(trainer))
         self._drifts: dict[int, DriftWatch] = {}
-        self._counters: dict[int, UpdateCounter] = {}
+        self._update_counters: dict[int, UpdateCounter] = {}
         remaining = remaining_run(trainer, internals.first_batch(trainer))
         is_a_stream = internals.trains_on_a_stream(trainer)
         self._set_attributes()
@@ -70,7 +70,7 @@ class Run:
             if self._is_manual:
                 write = partial(controller.before_update, self._follows_added_groups)
                 log = partial(self._log.after_updates, {index: controller})
-                self._counters[index] = UpdateCounter(trainer, controller, write, log)
+                self._update_counters[index] = UpdateCounter(trainer, controller, write, log)
             if isinstance(controller.optimizer, BurnOptimizer):
                 controller.optimizer.frozen.hand_over()
         show_groups(controllers)
@@ -121,7 +121,7 @@ class Run:
                 drift.at_epoch_start(remaining)
         self._last_batch_idx = self._next_batch = batch_idx
         self._modes.start_batch()
-        for counter in self._counters.values():
+        for counter in self._update_counters.values():
             counter.start_batch()
 
     def during_update(self, optimizer: Optimizer) -> None:
@@ -129,7 +129,7 @@ class Run:
             if not self._is_manual:
                 controller.verify()
             elif optimizer is controller.optimizer:
-                self._counters[index].before_optimizer_step()
+                self._update_counters[index].before_optimizer_step()
 
     def after_batch(self, batch_idx: int) -> None:
         self._is_in_batch, self._is_after_batch = False, True
@@ -185,9 +185,9 @@ class Run:
             drift.at_end(budget.is_out_of_time(self._trainer))
         uncounted = self._meter.uncounted(with_this_batch=False) if self._meter else {}
         for controller in self._controllers.values():
-            budget.warn_if_unspent(controller, uncounted, self._messages)
+            budget.warn_if_unspent(self._trainer, controller, uncounted, self._messages)
             if controller.is_finished:
-                controller.warn_of_unfinished_warmups()
+                controller.check_in_hindsight()
 
     def detach(self) -> None:
         self._modes.detach()
@@ -225,7 +225,7 @@ class Run:
 
     def _has_updated_in_this_batch(self) -> bool:
         if self._is_manual:
-            return all(counter.has_updated_in_this_batch for counter in self._counters.values())
+            return all(counter.has_updated_in_this_batch for counter in self._update_counters.values())
         return self._is_in_batch and self._trainer.global_step > self._global_step
 
     def _first_batch_without_update(self) -> int | None:
@@ -264,7 +264,7 @@ class Run:
     def _count_manual_updates(self) -> dict[int, Controller]:
         trainer, updated = self._trainer, {}
         is_uneven = trainer.max_steps != -1 and trainer.global_step - self._global_step != len(trainer.optimizers)
-        for index, counter in self._counters.items():
+        for index, counter in self._update_counters.items():
             updates = counter.end_batch()
             self._drifts[index].after_manual_batch(trainer.fit_loop.total_batch_idx, updates, is_uneven)
             if updates:

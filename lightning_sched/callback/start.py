@@ -10,7 +10,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch.optim import Optimizer
 
 from lightning_sched.callback import budget, finetuning, internals, repairs, sharded, swa, tuner
-from lightning_sched.callback.counting import Counters, Meter, find_counters
+from lightning_sched.callback.counting import BatchMeter, Counters, find_counters
 from lightning_sched.callback.length import RemainingRun, remaining_run
 from lightning_sched.callback.limits import refuse_hindered_cooldown
 from lightning_sched.callback.manual import updates_in_checkpoint
@@ -64,8 +64,8 @@ class FitStart:
         self._trainer, self._module, self._options, self._state = trainer, module, options, state
         self._schedules = for_each_optimizer(schedules, len(trainer.optimizers), "schedule")
         self._is_listed = isinstance(schedules, tuple)
-        self._counters = counters
-        self._max_time: str | None = None  # if it serves as the budget
+        self._given_counters = counters
+        self._runs_on_the_timer = False  # `max_time` serves as the budget
         self._has_resumed = False
         _refuse_unused_hyperparameters(self._schedules, options)
         self._warnings: list[str] = []
@@ -81,20 +81,22 @@ class FitStart:
     def make_controllers(self, origin: Origin) -> dict[int, Controller]:
         """A controller for each scheduled optimizer, by its index."""
         controllers = start_in_agreement(self._trainer, partial(self._start_all, origin))
-        for warning in [] if internals.is_dev_run(self._trainer) else self._warnings:
-            self.messages.warn(warning)
+        if not internals.is_dev_run(self._trainer):
+            for warning in self._warnings:
+                self.messages.warn(warning)
         for announcement in self._announcements:
             self.messages.announce(announcement)
         return controllers
 
-    def make_meter(self, controllers: Mapping[int, Controller]) -> Meter | None:
+    def make_meter(self, controllers: Mapping[int, Controller]) -> BatchMeter | None:
         """`None` for a run that counts only its updates."""
         counts = next(iter(controllers.values())).consumed
         uncounted = self._state().uncounted if self._has_resumed else {}
         stopwatch = Stopwatch(uncounted.get(TIME, 0)) if TIME in counts else None
-        if self._max_time:
+        if self._runs_on_the_timer:
             stopwatch = budget.stopwatch_on_timer(self._trainer, counts[TIME].amount, uncounted.get(TIME, 0))
-        return Meter(self._trainer, self._counters, stopwatch, uncounted) if counts else None
+        counters = find_counters(self._trainer, counts, self._given_counters)
+        return BatchMeter(self._trainer, counters, stopwatch, uncounted) if counts else None
 
     def abandon(self) -> None:
         """The fit has ended before its first update, perhaps with a checkpoint's rates in the optimizers."""
@@ -165,14 +167,13 @@ class FitStart:
                 refuse_hindered_cooldown(
                     trainer, controller, cooldown, remaining, "cooldown" if cooldown.is_an_edit else key
                 )
-            budget.prepare_limits(trainer, controller)
+            budget.prepare_limits(trainer, controller, self._options.budget, remaining)
             self._warnings += controller.check()
             if resumes_swa:
                 controller.hand_over()
             controller.take_charge()
             controllers[index] = controller
-        clocks = set(self._counters).union(*(each.plan.counted_clocks for each in controllers.values()))
-        self._counters = find_counters(trainer, clocks, self._counters)
+        clocks = set(self._given_counters).union(*(each.plan.counted_clocks for each in controllers.values()))
         for controller in controllers.values():
             controller.count(clocks)
         return controllers
@@ -225,13 +226,15 @@ class FitStart:
         plan_over = partial(
             make_plan, schedule, options, groups=snapshot.plan_groups(), optimizer_rate=snapshot.own_rate, key=key
         )
+        max_time = budget.max_time_as_budget(self._trainer, remaining)
+        if options.on_resume == "checkpoint" and max_time and lengths.get("budget") not in (None, max_time):
+            self._announcements.append(f"The run keeps its saved budget of {lengths['budget']}, whatever its max_time.")
         try:
             plan = plan_over(lengths)
         except MissingLength as error:
-            max_time = budget.max_time_as_budget(self._trainer, remaining)
             if max_time is None or error.argument == "steps_per_epoch":
                 raise
-            plan, self._max_time = plan_over({**lengths, "budget": max_time}), max_time
+            plan, self._runs_on_the_timer = plan_over({**lengths, "budget": max_time}), True
         return Controller(snapshot, plan, options, self.messages)
 
 

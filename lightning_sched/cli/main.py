@@ -1,6 +1,5 @@
 """The entry point: picks the subcommand, hands the rest to Hydra, and reports mistakes in a line."""
 
-import errno
 import io
 import os
 import sys
@@ -27,20 +26,10 @@ from lightning_sched.cli.hydra_glue.saved import SAVED_CONFIG, store_config_of
 from lightning_sched.cli.runs.folder import RunFolder
 from lightning_sched.cli.show.plans import show
 from lightning_sched.cli.show.runs import show_runs
+from lightning_sched.cli.system_errors import reporting_system_errors
 from lightning_sched.config.errors import ConfigError, shown, suggest
-from lightning_sched.config.phrases import printable
 
 _COMMANDS = ("train", "show", "resume", "steer")
-_CANNOT_WRITE = (
-    errno.EACCES,
-    errno.EPERM,
-    errno.EROFS,
-    errno.ENOSPC,
-    errno.EDQUOT,
-    errno.EFBIG,
-    errno.ENOTDIR,
-    errno.EEXIST,
-)
 
 _HELP = """\
 usage: lightning-sched {{train,show}} [key=value ...] [--multirun] [--cfg job]
@@ -93,20 +82,12 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # not every terminal has the plot's characters
     try:
-        _dispatch(arguments)
-        sys.stdout.flush()
+        with reporting_system_errors():
+            _dispatch(arguments)
     except ConfigError as error:
         sys.exit(f"error: {error}")
     except (HydraException, OmegaConfBaseException) as error:
         sys.exit(f"error: {explain(error, 'show' if arguments[0] == 'show' else 'train', arguments[1:])}")
-    except BrokenPipeError:  # as after `| head`. Python would complain again when it flushes at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(1)
-    except (OSError, ValueError) as error:
-        cause = error.__cause__ if isinstance(error, ValueError) else error  # logging wraps that of its file
-        if not isinstance(cause, OSError) or cause.errno not in _CANNOT_WRITE:
-            raise
-        sys.exit(printable(f"error: {cause.filename or 'the output cannot be written'}: {cause.strerror}"))
 
 
 def _dispatch(arguments: list[str]) -> None:

@@ -34,6 +34,7 @@ _TRANSLATIONS = [
     ("betas", "beta_2", "give the two as beta_1 and beta_2"),
     ("params", "weight_decay", "write its settings beside type, and give the rate to the schedule"),
     ("eps", "epsilon", "write epsilon"),
+    ("budget", "cooldown_from_checkpoint", "write budget=, which is a key of its own"),
     (_WARMUP, "cooldown_from_checkpoint", _WRAPS_THE_SCHEDULE),
     (_WARMUP, "warmup", 'write warmup=, with a length like 1000, "5%" or "2ep"'),
     (_WARMUP, "warmup_steps", "write warmup_steps"),

@@ -1,5 +1,6 @@
 """Sets the module's attributes that `values` schedules."""
 
+from collections.abc import Collection, Mapping
 from numbers import Real
 from typing import Any
 
@@ -10,39 +11,79 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from lightning_sched.config.errors import ConfigError, misspelt, shown, within
 from lightning_sched.config.phrases import Key, about, printable
+from lightning_sched.engine.messages import Messages
 from lightning_sched.optim.keys import WRAPPED_MODULES
+from lightning_sched.schedules.clocks import Position
+from lightning_sched.schedules.planned import PlannedSchedule
 
 
-def check_attribute(module: Module | None, path: str) -> list[str]:
-    """Return the warnings, and raise `ConfigError` for an attribute that cannot be scheduled."""
-    if module is None:
-        raise ConfigError("sets attributes of the module; pass module= too", "values")
-    with within("values", path):
-        value = getattr(*_owner_and_name(module, path))
-        if isinstance(value, Tensor) and not value.is_floating_point():
-            raise ConfigError(f"is a tensor of {value.dtype}, which would drop the fractions; make it float32")
-        if isinstance(value, bool) or not isinstance(value, Real | Tensor | None):
-            raise ConfigError(f"is {shown(value)}; only a number or a tensor can be scheduled")
-    if isinstance(value, Tensor) and value.element_size() < 4:
-        problem = f"is a tensor of {value.dtype}, which rounds its values; make it a plain number"
-        return [about(Key(("values", path)), problem)]
-    return []
+class AttributeWriter:
+    """It follows each path anew each time, since a submodule or a buffer may have been replaced."""
 
+    def __init__(self, module: Module | None, messages: Messages) -> None:
+        self._module, self._messages = module, messages
+        self.written: list[tuple[str, float]] = []
+        self._numbers: dict[str, Any] = {}  # as they were read back
 
-def set_attribute(module: Module, path: str, value: float) -> None:
-    """The path is followed anew each time, since a submodule or a buffer may have been replaced."""
-    try:
-        owner, name = _owner_and_name(module, path)
+    def check(self, paths: Collection[str]) -> list[str]:
+        """Return the warnings, and raise `ConfigError` for an attribute that cannot be scheduled."""
+        warnings: list[str] = []
+        tensors: dict[int, str] = {}
+        for path in paths:
+            with within("values", path):
+                value = self._read(path)
+                if isinstance(value, bool) or not isinstance(value, Real | Tensor | None):
+                    raise ConfigError(f"is {shown(value)}; only a number or a tensor can be scheduled")
+                if not isinstance(value, Tensor):
+                    continue
+                if not value.is_floating_point():
+                    raise ConfigError(f"is a tensor of {value.dtype}, which would drop the fractions; make it float32")
+                if self._read(path) is not value:
+                    raise ConfigError("is computed anew each time, so it cannot be filled; schedule what it comes from")
+                if (other := tensors.setdefault(id(value), path)) != path:
+                    raise ConfigError(printable(f"is the same tensor as {other}; schedule only one of the two"))
+            if value.element_size() < 4:
+                problem = f"is a tensor of {value.dtype}, which rounds its values; make it a plain number"
+                warnings.append(about(Key(("values", path)), problem))
+        return warnings
+
+    def write(self, schedules: Mapping[str, PlannedSchedule], position: Position) -> None:
+        written = []
+        for path, schedule in schedules.items():
+            try:
+                written.append((path, schedule.at(position)))
+                self._set(*written[-1])
+            except ConfigError as error:
+                raise ConfigError(error.problem, "values", path) from None
+        self.written = written
+
+    def forget(self) -> None:
+        """A checkpoint may set the attributes."""
+        self.written, self._numbers = [], {}
+
+    def _read(self, path: str) -> Any:
+        return getattr(*self._place_of(path))
+
+    def _place_of(self, path: str) -> tuple[Any, str]:
+        if self._module is None:
+            raise ConfigError("is an attribute of the module; pass module= too")
+        return _owner_and_name(self._module, path)
+
+    def _set(self, path: str, value: float) -> None:
+        owner, name = self._place_of(path)
         old = getattr(owner, name)
-        if isinstance(old, Tensor):
+        if isinstance(old, Tensor):  # it is not read, which would wait for its device
             with torch.no_grad():
                 old.fill_(value)
-        else:
+            return
+        if old != self._numbers.get(path, old):
+            problem = f"something else has set it to {shown(old)}, so batches may not get the values that are logged"
+            self._messages.warn(about(Key(("values", path)), f"{problem}; remove that"), f"values.{path}")
+        try:
             setattr(owner, name, value)
-    except ConfigError as error:
-        raise ConfigError(error.problem, "values", path) from None
-    except AttributeError as error:
-        raise ConfigError(printable(f"cannot be set: {error}"), "values", path) from None
+        except Exception as error:  # each kind of read-only object has its own
+            raise ConfigError(printable(f"cannot be set: {str(error).splitlines()[0]}")) from None
+        self._numbers[path] = getattr(owner, name)
 
 
 def _owner_and_name(module: Module, path: str) -> tuple[Any, str]:
@@ -63,5 +104,7 @@ def _holder_of(name: str, owner: Any) -> Any:
     if not hasattr(owner, name):
         near = misspelt(name, [*dir(owner), *children])
         fix = f"did you mean {near}?" if near else "give it a first value when the module is constructed"
+        if isinstance(owner, dict | list) or "[" in name:
+            fix = "a path has only attributes and submodules, as in layers.0.p, and no entries of a dict or a list"
         raise ConfigError(printable(f"{type(owner).__name__} has no attribute {name}; {fix}"))
     return owner

@@ -43,6 +43,7 @@ def other_changes(saved: OptimizerState, new: Plan) -> list[str]:
     """The differences in scheduled hyperparameters and values, and in the parameters that are trained."""
     old = saved.plan
     lines = _length_changes(saved, new, new.other_schedules)
+    lines += differences(old.budget, new.budget, Key(("budget",)))  # it ends the run, even if no schedule reads it
     lines += _named_changes(old.hyperparameters, new.hyperparameters, Key(("hyperparameters",)))
     lines += _named_changes(old.values, new.values, Key(("values",)))
     for before, after in _group_pairs(old, new):

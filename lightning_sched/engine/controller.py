@@ -9,11 +9,12 @@ from lightning_sched.config.errors import ConfigError
 from lightning_sched.config.phrases import with_details
 from lightning_sched.engine import loading
 from lightning_sched.engine.added_groups import report_added_group, unfrozen_parameters, with_added_groups
-from lightning_sched.engine.attributes import check_attribute, set_attribute
+from lightning_sched.engine.attributes import AttributeWriter
 from lightning_sched.engine.changes import changed_settings, describe_settings, ratio_changes
 from lightning_sched.engine.counts import Counts, added_up, as_metrics, counting, on_every_clock, position_at
 from lightning_sched.engine.edits import Request
 from lightning_sched.engine.groups import Snapshot, plain_settings
+from lightning_sched.engine.hindsight import check_last_update, check_other_clocks
 from lightning_sched.engine.history import History
 from lightning_sched.engine.hyperparameters import check_hyperparameter_names, scheduled_keys, write_hyperparameters
 from lightning_sched.engine.messages import Messages
@@ -30,12 +31,13 @@ from lightning_sched.engine.state import OptimizerState
 from lightning_sched.engine.steering import with_edit
 from lightning_sched.engine.unreached import UnreachedWatch
 from lightning_sched.engine.values import Values
-from lightning_sched.engine.warmups import unfinished_warmups, with_ended_warmups, with_past_warmups
+from lightning_sched.engine.warmups import with_ended_warmups, with_past_warmups
 from lightning_sched.engine.writer import RateWriter
 from lightning_sched.optim import keys
-from lightning_sched.schedules.clocks import UPDATES, Clock, Position, name_of
+from lightning_sched.schedules.clocks import TIME, UPDATES, Clock, Position, name_of
 from lightning_sched.schedules.outline import rises_up_to
 
+_MOST_EMPTY_UPDATES = 100
 _FIX = "Remove the other writer, and set the group's lr_scale, or build it with ParamGroup(schedule=...)."
 
 
@@ -59,14 +61,16 @@ class Controller:
         self._resumed_from: ResumePoint | None = None
         self._unreached = UnreachedWatch(self.optimizer, self.inner, messages)
         self._has_updated = False
-        self._attributes: list[tuple[str, float]] = []  # of the module, as last set
+        self._attributes = AttributeWriter(snapshot.module, messages)
+        self._consumed_before: Counts | None = None  # the last update
+        self._empty_updates = 0  # in a row
         self._rises_until = 0  # the main schedule is known to rise up to this step
 
     def check(self) -> list[str]:
         """Return the plan's warnings, and raise `ConfigError` if it cannot work."""
         check_hyperparameter_names(self.plan)
         reentries = reentered_phases(self._resumed_from, self.plan) if self._resumed_from else []
-        attributes = [each for path in self.plan.values for each in check_attribute(self._snapshot.module, path)]
+        attributes = self._attributes.check(self.plan.values)
         as_at_the_start = replace(self.plan, warmup_ends={})  # where a warmup has ended is no mistake of the plan's
         return [*check_plan(as_at_the_start), *check_rates(self.optimizer, self.plan), *reentries, *attributes]
 
@@ -114,7 +118,13 @@ class Controller:
 
     def consume(self, amounts: Mapping[Clock, int]) -> None:
         """Add what an update has consumed over all ranks."""
+        self._consumed_before = counting(self.consumed, amounts, self.step)
         self.consumed = added_up(self.consumed, amounts, self.step)
+        empty = [clock for clock in self.plan.counted_clocks if clock != TIME and amounts[clock] == 0]
+        self._empty_updates = self._empty_updates + 1 if empty else 0
+        if self._empty_updates == _MOST_EMPTY_UPDATES:
+            problem = f"The last {_MOST_EMPTY_UPDATES} updates had 0 {empty[0]}, so the schedule stands still"
+            self._messages.warn(f"{problem}. Is the count right?")
 
     @property
     def position(self) -> Position:
@@ -123,11 +133,7 @@ class Controller:
     def set_attributes(self) -> None:
         """Give the module its scheduled values. Call it between batches, and before `write`."""
         self._end_warmups()
-        module, position = self._snapshot.module, self.position
-        assert module is not None
-        self._attributes = [(path, schedule.at(position)) for path, schedule in self.plan.value_schedules.items()]
-        for path, value in self._attributes:
-            set_attribute(module, path, value)
+        self._attributes.write(self.plan.value_schedules, self.position)
 
     def observe(self, metric: float) -> None:
         """Give the plateau a value. It ignores those from the opening warmup and from a cooldown."""
@@ -173,8 +179,8 @@ class Controller:
         else:
             rates = live_rates(self.optimizer)
             values = Values(max(rates), rates)
-        if self._attributes or self.consumed:
-            values.of_the_run = [*self._attributes, *as_metrics(self.consumed)]
+        if plan.values or self.consumed:
+            values.attributes, values.consumed = self._attributes.written, as_metrics(self.consumed)
         self.values = values
         self.claim.groups, self.claim.last_rates = plan.groups, values.groups
 
@@ -201,10 +207,12 @@ class Controller:
         limit = self.plan.limit
         return limit is not None and self.position[limit.clock] > share * limit.size
 
-    def warn_of_unfinished_warmups(self) -> None:
-        """Call it once the run is finished."""
-        for warning in unfinished_warmups(self.plan, self.position):
-            self._messages.warn(warning)
+    def check_in_hindsight(self) -> None:
+        """Call it once the run is finished. Only then is it known how its clocks compare."""
+        if self._consumed_before is not None and self.is_in_charge:
+            last = position_at(self.step - 1, self._consumed_before)
+            for warning in (*check_other_clocks(self.plan, last), *check_last_update(self.plan, last)):
+                self._messages.warn(warning)
 
     def adopt_changes(self) -> None:
         """Plan the groups that have been added or rescaled, and say so."""
@@ -263,6 +271,7 @@ class Controller:
         stale = scheduled_keys(saved.plan) if saved else set()
         keeps_saved = self._options.on_resume == "checkpoint"
         self._keys_to_restore = [stale if keeps_saved else {*stale, *settings} for settings in changed]
+        self._attributes.forget()
         self.restore_settings()
         return lines
 

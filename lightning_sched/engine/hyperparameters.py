@@ -27,8 +27,8 @@ def check_hyperparameter_names(plan: Plan) -> None:
             owner = "the optimizer" if index is None else "this group"
             raise ConfigError(f"{owner} has no such number; {suggest(name, sorted(numeric))}", *schedule.path)
         if name == "weight_decay" and index is None and not _top_decay(plan):
-            problem = "every group was constructed with a decay of 0, which stays 0; give the optimizer a weight_decay"
-            raise ConfigError(problem, *schedule.path)
+            problem = "every group that would follow it was constructed with a decay of 0, which stays 0"
+            raise ConfigError(f"{problem}; give the optimizer a weight_decay", *schedule.path)
 
 
 def check_hyperparameter_values(plan: Plan) -> None:
@@ -86,4 +86,6 @@ def _check_beta(value: float, schedule: PlannedSchedule, t: int) -> None:
 
 
 def _top_decay(plan: Plan) -> float:
-    return float(max(group.settings.get("weight_decay") or 0 for group in plan.groups if not group.added))
+    """The highest that was constructed, among the groups that follow the decay for all."""
+    following = [group for group in plan.groups if not group.added and "weight_decay" not in group.hyperparameters]
+    return float(max((group.settings.get("weight_decay") or 0 for group in following), default=0))

@@ -54,7 +54,8 @@ def reconcile(
     plan = replace(configured, edits=point.saved.plan.edits if point.saved else ())
     plateau = resume_plateau(options.plateau, point.plateau)
     moves, others = _differences(point, plan, plateau)
-    if options.cooldown_from_checkpoint:
+    old_cooldown = point.saved and point.saved.plan.cooldown
+    if options.cooldown_from_checkpoint or (old_cooldown and old_cooldown.is_an_edit):
         moves = [Phrase("without effect on the cooldown: ", line) for line in moves if point.saved]
     lines = list(dict.fromkeys([*moves, *setting_changes, *others]))
     if options.on_resume == "error" and lines:
@@ -86,13 +87,15 @@ def history_after(point: ResumePoint, plan: Plan, plateau: PlateauProgress | Non
 
 
 def _refuse_uncounted(point: ResumePoint, plan: Plan) -> None:
-    for clock in sorted(plan.clocks - {UPDATES}) if point.step else ():
+    if point.step == 0:
+        return
+    for clock in sorted(plan.clocks - {UPDATES}):
         count, name = point.consumed.get(clock), name_of(clock)
         if count is None or count.since:
             counted = f"counted {name} only from step {count.since}" if count else f"did not count {name}"
             raise ConfigError(
-                f"the run is planned in {name}, and the checkpoint's run {counted}, so its place in that plan is "
-                "unknown. Go on in the units of the saved run, or load only the weights and start a new one"
+                f"the run is planned in {name}, and goes on at step {point.step} from one that {counted}, so its "
+                "place in that plan is unknown. Keep the units of that run, or load only the weights and start anew"
             )
 
 
@@ -131,7 +134,8 @@ def _choose_transition(
         if point.saved:
             _saved_plan(point, "cooldown_from_checkpoint")
         cooldown = start("cooldown", length)
-        return cooldown, [f"cooling down to 0 over {length}; the run stops at {cooldown.end_place}"]
+        end = f"at {cooldown.end_place}" if cooldown.start or not point.step else "after that"
+        return cooldown, [f"cooling down to 0 over {length}; the run stops {end}"]
     if saved and not saved.is_over(point.position) and not rates_changed:
         return saved, [f"going on with the cooldown; the run stops at {saved.end_place}"] if was_cooling else []
     if options.ramps and (rates_changed or was_cooling):

@@ -10,7 +10,8 @@ class Values:
     main: float  # the main schedule's learning rate
     groups: Sequence[float]  # each parameter group's
     hyperparameters: Sequence[tuple[str, float]] = ()
-    of_the_run: Sequence[tuple[str, float]] = ()  # the module's scheduled attributes, and the amounts consumed so far
+    attributes: Sequence[tuple[str, float]] = ()  # the module's, which `values=` schedules
+    consumed: Sequence[tuple[str, float]] = ()  # before this update
 
     def metrics(self, name: str, group_names: tuple[str, ...], optimizer_index: int = 0) -> dict[str, float]:
         """`name` for the main rate, `name/<group>` if there are several groups, and each other value's key."""
@@ -21,7 +22,9 @@ class Values:
         for key, value in self.hyperparameters:
             setting, slash, group = key.partition("/")
             metrics[numbered(setting, optimizer_index) + slash + group] = value
-        metrics.update(self.of_the_run)
+        for path, value in self.attributes:
+            metrics[f"values/{path}" if path in metrics else path] = value
+        metrics.update(self.consumed)
         return metrics
 
 

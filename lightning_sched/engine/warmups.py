@@ -1,7 +1,6 @@
 """Keeps track of where opening warmups that have a clock of their own have ended."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
 from dataclasses import replace
 
 from lightning_sched.config.phrases import about
@@ -40,14 +39,6 @@ def with_past_warmups(plan: Plan, position: Position, saved: Plan | None) -> tup
             place = Amount(ends[schedule.key][schedule.clock], schedule.clock).as_place()
             notes.append(about(opening.key / "num_iters", f"taken to have ended at {place}, by the run's mean pace"))
     return replace(plan, warmup_ends=ends), notes
-
-
-def unfinished_warmups(plan: Plan, position: Position) -> Iterator[str]:
-    """The warnings, once the run has reached its end. On two clocks, the plan check cannot foresee this."""
-    for opening in [] if plan.cooldown else filter(None, (each.opening for each in plan.warming_up)):
-        reached = Amount(position[opening.length.clock], opening.length.clock)
-        problem = f"the run has ended after {reached}, so all of it was within this warmup of {opening.length}"
-        yield about(opening.key / "num_iters", problem)
 
 
 def _known_end(schedule: PlannedSchedule, old: PlannedSchedule | None, position: Position) -> Position | None:

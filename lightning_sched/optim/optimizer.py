@@ -33,7 +33,7 @@ def rate_of(group: Mapping[str, Any]) -> Scalar:
     if math.isnan(rate):
         raise ConfigError(
             "the optimizer has no rate yet; add a ScheduleCallback to the Trainer, use a Scheduler, or pass lr= to "
-            "init (which is not enough for a group with its own schedule)"
+            "init (which is not enough for a group with schedules of its own)"
         )
     return rate
 
@@ -71,6 +71,8 @@ class BurnOptimizer(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if keys.SCHEDULE in param_group:
             param_group["lr"] = math.nan
+        elif keys.HYPERPARAMETERS in param_group and "lr" not in param_group:  # it cannot do without a scheduler either
+            param_group |= {"lr": math.nan, keys.LR_SCALE: param_group.get(keys.LR_SCALE, 1.0)}
         elif keys.LR_SCALE in param_group:
             param_group.setdefault("lr", self.defaults["lr"] * param_group[keys.LR_SCALE])
         super().add_param_group(param_group)

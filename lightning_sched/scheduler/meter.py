@@ -10,7 +10,7 @@ from lightning_sched.engine.measuring import Stopwatch, read_amount, sum_over_ra
 from lightning_sched.schedules.clocks import TIME, Clock
 
 
-class Meter:
+class StepMeter:
     """Its time runs from its construction, after what a checkpoint has left `uncounted`."""
 
     def __init__(self, group: "dist.ProcessGroup | None", uncounted: Mapping[Clock, int]) -> None:

@@ -25,7 +25,7 @@ from lightning_sched.engine.table import group_table
 from lightning_sched.engine.updates import call_uncompiled
 from lightning_sched.scheduler.guard import UpdateGuard
 from lightning_sched.scheduler.loader import Loader, write_ahead
-from lightning_sched.scheduler.meter import Meter
+from lightning_sched.scheduler.meter import StepMeter
 from lightning_sched.scheduler.pace import PaceWatch
 from lightning_sched.scheduler.saved import saved_form
 from lightning_sched.scheduler.steering import Steering
@@ -61,8 +61,8 @@ class Scheduler(LRScheduler):
         values: Schedules for attributes of `module`, by their dotted paths.
         plateau: Cuts all rates when the values given to `observe` stop improving.
         on_resume: What wins if the run differs from its checkpoint: `config`, `checkpoint`, or neither (`error`).
-        resume_ramp: After a change, go from the saved rate to the new curve over this many updates.
-        cooldown_from_checkpoint: Go from the saved rate to 0 over this many updates. Then `finished` is true.
+        resume_ramp: After a change, go from the saved rate to the new curve over this duration.
+        cooldown_from_checkpoint: Go from the saved rate to 0 over this duration. Then `finished` is true.
         log_name: The rate's key in `metrics`. With `None`, `metrics` is empty.
         control: A folder to watch for the requests of `lightning-sched steer`.
         process_group: The ranks that train this model together. By default the world, if there is one.
@@ -122,13 +122,14 @@ class Scheduler(LRScheduler):
             plan = make_plan(parsed, options, options.given_lengths(), snapshot.plan_groups(), snapshot.own_rate)
         self._controller = Controller(snapshot, plan, options, self._messages)
         warnings = self._controller.check()
-        for warning in [] if options.cooldown_from_checkpoint else warnings:
-            self._messages.warn(warning)
+        if not options.cooldown_from_checkpoint:
+            for warning in warnings:
+                self._messages.warn(warning)
         self._loader = Loader(self._controller, snapshot, options, self._messages)
         pace = PaceWatch(self._messages, dist.get_world_size() if is_distributed else 1)
         self._guard = UpdateGuard(self._controller, self._loader, pace, self._messages)
         self._messages.inform(group_table({0: self._controller}))
-        self._meter = Meter(process_group, {})
+        self._meter = StepMeter(process_group, {})
         self._steering = Steering(self._controller, options.control, process_group, self._messages)
 
     def step(self, *, tokens: Any = None, samples: Any = None) -> None:  # type: ignore[override]
@@ -155,7 +156,7 @@ class Scheduler(LRScheduler):
             self._warn_past_the_end()
         elif controller.is_finished:
             write_ahead(controller)
-            controller.warn_of_unfinished_warmups()
+            controller.check_in_hindsight()
             return
         if controller.plan.values:
             controller.set_attributes()
@@ -232,7 +233,7 @@ class Scheduler(LRScheduler):
         if self._controller.claim.is_superseded:
             raise ConfigError(_SUPERSEDED)
         with _naming_the_argument():
-            self._meter = Meter(self._process_group, self._loader.load(state_dict, step))
+            self._meter = StepMeter(self._process_group, self._loader.load(state_dict, step))
         self._guard.restart()
         self._steering.stop_watching()
         if self.finished and self._controller.plan.budget and not self._controller.plan.cooldown:

@@ -102,11 +102,10 @@ def read_budget(value: Any) -> str | None:
         length = read_length(value)
         if clock_of(length) not in (None, UPDATES):
             return str(length)
+    units = "tokens or samples (after k, M, B or T), or s, min, h or d"
+    problem = f'expected one number with its unit, like "10B tokens" or "90min", got {shown(value)}'
     hint = _unit_hint(value) if isinstance(value, str) else ""
-    raise ConfigError(
-        f'expected tokens, samples or time (s, min, h or d), like "10B tokens" or "4h", got {shown(value)}'
-        f"{hint or '; a run in updates or epochs needs no budget'}"
-    )
+    raise ConfigError(problem + (hint or f"; the units are {units}"))
 
 
 def check_order(milestones: Sequence[float | str], strictly: bool) -> None:

@@ -107,8 +107,9 @@ class PlannedSchedule:
         found, uses = find_opening(self.schedule, Key(self.path)), list(uses_in(self.schedule, Key(self.path)))
         of_the_warmup = [use for use in uses if found and use.key == found[1] / "num_iters"]
         of_the_rest = [use for use in uses if use not in of_the_warmup]
-        own, run = one_clock(of_the_warmup, self.run.clock), self.run.clock
-        clock = one_clock(of_the_rest, run) or (None if of_the_rest else own) or run or UPDATES
+        own = one_clock(of_the_warmup, self.run.clock)
+        # In a run of unknown length, the rest may fill it and so have no clock. It then lacks a length on the warmup's.
+        clock = one_clock(of_the_rest, self.run.clock) or own or self.run.clock or UPDATES
         return clock, own or clock
 
 

@@ -52,7 +52,15 @@ def one_clock(uses: Sequence[Use], run_clock: Clock | None) -> Clock | None:
     fix = "Only an opening warmup may have a unit of its own"
     if run_clock == UPDATES and None in (first.clock, second.clock):
         fix = "Give the run a budget in that unit, or write the duration in updates or %"
-    both = _described(first, first_clock), ", but ", second.key, " ", _described(second, second_clock)
+    elif run_clock and None in (first.clock, second.clock):
+        fix = f"Write the durations in % or in {name_of(run_clock)}; only an opening warmup may have a unit of its own"
+    both = (
+        _described(first, first_clock),
+        ", but ",
+        "it" if second.key == first.key else second.key,
+        " ",
+        _described(second, second_clock),
+    )
     raise ConfigError(Phrase(*both, f". A schedule runs on one clock. {fix}"), *first.key.path)
 
 

@@ -201,7 +201,9 @@ def test_a_cooldown_that_falls_due_during_the_warmup(caplog):
 
 
 def test_a_warmup_that_outlasts_the_budget():
-    with pytest.warns(ScheduleWarning, match="ended after 10 updates, so all of it was within this warmup of 50"):
+    with pytest.warns(
+        ScheduleWarning, match="last update is at step 9, so all of the run lies within this warmup of 50"
+    ):
         fit(in_tokens(Warmup(LINE, 50)))
 
 
@@ -212,7 +214,72 @@ def test_a_warmup_that_is_changed_at_a_resume(caplog):
     assert fit(in_tokens(Warmup(LINE, 5)), ckpt=3).rates[:3] == close([0.08, 0.1, 0.1])
 
 
+@pytest.mark.parametrize(
+    ("schedule", "budget", "message"),
+    [
+        (Warmup(0.1, 2000), "100tok", "the warmup lasts until step 2000"),
+        (Warmup(0.1, "200tok"), None, "the warmup lasts until 200 tokens"),
+        (Linear(0.1, 0.0, "30tok"), None, "the rate is 0 from 30 tokens"),
+        (Warmup(ls.Sequential([0.1, 0.01], ["20tok"]), 5), "100tok", "schedulers.0: this phase is never reached"),
+        (Cooldown(0.1, "5%"), "100tok", "missed its cooldown: the last update began at 90 tokens"),
+    ],
+)
+def test_what_only_the_end_of_the_run_shows(schedule, budget, message):
+    with pytest.warns(ScheduleWarning, match=message) as caught:
+        fit(in_tokens(schedule, budget), max_steps=10)
+    assert [each.category for each in caught].count(ScheduleWarning) == 1
+
+
+def test_a_ramp_that_outlasts_the_budget():
+    fit(in_tokens(0.1), save=True)
+    with pytest.warns(ScheduleWarning, match="the ramp lasts until step 1005"):
+        fit(in_tokens(0.2, resume_ramp=1000), ckpt=5)
+
+
+def test_a_changed_budget_is_a_change_even_for_a_constant():
+    fit(in_tokens(0.1), save=True)
+    with pytest.raises(ConfigError, match="budget: 100 tokens -> 200 tokens"):
+        fit(in_tokens(0.1, "200tok", on_resume="error"), ckpt=5)
+
+
+def test_a_budget_that_the_saved_plan_overrules_must_leave_the_run_an_end():
+    fit(LINE, max_steps=10, save=True)
+    with pytest.raises(ConfigError, match="nothing would end the run; set the Trainer's max_steps to 10"):
+        fit(in_tokens(on_resume="checkpoint"), ckpt=5)
+    assert fit(in_tokens(on_resume="checkpoint"), ckpt=5, max_steps=10).rates == line(range(5, 10), 10)
+
+
+def test_a_dev_run_gets_no_warning():
+    assert fit(in_tokens(), fast_dev_run=True).rates == close([0.1])
+
+
+def test_counts_of_zero_get_a_warning():
+    with pytest.raises(ScheduleWarning, match="The last 100 updates had 0 tokens"):
+        fit(in_tokens(size=0))
+
+
+def test_a_function_that_fills_one_tensor_for_each_batch():
+    count = torch.zeros(())
+    callback = ScheduleCallback(LINE, budget="30tok", count_tokens=lambda batch: count.fill_(9 if batch % 2 else 1))
+    assert fit(callback, accumulate_grad_batches=2).rates == line([0, 10, 20], 30)
+
+
 # Time
+
+
+def test_a_validation_that_covers_the_cooldown(clock):
+    callback = ScheduleCallback(Cooldown(0.1, "10%"), budget="100s")
+    with pytest.warns(ScheduleWarning, match="missed its cooldown"):
+        fit(callback, data=88, validate=True, callbacks=[Takes(clock, validation=15)])
+
+
+def test_a_max_time_that_is_used_up_or_too_short_for_a_cooldown(clock, caplog):
+    limits = {"max_time": "00:00:00:10", "callbacks": [Takes(clock)]}
+    fit(LINE, save=True, **limits)
+    assert fit(LINE, ckpt=10, **limits).rates == []
+    assert "max_time is used up" in messages(caplog)[-1]
+    with pytest.raises(ConfigError, match="needs 4s, but the Trainer's max_time leaves 2s"):
+        fit(ScheduleCallback(LINE, cooldown_from_checkpoint="4s"), ckpt=8, **limits)
 
 
 @pytest.mark.parametrize("by", ["budget", "max_time"])

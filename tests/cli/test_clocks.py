@@ -83,9 +83,12 @@ def test_wsd(line, expected):
     ("line", "message"),
     [
         ("show warmup=50 budget=30s", "per_update: this run has time beside another unit"),
-        ("train budget=5m", "budget: expected tokens, samples or time"),
+        ("show schedule=constant warmup=2000 budget=800tok per_update=16tok", "warning: warmup: the warmup lasts"),
+        ("show schedule=wsd warmup=2000 budget=1Btok per_update=4Mtok", "warning: warmup: the cooldown falls due"),
+        ("train callback.budget=1h", "write budget="),
+        ("train budget=5m", "budget: expected one number with its unit"),
         ("train budget=1h callback.total_steps=5", "budget: is the run's length, and so is total_steps"),
-        ("train schedule=constant cooldown=100 budget=1h", "cooldown: is in updates (100), but cooldown counts back"),
+        ("train schedule=constant cooldown=100 budget=1h", "cooldown: is in updates (100), but it counts back"),
         ("train schedule=constant cooldown=1Mtok", "Give the run a budget in that unit"),
     ],
 )

@@ -160,3 +160,38 @@ def test_each_optimizer_takes_its_own_hyperparameters():
     for schedule, hyperparameters, message in [(0.1, [{}], "1 entries"), ([0.1, None], [{}, {"eps": 1}], "no effect")]:
         with pytest.raises(ConfigError, match=f"hyperparameters.*{message}"):
             fit(ScheduleCallback(schedule, hyperparameters=hyperparameters), ManualProbe(), max_epochs=1)
+
+
+def test_a_group_with_its_own_decay_does_not_set_the_others_ratios():
+    rule = ParamGroup(match="v", weight_decay=0.5, hyperparameters={"weight_decay": 0.3})
+    optimizer = grouped([rule], hyperparameters={"weight_decay": 0.04})[1]
+    assert [group["weight_decay"] for group in optimizer.param_groups] == [0.04, 0.3]
+
+
+def test_a_groups_schedules_need_a_scheduler():
+    model = Weights("wv")
+    optimizer = ls.AdamWConfig().init(model, lr=0.1, groups=ParamGroup(match="v", hyperparameters={"momentum": 0.5}))
+    with pytest.raises(ConfigError, match="a group with schedules of its own"):
+        optimizer.step()
+    assert Scheduler(optimizer, 0.5, relative=True).get_last_lr() == close([0.05, 0.05])
+
+
+def test_a_value_and_a_hyperparameter_of_one_name_are_both_logged():
+    logger, callback = Memory(), ScheduleCallback(0.1, values={"momentum": 0.996}, hyperparameters={"momentum": 0.5})
+    fit(callback, WithValues(), max_steps=1, logger=logger, log_every_n_steps=1)
+    assert (logger.values("momentum"), logger.values("values/momentum")) == ([0.5], [0.996])
+
+
+def test_a_value_that_would_not_reach_the_batch():
+    class Computed(WithValues):
+        tau = property(lambda self: self.momentum.exp())
+        alias = property(lambda self: self.momentum)
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.temperature = 7
+
+    with pytest.warns(ScheduleWarning, match="values.temperature: something else has set it to 7"):
+        fit(ScheduleCallback(0.1, values={"temperature": 1}), Computed(), max_steps=2)
+    for values, message in [({"tau": 1}, "computed anew"), ({"momentum": 1, "alias": 2}, "the same tensor as")]:
+        with pytest.raises(ConfigError, match=message):
+            fit(ScheduleCallback(0.1, values=values), Computed(), max_steps=2)

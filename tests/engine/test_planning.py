@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 
 from lightning_sched import ConfigError, Constant, Cosine, Linear, Plateau
+from lightning_sched.engine.history import History
 from lightning_sched.engine.options import Options
 from lightning_sched.engine.plan import GroupPlan
 from lightning_sched.engine.planner import check_plan, make_plan
@@ -104,7 +105,7 @@ def test_format_1_migrates_to_what_format_2_saves_of_the_same_run(name):
     old, new = (torch.load(DATA / f"format_{n}" / f"{name}.ckpt")["callbacks"][CALLBACK_KEY] for n in (1, 2))
     migrated, saved = read_state(old), read_state(new)
     for optimizer, expected in zip(migrated.optimizers, saved.optimizers, strict=True):
-        assert (
-            dataclasses.replace(optimizer, plan=dataclasses.replace(optimizer.plan, key=expected.plan.key)) == expected
-        )
+        plan = dataclasses.replace(optimizer.plan, key=expected.plan.key)
+        assert optimizer.history == History(known_since=optimizer.step), "format 1 has no record of the past"
+        assert dataclasses.replace(optimizer, plan=plan, history=expected.history) == expected
     assert dataclasses.replace(migrated, optimizers=saved.optimizers) == saved

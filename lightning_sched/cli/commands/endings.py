@@ -48,10 +48,7 @@ def _why_no_update(trainer: Any) -> str:
     cooldown = state and state.plan.cooldown
     if cooldown and cooldown.is_over(position_at(state.step, state.consumed)):
         return "the run has cooled down to 0. To go on, branch from an earlier checkpoint with ckpt_path="
-    if budget.is_out_of_time(trainer):
-        return "the time is used up, since it is summed over resumes. A larger trainer.max_time= gives more"
-    if 0 <= trainer.max_steps <= trainer.global_step:
-        return f"the run has made its {trainer.global_step:,} updates. A larger trainer.max_steps= gives more"
-    if 0 <= trainer.max_epochs <= internals.epochs_done(trainer):
-        return f"the run has made its {trainer.max_epochs:,} epochs. A larger trainer.max_epochs= gives more"
-    return "the budget is used up. A larger budget= gives more"
+    name = budget.limit_reached(trainer)
+    used_up = {"max_time": "time, summed over its resumes", "max_steps": "updates", "max_epochs": "epochs"}
+    what, key = (used_up[name], f"trainer.{name}") if name else ("budget", "budget")
+    return f"the run has used up its {what}. A larger {key}= gives more"

@@ -10,6 +10,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from lightning_sched.cli.hydra_glue.overrides import key_of
+from lightning_sched.cli.system_errors import reporting_system_errors
 from lightning_sched.config.errors import ConfigError
 
 
@@ -40,7 +41,8 @@ def overridden_keys() -> list[str]:
 def reporting_mistakes() -> Iterator[None]:
     """A single run ends with one line. A sweep goes on, and Hydra names the failed job at its end."""
     try:
-        yield
+        with reporting_system_errors():
+            yield
     except ConfigError as error:
         print(f"error: {error}", file=sys.stderr)
         if HydraConfig.get().mode == RunMode.MULTIRUN:

@@ -64,6 +64,10 @@ class Job:
             raise ConfigError("lbfgs takes all parameters at once, so it cannot have groups", "groups")
         self.callback_target, self.options = _read_callback(config["callback"], config["budget"])
         self.trainer = read_trainer(config["trainer"], given, self.options.budget is not None)
+        if self.options.budget and (self.trainer.get("min_steps") or self.trainer.get("min_epochs")):
+            raise ConfigError(
+                "ends the run, which trainer.min_steps or min_epochs could prevent; remove them", "budget"
+            )
         self.model = read_target(config["model"], "model")
         self.data = None if config["data"] is None else read_target(config["data"], "data")
         self.logger = _read_logger(config["logger"])

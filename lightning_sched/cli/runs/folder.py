@@ -5,9 +5,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from lightning_sched.cli.runs.metrics import Row, read_columns, read_rows, write_rows
-from lightning_sched.config import files
+from lightning_sched.config import files, limits
 from lightning_sched.config.errors import ConfigError, in_file, shown
+from lightning_sched.config.phrases import printable
 from lightning_sched.config.readers import read_mapping
 from lightning_sched.engine.requests import Accepted, RequestFolder
 
@@ -41,7 +44,12 @@ class RunFolder:
         if not self.holds_a_run:
             raise ConfigError(f"{shown(str(self.path))} has no config.yaml, so it is not a folder that train has made")
         with in_file(self.config):
-            return read_mapping(files.read_file(self.config))
+            try:  # not `files.read_file`, which refuses the escapes of a path that the locale could not decode
+                config = yaml.safe_load(self.config.read_bytes())
+            except (yaml.YAMLError, RecursionError) as error:
+                raise ConfigError(printable(f"is not valid YAML: {' '.join(str(error).split())[:200]}")) from None
+            limits.check_tree(config)
+            return read_mapping(config)
 
     def write_config(self, config: dict[str, Any]) -> None:
         text = files.encode(config, "yaml").encode()

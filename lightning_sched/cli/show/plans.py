@@ -24,8 +24,9 @@ from lightning_sched.cli.show.saved import SavedRun
 from lightning_sched.cli.show.terminal import phases, print_schedule
 from lightning_sched.cli.show.timeline import drawing_of
 from lightning_sched.config.errors import ConfigError, within
-from lightning_sched.config.phrases import Key, Pass, Phrase, printable
+from lightning_sched.config.phrases import Key, Pass, Phrase, about, printable
 from lightning_sched.engine.changes import differences
+from lightning_sched.engine.hindsight import check_other_clocks
 from lightning_sched.engine.options import Options
 from lightning_sched.engine.plan import GroupPlan, Plan
 from lightning_sched.engine.planner import Lengths, check_plan, make_plan, run_lengths
@@ -78,7 +79,7 @@ def _for_this_job(output: str) -> str:
 def _show_fresh(job: Job, pace: Pace) -> Drawing:
     plan = make_plan(job.schedule, _first_options(job), _lengths(job, None), _groups_with_schedules(job))
     assert plan.limit is not None
-    warnings = check_plan(with_warmup_end(plan, pace), knows_base_rate=not job.options.relative)
+    warnings = check_plan(plan, knows_base_rate=not job.options.relative) + _check_at_this_pace(plan, pace)
     drawing = drawing_of(plan, pace, plan.limit)
     print_schedule(drawing)
     _print_other_schedules(job, plan, pace, plan.limit)
@@ -102,7 +103,9 @@ def _show_checkpoint(job: Job, saved: SavedRun, folder: RunFolder | None) -> tup
         )
     if not set(job.given) - {"ckpt_path", "imports", *_OWN_KEYS}:
         _print_other_schedules(job, saved.plan, saved.pace, Amount(drawing.end, drawing.clock))
-        print(f"\nTo go on with this plan, {_how_to_go_on(job, saved.plan)}")
+        limit = saved.plan.limit
+        is_finished = limit is not None and position[limit.clock] >= limit.size
+        print("\nThis plan is finished." if is_finished else f"\nTo go on with it, {_how_to_go_on(job, saved.plan)}")
     elif resumed := _show_resume(job, saved, accepted):
         return {"checkpoint": drawing, "with the overrides": resumed[0]}, resumed[1]
     return {"checkpoint": drawing}, saved.plan
@@ -124,15 +127,18 @@ def _show_resume(job: Job, saved: SavedRun, accepted: list[Accepted]) -> tuple[D
     point = ResumePoint(state.step, state, saved.plateau, rates.groups, consumed=state.consumed)
     lengths = _lengths(job, old.steps_per_epoch)
     end = amount_of(lengths["budget"]) if lengths.get("budget") else Amount(lengths["total_steps"], UPDATES)
-    is_overruled = end.clock != UPDATES and (options.cooldown_from_checkpoint or old.cooldown)
+    is_overruled = end.clock != UPDATES and (
+        options.cooldown_from_checkpoint or old.cooldown or options.on_resume == "checkpoint"
+    )
     if end.size <= point.position[end.clock] and not is_overruled:
         print(f"\nThese overrides end the run at {end.as_place()}, so it would make no update.")
         return None
     lengths = run_lengths(lengths, options.given_lengths(), state, options)
     configured = make_plan(job.schedule, options, lengths, old.groups, old.base_rate)
     plan, plateau, lines = reconcile(point, configured, options, _optimizer_changes(job, old))
-    with_rules = replace(with_warmup_end(plan, saved.pace), groups=_groups_with_schedules(job))
-    warnings = check_plan(with_rules) + reentered_phases(point, plan)
+    with_rules = replace(plan, groups=_groups_with_schedules(job))
+    warnings = check_plan(replace(with_rules, warmup_ends={})) + reentered_phases(point, plan)
+    warnings += _check_at_this_pace(with_rules, saved.pace)
     if not lines:
         print("\nThese overrides change nothing.")
         return None
@@ -143,6 +149,19 @@ def _show_resume(job: Job, saved: SavedRun, accepted: list[Accepted]) -> tuple[D
     _print_other_schedules(job, with_rules, saved.pace, plan.limit or end)
     _print_warnings(job, configured, warnings)
     return drawing, plan
+
+
+def _check_at_this_pace(plan: Plan, pace: Pace) -> list[str]:
+    if plan.limit is None or plan.limit.clock not in pace.per_update:
+        return []
+    steps = pace.at(plan.limit, UPDATES)[UPDATES]
+    plan, last = with_warmup_end(plan, pace), pace.at(Amount(max(steps - 1, 0), UPDATES), *pace.per_update)
+    warnings, opening = list(check_other_clocks(plan, last)), plan.main.opening
+    if opening and plan.main.warmup_end and opening.is_cut_short(plan.main.warmup_end):
+        warnings.append(
+            about(opening.key / "num_iters", "the cooldown falls due within this warmup, and cuts it short")
+        )
+    return warnings
 
 
 def _print_other_schedules(job: Job, plan: Plan, pace: Pace, end: Amount) -> None:

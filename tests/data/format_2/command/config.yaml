@@ -42,6 +42,7 @@ callback:
   resume_ramp: 0
   cooldown_from_checkpoint: null
   log_name: lr
+  control: null
 trainer:
   max_steps: 4
   max_epochs: null
