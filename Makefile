@@ -1,8 +1,14 @@
 PYTHON ?= python3
-OLDEST_PYTHON ?= python3.10
 PYTEST = -m pytest -n 2 -q
 
-.PHONY: demo test test-long lint test-range test-peers benchmarks pictures
+# The Python of each environment that needs another one.
+PYTHON_oldest ?= python3.10
+PYTHON_middle ?= python3.12
+PYTHON_recent ?= python3.13
+PYTHON_newest ?= python3.14
+
+.PHONY: demo test test-long lint test-range test-peers test-strategies test-deepspeed test-xla test-loggers
+.PHONY: benchmarks pictures
 
 demo: .venv/.runtime
 	.venv/bin/lightning-sched train schedule=cosine lr=2e-3 warmup=5% optimizer=rmsprop optimizer.centered=true
@@ -20,12 +26,30 @@ lint: .venv/.dev
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
-# The oldest Python, torch, Lightning and Hydra that we declare, and Hydra's pre-release.
-test-range: .venv-oldest/.ready .venv-next/.ready
+# All tests at both ends of the supported versions, and those that start no other process in between.
+test-range: .venv-oldest/.ready .venv-middle/.ready .venv-recent/.ready .venv-newest/.ready
 	.venv-oldest/bin/python $(PYTEST)
-	.venv-next/bin/python $(PYTEST)
+	.venv-middle/bin/python $(PYTEST) $(IN_PROCESS)
+	.venv-recent/bin/python $(PYTEST) $(IN_PROCESS)
+	.venv-newest/bin/python $(PYTEST)
 
-# With timm, and on the newest torch.
+IN_PROCESS = tests/schedules tests/config tests/engine tests/callback tests/optim -k "not compile and not distributed"
+
+# The conformance suite, for each family of strategies.
+test-strategies: .venv/.dev
+	.venv/bin/python -m pytest -q tests/conformance -k "not deepspeed and not xla"
+
+test-deepspeed: .venv-deepspeed/.built
+	.venv-deepspeed/bin/python -m pytest -q tests/conformance -k deepspeed
+
+# It needs micromamba, since torch_xla's CPU runtime needs conda-forge's build of torch.
+test-xla: .venv-xla/.ready
+	LD_LIBRARY_PATH=$(CURDIR)/.venv-xla/lib .venv-xla/bin/python -m pytest -q tests/conformance -k xla
+
+test-loggers: .venv-loggers/.ready
+	.venv-loggers/bin/python -m pytest -q tests/loggers
+
+# With timm.
 test-peers: .venv-peers/.ready
 	.venv-peers/bin/python $(PYTEST)
 
@@ -50,7 +74,16 @@ pictures: .venv/.dev
 	.venv/bin/python -m pip install -q -r requirements/dev.txt
 	touch $@
 
+.venv-deepspeed/.built: .venv-deepspeed/.ready
+	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu .venv-deepspeed/bin/python -m pip install -q --no-deps --no-build-isolation deepspeed==0.20.3
+	touch $@
+
+.venv-xla/.ready: pyproject.toml requirements/xla.txt
+	test -d .venv-xla || micromamba create -q -y -p $(CURDIR)/.venv-xla -c conda-forge python=3.12 'pytorch=2.8.0=cpu_generic*' pip
+	.venv-xla/bin/python -m pip install -q -r requirements/xla.txt -e .
+	touch $@
+
 .venv-%/.ready: pyproject.toml requirements/%.txt requirements/tools.txt
-	$(if $(filter oldest,$*),$(OLDEST_PYTHON),$(PYTHON)) -m venv .venv-$*
+	$(or $(PYTHON_$*),$(PYTHON)) -m venv .venv-$*
 	.venv-$*/bin/python -m pip install -q -r requirements/$*.txt -e .
 	touch $@

@@ -1,15 +1,13 @@
 import os
 import signal
 
+import offline  # noqa: F401
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 from lightning_sched.config.registry import _FAMILIES
 
-os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
-os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
-os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # for subprocesses: the tests themselves run in parallel
 torch.set_num_threads(1)
 

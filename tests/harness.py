@@ -20,6 +20,7 @@ from lightning_sched import ScheduleCallback
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"
 BURN = DATA / "burn"
+WEIGHTS_ONLY = {} if L.__version__.startswith("2.5.") else {"weights_only": True}
 COMMAND = [sys.executable, "-m", "lightning_sched"]
 
 
@@ -191,7 +192,7 @@ def fit(schedule, model=None, data=8, validate=False, ckpt=None, save=False, cal
     trainer = make_trainer(schedule, callbacks, **({} if validate else {"limit_val_batches": 0}) | arguments)
     loader = DataLoader(range(data)) if isinstance(data, int) else data
     path = f"{ckpt}.ckpt" if isinstance(ckpt, int) else ckpt
-    trainer.fit(model, loader, DataLoader(range(2)), ckpt_path=path, weights_only=True)
+    trainer.fit(model, loader, DataLoader(range(2)), ckpt_path=path, **WEIGHTS_ONLY)
     return model
 
 

@@ -16,14 +16,14 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed._composable.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader
 
 import lightning_sched as ls
 from lightning_sched.engine import measuring
 
-from harness import Probe, fit, make_trainer
+from harness import WEIGHTS_ONLY, Probe, fit, make_trainer
 from loops import Weights, loop
 
 NORM = ls.GradientClippingConfig.Norm(0.05)
@@ -84,7 +84,7 @@ class Network(L.LightningModule):
 def train_network(model, ckpt=None, save=None, **arguments):
     savers = [ModelCheckpoint(save, "{step}", every_n_train_steps=2, save_top_k=-1)] if save else []
     trainer = make_trainer(ls.Cosine(0.03), savers, max_steps=5, **arguments)
-    trainer.fit(model, DataLoader(range(12)), ckpt_path=ckpt, weights_only=True)
+    trainer.fit(model, DataLoader(range(12)), ckpt_path=ckpt, **WEIGHTS_ONLY)
     return model
 
 

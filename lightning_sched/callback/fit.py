@@ -8,6 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lightning_sched.callback import internals, tuner
 from lightning_sched.callback.counting import Counters
+from lightning_sched.callback.loggers import ConfigsAsData, log_what_is_used
 from lightning_sched.callback.repairs import Interruption
 from lightning_sched.callback.run import Run
 from lightning_sched.callback.start import FitStart, Origin, has_trained
@@ -38,6 +39,7 @@ class Fit:
         self._trainer, self._module = trainer, module
         self._origin, self._saved = _choose_origin(trainer, module, earlier)
         self._start: FitStart | None = None
+        self._as_data: ConfigsAsData | None = None
         self.run: Run | None = None
 
     def load(self, state: State) -> None:
@@ -46,17 +48,22 @@ class Fit:
     def prepare(self, schedules: PerOptimizer[LrSchedulerConfig], options: Options, counters: Counters) -> None:
         """The optimizers have been constructed, and their state is yet to be loaded."""
         self._start = FitStart(self._trainer, self._module, schedules, options, counters, lambda: self._saved)
+        self._restore_hparams()
+        self._as_data = ConfigsAsData(self._module)
         if self._origin is Origin.CHECKPOINT:
             tuner.warn_of_lost_progress(self._trainer, self._start.messages)
 
     def start_training(self, options: Options, control: Control | None, has_a_found_rate: bool) -> None:
         assert self._start is not None
+        self._restore_hparams()
         if has_a_found_rate and not options.relative:
             self._start.messages.warn(tuner.UNUSED_RATE)
         controllers = self._start.make_controllers(self._origin)
         meter = self._start.make_meter(controllers)
         self.run = Run(self._trainer, controllers, meter, options, self._saved, self._start.messages)
         self.run.begin(control)
+        if options.log_name:
+            log_what_is_used(self._trainer, controllers)
 
     def state(self) -> State:
         return self.run.state() if self.run else self._saved
@@ -66,6 +73,7 @@ class Fit:
 
     def end(self) -> Outcome:
         """Leave nothing of ours on the optimizers or the module."""
+        self._restore_hparams()
         if self.run:
             self.run.detach()
         elif self._start:
@@ -75,6 +83,10 @@ class Fit:
             state = read_state(write_state(self.state()))  # without functions, which may refer to the module
         progress = internals.epochs_done(self._trainer), self._trainer.global_step
         return Outcome(state, weakref.ref(self._module), *progress, self.interruption())
+
+    def _restore_hparams(self) -> None:
+        if self._as_data:
+            self._as_data.restore()
 
 
 def _choose_origin(trainer: Trainer, module: LightningModule, earlier: Outcome | None) -> tuple[Origin, State]:

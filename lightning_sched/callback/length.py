@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lightning.pytorch import Trainer
 
-from lightning_sched.callback import internals, swa
+from lightning_sched.callback import deepspeed, internals, swa
 from lightning_sched.engine.planner import Lengths
 from lightning_sched.engine.state import OptimizerState
 
@@ -22,6 +22,7 @@ class RemainingRun:
     batch: int | None  # the next of this epoch; `None` if it has none left
     epochs_left: int | None  # this one included
     steps_left: int | None  # by `max_steps`
+    carried: int | None = None  # the batches of an unfinished accumulation, if that goes on into the next epoch
 
     @property
     def updates_left(self) -> int | None:
@@ -40,6 +41,9 @@ class RemainingRun:
             return None
         if epochs < 1:
             return 0
+        if self.carried is not None:
+            batches = epochs * self.batches - (self.batches if self.batch is None else self.batch)
+            return (self.carried + batches) // self.accumulation(self.epoch)
         if self.batch is None or self.batch >= self.batches:
             first = int(self.batch is not None)
         else:
@@ -52,7 +56,7 @@ class RemainingRun:
     @property
     def steps_per_epoch(self) -> int | None:
         """`None` unless every epoch of the run has as many updates."""
-        if self.batches is None:
+        if self.batches is None or (self.carried is not None and self.batches % self.accumulation(self.epoch)):
             return None
         last = self.settled_from if self.epochs_left is None else self.epoch + self.epochs_left - 1
         counts = {self._per_epoch(epoch) for epoch in range(max(min(last, self.settled_from), 0) + 1)}
@@ -98,7 +102,7 @@ def remaining_run(trainer: Trainer, batch: int | None, batches_seen: int | None 
     # In manual optimization `global_step` sums over the optimizers, each of which is taken to step once a batch.
     steps_left = math.ceil((trainer.max_steps - trainer.global_step) / len(trainer.optimizers))
     scheduler = internals.find_callback(trainer, "GradientAccumulationScheduler")
-    return RemainingRun(
+    remaining = RemainingRun(
         batches=None if batches is None else int(batches),
         accumulation=scheduler.get_accumulate_grad_batches
         if scheduler
@@ -109,3 +113,17 @@ def remaining_run(trainer: Trainer, batch: int | None, batches_seen: int | None 
         epochs_left=None if max_epochs is None else max_epochs - internals.epochs_done(trainer),
         steps_left=None if trainer.max_steps == -1 else steps_left,
     )
+    engine = deepspeed.engine_of(trainer)
+    return remaining if engine is None else _carrying(remaining, deepspeed.batches_carried(engine))
+
+
+def _carrying(remaining: RemainingRun, carried: int) -> RemainingRun:
+    """`max_steps` counts the whole accumulations within each epoch, so it allows more updates than it says."""
+    accumulation, batches, steps = remaining.accumulation(remaining.epoch), remaining.batches, remaining.steps_left
+    if steps is not None and steps > 0 and batches is not None:
+        done = batches if remaining.batch is None else remaining.batch
+        if batches < accumulation:  # Lightning never counts a step
+            return replace(remaining, carried=carried, steps_left=None)
+        epochs, last = divmod(steps + done // accumulation - 1, batches // accumulation)
+        steps = (carried + epochs * batches + (last + 1) * accumulation - done) // accumulation
+    return replace(remaining, carried=carried, steps_left=steps)

@@ -4,6 +4,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_sched.callback import internals
+from lightning_sched.callback.loggers import as_file_names, keeps_keys_as_files
 from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.messages import Messages
 from lightning_sched.engine.table import group_table
@@ -18,6 +19,7 @@ class RateLog:
         self._unlogged: tuple[int, dict[int, Controller]] | None = None
         self._has_logged = False
         self._warn = messages.warn
+        self._file_stores = list(filter(keeps_keys_as_files, trainer.loggers)) if self._name else []
 
     def after_updates(self, controllers: dict[int, Controller]) -> None:
         """`controllers` are those that updated in this batch, by their optimizer's index."""
@@ -47,7 +49,7 @@ class RateLog:
         for other in others:
             metrics.update(other)
         for logger in self._trainer.loggers:
-            logger.log_metrics(metrics, step=step)
+            logger.log_metrics(as_file_names(metrics) if logger in self._file_stores else metrics, step=step)
 
 
 def show_groups(controllers: dict[int, Controller]) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
+from lightning_sched.callback.fallback import or_else
 from lightning_sched.callback.internals import find_callback
 from lightning_sched.engine.updates import UpdateWatcher
 
@@ -26,6 +27,7 @@ class Interruption:
             _keep_validation_due(checkpoint)
 
 
+@or_else(None)
 def _finish_batch(checkpoint: dict[str, Any]) -> None:
     """Lightning repeats a batch that was under way, even if its update had been made."""
     progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
@@ -34,6 +36,7 @@ def _finish_batch(checkpoint: dict[str, Any]) -> None:
             progress[scope]["processed"] += 1
 
 
+@or_else(None)
 def forget_unfinished_batch(checkpoint: dict[str, Any]) -> None:
     """Lightning repeats a batch that was under way, but counts it twice in all and may take the epoch for finished.
 
@@ -50,6 +53,7 @@ def forget_unfinished_batch(checkpoint: dict[str, Any]) -> None:
     total.update({name: before_this_epoch + current[name] for name in _COUNTS})
 
 
+@or_else(None)
 def _keep_validation_due(checkpoint: dict[str, Any]) -> None:
     """From a checkpoint between a batch and the end of its validation, Lightning skips all or part of that validation.
 
@@ -65,11 +69,13 @@ def _keep_validation_due(checkpoint: dict[str, Any]) -> None:
     validation["is_last_batch"] = False
 
 
+@or_else(None)
 def reset_validation_count(trainer: Trainer) -> None:
     """Lightning keeps an unfinished validation's count, and would resume later checkpoints in mid-validation."""
     trainer.fit_loop.epoch_loop.val_loop.batch_progress.total.reset_on_restart()
 
 
+@or_else(None)
 def start_next_epoch(trainer: Trainer) -> None:
     """From a checkpoint of an epoch's last batch, Lightning enters the next epoch without counting it or calling hooks.
 

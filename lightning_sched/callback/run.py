@@ -8,7 +8,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch.optim import LBFGS, Optimizer
 
-from lightning_sched.callback import budget, finetuning, internals, repairs, swa
+from lightning_sched.callback import budget, deepspeed, finetuning, internals, repairs, swa
 from lightning_sched.callback.counting import BatchMeter
 from lightning_sched.callback.drift import DriftWatch
 from lightning_sched.callback.length import remaining_run
@@ -45,6 +45,8 @@ class Run:
         self._trainer, self._controllers, self._messages = trainer, controllers, messages
         self._meter = meter
         self._first_global_step = saved.first_global_step
+        self._deepspeed = deepspeed.engine_of(trainer)
+        self._updates_before = self._updates_made() - self._first.step  # the schedule began
         self._plateau: PlateauFeed | None = None
         if plateau := self._first.plateau:
             self._plateau = PlateauFeed(trainer, [*controllers.values()], plateau.config.monitor, saved, messages)
@@ -253,13 +255,19 @@ class Run:
             if self._trainer.lr_scheduler_configs:
                 swa.hand_over_if_started(self._trainer, controller, self._messages)
             if not self._is_manual:
-                controller.move_to(self._trainer.global_step - self._first_global_step)
+                controller.move_to(self._updates_made() - self._updates_before)
             controller.before_update(self._follows_added_groups)
 
     def _count_automatic_update(self) -> dict[int, Controller]:
+        step = self._first.step
         self._first.after_update()
-        self._first.move_to(self._trainer.global_step - self._first_global_step)
+        self._first.move_to(self._updates_made() - self._updates_before)
+        if self._deepspeed is not None:
+            return self._controllers if self._first.step > step else {}
         return {} if internals.is_accumulating(self._trainer) else self._controllers
+
+    def _updates_made(self) -> int:
+        return self._trainer.global_step if self._deepspeed is None else int(self._deepspeed.global_steps)
 
     def _count_manual_updates(self) -> dict[int, Controller]:
         trainer, updated = self._trainer, {}

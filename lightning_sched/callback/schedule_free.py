@@ -12,7 +12,7 @@ class ModeSwitch:
     """They train only from the start of a batch, so whatever else looks at the weights sees those to keep."""
 
     def __init__(self, optimizers: list[Optimizer], module: Module) -> None:
-        self._optimizers: list[Any] = [each for optimizer in optimizers for each in _with_modes(optimizer)]
+        self._optimizers: list[Any] = [each for optimizer in optimizers for each in with_modes(optimizer)]
         self._is_in_batch = False
         # A checkpoint of the weights alone calls no callback, but it does ask for the module's state.
         self._hook = module.register_state_dict_pre_hook(self.evaluate_between_batches) if self._optimizers else None
@@ -39,7 +39,7 @@ class ModeSwitch:
             self._hook.remove()
 
 
-def _with_modes(optimizer: Optimizer) -> list[Optimizer]:
+def with_modes(optimizer: Optimizer) -> list[Optimizer]:
     """The optimizer itself, or else those inside it. Their switches do nothing if they are in that mode already."""
     candidates = [optimizer, *inner_optimizers(optimizer)]
     found = [each for each in candidates if all(callable(getattr(each, mode, None)) for mode in ("train", "eval"))]

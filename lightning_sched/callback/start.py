@@ -9,7 +9,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from torch.optim import Optimizer
 
-from lightning_sched.callback import budget, finetuning, internals, repairs, sharded, swa, tuner
+from lightning_sched.callback import budget, deepspeed, finetuning, internals, repairs, sharded, swa, tuner
 from lightning_sched.callback.counting import BatchMeter, Counters, find_counters
 from lightning_sched.callback.length import RemainingRun, remaining_run
 from lightning_sched.callback.limits import refuse_hindered_cooldown
@@ -105,6 +105,7 @@ class FitStart:
 
     def _prepare_for_loading(self, index: int, optimizer: Optimizer) -> None:
         swa.refuse_other_schedulers(self._trainer, optimizer, self.messages)
+        deepspeed.refuse_schedule_free(optimizer)
         check_optimizer(optimizer, self.messages, swa.SCHEDULER_FIX)
         snapshot = Snapshot.take(optimizer, self._module)
         self._snapshots[index] = replace(snapshot, unfreezing_ratio=finetuning.unfreezing_ratio(self._trainer))
@@ -126,14 +127,18 @@ class FitStart:
             self._snapshots[index] = self._snapshots[index].with_live_scales()
         return loading.match_to_module(optimizer, loaded, self._module, self._state().of_optimizer(index))
 
+    def _saved(self, index: int) -> OptimizerState | None:
+        saved = self._state().of_optimizer(index)
+        return saved and loading.with_names(saved, self._snapshots[index])
+
     def _refuse_what_cannot_load(self, index: int, was_loaded_unseen: bool = False) -> None:
-        saved, optimizer = self._state().of_optimizer(index), self._trainer.optimizers[index]
+        saved, optimizer = self._saved(index), self._trainer.optimizers[index]
         if saved is None:
             return
         loading.refuse_another_type(optimizer, saved)
         keeps_saved_groups = self._options.on_resume == "checkpoint" or finetuning.restores_groups(self._trainer)
         if keeps_saved_groups or was_loaded_unseen or loads_in_its_own_way(optimizer):
-            obstacle = 'on_resume="checkpoint", a finetuning callback or a wrapped optimizer'
+            obstacle = 'on_resume="checkpoint", a finetuning callback, DeepSpeed or a wrapped optimizer'
             loading.refuse_other_groups(self._snapshots[index], saved, obstacle)
 
     def _start_all(self, origin: Origin) -> dict[int, Controller]:
@@ -199,9 +204,12 @@ class FitStart:
     def _resume(self, index: int, remaining: RemainingRun, origin: Origin) -> Controller:
         trainer, snapshot, state = self._trainer, self._snapshots[index], self._state()
         was_loaded_unseen = origin is Origin.CHECKPOINT and bool(snapshot.inner.all) and index not in self._matched
+        was_loaded_unseen |= origin is Origin.CHECKPOINT and deepspeed.engine_of(trainer) is not None
         self._refuse_what_cannot_load(index, was_loaded_unseen)  # again, since a sharded strategy loads late
-        saved, step = state.of_optimizer(index), trainer.global_step - state.first_global_step
-        if not self._module.automatic_optimization:
+        saved, step = self._saved(index), trainer.global_step - state.first_global_step
+        if (engine := deepspeed.engine_of(trainer)) is not None:
+            step = saved.step if saved else engine.global_steps
+        elif not self._module.automatic_optimization:
             step = updates_in_checkpoint(snapshot.optimizer, saved, step // len(trainer.optimizers))
         controller = self._controller(index, snapshot, remaining, step, saved)
         consumed = budget.with_the_timers_count(saved.consumed if saved else {}, trainer)

@@ -17,7 +17,8 @@ SCHEDULER_FIX = "Return only the optimizer from configure_optimizers, and give t
 
 def refuse_other_schedulers(trainer: Trainer, optimizer: Optimizer, messages: Messages) -> None:
     for scheduler in (config.scheduler for config in trainer.lr_scheduler_configs):
-        if scheduler.optimizer is optimizer and not (isinstance(scheduler, SWALR) and find_callback(trainer, _SWA)):
+        drives_it = scheduler.optimizer is optimizer or scheduler.optimizer is getattr(optimizer, "optimizer", None)
+        if drives_it and not (isinstance(scheduler, SWALR) and find_callback(trainer, _SWA)):
             raise second_scheduler_error(f"the scheduler {type(scheduler).__name__}", messages, SCHEDULER_FIX)
 
 

@@ -16,6 +16,7 @@ from lightning_sched.cli.commands.steer import steer
 from lightning_sched.cli.commands.train import train
 from lightning_sched.cli.hydra_glue.overrides import (
     HYDRA_ARGUMENTS,
+    IS_HYDRA_1_3,
     explain,
     key_of,
     options_of,
@@ -129,6 +130,8 @@ def _run_on_saved_config(task: Callable[[DictConfig, RunFolder], Any], folder: R
 
 
 def _run_hydra(config_name: str, task: Callable[[DictConfig], Any], arguments: Sequence[str]) -> None:
+    if IS_HYDRA_1_3 and sys.version_info >= (3, 14):
+        raise ConfigError('Hydra 1.3 does not run on Python 3.14 or newer; run: pip install "hydra-core>=1.4.0rc3"')
     sys.argv = ["lightning-sched", *arguments]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra leaves its errors to us
     app: Any = hydra.main("pkg://lightning_sched.conf", config_name, **HYDRA_ARGUMENTS)(task)

@@ -14,6 +14,7 @@ from lightning_sched.config.errors import within
 from lightning_sched.config.phrases import printable
 from lightning_sched.config.readers import is_list, read_non_negative
 from lightning_sched.engine.inner import InnerOptimizers
+from lightning_sched.engine.optimizers import with_the_models_parameters
 from lightning_sched.engine.plan import GroupPlan
 from lightning_sched.engine.reuse import Claim, constructed_groups, constructed_rates
 from lightning_sched.optim import keys
@@ -43,7 +44,7 @@ class Snapshot:
         holders = [*inner.with_the_same_groups, optimizer]
         defaults = {key: value for each in holders for key, value in getattr(each, "defaults", {}).items()}
         default_rate = math.nan if defaults.get("lr") is None else float(defaults["lr"])
-        names = parameter_names(module, groups)
+        names = parameter_names(module, with_the_models_parameters(optimizer, groups))
         return cls(optimizer, module, groups, names, defaults, default_rate, constructed_rates(optimizer), inner)
 
     @property

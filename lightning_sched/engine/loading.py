@@ -1,6 +1,7 @@
 """Puts an optimizer right around `load_state_dict`, which pairs state by position and overwrites every setting."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch.nn import Module
@@ -24,6 +25,20 @@ def refuse_another_type(optimizer: Optimizer, saved: OptimizerState) -> None:
             f"the optimizer was {printable(saved.optimizer_type)} in the checkpoint, and is {type_name(optimizer)} "
             "now. Its state does not carry over: keep the optimizer, or load only the weights and start a new run"
         )
+
+
+def with_names(saved: OptimizerState, snapshot: Snapshot) -> OptimizerState:
+    """Format 1 has no names for DeepSpeed's flat groups. They are then paired by position, as DeepSpeed does."""
+    groups = saved.plan.groups
+    has_names = any(not name.startswith("<tensor ") for group in groups for name in group.parameters)
+    if (
+        has_names
+        or len(groups) != len(snapshot.names)
+        or not type(snapshot.optimizer).__module__.startswith("deepspeed.")
+    ):
+        return saved
+    named = [replace(group, parameters=names) for group, names in zip(groups, snapshot.names)]
+    return replace(saved, plan=replace(saved.plan, groups=named))
 
 
 def refuse_other_groups(snapshot: Snapshot, saved: OptimizerState, obstacle: str) -> None:

@@ -1,7 +1,7 @@
 """What the engine has to know of optimizer classes: their wrappers, their hooks and their quirks."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch.optim import Optimizer
@@ -27,6 +27,20 @@ def fires_step_hooks(optimizer: Optimizer) -> bool:
 def local_optimizer(optimizer: Optimizer) -> Optimizer:
     """The one that `ZeroRedundancyOptimizer` keeps for this rank, or else `optimizer`."""
     return getattr(optimizer, "optim", optimizer)
+
+
+def with_the_models_parameters(optimizer: Optimizer, groups: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """DeepSpeed's groups hold flat copies, or nothing. It keeps the parameters that they stand for beside them."""
+    if not type(optimizer).__module__.startswith("deepspeed."):
+        return list(groups)
+    own = vars(optimizer)
+    if "trainable_param_groups" in own:  # stage 3
+        held = [group["params"] for group in own["trainable_param_groups"]]
+    else:
+        held = next((own[name] for name in ("bit16_groups", "bf16_groups", "fp16_groups") if name in own), [])
+    if len(held) != len(groups):
+        return list(groups)
+    return [group | {"params": params} for group, params in zip(groups, held)]
 
 
 def loads_in_its_own_way(optimizer: Optimizer) -> bool:

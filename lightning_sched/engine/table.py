@@ -1,10 +1,15 @@
 """The table of parameter groups with which a run starts."""
 
+import math
 from collections.abc import Mapping
+
+from torch import Tensor
 
 from lightning_sched.config.errors import as_table
 from lightning_sched.engine.controller import Controller
+from lightning_sched.engine.optimizers import with_the_models_parameters
 from lightning_sched.engine.values import numbered
+from lightning_sched.optim.flat import real_shapes
 from lightning_sched.optim.state_matching import rule_of
 
 
@@ -13,16 +18,21 @@ def group_table(controllers: Mapping[int, Controller]) -> str:
     rows = [("group", "optimizer", "parameters", "follows", "first rate", "decay")]
     for index, controller in controllers.items():
         optimizer = controller.optimizer
-        for group, plan, rate in zip(optimizer.param_groups, controller.plan.groups, controller.values.groups):
+        groups = with_the_models_parameters(optimizer, optimizer.param_groups)
+        for group, plan, rate in zip(groups, controller.plan.groups, controller.values.groups):
             schedule = "own schedule" if plan.schedule else "schedule"
             rows.append(
                 (
                     plan.name,
                     numbered(rule_of(group) or type(optimizer).__name__, index),
-                    f"{sum(tensor.numel() for tensor in group['params']):,}",
+                    f"{sum(map(_size, group['params'], real_shapes(group['params']))):,}",
                     schedule if plan.ratio == 1 else f"{schedule} x {plan.ratio:.4g}",
                     f"{rate:.4g}",
                     f"{float(group.get('weight_decay') or 0):g}",
                 )
             )
     return as_table(rows)
+
+
+def _size(tensor: Tensor, real_shape: tuple[int, ...] | None) -> int:
+    return tensor.numel() if real_shape is None else math.prod(real_shape)

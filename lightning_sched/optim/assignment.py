@@ -30,6 +30,7 @@ class Member:
     """A parameter, its names (several if it is shared), and what the rules have set for it."""
 
     tensor: Tensor
+    ndim: int | None = None  # of its real shape, if that is known
     names: list[str] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
     hyperparameters: dict[str, Any] = field(default_factory=dict)  # the schedules of some settings
@@ -52,6 +53,10 @@ def members_of(source: Any) -> list[Member]:
         member = members.setdefault(id(tensor), Member(tensor))
         if name is not None:
             member.names.append(keys.readable_name(name))
+    from lightning_sched.optim.flat import real_shapes  # which imports torch
+
+    for member, shape in zip(members.values(), real_shapes([member.tensor for member in members.values()])):
+        member.ndim = None if shape is None else len(shape)
     return list(members.values())
 
 
@@ -121,7 +126,10 @@ def _apply(rule: ParamGroup, index: int, members: list[Member]) -> bool:
     if (rule.match or rule.regex or rule.exclude) and not any(member.names for member in members):
         return False
     settings = {name: getattr(rule, name) for name in _SETTINGS if getattr(rule, name) is not None}
-    selected = [member for member in members if rule._selects(member.names, member.tensor.ndim)]
+    if (rule.min_ndim is not None or rule.max_ndim is not None) and any(member.ndim is None for member in members):
+        problem = "selects by shape, and FSDP has joined the parameters into vectors"
+        raise ConfigError(f"{problem}; set its use_orig_params=True", "groups", index)
+    selected = [member for member in members if rule._selects(member.names, member.ndim or 0)]
     scheduled = rule.hyperparameters or {}
     labels = dict.fromkeys([*settings, *scheduled], rule.name or _default_label(rule, index))
     for member in selected:

@@ -11,6 +11,7 @@ from lightning_sched.config.errors import ConfigError
 from lightning_sched.optim import half
 from lightning_sched.optim.batch import Batch, Group, flat
 from lightning_sched.optim.rule import Scalar, UpdateRule
+from lightning_sched.optim.versions import RECOMPILE_LIMIT
 
 _MOST_GRAPHS = 256  # all rules, flags and dtypes share one function, for which torch's limit of 8 is too low
 
@@ -32,7 +33,7 @@ def update_compiled(rule: UpdateRule, batch: Batch, group: Group, lr: Scalar) ->
 
     # The largest goes first, since the compiler picks its threads by the first size that it sees.
     rows = sorted(batch.rows(), key=lambda row: -row[0].numel())
-    with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS):
+    with torch._dynamo.config.patch(RECOMPILE_LIMIT, _MOST_GRAPHS):
         for param, grad, state in rows:
             run = _compiled_update() if param.numel() > 1 else _update  # sizes 0 and 1 would get graphs of their own
             state = {name: detached(moment) for name, moment in state.items()}
@@ -51,6 +52,8 @@ def update_compiled(rule: UpdateRule, batch: Batch, group: Group, lr: Scalar) ->
 def _compiled_update() -> Callable[..., None]:
     # Without emulating casts, the compiler would skip the rounding whose remainder `half.narrow` keeps.
     options: dict[str, Any] = {"cpp.dynamic_threads": True, "emulate_precision_casts": True}
+    if not options.keys() <= set(torch._inductor.list_options()):
+        raise ConfigError(f"needs torch 2.5 or newer, and this is {torch.__version__}", "optimizer", "compiled")
     return torch.compile(_update, dynamic=True, fullgraph=True, options=options)
 
 

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from lightning_sched.config.base import allow_in_checkpoints
 from lightning_sched.config.errors import ConfigError, ScheduleWarning
 from lightning_sched.optim import keys
 from lightning_sched.optim.batching import CheckedGroup
+from lightning_sched.optim.flat import has_flat_shards
 from lightning_sched.optim.frozen import FrozenWatch
 from lightning_sched.optim.half import HALF
 from lightning_sched.optim.rule import Scalar
@@ -21,6 +22,7 @@ from lightning_sched.optim.rules import RULES
 from lightning_sched.optim.shards import is_sharded
 from lightning_sched.optim.state_matching import match_state
 from lightning_sched.optim.update import update
+from lightning_sched.optim.versions import increment_versions
 
 allow_in_checkpoints()
 
@@ -43,6 +45,7 @@ class BurnOptimizer(Optimizer):
 
     frozen = FrozenWatch()
     _has_warned_of_a_rate = False
+    _added: Sequence[Sequence[Tensor]] = ()  # each group's parameters, as it was given them
 
     def __init__(self, groups: list[dict[str, Any]], defaults: dict[str, Any]) -> None:
         super().__init__(groups, defaults)
@@ -79,7 +82,10 @@ class BurnOptimizer(Optimizer):
         self.frozen.check_added(param_group)
         if param_group.get("differentiable"):
             raise ConfigError("our optimizers' steps are not; remove it, or use torch's", "differentiable")
+        if _needs_whole_tensors(param_group) and has_flat_shards(param_group["params"]):
+            raise _flat_shards_error(param_group)
         RULES[param_group[keys.RULE]].check_group(param_group)
+        self._added = [*self._added[: len(self.param_groups) - 1], list(param_group["params"])]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
@@ -98,22 +104,52 @@ class BurnOptimizer(Optimizer):
                 "a CUDA graph would freeze this optimizer's count of updates and its settings; call step() outside "
                 "the graph, or use a torch optimizer with capturable=True and a tensor as lr"
             )
+        if self._check_replaced_parameters():
+            return
         self.frozen.check([self])
         rules, rates = [RULES[group[keys.RULE]] for group in self.param_groups], list(map(rate_of, self.param_groups))
         checked = [CheckedGroup(rule, group, self.state) for rule, group in zip(rules, self.param_groups)]
         # In manual optimization the step runs within the Trainer's autocast.
         with torch._C._DisableAutocast():
             for rule, group, lr, tensors in zip(rules, self.param_groups, rates, checked):
-                torch.autograd.graph.increment_version(tensors.params)  # the fused kernels do not
+                increment_versions(tensors.params)  # the fused kernels do not
                 for batch in tensors.count_and_sort():
                     if rule.check_rate and isinstance(lr, float):
                         self._warn_once(rule.check_rate(batch, group, lr))
                     update(rule, batch, group, lr)
 
+    def _check_replaced_parameters(self) -> bool:
+        """DeepSpeed puts copies in their place. Return whether this is its trial step, before any rate is set."""
+        is_a_trial = False
+        for group, added in zip(self.param_groups, self._added):
+            params = group["params"]
+            if not params or not added or any(params[0] is each for each in added):
+                continue
+            if _needs_whole_tensors(group) and [each.shape for each in params] != [each.shape for each in added]:
+                raise _flat_shards_error(group)
+            has_no_rate = isinstance(group["lr"], float) and math.isnan(group["lr"])
+            is_a_trial |= has_no_rate and not any(each.grad is not None and each.grad.any() for each in params)
+        return is_a_trial
+
     def _warn_once(self, message: str | None) -> None:
         if message and not self._has_warned_of_a_rate:
             self._has_warned_of_a_rate = True
             warnings.warn(message, ScheduleWarning, stacklevel=2)
+
+
+def _needs_whole_tensors(group: Mapping[str, Any]) -> bool:
+    return group.get("clip_norm") is not None or not RULES[group[keys.RULE]].is_elementwise
+
+
+def _flat_shards_error(group: Mapping[str, Any]) -> ConfigError:
+    if RULES[group[keys.RULE]].is_elementwise:
+        what, other = "clipping by each tensor's norm", "clipping by value, or by the norm of all gradients together"
+    else:
+        what, other = group[keys.RULE], "an elementwise optimizer, such as AdamWConfig"
+    return ConfigError(
+        f"{what} needs whole tensors, and FSDPStrategy or DeepSpeed's ZeRO has made flat pieces of them. Shard with "
+        f"FSDP2 (ModelParallelStrategy) instead, or choose {other}"
+    )
 
 
 class LBFGS(torch.optim.LBFGS):
@@ -125,7 +161,8 @@ class LBFGS(torch.optim.LBFGS):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         rate_of(self.param_groups[0])
-        if any(is_sharded(param) or not param.is_contiguous() for param in self.param_groups[0]["params"]):
+        params = self.param_groups[0]["params"]
+        if any(is_sharded(each) or hasattr(each, "_fsdp_flattened") or not each.is_contiguous() for each in params):
             raise ConfigError("lbfgs joins all tensors into one vector, so they cannot be sharded or channels-last")
         return super().step(closure)  # type: ignore[no-untyped-call]
 

@@ -18,9 +18,10 @@ def local(tensor: Tensor) -> Tensor:
 
 def sharded_like(model: Any, whole: Tensor) -> Tensor:
     """`whole` must be the same on all ranks."""
-    from torch.distributed.tensor import distribute_tensor
+    from torch.distributed._tensor import DTensor, Replicate  # type: ignore[attr-defined]
 
-    return distribute_tensor(whole, model.device_mesh, model.placements, src_data_rank=None)
+    everywhere = DTensor.from_local(whole, model.device_mesh, [Replicate()] * len(model.placements), run_check=False)
+    return everywhere.redistribute(placements=model.placements)
 
 
 def has_a_single_shard(tensor: Any) -> bool:

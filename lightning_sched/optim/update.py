@@ -9,6 +9,7 @@ from lightning_sched.optim import half, keys, shards
 from lightning_sched.optim.batch import Batch, Group, Path
 from lightning_sched.optim.compiled import update_compiled
 from lightning_sched.optim.rule import Scalar, UpdateRule
+from lightning_sched.optim.trial import kernel_works
 
 _HALF_BLOCKS = 4  # to a float32 block, since a 16-bit tensor takes more passes and more copies
 
@@ -95,7 +96,8 @@ def _update_in_float32(rule: UpdateRule, batch: Batch, group: Group, lr: Scalar)
 
 
 def _run(rule: UpdateRule, batch: Batch, group: Group, lr: Scalar) -> None:
-    if rule.kernel and batch.is_dense and (not isinstance(lr, Tensor) or rule.takes_a_tensor_rate(group)):
+    takes_the_rate = not isinstance(lr, Tensor) or rule.takes_a_tensor_rate(group)
+    if rule.kernel and batch.is_dense and takes_the_rate and kernel_works(rule, batch, group, lr):
         rule.kernel(batch, group, lr)
         return
     constants = rule.constants(group, batch)

@@ -1,6 +1,7 @@
 """Builds a job's model, data and Trainer, and runs them."""
 
 import importlib
+import inspect
 import signal
 import sys
 import warnings
@@ -50,13 +51,16 @@ def fit(job: Job, start: Start) -> float | None:
             raise ConfigError(f"has no effect, since {type(model).__name__} has its own train_dataloader", unused[0])
         data = None
     _give_optimizer(job, model, pl)
-    if job.ckpt_path and "://" not in job.ckpt_path:
-        read_checkpoint(job.ckpt_path)
-
     trainer = _make_trainer(job, start, pl)
+    # DeepSpeed's checkpoints hold its own classes, and it loads them by itself.
+    if job.ckpt_path and "://" not in job.ckpt_path and not internals.is_a(trainer.strategy, "DeepSpeedStrategy"):
+        read_checkpoint(job.ckpt_path)
+    safely = (
+        {"weights_only": True} if "weights_only" in inspect.signature(trainer.fit).parameters else {}
+    )  # from 2.6 on
     try:
         with _reporting_lightnings_errors():
-            trainer.fit(model, data, ckpt_path=job.ckpt_path, weights_only=True)
+            trainer.fit(model, data, ckpt_path=job.ckpt_path, **safely)
     except Stopped as stop:
         _wait_for_the_other_ranks(trainer)
         report_stop(trainer, stop, start.folder)

@@ -33,5 +33,5 @@ def _beside_muon(module: nn.Module) -> list[ParamGroup]:
     embeddings = [layer for layer in module.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag)]
     linears = [layer for layer in module.modules() if isinstance(layer, nn.Linear)]
     outer = {id(layer.weight) for layer in [*embeddings, *linears[-1:]]}
-    rest = [each.names[0] for each in members_of(module) if each.tensor.ndim != 2 or id(each.tensor) in outer]
+    rest = [each.names[0] for each in members_of(module) if each.ndim != 2 or id(each.tensor) in outer]
     return [ParamGroup(match=[glob.escape(name) for name in rest], optimizer=AdamWConfig())] if rest else []

@@ -1,6 +1,7 @@
 """The command's own callbacks: they keep the run's folder, and close the run with a validation."""
 
 import shutil
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -81,7 +82,10 @@ class KeepLatest(_Checkpoint):
         trainer.save_checkpoint(scratch, weights_only=False)
         is_cooling = _cooldown_progress(trainer) is not None
         if trainer.is_global_zero:
-            self._replace(scratch, keeps_the_last=is_cooling and not self._is_of_a_cooldown)
+            try:
+                self._replace(scratch, keeps_the_last=is_cooling and not self._is_of_a_cooldown)
+            except PermissionError:  # as on Windows, while another process reads it
+                print(f"warning: last.ckpt is in use, so this checkpoint stays in {scratch.name}", file=sys.stderr)
         self._is_of_a_cooldown = is_cooling
         trainer.strategy.barrier()
 

@@ -12,9 +12,17 @@ from lightning_sched.config.errors import ConfigError, in_file
 from lightning_sched.config.phrases import printable
 
 
+def is_deepspeeds(path: str) -> bool:
+    return any(Path(path).glob("checkpoint/*model_states.pt"))
+
+
 def read_checkpoint(path: str) -> dict[str, Any]:
     allow_in_checkpoints()
-    file = Path(path, "meta.pt") if Path(path).is_dir() else Path(path)  # a sharded one is a folder
+    file = Path(path)
+    if is_deepspeeds(path):
+        file = min(file.glob("checkpoint/*model_states.pt"))
+    elif file.is_dir():  # a sharded one
+        file /= "meta.pt"
     with in_file(path):
         if not file.exists():
             raise ConfigError("is a folder; name the checkpoint within it, such as last.ckpt")

@@ -70,6 +70,7 @@ class MetricsFile:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._early: list[tuple[Mapping[str, Any], int]] | None = []
+        self._hparams: dict[str, Any] = {}
         self._columns: list[str] = []
         self._step: int | None = None  # of the last row, which may still get more cells
         self._row: Row = {}
@@ -97,7 +98,8 @@ class MetricsFile:
     def log_hparams(self, hparams: Mapping[str, Any]) -> None:
         from lightning.pytorch.core.saving import save_hparams_to_yaml
 
-        save_hparams_to_yaml(self._path.with_name("hparams.yaml"), dict(hparams))
+        self._hparams.update(hparams)
+        save_hparams_to_yaml(self._path.with_name("hparams.yaml"), self._hparams)
 
     def save(self) -> None:
         """Nothing is kept back."""

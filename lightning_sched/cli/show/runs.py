@@ -71,8 +71,8 @@ def _figure(runs: Sequence[LoggedRun]) -> Any:
         for axes in (rates, losses):
             for step in run.resumes:
                 axes.axvline(step, color=color, linestyle=":", linewidth=1)
-        steps = [step for step, _ in run.edits]
-        rates.plot(steps, [1] * len(steps), "v", color=color, transform=rates.get_xaxis_transform(), clip_on=False)
+        for step, _ in run.edits:
+            rates.plot(step, 1, "v", color=color, transform=rates.get_xaxis_transform(), clip_on=False)
 
     kinds = {
         "rest of the plan": ({"linestyle": "--"}, any(run.planned.steps for run in runs)),

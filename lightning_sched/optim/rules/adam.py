@@ -1,6 +1,5 @@
 """Adam (Kingma and Ba, 2015) with L2 decay, and what it shares with AdamW and Lamb."""
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -47,9 +46,9 @@ def adam_constants(group: Group, batch: Batch) -> Constants:
     }
 
 
-def run_fused(kernel: Callable[..., None], batch: Batch, group: Group, lr: Scalar) -> None:
+def run_fused(name: str, batch: Batch, group: Group, lr: Scalar) -> None:
     moments = (batch.moments.get(name, []) for name in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"))
-    kernel(
+    getattr(torch, name)(
         *(batch.params, batch.grads, *moments, batch.counts()),
         lr=lr.float() if isinstance(lr, Tensor) else lr,
         beta1=group["betas"][0],
@@ -70,7 +69,7 @@ RULE = UpdateRule(
     adam,
     lambda group, ndim: ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"] if group["amsgrad"] else ["exp_avg", "exp_avg_sq"],
     adam_constants,
-    partial(run_fused, torch._fused_adam_),
+    partial(run_fused, "_fused_adam_"),
     takes_a_tensor_rate=lambda group: True,
     narrow_moments=["exp_avg"],
     settings_with_state={"amsgrad": "max_exp_avg_sq"},

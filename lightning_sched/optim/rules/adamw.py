@@ -38,7 +38,7 @@ def _kernel(batch: Batch, group: Group, lr: float) -> None:
             for param, average in zip(block.params, averages):
                 param.addcmul_(param, (param >= 0) == (average >= 0), value=-lr * group["weight_decay"])
         group = {**group, "weight_decay": 0.0}
-    run_fused(torch._fused_adamw_, batch, group, lr)
+    run_fused("_fused_adamw_", batch, group, lr)
 
 
 RULE = replace(

@@ -34,7 +34,7 @@ def _kernel(batch: Batch, group: Group, lr: float) -> None:
         else:  # 0 times an infinite weight would be NaN
             directions = list(map(torch.zeros_like, block.params))
         run_fused(
-            torch._fused_adam_, block.with_columns(directions, block.grads, *block.moments.values()), adam_group, -1.0
+            "_fused_adam_", block.with_columns(directions, block.grads, *block.moments.values()), adam_group, -1.0
         )
         if not group["use_trust_ratio"]:
             torch._foreach_add_(block.params, directions, alpha=-lr)

@@ -77,9 +77,15 @@ def _orthogonalized(matrix: Tensor, eps: Any, ns_coefficients: Sequence[float], 
     a, b, c = ns_coefficients
     for _ in range(ns_steps):
         gram = rounded(x @ x.T)
-        gram = rounded(torch.addmm(gram, gram, gram, beta=b, alpha=c))
-        x = rounded(torch.addmm(x, gram, x, beta=a))
+        gram = rounded(_plus_product(b, gram, c, gram))
+        x = rounded(_plus_product(a, x, 1.0, gram))
     return matrix.copy_(x.T if is_tall else x)
+
+
+def _plus_product(weight: float, matrix: Tensor, product_weight: float, gram: Tensor) -> Tensor:
+    if matrix.device.type == "xla":  # where `addmm` with weights runs on the host
+        return weight * matrix + product_weight * (gram @ matrix)
+    return torch.addmm(matrix, gram, matrix, beta=weight, alpha=product_weight)
 
 
 RULE = UpdateRule(

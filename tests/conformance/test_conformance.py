@@ -1,0 +1,152 @@
+"""One suite for every family of strategies: the runs of `scenarios.py` must equal those of one process."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import pytest
+import scenarios
+import torch
+
+from harness import ROOT, TINY, close, command, cosine, logged_rates, run
+
+DEEPSPEED = [f"deepspeed_{stage}" for stage in range(4)]
+FAMILIES = ["ddp", "two_nodes", "fsdp2", "fsdp", *DEEPSPEED, "xla"]
+WITH_FLAT_SHARDS = ["fsdp", *DEEPSPEED[1:]]
+RUNS = ["groups", "bare_parameters", "torchs_optimizer", "remainder", "tokens", "edits", "resumed", "changed"]
+
+
+@pytest.fixture(scope="session")
+def outcomes(tmp_path_factory):
+    """Gives a family's, once it is known that all its ranks agree."""
+    folder = tmp_path_factory.mktemp("runs")
+
+    @cache
+    def of(family):
+        line = [sys.executable, scenarios.__file__, family]
+        if family == "two_nodes":
+            run_on_two_nodes(line, folder)
+        else:
+            run(*line, cwd=folder)
+        first, *others = (json.loads(path.read_text()) for path in sorted(folder.glob(f"{family}.?.json")))
+        assert len(others) == (family not in ("one_process", "xla"))
+        for other in others:
+            assert [each.get("outputs") for each in other.values()] == [each.get("outputs") for each in first.values()]
+            assert ["refused" in each for each in other.values()] == ["refused" in each for each in first.values()]
+        return first
+
+    return of
+
+
+def run_on_two_nodes(line, folder):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        shared = os.environ | {"MASTER_PORT": str(free.getsockname()[1])}
+    with subprocess.Popen(line, cwd=folder, env=shared | {"NODE_RANK": "1"}) as second:
+        try:
+            run(*line, cwd=folder, env=shared | {"NODE_RANK": "0"})
+            assert second.wait(60) == 0
+        finally:
+            second.kill()
+
+
+def assert_alike(got, expected):
+    assert got.keys() == {"rates", "outputs", "warnings"}, got
+    assert (got["rates"], got["warnings"]) == (close(expected["rates"]), [])
+    assert got["outputs"] == pytest.approx(expected["outputs"], abs=1e-4)
+
+
+def test_one_process_has_the_rates_of_the_formulas(outcomes):
+    rates = {name: each.get("rates") for name, each in outcomes("one_process").items()}
+    assert rates["groups"] == rates["remainder"] == close([0.025, 0.05, *cosine(0.05, 6)])
+    assert rates["resumed"] == rates["groups"][3:]
+    assert rates["tokens"] == close([0.025, 0.05, *cosine(0.05, 52)[::24]])
+    assert rates["edits"] == close(
+        [*rates["groups"][:3], *(cosine(0.05, 6)[k] * x for k, x in [(1, 0.75), (2, 0.5), (2, 0.25)])]
+    )
+
+
+@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_run_equals_that_of_one_process(family, name, outcomes):
+    carries_the_remainder = family in DEEPSPEED and name == "remainder"
+    assert_alike(outcomes(family)[name], outcomes("one_process")["carried" if carries_the_remainder else name])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_schedule_spans_the_updates_that_max_steps_allows(family, outcomes):
+    """DeepSpeed takes 24 batches for what Lightning counts as five steps."""
+    outcome = outcomes(family)["remainder_by_steps"]
+    assert outcome["rates"] == close([0.025, 0.05, *cosine(0.05, 4 if family in DEEPSPEED else 3)])
+    assert not outcome["warnings"]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_changed_decay_is_seen(family, outcomes):
+    assert "weight_decay: 0.5 -> 0.1" in outcomes(family)["change_refused"]["refused"]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_groups_in_another_order_keep_their_moments_or_are_refused(family, outcomes):
+    outcome, unbroken = outcomes(family)["reordered"], outcomes("one_process")["torchs_optimizer"]
+    if family in DEEPSPEED:
+        assert "resume with the" in outcome["refused"]
+    else:
+        assert_alike(outcome, unbroken | {"rates": unbroken["rates"][3:]})
+
+
+@pytest.mark.parametrize("name", scenarios.WHOLE_TENSORS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_what_needs_whole_tensors_is_right_or_refused(family, name, outcomes):
+    if family in WITH_FLAT_SHARDS:
+        assert "needs whole tensors" in outcomes(family)[name]["refused"]
+    else:
+        assert_alike(outcomes(family)[name], outcomes("one_process")[name])
+
+
+def test_deepspeeds_own_parts(outcomes):
+    own = outcomes("deepspeeds_own")
+    assert "the optimizer has the scheduler WarmupLR" in own["its_scheduler"]["refused"]
+    assert "under DeepSpeed it holds only copies" in own["schedule_free"]["refused"]
+    expected = outcomes("one_process")["groups"]
+    assert own["bfloat16"]["rates"] == close(expected["rates"])
+    assert own["bfloat16"]["outputs"] == pytest.approx(expected["outputs"], abs=0.05)
+
+
+def test_the_command_resumes_and_shows_a_folder_of_deepspeeds():
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
+    strategy = (
+        "trainer.strategy={_target_:families.DeepSpeedOnTheCpu,stage:2} trainer.accelerator=cpu trainer.devices=2"
+    )
+    command(
+        f"train {TINY} {strategy} lr=0.1 callback.total_steps=4 trainer.max_steps=2 hydra.run.dir=run", env=environment
+    )
+    command("resume run trainer.max_steps=4", env=environment)
+    assert logged_rates() == close(cosine(0.1, 4))
+    assert Path("run/last.ckpt").is_dir()
+    assert "run  3" in command("show run").stdout
+
+
+def test_on_xla_a_changing_rate_compiles_nothing_and_muon_stays_on_the_device():
+    import torch_xla
+    from torch_xla.debug import metrics
+
+    import lightning_sched as ls
+
+    weight = torch.nn.Parameter(torch.ones(6, 4, device=torch_xla.device()))
+    optimizer = ls.MuonConfig().init([weight])
+    scheduler = ls.Scheduler(optimizer, ls.Cosine(0.1), total_steps=10)
+    for step in range(8):
+        if step == 4:
+            metrics.clear_all()
+        weight.square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        scheduler.step()
+        torch_xla.sync()
+    assert [name for name in metrics.counter_names() if name.startswith("aten::")] == []
+    assert "CompileTime" not in metrics.metric_names()
