@@ -245,3 +245,12 @@ def add_to_hparams_file(tensorboard_logger: Any, more: dict[str, str]) -> None:
     if type(tensorboard_logger.hparams) is dict and path.is_file():
         tensorboard_logger.hparams.update(more)
         save_hparams_to_yaml(path, tensorboard_logger.hparams)
+
+
+@or_else(None)
+def set_logging_step(trainer: Trainer, step: int) -> None:
+    trainer.fit_loop.epoch_loop._batches_that_stepped = step
+
+
+def spawns_its_ranks(trainer: Trainer) -> bool:
+    return is_a(trainer.strategy.launcher, "_MultiProcessingLauncher")

@@ -81,9 +81,7 @@ class Run:
         self._steering = Steering(trainer, [*controllers.values()], self._first_batch_without_update, messages)
 
     def begin(self, control: Control | None) -> None:
-        if control:
-            self._steering.watch(control)
-        self._steering.between_updates()
+        self._steering.begin(control)
 
     @property
     def cooldown_progress(self) -> int | None:
@@ -146,7 +144,7 @@ class Run:
             self._drifts[index].after_update()
         self._next_batch = None if internals.is_last_batch(self._trainer) else batch_idx + 1
         if updated:
-            self._steering.between_updates()
+            self._steering.after_update()
         self._log.after_updates(updated)
         if self._plateau and self._first.is_in_charge:
             self._plateau.after_batch(batch_idx)

@@ -37,9 +37,11 @@ class Steering:
         self._watch: Watch | None = None
         self._has_stopped_the_run = False
 
-    def watch(self, control: Control) -> None:
-        broadcast = self._trainer.strategy.broadcast if self._trainer.world_size > 1 else None
-        self._watch = Watch(control, self._editor, self._messages, broadcast)
+    def begin(self, control: Control | None) -> None:
+        if control:
+            broadcast = self._trainer.strategy.broadcast if self._trainer.world_size > 1 else None
+            self._watch = Watch(control, self._editor, self._messages, broadcast)
+        self._stop_if_finished()
 
     def edit(self, request: Request, is_too_late: bool) -> None:
         """`is_too_late` says that the update under way has its rates already."""
@@ -50,12 +52,14 @@ class Steering:
             self._editor.apply(request)
             self._stop_if_finished()
 
-    def between_updates(self) -> None:
+    def after_update(self) -> None:
         trainer = self._trainer
         if self._editor.postponed:
             self._editor.apply_postponed()
         if self._watch and not (self._is_finished() or 0 <= trainer.max_steps <= trainer.global_step):
-            self._watch.between_updates()
+            self._watch.after_update()
+        elif self._watch:
+            self._watch.set_aside_those_of_other_runs()
         self._stop_if_finished()
 
     def close(self) -> None:

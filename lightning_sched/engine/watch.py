@@ -49,24 +49,32 @@ class Watch:
         self._lock: BaseFileLock | None = None
         self._is_closed = False
         self._updates, self._next_look = 0, 0.0
-        replays = self._from_rank_zero(lambda: self._open(control))
-        if isinstance(replays, str):
-            raise ConfigError(replays, "control")
-        self._replays: list[Accepted] = replays
+        self._to_set_aside: list[str] = []
+        error, self._replays = self._from_rank_zero(lambda: self._open(control))
+        if error:
+            raise ConfigError(error, "control")
+        self._make_those_due_again()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a copy of a run does not watch the original's folder
 
-    def between_updates(self) -> None:
-        while self._replays and self._replays[0].step <= self._editor.first.step:
-            self._make_again(self._replays.pop(0))
+    def set_aside_those_of_other_runs(self) -> None:
+        """Only once an update is made, so that a start that fails leaves the folder to its earlier run."""
+        while self._to_set_aside:
+            with suppress(OSError):
+                self._folder.set_aside(self._to_set_aside.pop())
+
+    def after_update(self) -> None:
+        self.set_aside_those_of_other_runs()
+        self._make_those_due_again()
         self._updates += 1
         if self._broadcast is None:
             self._take_requests()
         elif self._updates % _UPDATES_BETWEEN_BROADCASTS == 0:
             made = self._from_rank_zero(self._take_requests)
-            for request_id, request in [] if self._messages.is_rank_zero else made:
-                self._editor.apply(request, request_id)
+            if not self._messages.is_rank_zero:
+                for request_id, request in made:
+                    self._editor.apply(request, request_id)
 
     def close(self) -> None:
         self._is_closed = True
@@ -77,19 +85,19 @@ class Watch:
         value = compute() if self._messages.is_rank_zero else None
         return self._broadcast(value) if self._broadcast else value
 
-    def _open(self, control: Control) -> list[Accepted] | str:
-        """Return the requests to make again, or what is wrong, since the other ranks are waiting for either."""
+    def _open(self, control: Control) -> tuple[str | None, list[Accepted]]:
+        """Return any error, since the other ranks are waiting, and the requests to make again."""
         try:
             if earlier := _watches.get(self._folder.folder):
                 earlier.close()
             self._lock = None if control.is_locked else self._folder.lock()
             _watches[self._folder.folder] = self
             self._folder.refuse_leftovers()
-            return self._sort_out_accepted(control.goes_on)
+            return None, self._sort_out_accepted(control.goes_on)
         except ConfigError as error:
-            return str(error)
+            return str(error), []
         except OSError as error:
-            return printable(f"{self._folder.folder} cannot be written: {error.strerror}")
+            return printable(f"{self._folder.folder} cannot be written: {error.strerror}"), []
 
     def _sort_out_accepted(self, goes_on: bool) -> list[Accepted]:
         controller, (accepted, damaged) = self._editor.first, self._folder.accepted()
@@ -97,18 +105,21 @@ class Watch:
         missing = [each for each in accepted if each.id not in made]
         replays = [each for each in missing if goes_on and each.step >= controller.step]
         dropped = [each for each in missing if each not in replays]
-        for request_id in [*(each.id for each in dropped), *(each for each in damaged if each not in made)]:
-            self._folder.set_aside(request_id)
+        self._to_set_aside = [*(each.id for each in dropped), *(set(damaged) - made)]
         for request_id in sorted(set(damaged) - made):
             self._messages.warn(printable(f"The accepted request {request_id} is damaged, so it is set aside."))
         self._list(replays, f"These requests came after step {controller.step}, and will be made again:")
-        self._list(dropped, f"The run starts anew from step {controller.step}, so these requests are set aside:")
+        self._list(dropped, f"These requests are not part of the run from step {controller.step}, and are set aside:")
         return replays
 
     def _list(self, requests: list[Accepted], heading: str) -> None:
         if requests:
             lines = [f"{each.request.as_overrides()} at step {each.step}" for each in requests]
             self._messages.announce(with_details(heading, lines))
+
+    def _make_those_due_again(self) -> None:
+        while self._replays and self._replays[0].step <= self._editor.first.step:
+            self._make_again(self._replays.pop(0))
 
     def _make_again(self, accepted: Accepted) -> None:
         def can_be_made() -> bool:

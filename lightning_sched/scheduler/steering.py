@@ -45,7 +45,7 @@ class Steering:
             self.is_due = False
         elif not self._controller.is_finished:
             self._watch = self._watch or self._open(self._folder)
-            self._watch.between_updates()
+            self._watch.after_update()
         elif self._watch:
             self.stop_watching()
 

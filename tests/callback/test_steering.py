@@ -225,6 +225,13 @@ def test_a_named_checkpoint_is_a_rollback(caplog):
     assert watched(ckpt=Path("2.ckpt").rename("last.ckpt")) == close([0.05] * 4)
 
 
+def test_a_start_that_fails_before_its_first_update_sets_nothing_aside():
+    whole = watched({2: submit(scale=0.5)}, save=True)
+    with pytest.raises(ZeroDivisionError):
+        watched({0: lambda callback: 1 / 0})
+    assert watched(ckpt=Path("2.ckpt").rename("last.ckpt")) == close(whole[2:])
+
+
 def test_a_folder_that_cannot_be_made():
     Path("run").touch()
     with pytest.raises(ConfigError, match=r"control: .*run cannot be written"):

@@ -76,7 +76,7 @@ def test_help_version_and_cfg():
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("", "train show"),
+        ("", "train show resume steer"),
         ("sh", "show"),
         ("train schedule=cos", "schedule=cosine schedule=cosine_restarts"),
         ("train optimizer=rmsprop optimizer.cen", "optimizer.centered="),

@@ -127,7 +127,7 @@ def test_a_kill_right_after_an_accepted_request():
     assert len(column("run/metrics.replaced.1.csv", "lr")) == len(logged)
 
 
-SIGNALLED = f"warmup=3 trainer.max_steps=12 trainer.accumulate_grad_batches=2 {with_callback('Signals')}"
+SIGNALLED = f"warmup=3 trainer.max_steps=12 trainer.accumulate_grad_batches=2 trainer.val_check_interval=8 {with_callback('Signals')}"
 
 
 def test_sigterm_within_an_accumulation_on_two_ranks():
@@ -164,6 +164,7 @@ def test_overrides_become_part_of_the_config_unless_they_are_refused():
     refusal = command("resume run model.width=16 trainer.max_steps=6", check=False).stderr.splitlines()
     assert refusal[-1].startswith("error: model: the checkpoint is of another model")
     assert "Traceback" not in str(refusal)
+    assert command("resume run data.context=64 trainer.max_steps=6", check=False).returncode == 1
     assert "A larger trainer.max_steps= gives more" in command("resume run").stdout
     assert {path: path.read_bytes() for path in before} == before
 
@@ -185,11 +186,34 @@ def test_a_rollback_and_a_new_run_lose_nothing():
     command("resume run trainer.max_steps=4")
     command("resume run ckpt_path=early.ckpt lr=0.02 trainer.max_steps=5")
     assert logged_rates() == [0.01, 0.01, 0.02, 0.02, 0.02]
-    assert column("run/metrics.replaced.1.csv", "lr") == {2: 0.01, 3: 0.01}
+    command("resume run ckpt_path=run/../run/last.1.ckpt lr=0.03 trainer.max_steps=6")
+    assert logged_rates() == [0.01] * 4 + [0.03] * 2, "the branch that was left comes back with its rows"
     train("trainer.max_steps=1")
     steps = {path.name: torch.load(path)["global_step"] for path in Path("run").glob("*.ckpt")}
-    assert sorted(steps.values()) == [1, 4, 5]
-    assert [len(column(path, "lr")) for path in Path("run").glob("metrics.?.csv")] == [5]
+    assert sorted(steps.values()) == [1, 4, 5, 6]
+    assert [len(column(path, "lr")) for path in sorted(Path("run").glob("metrics.?.csv"))] == [4, 5, 6]
+
+
+def test_sigterm_under_ddp_spawn():
+    line = f"{SIGNALLED} trainer.devices=2 trainer.strategy=ddp_spawn"
+    stopped = train(line, check=False, env=os.environ | {"SIGNAL": "SIGTERM"})
+    assert (stopped.returncode, "Traceback" in stopped.stderr, "To go on" in stopped.stderr) == (143, False, True)
+
+
+def test_sigterm_in_the_last_update_stops_a_sweep():
+    line = f"--multirun lr=0.01,0.02 trainer.max_steps=15 {with_callback('Signals')}"
+    assert train(line, check=False, env=os.environ | {"SIGNAL": "SIGTERM"}).returncode == 143
+    assert (len(logged_rates("run/0")), Path("run/1/metrics.csv").exists()) == (15, False)
+
+
+def test_an_extension_is_previewed_and_goes_on_in_the_rows_of_the_users_own_logger():
+    logger = "{_target_:lightning.pytorch.loggers.CSVLogger,save_dir:run,name:'',version:''}"
+    stopper = "{_target_:lightning.pytorch.callbacks.EarlyStopping,monitor:val_loss,mode:max,patience:1}"
+    line = f"schedule=constant trainer.val_check_interval=2 +trainer.logger={logger} trainer.callbacks=[{stopper}]"
+    train(f"{line} trainer.max_steps=10")
+    assert "the end of the run: step 10 -> step 20" in command("show run trainer.max_steps=20").stdout
+    command("resume run trainer.max_steps=6 trainer.callbacks=[]")
+    assert [row["step"] for row in rows("run") if row["lr"]] == list("012345")
 
 
 def test_a_time_limit_that_is_used_up_names_its_key():

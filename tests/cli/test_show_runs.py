@@ -10,8 +10,14 @@ from lightning.pytorch.loggers import CSVLogger
 import lightning_sched as ls
 from lightning_sched.cli.runs.metrics import MetricsFile, read_rows
 from lightning_sched.cli.show.logged import LoggedRun
+from lightning_sched.cli.show.runs import _figure
 
 from harness import close, column, command, fit
+
+
+def laid_out(figure):
+    figure.draw_without_rendering()
+    return figure
 
 
 def steers(actions):
@@ -53,6 +59,7 @@ def test_folders_of_lightnings_logger_are_overlaid_with_the_rest_of_their_plans(
 
     output = command("show $a$ _b ./_b output=runs.svg").stdout
     assert re.findall(r"^[*o] +(\S+) +3 +0.07 +1$", output, re.MULTILINE) == ["$a$", "_b"]
+    assert all(axes.get_position().height > 0.3 for axes in laid_out(_figure([run])).axes)
     labels = re.findall("<!-- (.*) -->", Path("runs.svg").read_text())
     assert [labels.count(label) for label in ("$a$", "_b", "rest of the plan")] == [1, 1, 1]
 

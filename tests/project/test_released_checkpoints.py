@@ -30,7 +30,7 @@ RECORDED = [(name, folder) for folder in FORMATS for name in json.loads((folder 
 )
 def test_a_run_resumes_as_it_did_and_reports_no_change(name, folder, caplog):
     assert released_runs.resume(name, folder) == recorded(folder, name)
-    assert not messages(caplog)
+    assert ["going on with the cooldown" in each for each in messages(caplog)] == [True] * (name == "steered")
 
 
 def test_a_released_bfloat16_checkpoint_starts_its_compensation_at_zero_which_is_no_change(caplog):

@@ -6,26 +6,28 @@ import sys
 from typing import Any
 
 from lightning_sched.callback import budget, internals
-from lightning_sched.cli.commands.signals import Stopped
 from lightning_sched.cli.runs import slurm
 from lightning_sched.cli.runs.folder import RunFolder
 from lightning_sched.config.phrases import printable
 from lightning_sched.engine.counts import position_at
 
 
-def report_stop(trainer: Any, stop: Stopped, folder: RunFolder) -> None:
+def report_stop(trainer: Any, status: int, folder: RunFolder) -> None:
     """The other ranks end quietly, since Lightning kills rank 0 when one of them fails."""
     if not trainer.is_global_zero:
         return
-    what_next = f"To go on, run: {shlex.join(['lightning-sched', 'resume', str(folder.path)])}"
-    print(f"\nStopped by {stop.signal.name} after {stop.step:,} updates.", file=sys.stderr, flush=True)
-    print(printable(what_next if stop.signal == signal.SIGTERM else slurm.requeue()), file=sys.stderr)
-    sys.exit(128 + stop.signal)
+    if status != 128 + signal.SIGTERM:
+        print(printable(slurm.requeue()), file=sys.stderr)
+    elif folder.newest_checkpoint():
+        print(
+            printable(f"To go on, run: {shlex.join(['lightning-sched', 'resume', str(folder.path)])}"), file=sys.stderr
+        )
+    sys.exit(status)
 
 
 def report_end(trainer: Any, loss: Any, folder: RunFolder) -> None:
     has_trained = trainer.global_step > 0 and (
-        internals.is_a(trainer.strategy.launcher, "_MultiProcessingLauncher")  # its callbacks ran in other processes
+        internals.spawns_its_ranks(trainer)  # so its callbacks ran in other processes
         or internals.find_callback(trainer, "TakeUpFolder").has_trained
     )
     if trainer.global_step > 0 and not has_trained:

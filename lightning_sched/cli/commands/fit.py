@@ -15,6 +15,7 @@ from typing import Any
 import lightning.pytorch
 import pytorch_lightning
 from lightning_utilities.core.overrides import is_overridden
+from torch.multiprocessing.spawn import ProcessExitedException
 
 from lightning_sched.callback import internals
 from lightning_sched.callback.hooks import ScheduleCallback
@@ -58,12 +59,17 @@ def fit(job: Job, start: Start) -> float | None:
     safely = (
         {"weights_only": True} if "weights_only" in inspect.signature(trainer.fit).parameters else {}
     )  # from 2.6 on
+    if internals.spawns_its_ranks(trainer):  # this process only waits for them
+        signal.signal(signal.SIGTERM, lambda number, _: trainer.strategy.launcher.kill(number))
     try:
         with _reporting_lightnings_errors():
             trainer.fit(model, data, ckpt_path=job.ckpt_path, **safely)
-    except Stopped as stop:
+    except (Stopped, ProcessExitedException) as stop:
+        status = stop.code if isinstance(stop, Stopped) else stop.exit_code
+        if status not in (128 + signal.SIGTERM, 128 + (internals.requeue_signal(trainer) or signal.SIGTERM)):
+            raise
         _wait_for_the_other_ranks(trainer)
-        report_stop(trainer, stop, start.folder)
+        report_stop(trainer, int(status), start.folder)
         return None
     except SystemExit as stop:  # Lightning's own answer to a SIGTERM that came before training has the status 0
         sys.exit(128 + signal.SIGTERM if trainer.received_sigterm else stop.code)
@@ -71,6 +77,8 @@ def fit(job: Job, start: Start) -> float | None:
     loss = trainer.callback_metrics.get("val_loss")
     if trainer.is_global_zero:
         report_end(trainer, loss, start.folder)
+        if internals.find_callback(trainer, "StopOnSignal").received == signal.SIGTERM:  # a sweep must not go on
+            sys.exit(128 + signal.SIGTERM)
     return None if loss is None else float(loss)
 
 
@@ -108,13 +116,18 @@ def _give_optimizer(job: Job, model: Any, pl: ModuleType) -> None:
 def _make_trainer(job: Job, start: Start, pl: ModuleType) -> Any:
     folder, metrics = start.folder, MetricsFile(start.folder.metrics)
     arguments = {"default_root_dir": folder.path} | instantiate(job.trainer, "trainer")
-    has_own_loggers = "logger" in arguments
-    if not has_own_loggers:
-        arguments["logger"] = _make_loggers(job, folder.path, metrics, pl)
+    if "logger" not in arguments:
+        arguments["logger"] = _make_loggers(job, folder.path, pl)
     elif job.logger != "csv":
         raise ConfigError("has no effect beside trainer.logger or trainer.barebones; keep one of the two", "logger")
+    loggers = arguments["logger"] if isinstance(arguments["logger"], list) else [arguments["logger"]]
+    into_the_folder = [
+        each for each in loggers if internals.is_a(each, "CSVLogger") and Path(each.log_dir).resolve() == folder.path
+    ]
+    for logger in into_the_folder:  # the user's own too, which would delete the rows so far
+        internals.set_writer(logger, metrics)
     saves = arguments.get("enable_checkpointing", True) and not arguments.get("fast_dev_run")
-    saver = KeepLatest(folder, job.checkpoint_every, None if has_own_loggers else metrics) if saves else None
+    saver = KeepLatest(folder, job.checkpoint_every, metrics if into_the_folder else None) if saves else None
     ours = [TakeUpFolder(start, metrics), ValidateAtEnd(), StopOnSignal(saver), *filter(None, [saver])]
     arguments["callbacks"] = [_make_schedule_callback(job, start), *arguments.get("callbacks", []), *ours]
     has_bar = any(isinstance(callback, pl.callbacks.ProgressBar) for callback in arguments["callbacks"])
@@ -139,10 +152,9 @@ def _make_schedule_callback(job: Job, start: Start) -> Any:
     return callback
 
 
-def _make_loggers(job: Job, folder: Path, metrics: MetricsFile, pl: ModuleType) -> list[Any]:
+def _make_loggers(job: Job, folder: Path, pl: ModuleType) -> list[Any]:
     classes = importlib.import_module(f"{pl.__name__}.loggers")
     loggers = [classes.CSVLogger(folder, name="", version="")]
-    internals.set_writer(loggers[0], metrics)
     if job.logger == "tensorboard":
         loggers.append(classes.TensorBoardLogger(folder, name="tensorboard", version=""))
     elif isinstance(job.logger, dict):

@@ -11,6 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lightning_sched.callback import internals
 from lightning_sched.callback.hooks import EitherCallback, ScheduleCallback
+from lightning_sched.callback.repairs import Interruption
 from lightning_sched.cli.runs.folder import RunFolder
 from lightning_sched.cli.runs.metrics import MetricsFile
 from lightning_sched.cli.runs.start import Start
@@ -32,17 +33,23 @@ class ValidateAtEnd(EitherCallback):
 
 
 class TakeUpFolder(EitherCallback):
-    """At the first batch, the job has passed every check, and Lightning knows the step that it logs next."""
+    """After its first update, the job has passed every check, and has shown that its model takes its data."""
 
     def __init__(self, start: Start, metrics: MetricsFile) -> None:
         self._start, self._metrics = start, metrics
         self.has_trained = False
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
-        if not self.has_trained and trainer.is_global_zero:
+        if not self.has_trained and trainer.lightning_module.automatic_optimization:
+            internals.set_logging_step(trainer, trainer.global_step)  # some resumes would skip a number
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        if self.has_trained or internals.is_accumulating(trainer):
+            return
+        self.has_trained = True
+        if trainer.is_global_zero and not internals.is_dev_run(trainer):
             self._start.commit(internals.logging_step(trainer))
             self._metrics.open()
-        self.has_trained = True
 
 
 class KeepLatest(_Checkpoint):
@@ -51,11 +58,12 @@ class KeepLatest(_Checkpoint):
     def __init__(self, folder: RunFolder, every: int, metrics: MetricsFile | None) -> None:
         self._folder, self._every, self._metrics = folder, every, metrics
         self._seen = self._saved = 0
-        self._is_of_a_cooldown = False  # the checkpoint in the folder
+        self._holds_a_cooldown = False  # whether the folder's checkpoint is from within one
+        self._awaits_validation = False  # in the checkpoint that is being saved
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._seen = self._saved = trainer.global_step
-        self._is_of_a_cooldown = bool(_cooldown_progress(trainer))
+        self._holds_a_cooldown = bool(_cooldown_progress(trainer))
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         is_due = trainer.global_step // self._every > self._seen // self._every
@@ -73,7 +81,12 @@ class KeepLatest(_Checkpoint):
             metrics = internals.metrics_of_this_batch(trainer)
             if trainer.is_global_zero:
                 self._metrics.log_metrics(metrics, internals.logging_step(trainer))
+        self._awaits_validation = not trainer.should_stop and internals.validation_is_due_by_count(trainer)
         self._save(trainer)
+        self._awaits_validation = False
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        Interruption(has_made_its_update=False, awaits_validation=self._awaits_validation).record_in(checkpoint)
 
     def _save(self, trainer: Trainer) -> None:
         if self._saved == trainer.global_step:
@@ -83,20 +96,20 @@ class KeepLatest(_Checkpoint):
         is_cooling = _cooldown_progress(trainer) is not None
         if trainer.is_global_zero:
             try:
-                self._replace(scratch, keeps_the_last=is_cooling and not self._is_of_a_cooldown)
+                self._replace(scratch, begins_a_cooldown=is_cooling and not self._holds_a_cooldown)
             except PermissionError:  # as on Windows, while another process reads it
                 print(f"warning: last.ckpt is in use, so this checkpoint stays in {scratch.name}", file=sys.stderr)
-        self._is_of_a_cooldown = is_cooling
+        self._holds_a_cooldown = is_cooling
         trainer.strategy.barrier()
 
-    def _replace(self, scratch: Path, keeps_the_last: bool) -> None:
+    def _replace(self, scratch: Path, begins_a_cooldown: bool) -> None:
         folder, last, previous = self._folder, self._folder.checkpoint, self._folder.previous_checkpoint
         # A folder, as a sharded checkpoint is, cannot be replaced in one move. A resume knows the name in between.
-        if last.is_dir() or (last.exists() and (keeps_the_last or scratch.is_dir())):
+        if last.is_dir() or (last.exists() and (begins_a_cooldown or scratch.is_dir())):
             _remove(previous)
             last.rename(previous)
         scratch.replace(last)
-        if keeps_the_last and previous.exists():
+        if begins_a_cooldown and previous.exists():
             folder.keep(folder.before_cooldown)
             previous.rename(folder.before_cooldown)
         _remove(previous)

@@ -1,7 +1,7 @@
 """Stops a run on SIGTERM, or on Slurm's signal to requeue it."""
 
 import signal
-from functools import partial
+import sys
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -11,12 +11,8 @@ from lightning_sched.callback.hooks import EitherCallback
 from lightning_sched.cli.commands.run_callbacks import KeepLatest
 
 
-class Stopped(BaseException):
-    """A signal has stopped the run after a whole update."""
-
-    def __init__(self, number: int, step: int) -> None:
-        super().__init__(number, step)
-        self.signal, self.step = signal.Signals(number), step
+class Stopped(SystemExit):
+    """A signal has stopped the run after a whole update. The exit status says which."""
 
 
 class StopOnSignal(EitherCallback):
@@ -24,33 +20,35 @@ class StopOnSignal(EitherCallback):
 
     def __init__(self, saver: KeepLatest | None) -> None:
         self._saver = saver
-        self._received = self._step = 0
+        self.received = self._step = 0
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if number := internals.requeue_signal(trainer):  # Lightning then installs no handler of its own
+            signal.signal(number, self._note)
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._take_over_the_handlers(trainer)
+        signal.signal(signal.SIGTERM, self._note)  # Lightning puts the earlier one back when the fit ends
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._take_over_the_handlers(trainer)
+        signal.signal(signal.SIGTERM, self._note)
         self._step = trainer.global_step
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        def on_any_rank(decision: bool) -> bool:
+            return trainer.strategy.reduce_boolean_decision(decision, all=False)
+
         has_updated, self._step = trainer.global_step != self._step, trainer.global_step
-        if not has_updated:
+        received = self.received
+        if not has_updated or not on_any_rank(received != 0) or on_any_rank(trainer.should_stop):
             return
-        received, on_any_rank = self._received, partial(trainer.strategy.reduce_boolean_decision, all=False)
-        if not on_any_rank(bool(received)) or on_any_rank(trainer.should_stop):
-            return
-        is_a_requeue = on_any_rank(received not in (0, signal.SIGTERM))
+        requeue = internals.requeue_signal(trainer)
+        number = requeue if requeue and on_any_rank(received == requeue) else signal.SIGTERM
         if self._saver:
             self._saver.save_after_batch(trainer)
-        raise Stopped(
-            (internals.requeue_signal(trainer) if is_a_requeue else None) or signal.SIGTERM, trainer.global_step
-        )
-
-    def _take_over_the_handlers(self, trainer: Trainer) -> None:
-        """Lightning puts the earlier ones back when the fit ends."""
-        for number in filter(None, (signal.SIGTERM, internals.requeue_signal(trainer))):
-            signal.signal(number, self._note)
+        if trainer.is_global_zero:
+            print(f"\nStopped by {signal.Signals(number).name} after {self._step:,} updates.", file=sys.stderr)
+        trainer.strategy.barrier()
+        raise Stopped(128 + number)
 
     def _note(self, number: int, frame: object) -> None:
-        self._received = self._received or number
+        self.received = self.received or number

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from lightning_sched.cli.runs.folder import RunFolder
 from lightning_sched.config.errors import ConfigError, shown, within
 from lightning_sched.config.phrases import printable
 from lightning_sched.config.readers import read_non_negative
@@ -22,7 +23,7 @@ def steer(path: str, arguments: Sequence[str]) -> None:
     keys = _read_keys(arguments)
     with within("wait"):
         wait = read_non_negative(keys.pop("wait")) if "wait" in keys else None
-    request, folder = Request._read(keys), RequestFolder(path)
+    request, folder = Request._read(keys), RunFolder(path).requests()
     if not folder.exists():
         raise ConfigError(f"no run watches {shown(path)}; name the folder of train, or the one given as control=")
     answer = _ask(folder, request, wait)

@@ -36,15 +36,17 @@ def train(config: DictConfig, resumed: RunFolder | None = None) -> float | None:
     settings, given = as_plain(config), overridden_keys()
     folder = resumed or RunFolder(HydraConfig.get().runtime.output_dir)
     key = slurm.key_of([str(resumed and resumed.path), *overrides()])
-    kind = Kind.NEW if resumed is None else Kind.ROLLBACK if "ckpt_path" in given else Kind.GOES_ON
+    kind = Kind.NEW
+    if resumed:
+        kind = Kind.ROLLBACK if "ckpt_path" in given else Kind.GOES_ON
     if requeued := slurm.folder_before_the_requeue(key, folder):
         folder, kind = requeued, Kind.GOES_ON
 
     is_first_process = all(os.environ.get(name, "0") == "0" for name in _RANK_VARIABLES)
     with RequestFolder(folder.path).locked() if is_first_process else nullcontext():
-        began_from = folder.read_config().get("ckpt_path") if kind is Kind.GOES_ON else settings.get("ckpt_path")
+        began_from = folder.starting_checkpoint() if kind is Kind.GOES_ON else settings.get("ckpt_path")
         if kind is Kind.GOES_ON:
-            settings["ckpt_path"] = str(folder.newest_checkpoint() or "") or began_from
+            settings["ckpt_path"] = folder.checkpoint_to_resume()
         job = Job(settings, given, selected_option("schedule"))
         with job.terms.reporting():
             _refuse_early(job)
@@ -63,7 +65,7 @@ def train(config: DictConfig, resumed: RunFolder | None = None) -> float | None:
 
 
 def _absolute(checkpoint: str | None) -> str | None:
-    return checkpoint if checkpoint is None or "://" in checkpoint else str(Path(checkpoint).absolute())
+    return checkpoint if checkpoint is None or "://" in checkpoint else str(Path(checkpoint).resolve())
 
 
 def _refuse_early(job: Job) -> None:

@@ -9,11 +9,15 @@ from lightning_sched.cli.runs.folder import RunFolder
 
 SAVED_CONFIG = "lightning_sched_saved_run"
 
+_PEAK_FIELDS = ("lr", "initial_lr", "max_lr", "start", "scheduler")
+
 
 def store_config_of(folder: RunFolder, given: Collection[str], for_show: bool) -> None:
     """`given` holds the keys that are overridden."""
     config = {"budget": None} | folder.read_config()
-    config["ckpt_path"] = str(folder.newest_checkpoint() or "") or config.get("ckpt_path")
+    config["ckpt_path"] = folder.checkpoint_to_resume()
+    if "ckpt_path" in given and isinstance(config.get("callback"), dict):  # that cooldown was of another branch
+        config["callback"]["cooldown_from_checkpoint"] = None
     for key in ("warmup", "cooldown"):  # so that their length and their other fields can be changed separately
         if not isinstance(config.get(key), Mapping):
             config[key] = {"num_iters": config.get(key)}
@@ -21,9 +25,9 @@ def store_config_of(folder: RunFolder, given: Collection[str], for_show: bool) -
         if group in given:
             config |= {f"{group}_file": None}
             config.pop(group, None)
-    is_edited = "schedule" not in given and any(key.startswith("schedule.") for key in given)
-    if is_edited or "schedule_file" in given:  # the saved schedule has that rate already, and `lr` would undo the edit
-        config["lr"] = None
+    sets_the_peak = any(key.startswith("schedule.") and key.rpartition(".")[2] in _PEAK_FIELDS for key in given)
+    if sets_the_peak or "schedule_file" in given:
+        config["lr"] = None  # the saved schedule has that rate already, and `lr` would undo the edit
     if for_show:
         config |= {"output": None, "per_update": None}
     defaults: list[Any] = [{"schedule": None}, {"optimizer": None}, "_self_"]

@@ -26,8 +26,8 @@ def read_checkpoint(path: str) -> dict[str, Any]:
     with in_file(path):
         if not file.exists():
             raise ConfigError("is a folder; name the checkpoint within it, such as last.ckpt")
-        try:
-            checkpoint = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+        try:  # torch cannot map a file whose name the locale could not decode
+            checkpoint = torch.load(file, map_location="cpu", weights_only=True, mmap=str(file).isascii())
         except pickle.UnpicklingError as error:
             found = re.search(r"GLOBAL (\S+)", str(error))
             what = printable(found[1]) if found else "an object"

@@ -1,7 +1,6 @@
 """`RunFolder`: the files of a run. Whatever is replaced in it is kept under a number."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +20,14 @@ def numbered(path: Path, number: int) -> Path:
 
 
 def free_number(*paths: Path) -> int:
-    """The first above all under which one of these has been kept."""
+    """One more than the highest number that a kept copy of any of these files has."""
     kept = [each.suffixes[-2][1:] for path in paths for each in path.parent.glob(f"{path.stem}.*{path.suffix}")]
     return max((int(number) for number in kept if number.isdecimal()), default=0) + 1
 
 
 class RunFolder:
     def __init__(self, path: files.FilePath) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = Path(path).expanduser().resolve()
         self.config = self.path / "config.yaml"  # `Job.resolved`
         self.metrics = self.path / "metrics.csv"
         self.checkpoint = self.path / "last.ckpt"
@@ -62,12 +61,34 @@ class RunFolder:
         own = [path for path in (self.checkpoint, self.previous_checkpoint) if path.exists()]
         return max([*own[:1], *self.requeue_checkpoints()], key=lambda path: path.stat().st_mtime, default=None)
 
+    def starting_checkpoint(self) -> str | None:
+        """The one that the run began from. One of the folder's own is also found after the folder has moved."""
+        start = self.read_config().get("ckpt_path")
+        if not isinstance(start, str):
+            return None
+        moved = self.path / Path(start).name
+        was_kept_here = len(moved.suffixes) > 1 or moved == self.before_cooldown
+        return str(moved) if was_kept_here and moved.exists() and not Path(start).exists() else start
+
+    def checkpoint_to_resume(self) -> str | None:
+        newest = self.newest_checkpoint()
+        return str(newest) if newest else self.starting_checkpoint()
+
+    def checkpoints(self) -> list[Path]:
+        """Those that `resume` may take for the newest."""
+        return [self.checkpoint, self.previous_checkpoint, *self.requeue_checkpoints()]
+
+    def requests(self) -> RequestFolder:
+        callback = self.read_config().get("callback") if self.holds_a_run else None
+        control = callback.get("control") if isinstance(callback, dict) else None
+        return RequestFolder(control if isinstance(control, str) else self.path)
+
     def requeue_checkpoints(self) -> list[Path]:
         """Those that Lightning has saved on Slurm's signal, in a folder of format 1."""
         return [path for path in self.path.glob("hpc_ckpt_*.ckpt") if len(path.suffixes) == 1]
 
     def accepted_requests(self) -> list[Accepted]:
-        return RequestFolder(self.path).accepted()[0]
+        return self.requests().accepted()[0]
 
     def resumed_at(self) -> list[int]:
         lines = self.resumes.read_text(encoding="utf-8", errors="replace").split() if self.resumes.exists() else []
@@ -98,16 +119,37 @@ class RunFolder:
 
     def go_on_from(self, step: int) -> None:
         """Leave the metrics before `step` in `metrics.csv`, and keep the later ones in a file of their own."""
-        marks = [mark for mark in self.resumed_at() if mark < step] + [
-            until for _, until in self.metrics_files() if until
-        ]
+        self.note_resume(step)
         if self.metrics.exists():
             columns, replaced = self.columns(), self.path / "metrics.replaced.csv"
             if later := [each for each in read_rows(self.metrics) if each[0] >= step]:
                 write_rows(numbered(replaced, free_number(replaced)), columns, later)
             write_rows(self.metrics, columns, (each for each in self.rows() if each[0] < step))
+
+    def roll_back(self, step: int, checkpoint: Path) -> dict[Path, Path]:
+        """Keep the branch that is left under one number, and take up that of `checkpoint`. Return the new names."""
+        self.note_resume(step)
+        own = checkpoint.with_name(checkpoint.name.replace("last.", "metrics.", 1)).with_suffix(".csv")
+        if (
+            checkpoint.parent == self.path
+            and checkpoint.name.startswith("last.")
+            and own != self.metrics
+            and own.exists()
+        ):
+            columns, rows = read_columns(own), read_rows(own)  # it was kept together with that checkpoint
+        else:
+            columns, rows = self.columns(), self.rows()
+        next_metrics = self.path / ".metrics.csv"
+        write_rows(next_metrics, columns, (each for each in rows if each[0] < step))
+        moved = self.keep(self.metrics, *self.checkpoints())
+        next_metrics.replace(self.metrics)
+        return moved
+
+    def note_resume(self, step: int) -> None:
+        marks = {*self.resumed_at(), *(until for _, until in self.metrics_files() if until)}
         with files.replacing(self.resumes) as scratch:
-            scratch.write_text("".join(f"{mark}\n" for mark in sorted({*marks, step})), encoding="utf-8")
+            lines = (f"{mark}\n" for mark in sorted({*marks, step}) if mark <= step)
+            scratch.write_text("".join(lines), encoding="utf-8")
 
     def keep(self, *paths: Path) -> dict[Path, Path]:
         """Move those that exist out of the way, under one number. Return their new names."""
@@ -115,10 +157,12 @@ class RunFolder:
         return {path: path.rename(numbered(path, number)) for path in paths if path.exists()}
 
     def _began_from_its_own_checkpoint(self) -> bool:
-        with suppress(ConfigError):
-            start = Path(str(self.read_config().get("ckpt_path") or "/"))
-            return start.absolute().parent.name == self.path.name
-        return False
+        """Format 1 has that path as it was typed, from a working folder that is not known."""
+        start = self.holds_a_run and self.starting_checkpoint()
+        if not start:
+            return False
+        parts = Path(start).parent.parts
+        return self.path.parts[-len(parts) :] == parts if parts else False
 
 
 def _first_step(path: Path) -> int | None:

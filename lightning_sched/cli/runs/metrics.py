@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -52,6 +53,13 @@ def write_rows(path: Path, columns: Iterable[str], rows: Iterable[tuple[int, Row
         writer.writerows({**row, "step": step} for step, row in rows)
 
 
+def _whole_lines(file: Iterable[str], cells: int) -> Iterator[str]:
+    """A crash may leave a last line that is cut short, or zeros in its place."""
+    for line in file:
+        if line.endswith(("\n", "\r")) or line.count(",") >= cells - 1:
+            yield line.replace("\0", "")
+
+
 def _open(path: Path) -> io.TextIOWrapper:
     try:
         return path.open(encoding="utf-8-sig", errors="replace", newline="")
@@ -77,9 +85,12 @@ class MetricsFile:
         self._row_offset = 0
 
     def open(self) -> None:
-        """Go on after the rows that the file has."""
+        """Go on after the rows that `write_rows` has left in the file."""
         early, self._early = self._early or [], None
         self._columns = read_columns(self._path) if self._path.exists() else []
+        if self._columns and (last := deque(read_rows(self._path), maxlen=1)):  # a repeated validation adds to it
+            self._step, self._row = last[0]
+            self._row_offset = self._path.stat().st_size - len(self._last_line())
         for metrics, step in early:
             self.log_metrics(metrics, step)
 

@@ -11,7 +11,7 @@ from lightning_sched.cli.runs.folder import RunFolder
 from lightning_sched.config import files
 
 _FOLDERS = Path("outputs", ".slurm")  # by key, since the default output folder is named by the time
-_OWNER = ".slurm_job"  # the key of the job that last ran in a folder
+_OWNER = ".slurm_job"  # the keys of the commands that have worked on a folder's run
 
 
 def job_id() -> str | None:
@@ -26,9 +26,10 @@ def key_of(arguments: Sequence[str]) -> str | None:
     return digest.hexdigest()[:24] if job_id() else None
 
 
-def remember(key: str, folder: RunFolder) -> None:
+def remember(key: str, folder: RunFolder, is_a_new_run: bool) -> None:
+    keys = {key.encode()} if is_a_new_run else {key.encode(), *_keys_in(folder)}
     with files.replacing(folder.path / _OWNER) as scratch:
-        scratch.write_text(key, encoding="ascii")
+        scratch.write_bytes(b"\n".join(sorted(keys)))
     with suppress(OSError):  # if the working folder is read-only, the run's is not the default one
         _FOLDERS.mkdir(parents=True, exist_ok=True)
         with files.replacing(_FOLDERS / key) as scratch:
@@ -40,8 +41,12 @@ def folder_before_the_requeue(key: str | None, default: RunFolder) -> RunFolder 
         return None
     pointer = _FOLDERS / key
     folder = RunFolder(os.fsdecode(pointer.read_bytes())) if pointer.exists() else default
+    return folder if key.encode() in _keys_in(folder) else None
+
+
+def _keys_in(folder: RunFolder) -> list[bytes]:
     owner = folder.path / _OWNER
-    return folder if owner.exists() and owner.read_bytes() == key.encode() else None
+    return owner.read_bytes().split() if owner.exists() else []
 
 
 def requeue() -> str:

@@ -1,4 +1,4 @@
-"""`Start`: how a job takes up its folder. Nothing there changes before its first batch, so a mistake is harmless."""
+"""`Start`: how a job takes up its folder. Nothing there changes before its first update, so a mistake is harmless."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -29,26 +29,23 @@ class Start:
             self._write_config(self.config)
 
     def commit(self, step: int) -> None:
-        """`step` is that of the first row that the job will log."""
+        """`step` is that of the first row that the job logs."""
         folder, moved = self.folder, {}
-        if self.kind is not Kind.NEW:
+        began_from = Path(self.config["ckpt_path"] or "").resolve()
+        if self.kind is Kind.GOES_ON:
             folder.go_on_from(step)
-        if self.kind is Kind.ROLLBACK:
-            moved = folder.keep(*self._checkpoints())
-        elif self.kind is Kind.NEW and any(path.exists() for path in self._earlier_files() if path != folder.config):
+        elif self.kind is Kind.ROLLBACK:
+            moved = folder.roll_back(step, began_from)
+        elif any(path.exists() for path in self._earlier_files() if path != folder.config):
             moved = folder.keep(*self._earlier_files())
         if moved:
             print(printable(f"The folder's earlier files are kept as {', '.join(new.name for new in moved.values())}."))
-        began_from = moved.get(Path(self.config["ckpt_path"] or "").absolute())
-        self._write_config(self.config | {"ckpt_path": str(began_from)} if began_from else self.config)
-
-    def _checkpoints(self) -> list[Path]:
-        return [self.folder.checkpoint, self.folder.previous_checkpoint, *self.folder.requeue_checkpoints()]
+        self._write_config(self.config | {"ckpt_path": str(moved[began_from])} if began_from in moved else self.config)
 
     def _earlier_files(self) -> list[Path]:
-        return [self.folder.config, self.folder.metrics, self.folder.resumes, *self._checkpoints()]
+        return [self.folder.config, self.folder.metrics, self.folder.resumes, *self.folder.checkpoints()]
 
     def _write_config(self, config: dict[str, Any]) -> None:
         self.folder.write_config(config)
         if self.slurm_key:
-            slurm.remember(self.slurm_key, self.folder)
+            slurm.remember(self.slurm_key, self.folder, is_a_new_run=self.kind is Kind.NEW)

@@ -68,7 +68,8 @@ class LoggedRun:
 
     def _add_the_plan(self, folder: RunFolder) -> None:
         others = sorted(folder.path.glob("checkpoints/*.ckpt"), key=lambda path: path.stat().st_mtime)
-        checkpoint = folder.newest_checkpoint() or (others[-1] if others else None)
+        own = folder.checkpoint_to_resume() if folder.holds_a_run else folder.newest_checkpoint()
+        checkpoint = own or (others[-1] if others else None)
         if checkpoint is None:
             raise ConfigError("it has no checkpoint")
         saved = SavedRun.read(str(checkpoint)).with_requests(folder.accepted_requests())

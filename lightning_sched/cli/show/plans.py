@@ -44,6 +44,7 @@ from lightning_sched.schedules.outline import Drawing
 from lightning_sched.schedules.phase import MissingLength
 
 _OWN_KEYS = ("output", "per_update")
+_EPOCH_KEYS = ("data.", "trainer.limit_train_batches", "trainer.accumulate_grad_batches", "trainer.devices")
 
 
 @reporting_mistakes()
@@ -115,7 +116,7 @@ def _how_to_go_on(job: Job, plan: Plan) -> str:
     checkpoint = Path(job.ckpt_path or "")
     folder = RunFolder(checkpoint.parent)
     if folder.holds_a_run:
-        named = [] if folder.newest_checkpoint() == checkpoint.absolute() else [f"ckpt_path={checkpoint}"]
+        named = [] if folder.newest_checkpoint() == checkpoint.resolve() else [f"ckpt_path={checkpoint}"]
         return printable(f"run: {shlex.join(['lightning-sched', 'resume', str(checkpoint.parent), *named])}")
     limit = "trainer.max_epochs=-1" if plan.end is None or plan.cooldown else f"trainer.max_steps={plan.end}"
     return f"give train the run's model, data and optimizer, and callback.on_resume=checkpoint {limit}"
@@ -125,7 +126,8 @@ def _show_resume(job: Job, saved: SavedRun, accepted: list[Accepted]) -> tuple[D
     old, state, options = saved.plan, saved.state, _first_options(job)
     rates = old.rates_at(saved.pace.start, scale_of(saved.plateau))
     point = ResumePoint(state.step, state, saved.plateau, rates.groups, consumed=state.consumed)
-    lengths = _lengths(job, old.steps_per_epoch)
+    changes_the_epoch = any(key.startswith(_EPOCH_KEYS) for key in job.given if job.trainer.get("max_epochs", -1) != -1)
+    lengths = _lengths(job, None if changes_the_epoch else old.steps_per_epoch)
     end = amount_of(lengths["budget"]) if lengths.get("budget") else Amount(lengths["total_steps"], UPDATES)
     is_overruled = end.clock != UPDATES and (
         options.cooldown_from_checkpoint or old.cooldown or options.on_resume == "checkpoint"
@@ -139,6 +141,8 @@ def _show_resume(job: Job, saved: SavedRun, accepted: list[Accepted]) -> tuple[D
     with_rules = replace(plan, groups=_groups_with_schedules(job))
     warnings = check_plan(replace(with_rules, warmup_ends={})) + reentered_phases(point, plan)
     warnings += _check_at_this_pace(with_rules, saved.pace)
+    if plan.limit and old.limit and plan.limit != old.limit and not lines:
+        lines = [f"the end of the run: {old.limit.as_place()} -> {plan.limit.as_place()}"]
     if not lines:
         print("\nThese overrides change nothing.")
         return None
