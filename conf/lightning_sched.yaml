@@ -1,5 +1,6 @@
 # @package _global_
-# For an app laid out like lightning-hydra-template. List it in the defaults after model and callbacks.
+# The older opt-in, which replaces the app's optimizer and has only schedule= and optimizer=. New apps list
+# lightning_sched_keys and lightning_sched_callback.
 defaults:
   - schedule: cosine
   - optimizer: adamw

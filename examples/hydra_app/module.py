@@ -8,7 +8,7 @@ class Line(L.LightningModule):
     def __init__(self, optimizer, scheduler):
         super().__init__()
         self.save_hyperparameters(logger=False)
-        self.net = torch.nn.Linear(1, 1)
+        self.net = torch.nn.Sequential(torch.nn.Linear(1, 8), torch.nn.Linear(8, 1))
 
     def training_step(self, x):
         return (self.net(x) - 2 * x).square().mean()

@@ -1,6 +1,6 @@
-"""An app laid out like lightning-hydra-template. Only `configs/train.yaml` knows of lightning_sched.
+"""An app laid out like lightning-hydra-template. Its Python knows nothing of lightning_sched.
 
-python examples/hydra_app/train.py schedule=one_cycle schedule.max_lr=0.05 optimizer=rmsprop
+python examples/hydra_app/train.py model.optimizer.lr=0.05 warmup=10% groups=no_decay
 """
 
 import hydra
@@ -9,8 +9,9 @@ from hydra.utils import instantiate
 
 @hydra.main(version_base="1.3", config_path="configs", config_name="train")
 def main(config):
-    callbacks = [instantiate(callback) for callback in config.callbacks.values()]
-    instantiate(config.trainer, callbacks=callbacks).fit(instantiate(config.model))
+    callbacks = [instantiate(callback) for callback in (config.callbacks or {}).values()]
+    trainer = instantiate(config.trainer, callbacks=callbacks)
+    trainer.fit(instantiate(config.model), ckpt_path=config.get("ckpt_path"))
 
 
 if __name__ == "__main__":

@@ -27,7 +27,10 @@ def is_out_of_time(trainer: Trainer) -> bool:
 
 
 def max_time_as_budget(trainer: Trainer, remaining: RemainingRun) -> str | None:
-    """If it is the Trainer's only limit. Beside a timer that the module adds, Lightning's 1000 epochs are one too."""
+    """Return `max_time` as a budget, if it is the Trainer's only limit.
+
+    If the module adds the timer, Lightning's default of 1000 epochs is still a limit too.
+    """
     timer = None if internals.has_default_epoch_limit(trainer) else find_timer(trainer)
     if timer is None or remaining.epochs_left is not None or remaining.steps_left is not None:
         return None
@@ -35,7 +38,7 @@ def max_time_as_budget(trainer: Trainer, remaining: RemainingRun) -> str | None:
 
 
 def with_the_timers_count(counts: Counts, trainer: Trainer) -> Counts:
-    """A run that has not counted time itself may have had a timer, whose state the checkpoint holds."""
+    """Add the time that Lightning's timer has saved, if the saved run did not count time itself."""
     timer = find_timer(trainer)
     if timer is None or TIME in counts or timer.time_elapsed() <= 0:
         return counts
@@ -43,7 +46,10 @@ def with_the_timers_count(counts: Counts, trainer: Trainer) -> Counts:
 
 
 def stopwatch_on_timer(trainer: Trainer, counted: int, uncounted: int) -> Stopwatch:
-    """The timer stops the run, so it must be the schedule's clock, and have the time that was saved with us."""
+    """Return a stopwatch that reads Lightning's timer, since that timer stops the run.
+
+    The timer is first set to the time that we saved.
+    """
     timer = find_timer(trainer)
     internals.set_timer(timer, (counted + uncounted) / 1000)
     return Stopwatch(uncounted, timer.time_elapsed)
@@ -62,7 +68,9 @@ def prepare_limits(trainer: Trainer, controller: Controller, configured: str | N
         lift_default_epoch_limit(trainer)
     elif configured and not plan.cooldown and remaining.updates_left is None:
         fix = f"set the Trainer's max_steps{f' to {plan.end}' if plan.end else ''}, or change on_resume"
-        raise ConfigError(f"is ignored for the checkpoint's plan, and then nothing would end the run; {fix}", "budget")
+        raise ConfigError(
+            f"is ignored, since the checkpoint's plan is kept, and then nothing would end the run; {fix}", "budget"
+        )
 
 
 def refuse_least_length(trainer: Trainer, key: str) -> None:
@@ -80,7 +88,7 @@ def announce_if_spent(controller: Controller, messages: Messages) -> None:
 
 
 def announce_if_out_of_time(trainer: Trainer) -> None:
-    """For a fit that Lightning has ended before its first update."""
+    """Say why Lightning ended a fit before its first update, if `max_time` was the reason."""
     if is_out_of_time(trainer):
         problem = "The Trainer's max_time is used up, since it is summed over resumes, so this run makes no update."
         Messages("ScheduleCallback", trainer.is_global_zero).announce(f"{problem} Raise it to go on.")
@@ -89,7 +97,10 @@ def announce_if_out_of_time(trainer: Trainer) -> None:
 def warn_if_unspent(
     trainer: Trainer, controller: Controller, uncounted: Mapping[Clock, int], messages: Messages
 ) -> None:
-    """At the end of a run. Time may have run out after the last update, as when a timer stops an accumulation."""
+    """Warn if the run has ended before its budget or cooldown.
+
+    Time may have run out after the last update, as when a timer stops an accumulation.
+    """
     limit = controller.plan.limit
     if limit is None or limit.clock == UPDATES or not controller.is_in_charge or internals.is_dev_run(trainer):
         return

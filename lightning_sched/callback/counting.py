@@ -25,7 +25,10 @@ def read_counters(**functions: Any) -> Counters:
 
 
 def find_counters(trainer: Trainer, clocks: Collection[Clock], given: Counters) -> Counters:
-    """Those that the callback was `given`, or else the module's methods. Only samples have a default."""
+    """Return the counting functions: those given to the callback, or else the module's methods.
+
+    Only samples have a default.
+    """
     counters = {}
     for clock in sorted(set(clocks) - {TIME}):
         method = getattr(trainer.lightning_module, f"count_{clock}", None)
@@ -52,12 +55,15 @@ def _batch_size(batch: Any) -> int:
 
 
 class BatchMeter:
-    """Gathers the counts of an update's batches. They are read at its end, so that a tensor is waited for once."""
+    """Collects the counts of an update's batches.
+
+    They are read when the update ends, so the device is waited for only once.
+    """
 
     def __init__(
         self, trainer: Trainer, counters: Counters, stopwatch: Stopwatch | None, carried: Mapping[Clock, int]
     ) -> None:
-        """`carried` is what a checkpoint from amid an update had consumed of it, over all ranks."""
+        """`carried` holds the counts of an update that was unfinished in the checkpoint, summed over all ranks."""
         self._trainer, self._counters, self._stopwatch = trainer, counters, stopwatch
         self._carried = {clock: carried.get(clock, 0) for clock in counters}
         self._in_batch: dict[Clock, Any] = {}
@@ -66,7 +72,7 @@ class BatchMeter:
         self._replicas: int = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", trainer.world_size)
 
     def start_batch(self, batch: Any) -> None:
-        """Before `training_step`, which may change the batch."""
+        """Count the batch before `training_step`, which may change it."""
         counts = {clock: count(batch) for clock, count in self._counters.items()}
         # A function may fill the same tensor for each batch.
         self._in_batch = {clock: each.clone() if isinstance(each, Tensor) else each for clock, each in counts.items()}
@@ -84,7 +90,7 @@ class BatchMeter:
             own = self._sums(batches)
         except ConfigError as caught:  # the other ranks are waiting in the collective
             error = caught
-        # Rank 0 alone gives the time and what was carried over, so that their sums are just that.
+        # Only rank 0 adds the time and the carried counts, so that the sum over ranks has them once.
         is_first, extras = self._trainer.is_global_zero, dict(self._carried)
         if self._stopwatch:
             extras[TIME] = self._stopwatch.take()
@@ -100,7 +106,10 @@ class BatchMeter:
         return amounts
 
     def uncounted(self, with_this_batch: bool) -> dict[Clock, int]:
-        """For a checkpoint, which may be saved on one rank alone. So this rank's batches stand for the others'."""
+        """Return the counts of the unfinished update, for a checkpoint.
+
+        Only one rank may be saving, so the other ranks are assumed to have the same counts.
+        """
         amounts = dict(self._carried)
         batches = [*self._batches, self._in_batch] if with_this_batch and self._in_batch else self._batches
         with suppress(ConfigError):  # the update reports it, and a checkpoint must not be lost to it

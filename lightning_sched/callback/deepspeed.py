@@ -1,6 +1,6 @@
-"""`DeepSpeedStrategy`. Its engine decides when to update, so Lightning's count of steps can be another.
+"""`DeepSpeedStrategy`. Its engine decides when to update, so its count of updates can differ from Lightning's.
 
-It carries the remainder of an accumulation into the next epoch, and forgets it at a resume.
+The engine carries the remainder of an accumulation into the next epoch, and forgets it at a resume.
 """
 
 from typing import Any
@@ -13,12 +13,12 @@ from lightning_sched.config.errors import ConfigError
 
 
 def engine_of(trainer: Any) -> Any:
-    """`None` under any other strategy."""
+    """Return DeepSpeed's engine, or `None` under any other strategy."""
     return trainer.strategy.deepspeed_engine if is_a(trainer.strategy, "DeepSpeedStrategy") else None
 
 
 def batches_carried(engine: Any) -> int:
-    """Those of the accumulation that is under way."""
+    """Return the number of batches in DeepSpeed's unfinished accumulation."""
     return int(engine.micro_steps % engine.gradient_accumulation_steps())
 
 

@@ -14,7 +14,7 @@ _TOLERATED_SHARE = 0.05  # of an epoch
 
 
 class DriftWatch:
-    """Watches one optimizer, and only for the lengths that its schedule depends on. A run warns once."""
+    """Warns once if one optimizer's updates depart from a length that its schedule depends on."""
 
     def __init__(
         self,
@@ -34,9 +34,10 @@ class DriftWatch:
         self._total_is_derived = "total_steps" in derived
         self._total = plan.end if plan.cooldown or self._total_is_derived or "total_steps" in given else None
         self._per_epoch = plan.steps_per_epoch if "steps_per_epoch" in derived else None
-        # Nothing tells how often a manual optimizer with a given length steps, and a cooldown stops by itself.
+        # We cannot predict the updates of a manual optimizer whose length the user gave. A cooldown stops the run by
+        # itself.
         self._foresees_total = self._total_is_derived or not (is_manual or plan.cooldown)
-        # Until an epoch has run whole, a user who gives a shorter length may know better than the data.
+        # Until a whole epoch has run, trust a user who gives a shorter length than the data reports.
         self._doubts_the_data = "total_steps" in given and (is_a_stream or "steps_per_epoch" in given)
 
     def at_epoch_start(self, remaining: RemainingRun) -> None:
@@ -52,7 +53,7 @@ class DriftWatch:
             self._check_alignment(remaining.epoch, remaining.epoch * self._per_epoch, self._per_epoch)
 
     def at_epoch_end(self) -> None:
-        """For an epoch that no stop has cut short. Whatever made it differ, its count of updates shows it."""
+        """Compare the epoch's number of updates with the plan. Do not call it for an epoch that was stopped early."""
         self._follow_cooldown()
         remaining, began_at, step = self._remaining, self._epoch_began_at, self._controller.step
         planned, made = remaining.updates_in(1), step - began_at
@@ -90,7 +91,7 @@ class DriftWatch:
     def after_update(self) -> None:
         # In a cooldown, a faster optimizer waits at rate 0 for the others.
         if self._total is not None and self._controller.step > self._total and not self._controller.plan.cooldown:
-            self._warn(f"The schedule is laid over {self._total} updates, and the run has gone past them.")
+            self._warn(f"The schedule was planned for {self._total} updates, and the run has gone past them.")
 
     def at_end(self, is_out_of_time: bool) -> None:
         self._follow_cooldown()
@@ -104,7 +105,7 @@ class DriftWatch:
             self._messages.warn(f"{problem} The Trainer's max_time is used up; resume it with a larger one.", "length")
 
     def _follow_cooldown(self) -> None:
-        """One may begin mid-run. From then on only its end matters."""
+        """Once a cooldown has begun, compare the run only with the end of that cooldown."""
         if self._controller.plan.cooldown:
             self._total, self._per_epoch = self._controller.plan.end, None
             self._total_is_derived = self._foresees_total = False
@@ -112,10 +113,10 @@ class DriftWatch:
     def _compare_totals(self, total: int, foreseen: int, remaining: RemainingRun) -> None:
         may_end_sooner = self._doubts_the_data and remaining.epochs_left is not None
         if foreseen < total or (foreseen > total and not may_end_sooner):
-            self._warn(f"The schedule is laid over {total} updates, but the run is now set to make {foreseen}.")
+            self._warn(f"The schedule was planned for {total} updates, but the run is now set to make {foreseen}.")
 
     def _check_alignment(self, epoch: int, planned_start: int, per_epoch: int) -> None:
-        """From some checkpoints Lightning loses a part of an epoch. A batch more or less is not worth a warning."""
+        """Warn if Lightning has lost a part of an epoch at a resume. One batch more or less is tolerated."""
         step = self._controller.step
         if abs(step - planned_start) > max(per_epoch * _TOLERATED_SHARE, 1) and self._controller.is_in_charge:
             self._messages.warn(

@@ -18,7 +18,7 @@ class Reading:
 
 
 class EpochMetric:
-    """An epoch is open from its first batch until its value is taken."""
+    """The metric's value in the current epoch. An epoch is open from its first batch until `take`."""
 
     def __init__(self, trainer: Trainer, name: str, saved: EpochValue | None) -> None:
         self._trainer, self._name = trainer, name
@@ -26,18 +26,21 @@ class EpochMetric:
         self._is_open = saved is not None
         self._has_batches = False  # in the open epoch, since the resume
         self._is_stopped = False
-        self.has_ended = False  # but the module's own hook may yet log the metric
+        self.has_ended = False  # the module's own hook may still log the metric after that
         self._last_taken: object = None  # Lightning keeps showing a metric until it is logged again
 
     def count_batch(self) -> None:
         self._is_open = self._has_batches = True
 
     def stop(self) -> None:
-        """The run ends in mid-epoch, and Lightning is about to drop what it has gathered."""
+        """Keep the value so far. The run is ending in mid-epoch, and Lightning is about to drop it."""
         self._earlier, self._is_stopped = self.so_far(), True
 
     def so_far(self) -> EpochValue | None:
-        """For a checkpoint. It asks no other rank, since they may not be saving."""
+        """Return this rank's value so far, for a checkpoint.
+
+        Other ranks are not asked, since they may not be saving.
+        """
         if self._is_stopped or not self._is_open:
             return self._earlier
         value = internals.training_value(self._trainer, self._name)

@@ -18,7 +18,10 @@ _missing: list[str] = []
 
 
 def or_else(guess: Any) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """`guess` is a value, or a function of the same arguments."""
+    """Make a function return `guess` if a private name is missing.
+
+    `guess` is a value, or a function of the same arguments.
+    """
 
     def decorate(read: Callable[P, T]) -> Callable[P, T]:
         @wraps(read)

@@ -8,12 +8,15 @@ from lightning_sched.optim.keys import readable_name
 
 
 def restores_groups(trainer: Trainer) -> bool:
-    """On a resume it replaces the optimizer's groups with the saved ones, so they cannot be regrouped."""
+    """Whether a finetuning callback will replace the optimizer's groups with the saved ones at a resume."""
     return find_callback(trainer, "BaseFinetuning") is not None
 
 
 def unfreezing_ratio(trainer: Trainer) -> float | None:
-    """By default it adds a group at a tenth of the live rate, which may happen to be the optimizer's default."""
+    """Return the ratio to the live rate at which a finetuning callback adds a group.
+
+    Its default is a tenth, which can equal the optimizer's default rate by chance.
+    """
     return 0.1 if find_callback(trainer, "BaseFinetuning") else None
 
 
@@ -22,7 +25,10 @@ def sets_rates_of_added_groups(trainer: Trainer) -> bool:
 
 
 def unfreeze_as_saved(module: LightningModule, saved: OptimizerState) -> None:
-    """It puts its groups back on a resume, but leaves their parameters frozen."""
+    """Unfreeze the parameters of added groups.
+
+    On a resume, `BaseFinetuning` restores the groups and leaves them frozen.
+    """
     unfrozen = set(saved.unfrozen)
     for name, tensor in module.named_parameters():
         if readable_name(name) in unfrozen:

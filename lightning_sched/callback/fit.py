@@ -22,7 +22,10 @@ from lightning_sched.schedules.base import LrSchedulerConfig
 
 @dataclass(frozen=True)
 class Outcome:
-    """It serves later checkpoints and the Trainer's next fit, and keeps neither the Trainer nor the module alive."""
+    """What is kept of a finished fit, for later checkpoints and the Trainer's next fit.
+
+    It keeps neither the Trainer nor the module alive.
+    """
 
     state: State
     module: "weakref.ref[LightningModule] | None" = None  # `None` if the callback has been pickled since
@@ -32,7 +35,7 @@ class Outcome:
 
 
 class Fit:
-    """It begins at `setup`, and ends at `teardown` or at an exception."""
+    """One call of `Trainer.fit`, from `setup` to `teardown` or an exception."""
 
     def __init__(self, trainer: Trainer, module: LightningModule, earlier: Outcome | None) -> None:
         """`earlier` is the outcome of this Trainer's last fit."""
@@ -46,7 +49,7 @@ class Fit:
         self._origin, self._saved = Origin.CHECKPOINT, state
 
     def prepare(self, schedules: PerOptimizer[LrSchedulerConfig], options: Options, counters: Counters) -> None:
-        """The optimizers have been constructed, and their state is yet to be loaded."""
+        """Call it once the optimizers are constructed, and before their state is loaded."""
         self._start = FitStart(self._trainer, self._module, schedules, options, counters, lambda: self._saved)
         self._restore_hparams()
         self._as_data = ConfigsAsData(self._module)
@@ -72,7 +75,7 @@ class Fit:
         return self.run.interruption() if self.run else None
 
     def end(self) -> Outcome:
-        """Leave nothing of ours on the optimizers or the module."""
+        """Remove our hooks from the optimizers and the module, and return what is kept."""
         self._restore_hparams()
         if self.run:
             self.run.detach()
@@ -90,7 +93,7 @@ class Fit:
 
 
 def _choose_origin(trainer: Trainer, module: LightningModule, earlier: Outcome | None) -> tuple[Origin, State]:
-    """What a fit without a checkpoint goes on from."""
+    """Decide where a fit without a checkpoint continues from, and with which state."""
     was_set_back = earlier is not None and (
         internals.epochs_done(trainer) < earlier.epochs_done or trainer.global_step < earlier.global_step
     )

@@ -1,4 +1,4 @@
-"""`Fits`: keeps apart the Trainers that one callback serves, one after another or one within another."""
+"""`Fits`: a separate state for each Trainer that uses one callback, one after another or nested."""
 
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -21,11 +21,11 @@ class Fits:
         self._is_claimed = False  # whether that state is known to be a certain Trainer's
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy knows no Trainer. It may have been copied together with one, which can then go on from the state."""
+        """Pickle only the latest state. A Trainer that is copied together with the callback can continue from it."""
         return Fits, (self._last_state,)
 
     def get_or_begin(self, trainer: Trainer) -> Fit:
-        """The Trainer's fit. It begins here for a callback that was added too late for `setup`."""
+        """Return the Trainer's fit. Begin one if the callback was added too late for `setup`."""
         if trainer not in self._running:
             earlier = self._outcomes.pop(trainer, None if self._is_claimed else Outcome(self._last_state))
             self._running[trainer], self._is_claimed = Fit(trainer, trainer.lightning_module, earlier), True
@@ -65,7 +65,10 @@ class Fits:
         return latest.state() if latest else self._last_state
 
     def complete_checkpoint(self, trainer: Trainer, checkpoint: dict[str, Any], key: str) -> None:
-        """Lightning has asked for our state without saying for which Trainer, so it may have got another's."""
+        """Put this Trainer's state into the checkpoint.
+
+        `state_dict` is not told the Trainer, so it may have given another's.
+        """
         fit, outcome = self._running.get(trainer), self._outcomes.get(trainer)
         if interruption := fit.interruption() if fit else outcome and outcome.interruption:
             interruption.record_in(checkpoint)
@@ -74,7 +77,7 @@ class Fits:
             checkpoint["callbacks"].setdefault(key, {}).update(write_state(state))
 
     def begin_loading(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
-        """`load` follows, if the checkpoint holds our state."""
+        """Note which Trainer is loading. `load` is called next, if the checkpoint holds our state."""
         self._loading = None if trainer in self._evaluating else self.get_or_begin(trainer)
         if self._loading:
             self._loading.load(State())
@@ -82,13 +85,13 @@ class Fits:
 
     @property
     def takes_a_state(self) -> bool:
-        """A checkpoint that is loaded only to be evaluated changes nothing of ours."""
+        """Whether to accept a loaded state. A checkpoint that is loaded only for evaluation is ignored."""
         return self._loading is not None or not (self._evaluating or self._running)
 
     def load(self, state: State) -> None:
         if self._loading:
             self._loading.load(state)
-        else:  # the user's own call
+        else:  # the user has called `load_state_dict` directly
             self._last_state, self._is_claimed = state, False
             self._outcomes.clear()
 

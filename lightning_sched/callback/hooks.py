@@ -43,26 +43,42 @@ _UNDER_FABRIC = (
 
 
 class ScheduleCallback(EitherCallback):
-    """Gives every update its scheduled rate, logs it, and resumes it from checkpoints.
+    """Sets the learning rate of every update in a Lightning Trainer, logs it, and resumes it from checkpoints.
+
+    A group's rate is `schedule.at(t) * the group's ratio * the plateau's multiplier * any scale()`.
 
     Args:
-        schedule: Whatever `LrSchedulerConfig.parse` takes, or a list with one for each optimizer.
-            `None` in the list leaves that optimizer alone.
+        schedule: A schedule, a number, a mapping with a `type`, or a function of the step. For several optimizers it
+            may be a list with one for each, in which `None` leaves that optimizer alone.
         total_steps: The run's length in updates, or a list with one for each optimizer. By default the Trainer's.
-        steps_per_epoch: Likewise, for durations in epochs.
+        steps_per_epoch: The updates in one epoch, for durations such as `"3ep"`. By default the Trainer's.
         budget: The run's length in tokens, samples or time, such as `"10B tokens"` or `"4h"`. The run stops there.
-        count_tokens: Gives the number of tokens in one batch. By default the module's method of that name.
-        count_samples: Likewise. Without either, it is Lightning's batch size.
-        relative: The schedule multiplies the optimizer's own rate, such as the one that `lr_find` has set.
+        count_tokens: Returns the number of tokens in a batch. By default the module's method of that name.
+        count_samples: Returns the number of samples in a batch. By default the module's method of that name, or else
+            Lightning's batch size.
+        relative: Multiply the optimizer's own rate by the schedule, such as the rate that `lr_find` has set.
         hyperparameters: Schedules for `momentum`, `weight_decay` or any other number in a parameter group.
             Or a list with such a mapping for each optimizer.
         values: Schedules for attributes of the module, by their dotted paths. They are set before each batch.
-        plateau: Cuts all rates when a metric of the validation or the training loop stops improving.
-        on_resume: What wins if the run differs from its checkpoint: `config`, `checkpoint`, or neither (`error`).
-        resume_ramp: After a change, go from the saved rate to the new curve over this duration.
-        cooldown_from_checkpoint: Go from the saved rate to 0 over this duration, then stop the run.
+        plateau: A `Plateau`, which cuts all rates when a logged metric stops improving.
+        on_resume: What to do if the settings differ from the checkpoint's. `"config"` applies the new ones,
+            `"checkpoint"` keeps the saved ones, and `"error"` refuses to start.
+        resume_ramp: After such a change, move from the saved rate to the new schedule over this duration.
+        cooldown_from_checkpoint: Move from the saved rate to 0 over this duration, then stop the run.
         log_name: The rate's key in the logs and the progress bar. `None` logs nothing.
         control: A folder to watch for the requests of `lightning-sched steer`.
+
+    Example:
+        >>> import torch
+        >>> from lightning.pytorch.demos.boring_classes import BoringModel
+        >>> from lightning_sched import Linear
+        >>> class Model(BoringModel):
+        ...     def configure_optimizers(self):
+        ...         return torch.optim.SGD(self.parameters())
+        >>> trainer = Trainer(max_steps=4, devices=1, barebones=True, callbacks=[ScheduleCallback(Linear(1.0, 0.0))])
+        >>> trainer.fit(Model())
+        >>> trainer.progress_bar_metrics["lr"]  # of the last update
+        0.25
     """
 
     _has_warned_of_fabric = False
@@ -108,14 +124,21 @@ class ScheduleCallback(EitherCallback):
         self._finder_has_run = False
 
     def scale(self, factor: float, over: int | str = 0) -> None:
-        """Multiply every group's rate by `factor`, from the coming update on. Call it on every rank, during a fit.
+        """Multiply the rate of every group by `factor`, from the next update on. Call it on every rank, during a fit.
 
-        With `over`, the multiplier goes from 1 to `factor` in a straight line over that duration.
+        Args:
+            factor: A positive number. Several calls multiply.
+            over: The duration over which the multiplier moves from 1 to `factor`, in a straight line.
         """
         self._edit(Request(scale=factor, over=over))
 
     def cool_down(self, length: int | str, shape: CooldownShape = "linear") -> None:
-        """Go from the coming update's rates to 0 over `length`, then stop. Call it on every rank, during a fit."""
+        """Bring all rates down to 0 from where they are now, then stop the run. Call it on every rank, during a fit.
+
+        Args:
+            length: The duration of the cooldown.
+            shape: `"linear"`, `"cosine"` or `"sqrt"`, as for `Cooldown`.
+        """
         self._edit(Request(cooldown=length, shape=shape))
 
     def _edit(self, request: Request) -> None:

@@ -1,4 +1,4 @@
-"""Every private name of Lightning that the callback relies on, each with what to go by if it is gone."""
+"""Every private name of Lightning that the callback relies on, each with a fallback in case it is removed."""
 
 import math
 import sys
@@ -18,7 +18,7 @@ from lightning_sched.engine.plateau import EpochValue
 
 
 def is_a(value: object, class_name: str) -> bool:
-    """By name, because `lightning.pytorch` and `pytorch_lightning` each have their own classes."""
+    """`isinstance` by class name, because `lightning.pytorch` and `pytorch_lightning` each have their own classes."""
     return any(base.__name__ == class_name for base in type(value).__mro__)
 
 
@@ -43,13 +43,13 @@ def is_dev_run(trainer: Any) -> bool:
 
 @or_else(lambda trainer: trainer.current_epoch)
 def epochs_done(trainer: Any) -> int:
-    """What `max_epochs` is compared with. After some resumes `current_epoch` is one behind it."""
+    """The count that Lightning compares with `max_epochs`. After some resumes `current_epoch` is one lower."""
     return int(trainer.fit_loop.epoch_progress.current.processed)
 
 
 @or_else(True)
 def has_begun_an_epoch(trainer: Any) -> bool:
-    """Since the Trainer was made, or since its count of epochs was reset."""
+    """Whether an epoch has begun since the Trainer was made, or since its count of epochs was reset."""
     return bool(trainer.fit_loop.epoch_progress.current.ready or epochs_done(trainer))
 
 
@@ -65,7 +65,7 @@ def reloads_its_data(trainer: Any) -> bool:
 
 @or_else(False)
 def trains_on_a_stream(trainer: Any) -> bool:
-    """The length of such data is only what it claims."""
+    """Whether the training data is an `IterableDataset`, whose `__len__` may be wrong."""
     loaders = trainer.fit_loop._combined_loader.flattened
     return any(isinstance(getattr(loader, "dataset", loader), IterableDataset) for loader in loaders)
 
@@ -84,7 +84,7 @@ def is_accumulating(trainer: Trainer) -> bool:
 
 @or_else(lambda trainer: {})
 def progress_bar_metrics(trainer: Trainer) -> dict[str, Any]:
-    """The public property reads the module's metrics too, which waits for the device."""
+    """The progress bar's dict. The public property also reads the module's metrics, which waits for the device."""
     return trainer._logger_connector._progress_bar_metrics
 
 
@@ -152,12 +152,15 @@ def resumes_in_validation(trainer: Trainer) -> bool:
 
 
 def validation_is_due_by_count(trainer: Trainer) -> bool:
-    """An interval in time is up at another moment on each rank."""
+    """Whether a validation is due by the count of batches.
+
+    An interval in time is left out, since ranks disagree on it.
+    """
     return trainer.val_check_batch is not None and validation_is_due(trainer)
 
 
 def validation_interval(trainer: Trainer) -> float:
-    """In batches. One in time counts as 0."""
+    """The batches between two validations, or 0 if the interval is a time."""
     return (trainer.val_check_batch or 0) if trainer.enable_validation else math.inf
 
 
@@ -208,14 +211,17 @@ def duration_of(timer: Any) -> float:
 
 @or_else(None)
 def set_timer(timer: Any, seconds: float) -> None:
-    """Before the timer's `on_train_start`. After an earlier fit, it would keep that one's end and stand still."""
+    """Set the timer's elapsed time, before its `on_train_start`.
+
+    Otherwise it would keep the end time of an earlier fit, and stand still.
+    """
     timer._offset = seconds
     timer._start_time["train"] = timer._end_time["train"] = None
 
 
 @or_else(None)
 def requeue_signal(trainer: Any) -> int | None:
-    """The one on which Slurm's job is to be requeued, if there is one."""
+    """The signal on which Slurm's job is requeued, or `None`."""
     environment = trainer._accelerator_connector.cluster_environment
     return environment.requeue_signal if getattr(environment, "auto_requeue", False) else None
 
@@ -231,7 +237,7 @@ def set_writer(csv_logger: Any, writer: object) -> None:
 
 
 def initial_hparams(module: Any) -> Any:
-    """What Lightning logs. A checkpoint has `hparams` instead."""
+    """The hyperparameters that Lightning logs. Checkpoints hold `hparams` instead."""
     return getattr(module, "_hparams_initial", None)
 
 
@@ -240,7 +246,7 @@ def set_initial_hparams(module: Any, hparams: Any) -> None:
 
 
 def add_to_hparams_file(tensorboard_logger: Any, more: dict[str, str]) -> None:
-    """It writes `hparams.yaml` only if there is none."""
+    """Rewrite `hparams.yaml` with more entries. TensorBoard's logger writes that file only once."""
     path = Path(tensorboard_logger.log_dir, "hparams.yaml")
     if type(tensorboard_logger.hparams) is dict and path.is_file():
         tensorboard_logger.hparams.update(more)

@@ -15,11 +15,11 @@ from lightning_sched.engine.state import OptimizerState
 class RemainingRun:
     """The rest of a run, from a place in it. `None` stands for unknown or unlimited."""
 
-    batches: int | None  # in an epoch
-    accumulation: Callable[[int], int]  # by epoch
+    batches: int | None  # the batches in an epoch
+    accumulation: Callable[[int], int]  # the accumulation in a given epoch
     settled_from: int  # the epoch from which the accumulation no longer changes
     epoch: int
-    batch: int | None  # the next of this epoch; `None` if it has none left
+    batch: int | None  # the index of the next batch, or `None` if this epoch has none left
     epochs_left: int | None  # this one included
     steps_left: int | None  # by `max_steps`
     carried: int | None = None  # the batches of an unfinished accumulation, if that goes on into the next epoch
@@ -30,7 +30,7 @@ class RemainingRun:
         return min((limit for limit in (by_epochs, self.steps_left) if limit is not None), default=None)
 
     def updates_left_with(self, surplus: int) -> int:
-        """As `updates_left`, if the epochs make `surplus` more than they should. It is 0 if that is unknown."""
+        """Like `updates_left`, if the epochs together make `surplus` more updates than planned. It is 0 if unknown."""
         by_epochs = None if self.epochs_left is None else self.updates_in(self.epochs_left)
         limits = [None if by_epochs is None else by_epochs + surplus, self.steps_left]
         return min((limit for limit in limits if limit is not None), default=0)
@@ -55,7 +55,7 @@ class RemainingRun:
 
     @property
     def steps_per_epoch(self) -> int | None:
-        """`None` unless every epoch of the run has as many updates."""
+        """The updates in an epoch, or `None` if the epochs of the run differ."""
         if self.batches is None or (self.carried is not None and self.batches % self.accumulation(self.epoch)):
             return None
         last = self.settled_from if self.epochs_left is None else self.epoch + self.epochs_left - 1
@@ -63,7 +63,10 @@ class RemainingRun:
         return counts.pop() if len(counts) == 1 else None
 
     def lengths(self, step: int, saved: OptimizerState | None) -> Lengths:
-        """The whole run's, `step` updates into it. An epoch has no length if the past ones had another."""
+        """Return the lengths of the whole run, of which `step` updates are done.
+
+        `steps_per_epoch` is unknown if the past epochs had another number of updates.
+        """
         left, per_epoch = self.updates_left, self.steps_per_epoch
         if saved:
             past_differs = per_epoch != saved.plan.steps_per_epoch
@@ -118,7 +121,10 @@ def remaining_run(trainer: Trainer, batch: int | None, batches_seen: int | None 
 
 
 def _carrying(remaining: RemainingRun, carried: int) -> RemainingRun:
-    """`max_steps` counts the whole accumulations within each epoch, so it allows more updates than it says."""
+    """Adjust the run for DeepSpeed.
+
+    `max_steps` counts only whole accumulations within an epoch, so it allows more updates.
+    """
     accumulation, batches, steps = remaining.accumulation(remaining.epoch), remaining.batches, remaining.steps_left
     if steps is not None and steps > 0 and batches is not None:
         done = batches if remaining.batch is None else remaining.batch

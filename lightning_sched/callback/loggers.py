@@ -24,12 +24,12 @@ def keeps_keys_as_files(logger: Any) -> bool:
 
 
 def as_file_names(metrics: dict[str, float]) -> dict[str, float]:
-    """`lr` is a file there, so `lr/head` cannot make a folder of it. It becomes `lr.head`."""
+    """Rename `lr/head` to `lr.head`. In MLflow's file store `lr` is a file, so it cannot be a folder too."""
     return {key.replace("/", ".") if key.partition("/")[0] in metrics else key: value for key, value in metrics.items()}
 
 
 def log_what_is_used(trainer: Trainer, controllers: dict[int, Controller]) -> None:
-    """The schedule and the optimizer, as text, under `lightning_sched/`."""
+    """Log the schedule and the optimizer as hyperparameters, as text under `lightning_sched/`."""
     if not (trainer.is_global_zero and getattr(trainer, "enable_autolog_hparams", True)):
         return
     used = {}
@@ -39,7 +39,7 @@ def log_what_is_used(trainer: Trainer, controllers: dict[int, Controller]) -> No
         used[numbered("lightning_sched/schedule", index)] = json.dumps(as_data(controller.plan.schedule))
         used[numbered("lightning_sched/optimizer", index)] = json.dumps({"type": rule, **defaults})
     for logger in trainer.loggers:
-        if internals.is_a(logger, "TensorBoardLogger"):  # which shows only one set, and that is the module's
+        if internals.is_a(logger, "TensorBoardLogger"):  # it shows only one set of hyperparameters: the module's
             internals.add_to_hparams_file(logger, used)
         else:
             with suppress(Exception):  # MLflow refuses to change a value, as a resume with another schedule would
@@ -47,9 +47,9 @@ def log_what_is_used(trainer: Trainer, controllers: dict[int, Controller]) -> No
 
 
 class ConfigsAsData:
-    """Loggers take our configs in `save_hyperparameters()` for functions, or drop their type.
+    """Replaces our configs in the module's logged hyperparameters with plain data, until `restore`.
 
-    So the module has them as plain data from `on_fit_start`, after which Lightning logs them, until `restore`.
+    Loggers would take a config for a function, or drop its type. Lightning logs them just after `on_fit_start`.
     """
 
     def __init__(self, module: Any) -> None:

@@ -12,7 +12,7 @@ from lightning_sched.engine.values import numbered
 
 
 class RateLog:
-    """Talks to the loggers directly: `self.log` is slow, rounds to float32 and waits for the device."""
+    """Sends the rates straight to the loggers. `self.log` is slow, rounds to float32 and waits for the device."""
 
     def __init__(self, trainer: Trainer, name: str | None, messages: Messages) -> None:
         self._trainer, self._name = trainer, name if trainer.is_global_zero else None
@@ -33,7 +33,7 @@ class RateLog:
             self._log(self._name, *self._unlogged)
 
     def catch_up(self) -> None:
-        """Lightning also logs a batch in which a later callback stopped the run."""
+        """Log the last batch's rates if a later callback stopped the run, since Lightning logs that batch too."""
         if self._unlogged and self._name and self._trainer.should_stop:
             self._log(self._name, *self._unlogged)
 
@@ -43,7 +43,10 @@ class RateLog:
     def _log(self, name: str, step: int, controllers: dict[int, Controller]) -> None:
         self._unlogged = None
         if not self._has_logged and internals.training_logs(self._trainer, name):
-            self._warn(f"The module logs {name} too, so the two will mix. Remove its self.log, or set log_name.")
+            self._warn(
+                f"The module logs {name} too, so its values will mix with the rates. "
+                "Remove its self.log, or set log_name."
+            )
         self._has_logged = True
         metrics, *others = (each.values.metrics(name, each.plan.group_names, i) for i, each in controllers.items())
         for other in others:

@@ -39,7 +39,10 @@ class UpdateCounter:
         self._batch_began_at, self._is_updating = self._controller.step, False
 
     def before_optimizer_step(self) -> None:
-        """Lightning calls its hook within the step. But under a gradient scaler it comes first, and may stay alone."""
+        """Handle Lightning's hook. It normally comes within the step.
+
+        Under a gradient scaler it comes before the step, and the step may then be skipped.
+        """
         if self._watcher.depth == 0:
             self._end()
             self._begin()

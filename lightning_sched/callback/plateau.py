@@ -25,9 +25,9 @@ class _Source(Enum):
 
 
 class PlateauFeed:
-    """The first optimizer's controller decides on each cut, and the others share it.
+    """Passes the metric to the first optimizer's controller, which decides on each cut for all of them.
 
-    Where a metric comes from shows only once it has been logged. If both loops log it, the validation's counts.
+    Which loop logs the metric is known only once it has been logged. If both do, the validation's value is used.
     """
 
     def __init__(
@@ -39,7 +39,7 @@ class PlateauFeed:
         self._source = _Source.UNKNOWN if trainer.enable_validation else _Source.TRAINING
         self._epoch = EpochMetric(trainer, monitor, saved.epoch_value)
         self._epoch_length = trainer.num_training_batches  # a stream's is known once it has ended
-        # In this fit:
+        # What has happened in this fit.
         self._has_begun_an_epoch = self._has_validated = self._has_had_a_value = self._has_lost_an_epoch = False
 
     @property
@@ -124,7 +124,7 @@ class PlateauFeed:
             )
 
     def _is_stray(self, batch_idx: int) -> bool:
-        """From a checkpoint of an epoch's end, Lightning may run one more batch of that epoch."""
+        """Whether this is the extra batch that Lightning may run after a checkpoint from the end of an epoch."""
         return batch_idx >= self._trainer.num_training_batches
 
     def _is_from_validation(self) -> bool:
@@ -134,15 +134,20 @@ class PlateauFeed:
         return not self._is_from_validation() and internals.validation_interval(self._trainer) >= self._epoch_length
 
     def _has_ever_been_logged(self) -> bool:
-        """On any rank, and before a resume too. A costly metric may be logged only in some epochs."""
+        """Whether any rank has logged the metric, also before a resume.
+
+        A costly one may be logged only in some epochs.
+        """
         plateau = self._controllers[0].plateau
         return self._has_had_a_value or (plateau is not None and plateau.best is not None)
 
     def _forget_the_training_values(self) -> None:
-        """Until the first validation, nothing showed that it logs the same name."""
+        """Undo what the training metric did, now that a validation has logged the same name."""
         if scale_of(self._controllers[0].plateau) != 1:
-            problem = f"Both loops log {shown(self._monitor)}. The plateau follows the validation's from now on"
-            self._messages.announce(f"{problem}, and undoes the cuts that the training's has made.")
+            self._messages.announce(
+                f"Training and validation both log {shown(self._monitor)}. The plateau follows the validation's value "
+                "from now on, and undoes the cuts that the training value has caused."
+            )
         for controller in self._controllers:
             controller.restart_plateau()
 
@@ -179,5 +184,8 @@ class PlateauFeed:
             return ConfigError(
                 f"{shown(monitor)} was not logged by the end of a validation; {fix}", "plateau", "monitor"
             )
-        problem = f"{shown(monitor)} was not logged in the last epoch. If it is a validation's, this run has none"
-        return ConfigError(f"{problem}: add a validation_step and its data. Otherwise, {fix}", "plateau", "monitor")
+        problem = (
+            f"{shown(monitor)} was not logged in the last epoch, and this run has no validation. If it is a "
+            f"validation metric, add a validation_step and its data. Otherwise, {fix}"
+        )
+        return ConfigError(problem, "plateau", "monitor")

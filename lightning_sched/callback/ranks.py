@@ -37,7 +37,7 @@ def _all_agree(trainer: Trainer, value: object) -> bool:
 
 
 def _summary(controller: Controller) -> Any:
-    """All that decides a rate. A function is known only by its values."""
+    """Everything that decides a rate, for comparing the ranks. A function is represented by some of its values."""
     plan, step = controller.plan, controller.step
     last = max((plan.total_steps or step + 2) - 1, step)
     steps = (step, min(step + 1, last), (step + last) // 2)
@@ -59,7 +59,7 @@ def mean_over_ranks(trainer: Trainer, value: Any) -> float | None:
 
 
 class EpochAgreement:
-    """A plateau averages over the ranks, so they would wait for each other forever if they read it at other steps."""
+    """Refuses ranks whose epochs end at different steps. They would wait forever for the plateau's mean over ranks."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, batches = trainer, trainer.num_training_batches

@@ -15,7 +15,7 @@ _COUNTS = ("ready", "started", "processed", "completed")
 
 @dataclass(frozen=True)
 class Interruption:
-    """What is known of the moment of a checkpoint that its loops do not show."""
+    """Where in a batch a checkpoint was saved, as far as Lightning's own loop state does not show it."""
 
     has_made_its_update: bool  # the batch that is under way
     awaits_validation: bool  # which is due, and which a plateau has yet to count

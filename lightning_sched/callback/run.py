@@ -46,7 +46,7 @@ class Run:
         self._meter = meter
         self._first_global_step = saved.first_global_step
         self._deepspeed = deepspeed.engine_of(trainer)
-        self._updates_before = self._updates_made() - self._first.step  # the schedule began
+        self._updates_before = self._updates_made() - self._first.step  # those made before the schedule began
         self._plateau: PlateauFeed | None = None
         if plateau := self._first.plateau:
             self._plateau = PlateauFeed(trainer, [*controllers.values()], plateau.config.monitor, saved, messages)
@@ -90,7 +90,7 @@ class Run:
         return None if cooldown is None else self._first.position[cooldown.clock] - cooldown.start
 
     def edit(self, request: Request) -> None:
-        """It applies to the first update that has yet to read its rate."""
+        """Apply an edit from the first update that has not read its rate yet."""
         is_under_way = self._is_in_batch and not self._is_manual
         reads_early = isinstance(self._first.optimizer, LBFGS)  # before it calls `training_step`
         is_too_late = is_under_way and (reads_early or self._has_updated_in_this_batch())
@@ -99,7 +99,7 @@ class Run:
             self._write()
 
     def before_epoch(self) -> None:
-        """Callbacks that add a group read the live rate here."""
+        """Write the rates, since callbacks that add a group at the start of an epoch read them."""
         self._next_batch = 0
         if self._plateau:
             self._plateau.before_epoch()
@@ -150,7 +150,7 @@ class Run:
             self._plateau.after_batch(batch_idx)
 
     def pause(self) -> None:
-        """Before a validation, and at the end of an epoch."""
+        """Call it before a validation, and at the end of an epoch."""
         self._log.catch_up()
         self._modes.evaluate()
 
@@ -159,7 +159,7 @@ class Run:
             self._plateau.after_validation()
 
     def before_another_evaluation(self) -> None:
-        """Before a `validate`, `test` or `predict` that is called in mid-fit."""
+        """Call it before a `validate`, `test` or `predict` that runs in the middle of a fit."""
         self._modes.evaluate_between_batches()
 
     def after_epoch(self) -> None:

@@ -9,7 +9,7 @@ from lightning_sched.engine.wrappers import inner_optimizers
 
 
 class ModeSwitch:
-    """They train only from the start of a batch, so whatever else looks at the weights sees those to keep."""
+    """Puts the optimizers in train mode only when a batch starts, so everything else sees the evaluation weights."""
 
     def __init__(self, optimizers: list[Optimizer], module: Module) -> None:
         self._optimizers: list[Any] = [each for optimizer in optimizers for each in with_modes(optimizer)]
@@ -40,7 +40,7 @@ class ModeSwitch:
 
 
 def with_modes(optimizer: Optimizer) -> list[Optimizer]:
-    """The optimizer itself, or else those inside it. Their switches do nothing if they are in that mode already."""
+    """Return the optimizer if it has `train` and `eval`, or else the optimizers inside it that do."""
     candidates = [optimizer, *inner_optimizers(optimizer)]
     found = [each for each in candidates if all(callable(getattr(each, mode, None)) for mode in ("train", "eval"))]
     return found[:1] if found[:1] == [optimizer] else found

@@ -19,7 +19,7 @@ def loads_shards(trainer: Trainer) -> bool:
 
 
 def ask_only_for_saved_keys(trainer: Trainer, index: int, optimizer: Optimizer, wanted: dict[str, Any]) -> None:
-    """A state dict hook. The settings that it takes out are put back once the state is loaded."""
+    """A state dict hook that removes the keys that the checkpoint lacks. They are put back after the load."""
     if not trainer.ckpt_path or not Path(trainer.ckpt_path).is_dir():
         return
     from torch.distributed.checkpoint import FileSystemReader  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""`FitStart`: everything from `on_fit_start` to the first update, at which the run is right or refused."""
+"""`FitStart`: everything from `on_fit_start` to the first update. By then the run is checked, or refused."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -35,7 +35,7 @@ from lightning_sched.schedules.phase import MissingLength
 
 
 class Origin(Enum):
-    """What a fit goes on from."""
+    """Where a fit continues from."""
 
     NOTHING = auto()
     CHECKPOINT = auto()
@@ -72,7 +72,7 @@ class FitStart:
         self._announcements: list[str] = []
         self._snapshots: dict[int, Snapshot] = {}
         self._early_rates: dict[int, list[float]] = {}
-        self._matched: dict[int, Optimizer] = {}  # the outermost whose loading we have seen
+        self._matched: dict[int, Optimizer] = {}  # the outermost optimizer whose load hook has fired
         self._claims: dict[int, Claim] = {}  # they hold our load hooks, until the controllers' claims supersede them
         for index, optimizer in enumerate(trainer.optimizers):
             if self._schedules[index] is not None:
@@ -89,7 +89,7 @@ class FitStart:
         return controllers
 
     def make_meter(self, controllers: Mapping[int, Controller]) -> BatchMeter | None:
-        """`None` for a run that counts only its updates."""
+        """Return the meter for tokens, samples and time, or `None` if the run counts only updates."""
         counts = next(iter(controllers.values())).consumed
         uncounted = self._state().uncounted if self._has_resumed else {}
         stopwatch = Stopwatch(uncounted.get(TIME, 0)) if TIME in counts else None
@@ -99,7 +99,7 @@ class FitStart:
         return BatchMeter(self._trainer, counters, stopwatch, uncounted) if counts else None
 
     def abandon(self) -> None:
-        """The fit has ended before its first update, perhaps with a checkpoint's rates in the optimizers."""
+        """Release the optimizers of a fit that ended before its first update. They may hold a checkpoint's rates."""
         for index, claim in self._claims.items():
             claim.release(self._snapshots[index].optimizer)
 
@@ -120,7 +120,10 @@ class FitStart:
             claim.hooks.append(optimizer.register_state_dict_post_hook(hook))
 
     def _match(self, index: int, optimizer: Optimizer, loaded: Mapping[str, Any]) -> dict[str, Any] | None:
-        """A wrapper may pass the state on to the optimizer inside it, which must not rearrange it once more."""
+        """Pair the loaded state with the parameters, once.
+
+        A wrapper may pass the state on to the optimizer inside it.
+        """
         if self._matched.setdefault(index, optimizer) is not optimizer:
             return None
         if not finetuning.restores_groups(self._trainer):  # or else the groups are the checkpoint's already

@@ -18,7 +18,10 @@ from lightning_sched.engine.watch import Control, Watch, is_restarted
 
 
 def control_of(trainer: Trainer, folder: str) -> Control:
-    """A run goes on where it was stopped after a requeue, and from what `ckpt_path="last"` or `"hpc"` finds."""
+    """Return the control folder, and whether this fit continues a stopped run.
+
+    It does after a requeue, and from a checkpoint that `ckpt_path="last"` or `"hpc"` would find.
+    """
     is_newest = Path(trainer.ckpt_path or "").name.startswith(("last.", "last-v", "hpc_ckpt_"))
     return Control(folder, goes_on=is_restarted() or is_newest)
 
@@ -44,7 +47,10 @@ class Steering:
         self._stop_if_finished()
 
     def edit(self, request: Request, is_too_late: bool) -> None:
-        """`is_too_late` says that the update under way has its rates already."""
+        """Make an edit.
+
+        With `is_too_late`, the current update has its rates already, so the edit waits for the next.
+        """
         self._editor.check(request)
         if is_too_late:
             self._editor.postponed.append(request)
@@ -67,20 +73,20 @@ class Steering:
             self._watch.close()
 
     def _is_finished(self) -> bool:
-        """In a cooldown, each optimizer gets to its end. A budget is one for all."""
+        """Whether the run is over. In a cooldown every optimizer must reach its end, while a budget is shared."""
         if self._controllers[0].plan.cooldown:
             return all(each.is_finished for each in self._controllers)
         return any(each.plan.budget and each.is_finished for each in self._controllers)
 
     def _stop_if_finished(self) -> None:
         is_finished = self._is_finished()
-        if is_finished or self._has_stopped_the_run:  # a cooldown may have taken the place of that end since
+        if is_finished or self._has_stopped_the_run:  # a later cooldown can undo our own stop
             self._trainer.should_stop = self._has_stopped_the_run = is_finished
         if self._controllers[0].plan.cooldown:
             budget.lift_default_epoch_limit(self._trainer)
 
     def _check_cooldown(self, controller: Controller, cooldown: Transition) -> None:
         if self._trainer.should_stop and not self._has_stopped_the_run:
-            raise ConfigError("the Trainer has been told to stop, which leaves no update for it", "cooldown")
+            raise ConfigError("the Trainer has been told to stop, so no update is left for a cooldown", "cooldown")
         remaining = remaining_run(self._trainer, self._next_batch())
         refuse_hindered_cooldown(self._trainer, controller, cooldown, remaining, "cooldown")

@@ -27,7 +27,10 @@ def hand_over_if_started(trainer: Trainer, controller: Controller, messages: Mes
     has_started = any(config.scheduler.optimizer is controller.optimizer for config in trainer.lr_scheduler_configs)
     if has_started and controller.is_in_charge:
         controller.hand_over()
-        messages.announce(f"SWA sets the rate from step {controller.step} on, so ScheduleCallback stands down.")
+        messages.announce(
+            f"StochasticWeightAveraging sets the learning rate from step {controller.step}. "
+            "ScheduleCallback now only logs it."
+        )
 
 
 def is_resumed(trainer: Trainer, state: State) -> bool:

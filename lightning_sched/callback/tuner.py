@@ -23,12 +23,13 @@ def picks_the_rate(trainer: Trainer) -> bool:
 def warn_of_lost_progress(trainer: Trainer, messages: Messages) -> None:
     if find_callback(trainer, "LearningRateFinder") or find_callback(trainer, "BatchSizeFinder"):
         messages.warn(
-            "With a finder, Lightning keeps only the checkpoint's weights: the schedule starts over at step 0."
+            "With LearningRateFinder or BatchSizeFinder, Lightning keeps only the checkpoint's weights, so the "
+            "schedule starts over at step 0."
         )
 
 
 def allow_trial_steps(optimizer: Optimizer) -> list[float]:
-    """A finder's steps run without any callback, so an optimizer that has no rate gets 0. Return the rates."""
+    """Give an optimizer without a rate the rate 0, since a finder steps it without any callback. Return the rates."""
     for group in optimizer.param_groups:
         if math.isnan(group["lr"]):
             group["lr"] = 0.0
@@ -36,7 +37,7 @@ def allow_trial_steps(optimizer: Optimizer) -> list[float]:
 
 
 def with_early_rates(trainer: Trainer, snapshot: Snapshot, earlier: Sequence[float], was_loaded: bool) -> Snapshot:
-    """Rates that have been set since the `earlier` ones, other than by a checkpoint, count as constructed."""
+    """Treat rates that were set before training, other than by a checkpoint, as the constructed ones."""
     rates = live_rates(snapshot.optimizer)[: len(earlier)]
     if rates == earlier:
         return snapshot

@@ -1,1 +1,1 @@
-"""The `lightning-sched` command. Only `commands.fit` and the built-in task import Lightning."""
+"""The `lightning-sched` command, and its keys in a user's own Hydra app. Lightning is imported only to train."""

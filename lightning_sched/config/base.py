@@ -60,28 +60,45 @@ class Config:
         allow_in_checkpoints()
 
     def validate(self) -> None:
-        """Check the rules that span several fields. Raise `ConfigError(problem, field)`."""
+        """Check the rules that span several fields. A subclass may override it, and raise `ConfigError`."""
 
     @classmethod
     def parse(cls, value: Any) -> Self:
-        """Make a config from a config, a mapping with a `type` key, or Burn's `{"Tag": {...}}`."""
+        """Make a config from plain data.
+
+        Args:
+            value: A mapping with a `type` key, Burn's `{"Tag": {...}}`, a Hydra node, or a config.
+                For a schedule it may also be a number, or a function of the step.
+        """
         with within(cls._family):
             return cls._read_whole(value)
 
     @classmethod
     def load(cls, path: files.FilePath) -> Self:
-        """Read a `.json`, `.yaml` or `.yml` file. Of a whole project's file, read the schedule or the optimizer."""
+        """Read a config from a file. From a whole project's file, read the section for this kind of config.
+
+        Args:
+            path: A `.json`, `.yaml` or `.yml` file.
+        """
         with in_file(path), cls._section(files.read_file(path)) as section:
             return cls.parse(section)
 
     @classmethod
     def load_binary(cls, data: bytes) -> Self:
-        """Read the bytes of a JSON file."""
+        """Read a config from the contents of a JSON file.
+
+        Args:
+            data: The file's bytes.
+        """
         with cls._section(files.decode(data, "json")) as section:
             return cls.parse(section)
 
     def save(self, path: files.FilePath) -> None:
-        """Write `.json` in Burn's layout, or `.yaml` in the `type:` layout."""
+        """Write the config to a file. If that fails, an existing file stays whole.
+
+        Args:
+            path: A `.json` file gets Burn's layout, and a `.yaml` file gets `type:` keys.
+        """
         with in_file(path):
             layout = files.layout_of(path)
             data = self._text(layout).encode()

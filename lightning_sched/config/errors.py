@@ -13,12 +13,17 @@ _SHORT.maxlevel, _SHORT.maxstring = 2, 200
 
 
 class ConfigError(ValueError):
-    """A config, or the run that it is used in, cannot give the rates that were asked for.
+    """A config, or the run that uses it, cannot give the rates that were asked for.
 
-    Attributes:
+    Its attributes are its two arguments, and `file`: the file that holds the bad value, or `None`.
+
+    Args:
         problem: What is wrong, and how to fix it.
-        path: The keys that lead to the value at fault, such as `("schedule", "num_iters")`.
-        file: The file that holds that value, if one does.
+        path: The keys that lead to the bad value, such as `"schedule", "num_iters"`.
+
+    Example:
+        >>> print(ConfigError("must be above 0", "schedule", "peak"))
+        schedule.peak: must be above 0
     """
 
     def __init__(self, problem: str, *path: object) -> None:
@@ -29,7 +34,7 @@ class ConfigError(ValueError):
 
     @property
     def _message(self) -> Phrase:
-        """All three as one text. A place within a file has the same name everywhere, so it is plain text."""
+        """The file, the path and the problem as one text. A path within a file is not reworded for the command."""
         key = Key(self.path)
         places: list[str | Key] = [printable(self.file), str(key)] if self.file else [key]
         return Phrase(*(Phrase(place, ": ") for place in places if str(place)), self.problem)
@@ -41,9 +46,20 @@ class ConfigError(ValueError):
     def __str__(self) -> str:
         return str(self._message)
 
+    def __repr__(self) -> str:
+        """Include the path, since Hydra reports an error of a `_target_` by its repr."""
+        return f"{type(self).__name__}({str(self)!r})"
+
 
 class ScheduleWarning(UserWarning):
-    """The run can go on, but its rates are probably not the ones that were meant."""
+    """The run can go on, but its rates are probably not the ones that you meant.
+
+    Example:
+        To stop at the first such warning:
+
+        >>> import warnings
+        >>> warnings.simplefilter("error", ScheduleWarning)
+    """
 
 
 @contextmanager
@@ -81,7 +97,7 @@ def suggest(word: object, options: Iterable[str]) -> str:
 
 
 def misspelt(word: object, options: Iterable[str]) -> str | None:
-    """The option that `word` is a slip for. One that differs in a number, or as min from max, is another thing."""
+    """Return the option that `word` is a typo of. Words that differ in a number, or as min and max, do not count."""
     typed = str(word)[:100].lower()
     alike = [option for option in options if not _differ_in_meaning(typed, option)]
     return next(iter(difflib.get_close_matches(typed, alike, n=1, cutoff=0.8)), None)

@@ -24,7 +24,7 @@ def check_shape(depth: int, nodes: int) -> None:
 
 
 def check_tree(tree: object) -> None:
-    """Count a shared branch each time it appears, as the parser would visit it."""
+    """Refuse data that is too large or too deep. A shared branch counts each time that it appears."""
     pending, nodes = [(tree, 1)], 1
     while pending:
         node, depth = pending.pop()

@@ -14,7 +14,7 @@ _YIELDING = ("anneal", "lion", "lamb", "adafactor")
 
 
 def register(cls: type, family: str, tag: str) -> None:
-    """A class that its module defines again, as a notebook's cell does, replaces the earlier one."""
+    """Register a class. If its module defines it again, as a notebook's cell does, the new one replaces it."""
     namesakes = _FAMILIES.setdefault(family, {}).setdefault(fold(tag), {})
     is_taken = any(is_ours(rival) and rival.__module__ != cls.__module__ for rival in namesakes.values())
     if is_taken and fold(tag) not in _YIELDING:
@@ -43,7 +43,7 @@ def families_with(tag: str) -> list[str]:
 
 
 def classes(family: str | None = None) -> list[Any]:
-    """Those of one family, or of all."""
+    """The classes of one family, or of all families."""
     families = _FAMILIES.values() if family is None else [_FAMILIES[family]]
     return [cls for tags in families for namesakes in tags.values() for cls in namesakes.values()]
 

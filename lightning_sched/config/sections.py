@@ -57,7 +57,7 @@ def find_section(data: Any, family: Family) -> tuple[str | None, Any]:
 
 
 def _is_one_config(data: Mapping[Any, Any], family: Family) -> bool:
-    """A wrapper with a misspelt key must stay an error. Taking its child for a section would hide that."""
+    """Whether the data is one config. A wrapper with a misspelt key must count as one, so that the typo is reported."""
     wraps_a_child = "scheduler" in data and any(map(family.is_tag, data.values()))
     has_groups = "base" in data and "scheduler_groups" in data  # Burn's schedule with one for each group
     return family.is_tagged(data) or wraps_a_child or has_groups or 3 * _count_fields(data, family) >= 2 * len(data)
@@ -90,7 +90,7 @@ def _count_fields(data: Mapping[Any, Any], family: Family) -> int:
 
 
 def _announce_what_is_left_out(data: Mapping[Any, Any], path: Path, family: Family) -> None:
-    """Keys beside the section that seem to belong to it."""
+    """Announce the keys beside the section that seem to belong to it, since they are not read."""
     keys = [str(key) for key, value in data.items() if value is not None and not isinstance(value, Mapping)]
     left_out = [
         key for key in keys if key in family.fields or (family.name == "schedule" and _RATE_KEYS.fullmatch(key))

@@ -58,7 +58,7 @@ def _ratio(group: Group, snapshot: Snapshot, step: int, main_rate: float) -> flo
 
 
 def _inherits_its_rate(group: Group, snapshot: Snapshot) -> bool:
-    """A rate that equals the optimizer's default cannot be told from one that the group was given by it."""
+    """Whether the group's rate equals the optimizer's default. We then assume that it was given none."""
     inner_defaults = [getattr(each, "defaults", {}).get("lr") for each in snapshot.inner.reached]
     defaults = [snapshot.default_rate, snapshot.defaults.get("lr"), *inner_defaults]  # a tensor has changed since
     rate, first_rate = float(group["lr"]), float(snapshot.optimizer.param_groups[0]["lr"])
@@ -70,7 +70,7 @@ def _inherits_its_rate(group: Group, snapshot: Snapshot) -> bool:
 def report_added_group(
     plan: Plan, index: int, live: Group, position: Position, plateau_scale: float, messages: Messages
 ) -> None:
-    """Say which rates the group gets. Its rate may have been meant as a peak, and not as a ratio to a low one."""
+    """Announce the new group's rates. Warn if its rate looks meant as a peak, and not as a ratio."""
     check_group_keys(live, messages)
     group, rates = plan.groups[index], plan.rates_at(position, plateau_scale)
     rate, peak = rates.groups[index], peak_rates(plan, position, plateau_scale)[index]

@@ -18,7 +18,7 @@ from lightning_sched.schedules.planned import PlannedSchedule
 
 
 class AttributeWriter:
-    """It follows each path anew each time, since a submodule or a buffer may have been replaced."""
+    """Looks each path up again at every write, since a submodule or a buffer may have been replaced."""
 
     def __init__(self, module: Module | None, messages: Messages) -> None:
         self._module, self._messages = module, messages
@@ -58,7 +58,7 @@ class AttributeWriter:
         self.written = written
 
     def forget(self) -> None:
-        """A checkpoint may set the attributes."""
+        """Forget the last written values, since a checkpoint may have set the attributes."""
         self.written, self._numbers = [], {}
 
     def _read(self, path: str) -> Any:
@@ -95,7 +95,10 @@ def _owner_and_name(module: Module, path: str) -> tuple[Any, str]:
 
 
 def _holder_of(name: str, owner: Any) -> Any:
-    """A wrapper passes on what is read from it, but may keep what is set on it. So the module within it comes first."""
+    """Return the object on which to set the attribute.
+
+    A wrapper forwards reads but may keep writes to itself, so the module inside it is preferred.
+    """
     children = owner._modules if isinstance(owner, Module) else {}
     keys = ("module",) if isinstance(owner, DistributedDataParallel | DataParallel) else WRAPPED_MODULES
     for key in keys:

@@ -31,7 +31,7 @@ def rate_changes(saved: OptimizerState, new: Plan) -> list[str]:
     for before, after in _group_pairs(old, new):
         lines += _schedule_changes(before.schedule, after.schedule, Key((f"group {after.name}: schedule",)))
     if not lines and list(saved.function_values) != new.function_values(saved.step):
-        lines.append("a callable gives other values than it did")
+        lines.append("a schedule that is a function now gives different values")
     return lines
 
 
@@ -57,7 +57,10 @@ def other_changes(saved: OptimizerState, new: Plan) -> list[str]:
 
 
 def changed_settings(old: Plan, new: Plan) -> ChangedSettings:
-    """Compare the groups as they were constructed, since some optimizers keep running state among their settings."""
+    """Return the settings that differ between the groups as constructed.
+
+    The live groups are not compared, since some optimizers keep running state among their settings.
+    """
     changed = []
     for group, origins in zip(new.groups, group_origins(old, new)):
         olds = [old.groups[index].settings for index in origins]
@@ -117,7 +120,7 @@ def _named_changes(old: Mapping[str, LrSchedulerConfig], new: Mapping[str, LrSch
 
 
 def _length_changes(saved: OptimizerState, new: Plan, schedules: Sequence[PlannedSchedule]) -> list[str]:
-    """A length counts only if both the saved plan and one of `schedules` depend on it."""
+    """Describe the changed lengths on which both the saved plan and one of `schedules` depend."""
     lines = []
     # Format 1 did not record the lengths that a user's shape reads. An unchanged shape still reads the same ones.
     unchanged = [each.schedule for each in saved.plan.all_schedules]
@@ -129,7 +132,7 @@ def _length_changes(saved: OptimizerState, new: Plan, schedules: Sequence[Planne
 
 
 def _arrow(old: Any, new: Any) -> str:
-    """Long numbers are rounded, unless that hides the difference."""
+    """Return `old -> new`. Long numbers are rounded, unless that hides the difference."""
     rounds = _brief(old, True) != _brief(new, True)
     return printable(f"{_brief(old, rounds)} -> {_brief(new, rounds)}")
 

@@ -38,7 +38,7 @@ from lightning_sched.schedules.clocks import TIME, UPDATES, Clock, Position, nam
 from lightning_sched.schedules.outline import rises_up_to
 
 _MOST_EMPTY_UPDATES = 100
-_FIX = "Remove the other writer, and set the group's lr_scale, or build it with ParamGroup(schedule=...)."
+_FIX = "Remove the code that sets it. To change one group's rate, use its lr_scale or ParamGroup(schedule=...)."
 
 
 class Controller:
@@ -47,23 +47,23 @@ class Controller:
     def __init__(self, snapshot: Snapshot, plan: Plan, options: Options, messages: Messages) -> None:
         self.optimizer, self.inner = snapshot.optimizer, snapshot.inner
         self.step = 0  # the number of updates made, which is the index of the coming one
-        self.consumed: Counts = counting({}, plan.counted_clocks, 0)  # by those updates
+        self.consumed: Counts = counting({}, plan.counted_clocks, 0)  # the tokens, samples and time of those updates
         self.plan, self.history = plan, History()
         self.plateau: PlateauProgress | None = resume_plateau(options.plateau, None)
-        self.values = Values(snapshot.own_rate, snapshot.rates)  # as last written
+        self.values = Values(snapshot.own_rate, snapshot.rates)  # the values that were written last
         self.is_in_charge = True
         self.claim = snapshot.new_claim()
         self._snapshot, self._configured, self._options, self._messages = snapshot, plan, options, messages
         self._writer = RateWriter(self.optimizer, [group["lr"] for group in snapshot.groups])
         self._constructed: Sequence[Mapping[str, Any]] = snapshot.groups
         self._keys_to_restore: Sequence[Collection[str]] = ()
-        self._scales = _scales_of(snapshot.groups)  # as the plan knows them
+        self._scales = _scales_of(snapshot.groups)  # the groups' `lr_scale`s that the plan has taken in
         self._resumed_from: ResumePoint | None = None
         self._unreached = UnreachedWatch(self.optimizer, self.inner, messages)
         self._has_updated = False
         self._attributes = AttributeWriter(snapshot.module, messages)
-        self._consumed_before: Counts | None = None  # the last update
-        self._empty_updates = 0  # in a row
+        self._consumed_before: Counts | None = None  # the counts before the last update
+        self._empty_updates = 0  # the updates in a row that counted 0
         self._rises_until = 0  # the main schedule is known to rise up to this step
 
     def check(self) -> list[str]:
@@ -75,7 +75,7 @@ class Controller:
         return [*check_plan(as_at_the_start), *check_rates(self.optimizer, self.plan), *reentries, *attributes]
 
     def take_charge(self) -> None:
-        """Supersede any earlier run on the optimizer. `claim.release` undoes it."""
+        """Replace any earlier run on this optimizer. `claim.release` undoes it."""
         self.claim.take(self.optimizer)
         self._unreached = UnreachedWatch(self.optimizer, self.inner, self._messages)
         self.claim.hooks += self._unreached.new_hooks()
@@ -92,7 +92,10 @@ class Controller:
         self.write()
 
     def verify(self) -> None:
-        """During an update it is too late to put a rate back, since the optimizer may have read it."""
+        """Check the rates during an update.
+
+        An overwritten rate is now an error, since the optimizer may have read it.
+        """
         if self.is_in_charge and not self.is_intact():
             self.after_update()
             self.before_update()
@@ -109,7 +112,7 @@ class Controller:
         self.step += 1
 
     def move_to(self, step: int) -> None:
-        """For a loop that counts the updates itself."""
+        """Set the step, for a loop that counts the updates itself."""
         self.step = step
 
     def count(self, clocks: Collection[Clock]) -> None:
@@ -158,7 +161,7 @@ class Controller:
         self.plan = plan
 
     def hand_over(self) -> None:
-        """Another scheduler sets the rates from now on, and `values` only reports them."""
+        """Let another scheduler set the rates from now on. `values` then only reports them."""
         self.is_in_charge = False
         self._writer.forget()
 
@@ -208,7 +211,7 @@ class Controller:
         return limit is not None and self.position[limit.clock] > share * limit.size
 
     def check_in_hindsight(self) -> None:
-        """Call it once the run is finished. Only then is it known how its clocks compare."""
+        """Check the plan again when the run is finished. Only then is it known how far each clock has got."""
         if self._consumed_before is not None and self.is_in_charge:
             last = position_at(self.step - 1, self._consumed_before)
             for warning in (*check_other_clocks(self.plan, last), *check_last_update(self.plan, last)):
@@ -230,7 +233,7 @@ class Controller:
             report_added_group(self.plan, index, groups[index], self.position, scale_of(self.plateau), self._messages)
 
     def state(self) -> OptimizerState:
-        """What a checkpoint keeps. Asking for it changes nothing."""
+        """Return what a checkpoint keeps. This changes nothing."""
         plan = self.plan
         with suppress(ConfigError):  # the next update reports it, and a checkpoint must not be lost to it
             plan = self._plan_with_changes() if self.has_changes() else plan

@@ -21,17 +21,17 @@ def position_at(step: int, counts: Counts) -> dict[Clock, int]:
 
 
 def on_every_clock(position: Position) -> Position:
-    """A clock that has not been counted is at 0."""
+    """Complete a position with 0 for each clock that has not been counted."""
     return {**dict.fromkeys(get_args(Clock), 0), **position}
 
 
 def counting(counts: Counts, clocks: Iterable[Clock], step: int) -> dict[Clock, Count]:
-    """The counts on just these clocks. A new one begins at `step`."""
+    """Return the counts for exactly these clocks. A new count begins at `step`."""
     return {clock: counts.get(clock) or Count(0, step) for clock in sorted(clocks) if clock != UPDATES}
 
 
 def added_up(counts: Counts, amounts: Mapping[Clock, int], step: int) -> dict[Clock, Count]:
-    """After the update `step`. A clock without an amount is no longer counted."""
+    """Return the counts after update `step`. A clock without an amount is no longer counted."""
     totals = {}
     for clock, amount in amounts.items():
         count = counts.get(clock) or Count(0, step)

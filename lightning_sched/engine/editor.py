@@ -16,7 +16,7 @@ class Editor:
         messages: Messages,
         check_cooldown: Callable[[Controller, Transition], None] | None = None,
     ) -> None:
-        """`check_cooldown` raises `ConfigError` for one that the loop would not see through."""
+        """`check_cooldown` raises `ConfigError` for a cooldown that the loop would cut short or prolong."""
         self.first = controllers[0]
         self.postponed: list[Request] = []  # until the update that is under way has been counted
         self._controllers, self._messages, self._check_cooldown = controllers, messages, check_cooldown
@@ -32,7 +32,7 @@ class Editor:
         return plans[0].edits[-1]
 
     def apply(self, request: Request, request_id: str | None = None) -> None:
-        """For a request that has passed `check`."""
+        """Apply a request that has passed `check`."""
         for controller in self._controllers:
             controller.apply(request, request_id)
         self._messages.announce(f"The run is steered: {self.first.plan.edits[-1]}.")

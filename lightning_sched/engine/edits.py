@@ -29,7 +29,7 @@ class Request(Config, family="request", tag="a request"):
             raise ConfigError("belongs to cooldown; a scale is reached in a straight line", "shape")
 
     def as_overrides(self) -> str:
-        """As it is typed after `steer`."""
+        """The request as it is typed after `steer`."""
         given = {name: value for name, value in vars(self).items() if value not in (None, 0, "linear")}
         return " ".join(f"{name}={str(value).replace(' ', '')}" for name, value in given.items())
 

@@ -49,17 +49,17 @@ class Snapshot:
 
     @property
     def top_rate(self) -> float:
-        """A group that was constructed with this rate runs at the schedule."""
+        """The rate that has the ratio 1: a group that was constructed with it follows the schedule unscaled."""
         rates = [rate for group, rate in zip(self.groups, self.rates) if rate_sets_ratio(group)]
         return max(rates, default=self.default_rate)
 
     @property
     def own_rate(self) -> float:
-        """What a relative schedule multiplies."""
+        """The rate that a schedule multiplies under `relative=True`."""
         return self.top_rate if self.found_rate is None else self.found_rate
 
     def with_live_scales(self) -> "Snapshot":
-        """An `lr_scale` that has been set since counts as constructed."""
+        """Return a snapshot that includes each `lr_scale` that was set after construction."""
         scales = [
             {keys.LR_SCALE: live[keys.LR_SCALE]} if keys.LR_SCALE in live else {}
             for live in self.optimizer.param_groups
@@ -80,12 +80,12 @@ class Snapshot:
 
 
 def rate_sets_ratio(group: Group) -> bool:
-    """An `lr_scale` or a schedule of its own overrules the rate that a group was given."""
+    """Whether the group's rate decides its ratio. It does not if the group has an `lr_scale` or its own schedule."""
     return keys.LR_SCALE not in group and keys.SCHEDULE not in group
 
 
 def plan_group(group: Group, names: Sequence[str], ratio: float, earlier: Sequence[GroupPlan]) -> GroupPlan:
-    """`ratio` is the one that the group's rate implies."""
+    """Make the plan for one group. `ratio` is the ratio that the group's rate implies."""
     name = unique_name(printable(str(group.get(keys.NAME, f"group{len(earlier)}"))), [each.name for each in earlier])
     schedule = keys.schedule_of(group)
     with within(f"group {name}", keys.LR_SCALE):
@@ -110,7 +110,7 @@ def plain_settings(group: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """A setting in built-in types. What has no such form is known only by its type."""
+    """Convert a setting to built-in types. A value that cannot be converted is represented by its type."""
     if isinstance(value, Tensor) and value.numel() == 1:
         return value.item()
     if isinstance(value, bool | None):

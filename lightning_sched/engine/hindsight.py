@@ -16,7 +16,7 @@ _MOST_OF_A_FALL_LEFT = 0.5
 
 
 def check_other_clocks(plan: Plan, last: Position) -> Iterator[str]:
-    """For a run whose `last` update is at this position. It leaves out what is on a clock that `last` lacks."""
+    """Return the warnings for a run whose last update is at `last`. Schedules on other clocks than its are skipped."""
     if plan.cooldown:
         return
     ramp, rate_keys = plan.transition, {each.key for each in plan.rate_schedules}
@@ -46,7 +46,7 @@ def _check(schedule: PlannedSchedule, last: Position, is_a_rate: bool) -> Iterat
 
 
 def check_last_update(plan: Plan, last: Position) -> Iterator[str]:
-    """A long validation or a large update can carry a run over the whole of its final fall."""
+    """Warn if a long validation or a large update has carried the run over most of its cooldown."""
     limit = plan.limit
     if limit is None or limit.clock == UPDATES or plan.warming_up:
         return

@@ -22,7 +22,7 @@ class History:
     stages: Sequence[Stage] = ()
 
     def closed_at(self, position: Position, plan: Plan, plateau_scale: float) -> "History":
-        """The plan or the plateau's multiplier, which were these, changes at `position`."""
+        """Return the history with one more stage, in which this plan and multiplier held until `position`."""
         began_at = self.stages[-1].until[UPDATES] if self.stages else 0
         if position[UPDATES] <= began_at:
             return self
@@ -30,7 +30,7 @@ class History:
 
 
 def main_part(plan: Plan) -> Plan:
-    """All that the main rate depends on, but for the edits."""
+    """Reduce a plan to what the main rate depends on, without the edits."""
     return replace(
         plan,
         groups=(),

@@ -70,7 +70,7 @@ def _write(group: dict[str, Any], name: str, value: float) -> None:
 
 
 def _like(old: Any, value: float) -> Any:
-    """A tensor stays a tensor. It is replaced and not filled, since the groups may share it."""
+    """Give the new value the type of the old one. A tensor is replaced and not filled, since groups may share it."""
     return old.new_full(old.shape, value) if hasattr(old, "new_full") else value
 
 
@@ -86,6 +86,6 @@ def _check_beta(value: float, schedule: PlannedSchedule, t: int) -> None:
 
 
 def _top_decay(plan: Plan) -> float:
-    """The highest that was constructed, among the groups that follow the decay for all."""
+    """The highest constructed decay among the groups that follow the shared decay schedule."""
     following = [group for group in plan.groups if not group.added and "weight_decay" not in group.hyperparameters]
     return float(max((group.settings.get("weight_decay") or 0 for group in following), default=0))

@@ -37,7 +37,10 @@ class Unreached:
 
 
 class InnerOptimizers:
-    """Construct it before any state is loaded. It does nothing for a plain optimizer."""
+    """The optimizers inside a wrapper.
+
+    Construct it before any state is loaded. For a plain optimizer it does nothing.
+    """
 
     def __init__(self, wrapper: Optimizer) -> None:
         self._wrapper = wrapper
@@ -49,7 +52,10 @@ class InnerOptimizers:
         self.search_all_attributes()
 
     def search_all_attributes(self) -> None:
-        """Call it again after the first update, in which some wrappers build their optimizer."""
+        """Search the wrapper for optimizers.
+
+        Call it again after the first update, in which some wrappers build theirs.
+        """
         wrapper = self._wrapper
         others = {name: value for name, value in attributes_of(wrapper).items() if name not in self._attributes}
         self._attributes += [name for name, value in others.items() if search(wrapper, [value])]
@@ -62,7 +68,7 @@ class InnerOptimizers:
 
     @property
     def reached(self) -> list[Optimizer]:
-        """Those that get the wrapper's rates."""
+        """The inner optimizers that get the wrapper's rates."""
         numbers = {number for number, _ in self._links}
         return [each for number, each in enumerate(self.all) if number in numbers]
 
@@ -159,7 +165,10 @@ class InnerOptimizers:
 
 
 def _is_a_copy(inner: Group, outer: Group) -> bool:
-    """An equal rate alone proves nothing: the wrapper may multiply the inner steps by its own."""
+    """Whether the inner group is a copy of the wrapper's.
+
+    An equal rate is not enough, since the wrapper may multiply the inner steps by its own rate.
+    """
     has_its_parameters = set(map(id, inner["params"])) <= set(map(id, outer["params"]))
     settings = inner.keys() - {"params"}
     return has_its_parameters and all(key in outer and repr(inner[key]) == repr(outer[key]) for key in settings)

@@ -1,4 +1,4 @@
-"""Puts an optimizer right around `load_state_dict`, which pairs state by position and overwrites every setting."""
+"""Corrects torch's `load_state_dict`, which pairs state by position and overwrites every setting."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -28,7 +28,10 @@ def refuse_another_type(optimizer: Optimizer, saved: OptimizerState) -> None:
 
 
 def with_names(saved: OptimizerState, snapshot: Snapshot) -> OptimizerState:
-    """Format 1 has no names for DeepSpeed's flat groups. They are then paired by position, as DeepSpeed does."""
+    """Add parameter names to a format 1 state of DeepSpeed's flat groups.
+
+    They are paired by position, as DeepSpeed does.
+    """
     groups = saved.plan.groups
     has_names = any(not name.startswith("<tensor ") for group in groups for name in group.parameters)
     if (
@@ -42,7 +45,10 @@ def with_names(saved: OptimizerState, snapshot: Snapshot) -> OptimizerState:
 
 
 def refuse_other_groups(snapshot: Snapshot, saved: OptimizerState, obstacle: str) -> None:
-    """`obstacle` says what keeps the optimizer's state from being moved between groups."""
+    """Raise if the groups differ from the saved ones.
+
+    `obstacle` names what prevents moving the state between groups.
+    """
     every = [group.parameters for group in saved.plan.groups]
     constructed = [group.parameters for group in saved.plan.groups if not group.added]
     if snapshot.names not in (every, constructed):
@@ -65,7 +71,7 @@ def match_to_module(
 
 
 def settings_unlike_loaded(snapshot: Snapshot, scheduled: Collection[str] = ()) -> ChangedSettings:
-    """For a checkpoint without our state, whose settings are known only from the optimizer that has loaded it."""
+    """Return the settings that the load has changed, for a checkpoint without our state."""
     changed = []
     for constructed, live in zip(snapshot.groups, snapshot.optimizer.param_groups):
         new, old = plain_settings(constructed), plain_settings(constructed | live)

@@ -35,7 +35,7 @@ def _read_other(value: Any) -> int:
 
 
 class Stopwatch:
-    """The time that has yet to be counted, in whole milliseconds. Their rounding does not add up."""
+    """Measures the time that has not been counted yet, in whole milliseconds. Rounding errors do not add up."""
 
     def __init__(self, uncounted: int = 0, read_seconds: Callable[[], float] | None = None) -> None:
         self._read_seconds = read_seconds
@@ -57,7 +57,7 @@ class Stopwatch:
 
 
 def sum_over_ranks(numbers: Sequence[int], group: "dist.ProcessGroup | None" = None) -> list[int]:
-    """One collective. It runs on the CPU, so that no rank waits for its accelerator."""
+    """Sum the amounts in one collective. It runs on the CPU, so that no rank waits for its accelerator."""
     total = torch.tensor(numbers, dtype=torch.int64, device="cpu")
     dist.all_reduce(total, group=_on_the_cpu(group or dist.group.WORLD))
     return total.tolist()

@@ -12,7 +12,7 @@ _MOST_ON_A_TOPIC = 10
 
 
 class Messages:
-    """Only rank 0 speaks. `owner` is the class that the user knows: `ScheduleCallback` or `Scheduler`."""
+    """Warnings and announcements, from rank 0 only. `owner` is `ScheduleCallback` or `Scheduler`."""
 
     def __init__(self, owner: str, is_rank_zero: bool) -> None:
         self.owner, self.is_rank_zero = owner, is_rank_zero
@@ -33,7 +33,7 @@ class Messages:
             _log.info(message)
 
     def announce_often(self, message: str, topic: str) -> None:
-        """For a change that a loop may make at every update."""
+        """Announce a change that a loop may make at every update, but only the first few times."""
         self._announced[topic] += 1
         if self._announced[topic] <= _MOST_ON_A_TOPIC:
             is_last = self._announced[topic] == _MOST_ON_A_TOPIC

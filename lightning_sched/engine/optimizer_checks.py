@@ -100,7 +100,7 @@ def _keeps_small_updates(optimizer: Optimizer) -> bool:
 
 
 def _check_rounding(groups: Sequence[Sequence[Tensor]], peaks: Sequence[float]) -> Iterator[str]:
-    """An update of Adam's is about as large as the rate, and most others are smaller."""
+    """Warn if an update as large as the peak rate rounds away. Adam's are about that large, and most others smaller."""
     sized = [(tensor, peak) for tensors, peak in zip(groups, peaks) if peak > 0 for tensor in tensors]
     total = sum(tensor.numel() for tensor, _ in sized)
     stuck = sum(tensor.numel() * _share_stuck(tensor, peak) for tensor, peak in sized)

@@ -11,7 +11,7 @@ from lightning_sched.optim import keys
 
 
 def takes_step_hooks(optimizer: Optimizer) -> bool:
-    """Wrappers that skip `Optimizer.__init__` take no hooks, or only these."""
+    """Whether step hooks can be registered. Some wrappers skip `Optimizer.__init__`, which sets them up."""
     return "_optimizer_step_pre_hooks" in getattr(optimizer, "__dict__", ())
 
 
@@ -20,7 +20,7 @@ def takes_load_hooks(optimizer: Optimizer) -> bool:
 
 
 def fires_step_hooks(optimizer: Optimizer) -> bool:
-    """Some wrappers take hooks and never call them. torch marks each `step` that does."""
+    """Whether `step` calls its hooks. Some wrappers accept hooks and never call them."""
     return takes_step_hooks(optimizer) and hasattr(type(optimizer).step, "hooked")
 
 

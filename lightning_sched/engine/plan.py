@@ -54,7 +54,7 @@ class Plan:
 
     @cached_property
     def group_schedules(self) -> dict[int, PlannedSchedule]:
-        """By the index of each group that has its own."""
+        """The schedule of each group that has its own, by the group's index."""
         return {
             index: self._planned(group.schedule, f"groups.{group.name}.schedule")
             for index, group in enumerate(self.groups)
@@ -63,7 +63,7 @@ class Plan:
 
     @cached_property
     def hyperparameter_schedules(self) -> dict[tuple[str, int | None], PlannedSchedule]:
-        """By the setting's name, and the index of its group or `None` for all groups."""
+        """The schedules of settings, by the setting's name and the group's index. `None` means all groups."""
         schedules: dict[tuple[str, int | None], PlannedSchedule] = {}
         for name, schedule in self.hyperparameters.items():
             schedules[name, None] = self._planned(schedule, f"hyperparameters.{name}")
@@ -94,18 +94,18 @@ class Plan:
 
     @cached_property
     def warming_up(self) -> list[PlannedSchedule]:
-        """Those whose opening warmup has a clock of its own, and has yet to end."""
+        """The schedules that are still in an opening warmup with its own clock."""
         return [each for each in self.all_schedules if each.opening and each.warmup_end is None]
 
     @cached_property
     def clocks(self) -> set[Clock]:
-        """Those that must have been counted from the run's start."""
+        """The clocks that must have been counted from the start of the run."""
         clocks = {clock for schedule in self.all_schedules for clock in schedule.clocks}
         return clocks | {self.run.clock or UPDATES, UPDATES}
 
     @cached_property
     def counted_clocks(self) -> set[Clock]:
-        """Those beside updates that the run must count from now on."""
+        """The clocks, other than updates, that the run must count from now on."""
         lines: list[Edit | Transition | None] = [*self.edits, self.transition]
         return (self.clocks | {line.clock for line in lines if line}) - {UPDATES}
 
@@ -142,7 +142,7 @@ class Plan:
         return Values(values.main * multiplier, [rate * multiplier for rate in values.groups])
 
     def multiplier_at(self, position: Position) -> float:
-        """Of all edits together."""
+        """The product of the multipliers of all edits."""
         return math.prod(edit.multiplier(position) for edit in self.edits)
 
     def unscaled_rates_at(self, position: Position, plateau_scale: float = 1.0) -> Values:
@@ -173,7 +173,10 @@ class Plan:
         return replace(plan, transition=self.transition.with_group_rate(index, rate * group.ratio))
 
     def function_values(self, step: int) -> list[float]:
-        """What the schedules that are functions gave for the update before `step`: all that can be saved of them."""
+        """Return what each function schedule gave for the update before `step`.
+
+        Nothing else of a function can be saved.
+        """
         schedules = [each.opening.rest if each.opening else each.resolved for each in self.all_schedules]
         return sorted({each.rate.at(max(step - 1, 0)) for each in schedules if each.holds_callable})
 

@@ -24,7 +24,7 @@ Lengths = Mapping[str, Any]  # `total_steps`, `steps_per_epoch` and `budget`
 
 
 def run_lengths(derived: Lengths, given: Lengths, saved: OptimizerState | None, options: Options) -> Lengths:
-    """The lengths that the user has `given` win. Next come the saved ones, if the run goes on with the saved plan."""
+    """Choose the run's lengths. Those that the user gave come first, then the saved ones if the saved plan is kept."""
     kept = {}
     if saved and (options.cooldown_from_checkpoint or options.on_resume == "checkpoint"):
         kept = {name: getattr(saved.plan, name) for name in (*LENGTHS, "budget") if getattr(saved.plan, name)}
@@ -39,7 +39,7 @@ def make_plan(
     optimizer_rate: float = 1.0,
     key: str = "schedule",
 ) -> Plan:
-    """Lay the configured schedules over a run of these lengths. Raise `MissingLength` if they need another."""
+    """Plan the configured schedules for a run of these lengths. Raise `MissingLength` if they need another length."""
     if options.relative and not optimizer_rate > 0:
         problem = "multiplies the optimizer's own rate, and it has none above 0; construct the optimizer with lr="
         raise ConfigError(problem, "relative")

@@ -19,7 +19,7 @@ _LENGTH_FIELDS = {Step: "step_size", Repeat: "period", Noam: "warmup_steps"}
 
 
 def reentered_phases(point: ResumePoint, plan: Plan) -> list[str]:
-    """The warnings. With a ramp or a cooldown, the user has said how the rate is to go on."""
+    """Return the warnings. There are none with a ramp or a cooldown, since the user has then chosen the rate."""
     if point.saved is None or plan.transition:
         return []
     old = {each.key: each for each in point.saved.plan.all_schedules}
@@ -33,7 +33,7 @@ def _check(saved: PlannedSchedule, planned: PlannedSchedule, step: int) -> Itera
     if not changed or saved.clock != planned.clock:
         return
     old, new = saved.resolved, planned.resolved
-    # The new schedule over the old lengths, since a duration that the user has edited is meant.
+    # Compare with the new schedule at the old lengths, so that a duration that the user has edited causes no warning.
     before = replace(new, total_steps=old.total_steps, steps_per_epoch=old.steps_per_epoch)
     last = min(step, (old.total_steps or step + 1) - 1)  # a phase that ended with the run is simply extended
     try:
@@ -62,7 +62,7 @@ def _check(saved: PlannedSchedule, planned: PlannedSchedule, step: int) -> Itera
 
 
 def _fix(schedule: LrSchedulerConfig, old: Phase) -> str:
-    """How to keep the schedule where it was in the saved run."""
+    """Return the advice for keeping the schedule where it was in the saved run."""
     if isinstance(schedule, Cooldown):
         return f"resume from a checkpoint of {old._place(old._start + (schedule._span(old) or (0,))[0])} or before."
     if isinstance(schedule, OneCycle):

@@ -50,7 +50,7 @@ class RequestFolder:
     # For the run
 
     def lock(self) -> BaseFileLock:
-        """It is held as long as the run lives. The system frees it however the process ends."""
+        """Take the folder's lock, which shows that the run is alive. The system frees it however the process ends."""
         for name in ("new", "taken", "accepted", "refused", "set_aside"):
             (self._root / name).mkdir(parents=True, exist_ok=True)
         lock = FileLock(self._root / "lock", thread_local=False)
@@ -75,7 +75,10 @@ class RequestFolder:
         return sorted(path.name for path in (self._root / "new").iterdir() if path.name[0] != ".")[:_MOST_AT_ONCE]
 
     def take(self, request_id: str) -> Request | None:
-        """`None` if it has been withdrawn. Raise `ConfigError` for one that is no request."""
+        """Take a request, or return `None` if it was withdrawn.
+
+        Raise `ConfigError` for a file that is not a request.
+        """
         try:
             taken = self._path("new", request_id).replace(self._path("taken", request_id))
         except FileNotFoundError:
@@ -96,7 +99,7 @@ class RequestFolder:
                 path.unlink(missing_ok=True)
 
     def accepted(self) -> tuple[list[Accepted], list[str]]:
-        """In the order in which they were made. Also return the ids of those that are damaged."""
+        """Return the accepted requests in the order in which they were made, and the ids of the damaged ones."""
         found, damaged = [], []
         for path in (self._root / "accepted").glob("[!.]*"):
             try:
@@ -119,7 +122,8 @@ class RequestFolder:
         try:
             with FileLock(self._root / "lock").acquire(blocking=False):
                 return False
-        except (Timeout, NotImplementedError, PermissionError):  # the last two leave it open
+        # After the last two we cannot tell, so assume that it is alive.
+        except (Timeout, NotImplementedError, PermissionError):
             return True
 
     def submit(self, request: Request) -> str:
@@ -128,7 +132,7 @@ class RequestFolder:
         return request_id
 
     def withdraw(self, request_id: str) -> bool:
-        """False if the run has taken it already."""
+        """Withdraw a request. Return `False` if the run has taken it already."""
         try:
             self._path("new", request_id).unlink()
         except FileNotFoundError:
@@ -136,7 +140,7 @@ class RequestFolder:
         return True
 
     def answer_to(self, request_id: str) -> dict[str, Any] | None:
-        """It has a `summary` if the request was accepted, and otherwise a `reason`."""
+        """Return the answer. It has a `summary` if the request was accepted, and otherwise a `reason`."""
         paths = (self._path(answer, request_id) for answer in ("accepted", "set_aside", "refused"))
         return next((_read(path) for path in paths if path.exists()), None)
 
@@ -154,7 +158,7 @@ class RequestFolder:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    """Anyone may have put anything there, such as a pipe that would never end."""
+    """Read a request's file with care. It could be anything, such as a pipe that never ends."""
     try:
         status = path.lstat()
         if not stat.S_ISREG(status.st_mode) or status.st_size > _MOST_BYTES:

@@ -34,7 +34,7 @@ class ResumePoint:
 
     @cached_property
     def position(self) -> Position:
-        """A clock that has not been counted begins here."""
+        """The position in the run. A clock that has not been counted starts at 0 here."""
         return on_every_clock(position_at(self.step, self.consumed))
 
     def position_on(self, plan: Plan) -> Position:
@@ -77,7 +77,7 @@ def reconcile(
 
 
 def history_after(point: ResumePoint, plan: Plan, plateau: PlateauProgress | None) -> History:
-    """For a run that goes on from `point` with this plan and plateau."""
+    """Return the history of a run that continues from `point` with this plan and plateau."""
     if point.saved is None:
         return History(known_since=point.step)
     old, old_scale = point.saved.plan, scale_of(point.plateau)
@@ -100,7 +100,7 @@ def _refuse_uncounted(point: ResumePoint, plan: Plan) -> None:
 
 
 def _differences(point: ResumePoint, plan: Plan, plateau: PlateauProgress | None) -> tuple[list[str], list[str]]:
-    """Those that move a learning rate, and the others."""
+    """Return two lists of differences: those that move a learning rate, and the others."""
     if point.saved is None:
         return [f"the checkpoint is from {point.origin}, so the schedule takes over here"], []
     moves = rate_changes(point.saved, plan)
@@ -113,7 +113,10 @@ def _differences(point: ResumePoint, plan: Plan, plateau: PlateauProgress | None
 def _choose_transition(
     point: ResumePoint, plan: Plan, options: Options, before: Values, plateau_scale: float, rates_changed: bool
 ) -> tuple[Transition | None, list[str]]:
-    """Go on with the saved ramp or cooldown, start one from the rates `before`, or have none. Also return the news."""
+    """Continue the saved ramp or cooldown, start one from the rates `before`, or have none.
+
+    Also return the lines to announce.
+    """
 
     def start(kind: Literal["ramp", "cooldown"], length: Amount) -> Transition:
         here = point.position[length.clock]
@@ -161,9 +164,9 @@ def _saved_plan(point: ResumePoint, needed_by: str) -> Plan:
 
 
 def _rates_before(point: ResumePoint, plan: Plan) -> Values:
-    """The rates that the checkpoint's run would have used now, before its edits' scales.
+    """Return the rates that the saved run would have used now, without its edits.
 
-    Without its plan, its last ones are the nearest.
+    If there is no saved plan, these are the last rates in the checkpoint's optimizer.
     """
     if point.saved:
         with suppress(ConfigError):

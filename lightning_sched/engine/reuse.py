@@ -1,4 +1,4 @@
-"""An optimizer may serve several runs. The next must not take what the last one wrote for its own settings."""
+"""An optimizer may serve several runs. A later run must not mistake scheduled values for the constructed ones."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,10 +14,10 @@ from lightning_sched.engine.plan import GroupPlan
 
 @dataclass
 class Claim:
-    """One run's hold on an optimizer. It refers to no parameter, so it keeps none alive."""
+    """One run's hooks on an optimizer, and what the optimizer was constructed with. It keeps no parameter alive."""
 
-    settings: Sequence[Mapping[str, Any]]  # these two for each group, as it was constructed
-    rates: Sequence[float]
+    settings: Sequence[Mapping[str, Any]]  # for each group, as it was constructed
+    rates: Sequence[float]  # likewise
     last_rates: Sequence[float] = ()
     last_hyperparameters: Sequence[Mapping[str, Any]] = ()
     groups: Sequence[GroupPlan] = ()  # not the whole plan, whose schedule may be a method of the model
@@ -28,7 +28,7 @@ class Claim:
         return vars(self) | {"hooks": []}  # a copy of the optimizer has none of them
 
     def take(self, optimizer: Optimizer) -> None:
-        """Supersede the optimizer's earlier run, and put back the hyperparameters that it has left."""
+        """Replace the optimizer's earlier run, and restore the hyperparameters that it had scheduled."""
         earlier, _claims[optimizer] = _claims.get(optimizer), self
         self.note_rates(optimizer)
         if earlier and earlier is not self:
@@ -44,7 +44,7 @@ class Claim:
         self.last_rates = live_rates(optimizer)
 
     def undo_hyperparameters(self, groups: Sequence[dict[str, Any]]) -> None:
-        """A value that the user has set since the last update stays."""
+        """Restore the constructed hyperparameters. A value that the user has set since the last update stays."""
         for group, settings, last in zip(groups, self.settings, self.last_hyperparameters):
             group.update({key: settings[key] for key in last if key in settings and group.get(key) == last[key]})
 
@@ -68,7 +68,7 @@ def constructed_groups(optimizer: Optimizer) -> list[dict[str, Any]]:
 
 
 def constructed_rates(optimizer: Optimizer) -> list[float]:
-    """The groups' rates. One that an earlier run has left stands for the rate that the group had before that run."""
+    """Return the groups' rates. A rate that an earlier run has written is replaced by the rate from before that run."""
     rates, earlier = live_rates(optimizer), _claims.get(optimizer)
     if earlier is None:
         return rates

@@ -23,7 +23,7 @@ def with_new_scales(plan: Plan, planned: Sequence[Any], live: Sequence[Any], pos
 
 
 def with_saved_scales(plan: Plan, saved: Plan) -> Plan:
-    """A scale that was set mid-run holds after a resume, unless its group is now constructed with another ratio."""
+    """Keep a scale that was set mid-run after a resume, unless its group is now constructed with another ratio."""
     groups = []
     for group, origins in zip(plan.groups, group_origins(saved, plan)):
         olds = {(saved.groups[index].constructed_ratio, saved.groups[index].ratio) for index in origins}

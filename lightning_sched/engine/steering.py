@@ -22,7 +22,7 @@ def with_edit(
     request_id: str | None = None,
     overrides: float | str | None = None,
 ) -> Plan:
-    """From the update at `position` on. `overrides` is the run's `cooldown_from_checkpoint`."""
+    """Return the plan with an edit from `position` on. `overrides` is the run's `cooldown_from_checkpoint`."""
     step = position[UPDATES]
     if request.scale is not None:
         size, clock = _measure(plan, request.over, "over", position)

@@ -37,7 +37,7 @@ class Transition:
         return position[self.clock] >= self.end
 
     def rates_at(self, position: Position, target: Values, plateau_scale: float | None = None) -> Values:
-        """On the way to the `target` rates at `end`. A plateau's cuts since the start apply to the whole line."""
+        """Return the rates on the way to `target`. Plateau cuts since the start apply to the whole line."""
         remaining = max(self.end - position[self.clock], 0) / self.length
         if self.shape != "linear":
             remaining = COOLDOWN_SHAPES[self.shape](1 - remaining)

@@ -13,12 +13,15 @@ from lightning_sched.engine.optimizers import fires_step_hooks, takes_step_hooks
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def call_uncompiled(function: Callable[[], None]) -> None:
-    """Each new step would be compiled again. Callers ask `is_dynamo_compiling` first, since this is slow."""
+    """Call a function outside `torch.compile`, which would compile it again for each step.
+
+    This is slow, so callers check `is_dynamo_compiling` first.
+    """
     function()
 
 
 def is_dummy_step(optimizer: Optimizer) -> bool:
-    """To save an optimizer that has no state yet, torch's distributed checkpoints step it at rate 0."""
+    """Whether this is the step at rate 0 with which torch's distributed checkpoints create an optimizer's state."""
     return not getattr(optimizer, "state", None) and not any(group["lr"] for group in optimizer.param_groups)
 
 
@@ -51,5 +54,5 @@ class UpdateWatcher:
             self._on_end()
 
     def reset(self) -> None:
-        """Forget a step that has raised, and so never left."""
+        """Forget a step that raised an exception, and so never ended."""
         self.depth = 0

@@ -11,7 +11,7 @@ from lightning_sched.schedules.planned import PlannedSchedule
 
 
 def with_ended_warmups(plan: Plan, position: Position) -> tuple[Plan, list[str]]:
-    """Note those that end with the coming update. Also return what to tell the user."""
+    """Record the warmups that end with the next update. Also return the lines to announce."""
     ended = {each.key: each.opening for each in plan.warming_up if each.opening and each.opening.is_over(position)}
     if not ended:
         return plan, []
@@ -22,7 +22,7 @@ def with_ended_warmups(plan: Plan, position: Position) -> tuple[Plan, list[str]]
 
 
 def with_past_warmups(plan: Plan, position: Position, saved: Plan | None) -> tuple[Plan, list[str]]:
-    """For a resume, or a group that is added mid-run. Also return what to tell the user."""
+    """Record the warmups that ended before a resume, or before a group was added. Also return the lines to announce."""
     earlier = {each.key: each for each in saved.all_schedules} if saved else {}
     ends = dict(plan.warmup_ends)
     notes: list[str] = []
@@ -54,7 +54,7 @@ def _known_end(schedule: PlannedSchedule, old: PlannedSchedule | None, position:
 
 
 def _estimated_end(opening: Opening, position: Position) -> Position:
-    """As if all updates so far had been of one size."""
+    """Estimate where the warmup ended, as if all updates so far had been of one size."""
     steps = position[UPDATES]
 
     def at_step(step: int) -> Position:

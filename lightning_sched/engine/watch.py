@@ -59,7 +59,10 @@ class Watch:
         return type(None), ()  # a copy of a run does not watch the original's folder
 
     def set_aside_those_of_other_runs(self) -> None:
-        """Only once an update is made, so that a start that fails leaves the folder to its earlier run."""
+        """Set aside the requests that are not part of this run.
+
+        This waits for the first update, so that a failed start leaves an earlier run's requests alone.
+        """
         while self._to_set_aside:
             with suppress(OSError):
                 self._folder.set_aside(self._to_set_aside.pop())
@@ -86,7 +89,10 @@ class Watch:
         return self._broadcast(value) if self._broadcast else value
 
     def _open(self, control: Control) -> tuple[str | None, list[Accepted]]:
-        """Return any error, since the other ranks are waiting, and the requests to make again."""
+        """Open the folder.
+
+        Return the requests to make again, and return any error too, since the other ranks are waiting.
+        """
         try:
             if earlier := _watches.get(self._folder.folder):
                 earlier.close()
@@ -155,13 +161,13 @@ class Watch:
         return made
 
     def _answer(self, request_id: str) -> Request | None:
-        """The answer is on disk before any update has the edit, so a kill cannot lose one that took effect."""
+        """Write the answer before any update uses the edit, so that a kill cannot lose an edit that took effect."""
         edits = self._editor.first.plan.edits
         try:
             if (request := self._folder.take(request_id)) is None:
                 return None
             if request_id in [*(edit.request_id for edit in edits), *(each.id for each in self._replays)]:
-                raise ConfigError("it has been made already")
+                raise ConfigError("the run has applied it already")
             edit = self._editor.check(request)
         except ConfigError as error:
             self._folder.refuse(request_id, str(error))

@@ -26,12 +26,12 @@ _FRAMEWORKS = (
 
 
 def inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:
-    """Outermost first. It is empty for a plain optimizer."""
+    """Return the optimizers inside a wrapper, outermost first. A plain optimizer has none."""
     return search(optimizer, attributes_of(optimizer).values())
 
 
 def attributes_of(holder: object) -> dict[str, Any]:
-    """Without an optimizer's moments and groups, which are large, and its hooks, which lead anywhere."""
+    """Return the attributes to search. An optimizer's state and groups are too large, and its hooks lead anywhere."""
     slots = [name for cls in type(holder).__mro__ for name in getattr(cls, "__slots__", ())]
     attributes = {name: getattr(holder, name, None) for name in slots} | getattr(holder, "__dict__", {})
     return {
@@ -60,7 +60,7 @@ def search(wrapper: Optimizer, values: Iterable[Any]) -> list[Optimizer]:
 
 
 def _is_optimizer(value: object) -> bool:
-    """Not every wrapper inherits from torch's class."""
+    """Recognise an optimizer by its members, since not every wrapper inherits from torch's class."""
     return hasattr(type(value), "step") and isinstance(getattr(value, "param_groups", None), list)
 
 

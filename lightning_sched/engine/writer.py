@@ -11,7 +11,7 @@ _RATE = itemgetter("lr")
 
 
 class RateWriter:
-    """It never keeps the group dicts, since loading a state and `BaseFinetuning` replace them."""
+    """It looks the groups up each time, since loading a state and `BaseFinetuning` replace them."""
 
     def __init__(self, optimizer: Optimizer, first_values: Sequence[Any]) -> None:
         """`first_values` are the groups' `lr` as constructed: numbers, or the tensors to keep filling."""
@@ -51,7 +51,10 @@ class RateWriter:
         return [filled.get(index, rate) for index, rate in enumerate(rates)]
 
     def _take_groups(self, values: Sequence[Any]) -> None:
-        """A tensor rate stays a tensor. torch lets groups share one, which would give them all one value."""
+        """Note which groups have a tensor as their rate.
+
+        Each gets its own, since a shared one would give them one value.
+        """
         for index, value in enumerate(values, self._group_count):
             if isinstance(value, Tensor):
                 is_shared = any(value is other for other in self._tensors.values())

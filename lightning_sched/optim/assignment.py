@@ -40,12 +40,25 @@ class Member:
 
 
 def param_groups(module: nn.Module, groups: Groups) -> list[dict[str, Any]]:
-    """The groups as plain dicts, for any torch optimizer. `ScheduleCallback` applies their rates."""
+    """Apply group rules to a module, and return the list of dicts that any torch optimizer takes.
+
+    The groups' own rates and schedules take effect only under `ScheduleCallback` or `Scheduler`.
+
+    Args:
+        module: The module whose parameters are grouped. Frozen ones are left out.
+        groups: `ParamGroup`s, `LayerDecay`s, mappings with their fields, or `"no_decay"`.
+
+    Example:
+        >>> import torch
+        >>> optimizer = torch.optim.AdamW(param_groups(torch.nn.Linear(2, 2), "no_decay"), weight_decay=0.1)
+        >>> [group["weight_decay"] for group in optimizer.param_groups]
+        [0.1, 0.0]
+    """
     return make_groups(members_of(module), read_groups(groups), None)
 
 
 def members_of(source: Any) -> list[Member]:
-    """From a module, its named parameters or bare parameters. Frozen ones are included."""
+    """List the parameters of a module, or given ones with or without names. Frozen ones are included."""
     named = source.named_parameters(remove_duplicate=False) if hasattr(source, "named_parameters") else source
     members: dict[int, Member] = {}
     for item in named:
@@ -172,7 +185,7 @@ def _default_label(rule: ParamGroup, index: int) -> str:
 
 
 def _label(members: list[Member]) -> str:
-    """The rules that all of the group owes its settings to, or else those of its first parameter."""
+    """Name a group after the rules that apply to all its parameters, or else those of its first parameter."""
     labels = [[*filter(None, [member.layer_label]), *member.labels.values()] for member in members]
     common = [label for label in labels[0] if all(label in others for others in labels)]
     parts = common if common or not all(labels) else labels[0]

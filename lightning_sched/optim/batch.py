@@ -108,7 +108,7 @@ def scratch_like(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 @lru_cache(maxsize=2)
 def _scratch_memory(size: int, dtype: torch.dtype, thread: int) -> Tensor:
-    """It is kept, since the system takes as long to hand out new memory as a rule takes for a pass over it."""
+    """A buffer that is kept between steps, since allocating memory takes as long as a pass over it."""
     with torch.inference_mode(False):
         return torch.empty(size, dtype=dtype, device="cpu")
 

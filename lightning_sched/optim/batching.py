@@ -29,7 +29,7 @@ _SHAPE, _DTYPE, _LAYOUT = attrgetter("shape"), attrgetter("dtype"), attrgetter("
 
 
 class CheckedGroup:
-    """Constructing it raises for a tensor that cannot be updated, and writes nothing."""
+    """A group whose tensors can all be updated. Constructing it raises otherwise, and writes nothing."""
 
     def __init__(self, rule: UpdateRule, group: Group, state: State) -> None:
         self._rule, self._group, self._state = rule, group, state
@@ -60,7 +60,10 @@ class CheckedGroup:
         return list(batches.values())
 
     def _as_one_batch(self) -> Batch | None:
-        """The usual case, checked a column at a time because that is faster. `None` if anything is special."""
+        """Return the group as one batch, or `None` if any tensor needs special care.
+
+        This is the usual and fast case.
+        """
         params, grads, first = self.params, self._grads, self.params[0]
         if not self._rule.is_elementwise or first.is_complex() or set(map(_LAYOUT, grads)) != {torch.strided}:
             return None

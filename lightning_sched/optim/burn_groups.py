@@ -91,7 +91,19 @@ class _SchedulerGroup(Config, family="scheduler_group", tag="scheduler_group"):
 
 @dataclass(frozen=True)
 class ModuleLrSchedulerConfig(Config, family="module_schedule"):
-    """Burn's schedules per group. Give `base` to the callback, and `groups` to the optimizer's `init`."""
+    """Burn's file of schedules for parameter groups.
+
+    Give `base` to the callback, and `groups` to the optimizer's `init`.
+
+    Args:
+        base: The schedule of the parameters that are in no group.
+        scheduler_groups: In Burn's layout, each a `group` with its matcher, and a `scheduler`.
+
+    Example:
+        >>> head = {"group": {"matcher": {"Path": {"Include": ["head"]}}}, "scheduler": 0.1}
+        >>> ModuleLrSchedulerConfig(0.01, [head]).groups[0].schedule
+        Constant(lr=0.1)
+    """
 
     base: ScheduleLike
     scheduler_groups: Sequence[_SchedulerGroup] = ()

@@ -28,7 +28,10 @@ def update_compiled(rule: UpdateRule, batch: Batch, group: Group, lr: Scalar) ->
         numbers[0] = lr
 
     def detached(tensor: Tensor) -> Tensor:
-        """Flat, so that one graph serves all shapes. A view would have the compiler look at its base."""
+        """Flatten a tensor, so that one graph serves all shapes.
+
+        It is detached, or the compiler would inspect its base.
+        """
         return (flat(tensor) if rule.is_elementwise else tensor).detach()
 
     # The largest goes first, since the compiler picks its threads by the first size that it sees.

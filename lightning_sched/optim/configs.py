@@ -30,12 +30,32 @@ if TYPE_CHECKING:
 
 
 class OptimizerConfig(Config, family="optimizer", union=True):
-    """An optimizer's settings. As in Burn, the rate is not among them: it belongs to the schedule."""
+    """The base class of all optimizer configs. As in Burn, the rate is not a setting: it belongs to the schedule.
+
+    Fields are given by keyword. In the formulas, `w` is a weight, `g` its gradient, and `n` the number of updates
+    including this one. Averages start at 0.
+
+    Example:
+        >>> OptimizerConfig.parse({"type": "adamw", "weight_decay": 0.1}) == AdamWConfig(weight_decay=0.1)
+        True
+    """
 
     def init(
         self, module_or_parameters: Parameters, lr: float | Tensor | None = None, groups: Groups = ()
     ) -> Optimizer:
-        """Build a torch optimizer. Without `lr` it needs a `ScheduleCallback` to give it a rate."""
+        """Build a torch optimizer.
+
+        Args:
+            module_or_parameters: A module, its parameters with or without names, or torch's list of group dicts.
+            lr: A fixed rate. Leave it out if a `ScheduleCallback` or a `Scheduler` sets the rate.
+            groups: Rules that give some parameters other settings: `ParamGroup`s, `LayerDecay`s or `"no_decay"`.
+
+        Example:
+            >>> import torch
+            >>> optimizer = AdamWConfig().init(torch.nn.Linear(2, 2), groups="no_decay")
+            >>> [group["name"] for group in optimizer.param_groups]
+            ['default', 'no_decay']
+        """
         from lightning_sched.optim.build import build_optimizer
 
         return build_optimizer(self, module_or_parameters, lr, groups)
@@ -56,12 +76,7 @@ class OptimizerConfig(Config, family="optimizer", union=True):
 
 @dataclass(frozen=True, kw_only=True)
 class _RuleConfig(OptimizerConfig, union=True):
-    """An optimizer whose rule is in `optim/rules`.
-
-    Attributes:
-        compensated: A 16-bit parameter keeps what rounding drops, so that small updates add up.
-        compiled: Run the rule through `torch.compile`.
-    """
+    """An optimizer whose update rule is in `optim/rules`."""
 
     compensated: bool = field(default=True, metadata=NOT_IN_BURN)
     compiled: bool = field(default=False, metadata=NOT_IN_BURN)
@@ -85,7 +100,29 @@ def _momentum(momentum: MomentumLike) -> dict[str, Any]:
 
 @dataclass(frozen=True, kw_only=True)
 class AdaGradConfig(_RuleConfig, tag="adagrad"):
-    """Divides by the root of the summed squared gradients. `weight_decay` is L2."""
+    """AdaGrad divides the gradient by the root of its summed squares.
+
+    One update is::
+
+        sum += g ** 2
+        w -= lr / (1 + (n - 1) * lr_decay) * g / (sqrt(sum) + epsilon)
+
+    Args:
+        weight_decay: L2 decay: this times `w` is added to `g`.
+        grad_clipping: A `GradientClippingConfig`, which clips each tensor on its own.
+        lr_decay: Slows the updates down over time, on top of the schedule.
+        epsilon: Keeps the division finite. torch's default is 1e-10.
+        compensated: Keep what rounding drops from a 16-bit weight, so that small updates add up.
+        compiled: Run the update through `torch.compile`.
+
+    Example:
+        >>> import torch
+        >>> weight = torch.ones(1)
+        >>> weight.grad = torch.ones(1)
+        >>> AdaGradConfig().init([weight], lr=0.1).step()
+        >>> weight
+        tensor([0.9000])
+    """
 
     weight_decay: WeightDecayLike = None
     grad_clipping: ClippingLike = None
@@ -98,7 +135,32 @@ class AdaGradConfig(_RuleConfig, tag="adagrad"):
 
 @dataclass(frozen=True, kw_only=True)
 class RmsPropConfig(_RuleConfig, tag="rmsprop"):
-    """Divides by the root of a moving average of squared gradients. `weight_decay` is L2."""
+    """RmsProp divides the gradient by the root of a moving average of its squares.
+
+    One update is::
+
+        v = alpha * v + (1 - alpha) * g ** 2
+        buffer = momentum * buffer + g / (sqrt(v) + epsilon)
+        w -= lr * buffer
+
+    Args:
+        weight_decay: L2 decay: this times `w` is added to `g`.
+        grad_clipping: A `GradientClippingConfig`, which clips each tensor on its own.
+        alpha: The decay of the moving average.
+        momentum: The decay of the buffer. torch's default is 0.
+        epsilon: Keeps the division finite. torch's default is 1e-8.
+        centered: Subtract the square of the average gradient from `v`.
+        compensated: Keep what rounding drops from a 16-bit weight, so that small updates add up.
+        compiled: Run the update through `torch.compile`.
+
+    Example:
+        >>> import torch
+        >>> weight = torch.ones(1)
+        >>> weight.grad = torch.ones(1)
+        >>> RmsPropConfig().init([weight], lr=0.01).step()
+        >>> weight
+        tensor([0.9000])
+    """
 
     weight_decay: WeightDecayLike = None
     grad_clipping: ClippingLike = None
@@ -114,7 +176,28 @@ class RmsPropConfig(_RuleConfig, tag="rmsprop"):
 
 @dataclass(frozen=True, kw_only=True)
 class SgdConfig(_RuleConfig):
-    """Gradient descent, with optional momentum. `weight_decay` is L2."""
+    """Gradient descent, with optional momentum.
+
+    One update is::
+
+        w -= lr * g        # without momentum
+        w -= lr * buffer   # with it: see MomentumConfig
+
+    Args:
+        weight_decay: L2 decay: this times `w` is added to `g`.
+        momentum: A `MomentumConfig`, or a number for momentum without dampening.
+        gradient_clipping: A `GradientClippingConfig`, which clips each tensor on its own.
+        compensated: Keep what rounding drops from a 16-bit weight, so that small updates add up.
+        compiled: Run the update through `torch.compile`.
+
+    Example:
+        >>> import torch
+        >>> weight = torch.ones(1)
+        >>> weight.grad = torch.ones(1)
+        >>> SgdConfig(momentum=0.9).init([weight], lr=0.1).step()
+        >>> weight
+        tensor([0.9000])
+    """
 
     weight_decay: WeightDecayLike = None
     momentum: MomentumLike = None
@@ -126,7 +209,33 @@ class SgdConfig(_RuleConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class AdamConfig(_RuleConfig):
-    """Adam. `weight_decay` is L2."""
+    """Adam, with L2 weight decay.
+
+    One update is::
+
+        m = beta_1 * m + (1 - beta_1) * g
+        v = beta_2 * v + (1 - beta_2) * g ** 2
+        u = m / (1 - beta_1 ** n) / (sqrt(v / (1 - beta_2 ** n)) + epsilon)
+        w -= lr * u
+
+    Args:
+        weight_decay: L2 decay: this times `w` is added to `g`.
+        grad_clipping: A `GradientClippingConfig`, which clips each tensor on its own.
+        beta_1: The decay of the average gradient.
+        beta_2: The decay of the average squared gradient.
+        epsilon: Keeps the division finite. torch's default is 1e-8.
+        amsgrad: Divide by the largest `v` so far.
+        compensated: Keep what rounding drops from a 16-bit weight, so that small updates add up.
+        compiled: Run the update through `torch.compile`.
+
+    Example:
+        >>> import torch
+        >>> weight = torch.ones(1)
+        >>> weight.grad = torch.ones(1)
+        >>> AdamConfig().init([weight], lr=0.1).step()
+        >>> weight
+        tensor([0.9000])
+    """
 
     weight_decay: WeightDecayLike = None
     grad_clipping: ClippingLike = None
@@ -142,7 +251,34 @@ class AdamConfig(_RuleConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class AdamWConfig(_RuleConfig, tag="adamw"):
-    """Adam with decoupled decay. The cautious form decays only where weight and momentum agree in sign."""
+    """Adam, with decoupled weight decay.
+
+    One update is::
+
+        m = beta_1 * m + (1 - beta_1) * g
+        v = beta_2 * v + (1 - beta_2) * g ** 2
+        u = m / (1 - beta_1 ** n) / (sqrt(v / (1 - beta_2 ** n)) + epsilon)
+        w -= lr * (u + weight_decay * w)
+
+    Args:
+        grad_clipping: A `GradientClippingConfig`, which clips each tensor on its own.
+        beta_1: The decay of the average gradient.
+        beta_2: The decay of the average squared gradient.
+        epsilon: Keeps the division finite. torch's default is 1e-8.
+        weight_decay: Decoupled decay. torch's default is 1e-2.
+        cautious_weight_decay: Decay only the weights that have the same sign as their `m`.
+        amsgrad: Divide by the largest `v` so far.
+        compensated: Keep what rounding drops from a 16-bit weight, so that small updates add up.
+        compiled: Run the update through `torch.compile`.
+
+    Example:
+        >>> import torch
+        >>> weight = torch.ones(1)
+        >>> weight.grad = torch.ones(1)
+        >>> AdamWConfig(weight_decay=0.1).init([weight], lr=0.1).step()
+        >>> weight
+        tensor([0.8900])
+    """
 
     grad_clipping: ClippingLike = None
     beta_1: BelowOne = 0.9
@@ -163,7 +299,34 @@ class AdamWConfig(_RuleConfig, tag="adamw"):
 
 @dataclass(frozen=True, kw_only=True)
 class AdanConfig(_RuleConfig):
-    """Adaptive Nesterov momentum, which also averages the change of the gradient."""
+    """Adan (adaptive Nesterov momentum) also averages `d`, the change of the gradient since the last update.
+
+    One update is as follows, with each average corrected for its bias as in Adam::
+
+        m = beta_1 * m + (1 - beta_1) * g
+        c = beta_2 * c + (1 - beta_2) * d
+        v = beta_3 * v + (1 - beta_3) * (g + beta_2 * d) ** 2
+        w = (w - lr * (m + beta_2 * c) / (sqrt(v) + epsilon)) / (1 + lr * weight_decay)
+
+    Args:
+        grad_clipping: A `GradientClippingConfig`, which clips each tensor on its own.
+        beta_1: The decay of the average gradient.
+        beta_2: The decay of the average change.
+        beta_3: The decay of the average square.
+        epsilon: Keeps the division finite.
+        weight_decay: Decoupled decay.
+        no_prox: Decay as AdamW does, in the place of the last division.
+        compensated: Keep what rounding drops from a 16-bit weight, so that small updates add up.
+        compiled: Run the update through `torch.compile`.
+
+    Example:
+        >>> import torch
+        >>> weight = torch.ones(1)
+        >>> weight.grad = torch.ones(1)
+        >>> AdanConfig().init([weight], lr=0.1).step()
+        >>> weight
+        tensor([0.9000])
+    """
 
     grad_clipping: ClippingLike = None
     beta_1: BelowOne = 0.98
@@ -180,7 +343,32 @@ class AdanConfig(_RuleConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class MuonConfig(_RuleConfig):
-    """Momentum made nearly orthogonal by a Newton-Schulz iteration. For matrices only."""
+    """Muon makes the momentum nearly orthogonal, by a Newton-Schulz iteration. It takes matrices only.
+
+    One update is::
+
+        w = (1 - lr * weight_decay) * w - lr * adjustment * orthogonalize(momentum of g)
+
+    Args:
+        weight_decay: Decoupled decay. torch's default is 0.1.
+        momentum: A `MomentumConfig` or a number. By default 0.95, with Nesterov and without dampening.
+        ns_coefficients: The three coefficients of the iteration.
+        epsilon: The least norm that the momentum is divided by before the iteration.
+        ns_steps: The number of iterations.
+        adjust_lr_fn: The adjustment. `"Original"` is `sqrt(max(1, rows / columns))`. `"MatchRmsAdamW"` is
+            `0.2 * sqrt(max(rows, columns))`, with which Muon can share a rate with AdamW.
+        ns_dtype: The precision of the iteration, `"float32"` or `"bfloat16"`. torch uses bfloat16.
+        compensated: Keep what rounding drops from a 16-bit weight, so that small updates add up.
+        compiled: Run the update through `torch.compile`.
+
+    Example:
+        >>> import torch
+        >>> from lightning_sched import ParamGroup
+        >>> matrices = ParamGroup(min_ndim=2, max_ndim=2, optimizer=MuonConfig())
+        >>> optimizer = AdamWConfig().init(torch.nn.Linear(2, 2), groups=[matrices])
+        >>> [group["name"] for group in optimizer.param_groups]
+        ['muon', 'default']
+    """
 
     weight_decay: WeightDecayLike = None
     momentum: MuonMomentumLike = MUON_MOMENTUM
@@ -201,7 +389,29 @@ class MuonConfig(_RuleConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class LionConfig(_RuleConfig):
-    """Moves each weight by the rate, along the sign of its momentum. `weight_decay` is decoupled."""
+    """Lion moves each weight by the rate, along the sign of its momentum.
+
+    One update is::
+
+        w -= lr * (sign(beta_1 * m + (1 - beta_1) * g) + weight_decay * w)
+        m = beta_2 * m + (1 - beta_2) * g
+
+    Args:
+        grad_clipping: A `GradientClippingConfig`, which clips each tensor on its own.
+        beta_1: The weight of the momentum in the update's direction.
+        beta_2: The decay of the momentum.
+        weight_decay: Decoupled decay.
+        compensated: Keep what rounding drops from a 16-bit weight, so that small updates add up.
+        compiled: Run the update through `torch.compile`.
+
+    Example:
+        >>> import torch
+        >>> weight = torch.ones(1)
+        >>> weight.grad = torch.ones(1)
+        >>> LionConfig().init([weight], lr=0.1).step()
+        >>> weight
+        tensor([0.9000])
+    """
 
     grad_clipping: ClippingLike = None
     beta_1: BelowOne = 0.9
@@ -214,7 +424,31 @@ class LionConfig(_RuleConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class LambConfig(_RuleConfig):
-    """AdamW's update, scaled for each tensor to the rate times that tensor's norm."""
+    """Lamb scales AdamW's update so that each tensor moves by the rate times its own norm.
+
+    With Adam's `u`, one update is::
+
+        d = u + weight_decay * w
+        w -= lr * norm(w) / norm(d) * d
+
+    Args:
+        grad_clipping: A `GradientClippingConfig`, which clips each tensor on its own.
+        beta_1: The decay of the average gradient.
+        beta_2: The decay of the average squared gradient.
+        epsilon: Keeps the division finite.
+        weight_decay: Decay, which is part of the update that is scaled.
+        use_trust_ratio: Multiply by `norm(w) / norm(d)`. That ratio is 1 if either norm is 0.
+        compensated: Keep what rounding drops from a 16-bit weight, so that small updates add up.
+        compiled: Run the update through `torch.compile`.
+
+    Example:
+        >>> import torch
+        >>> weight = torch.ones(1)
+        >>> weight.grad = torch.ones(1)
+        >>> LambConfig().init([weight], lr=0.1).step()
+        >>> weight
+        tensor([0.9000])
+    """
 
     grad_clipping: ClippingLike = None
     beta_1: BelowOne = 0.9
@@ -230,7 +464,35 @@ class LambConfig(_RuleConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class AdafactorConfig(_RuleConfig):
-    """Keeps a matrix's mean squares by row and column. `relative_step` caps the rate at 1 / sqrt(updates)."""
+    """Adafactor saves memory: for a matrix, it keeps the average squared gradient only by row and by column.
+
+    One update is::
+
+        v += n ** decay_rate * (g ** 2 + epsilon_1 - v)
+        u = g / sqrt(v)
+        step = min(lr, 1 / sqrt(n)) * max(rms(w), epsilon_2)
+        w = (1 - lr * weight_decay) * w - step * u / max(1, rms(u) / clip_threshold)
+
+    Args:
+        grad_clipping: A `GradientClippingConfig`, which clips each tensor on its own.
+        epsilon_1: Keeps the division finite.
+        epsilon_2: The least size that a tensor is taken to have.
+        clip_threshold: The largest root mean square of an update.
+        decay_rate: The negative exponent that gives the newest gradient its share of the average.
+        relative_step: Cap the rate at `1 / sqrt(n)`. There is a warning when the cap first applies.
+        scale_parameter: Multiply the rate by the root mean square of the tensor.
+        weight_decay: Decoupled decay.
+        compensated: Keep what rounding drops from a 16-bit weight, so that small updates add up.
+        compiled: Run the update through `torch.compile`.
+
+    Example:
+        >>> import torch
+        >>> weight = torch.ones(1)
+        >>> weight.grad = torch.ones(1)
+        >>> AdafactorConfig().init([weight], lr=0.1).step()
+        >>> weight
+        tensor([0.9000])
+    """
 
     grad_clipping: ClippingLike = None
     epsilon_1: Positive = 1e-30
@@ -248,7 +510,29 @@ class AdafactorConfig(_RuleConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class LBFGSConfig(OptimizerConfig):
-    """torch's L-BFGS, which treats all parameters as one vector and so takes no groups."""
+    """torch's L-BFGS. It treats all parameters as one vector, so it takes no groups, and its `step` needs a closure.
+
+    Args:
+        max_iter: The most iterations in one step.
+        history_size: How many past iterations estimate the curvature.
+        tolerance_grad: A step ends when no element of the gradient is larger than this.
+        tolerance_change: A step ends when the loss or the weights change by less than this.
+        max_eval: The most calls of the closure in one step. By default `max_iter * 5 // 4`.
+        line_search_fn: `"None"` or `"StrongWolfe"`.
+
+    Example:
+        >>> import torch
+        >>> weight = torch.ones(1, requires_grad=True)
+        >>> optimizer = LBFGSConfig().init([weight], lr=1.0)
+        >>> def closure():
+        ...     optimizer.zero_grad()
+        ...     loss = (weight - 3).square().sum()
+        ...     loss.backward()
+        ...     return loss
+        >>> loss = optimizer.step(closure)
+        >>> weight.item()
+        3.0
+    """
 
     max_iter: PositiveCount = 20
     history_size: PositiveCount = 100

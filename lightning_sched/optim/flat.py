@@ -9,7 +9,10 @@ from torch.nn import Parameter
 
 
 def real_shapes(tensors: Sequence[Any]) -> list[tuple[int, ...] | None]:
-    """As the module was written. `None` for a vector into which FSDP has joined several parameters."""
+    """Return the shapes as the module defined them.
+
+    A vector that FSDP has joined from several parameters gives `None`.
+    """
     of_fsdp = _fsdp_shapes() if any(hasattr(tensor, "_fsdp_flattened") for tensor in tensors) else {}
     return [
         None if hasattr(each, "_is_flat_param") else tuple(of_fsdp.get(id(each), getattr(each, "ds_shape", each.shape)))
@@ -22,6 +25,6 @@ def has_flat_shards(tensors: Sequence[Tensor]) -> bool:
 
 
 def _fsdp_shapes() -> dict[int, Sequence[int]]:
-    """Only FSDP's joined vectors know them, and neither a parameter nor its module refers to those."""
+    """Search memory for FSDP's joined vectors. Only they know the shapes, and no parameter or module refers to them."""
     joined: list[Any] = [each for each in gc.get_objects() if type(each) is Parameter and hasattr(each, "_shapes")]
     return {id(param): shape for each in joined for param, shape in zip(each._params or (), each._shapes)}

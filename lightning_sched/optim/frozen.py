@@ -21,7 +21,7 @@ class FrozenWatch:
         self._frozen = []
 
     def check_added(self, group: Mapping[str, Any]) -> None:
-        """The rules have run by the time an unfrozen parameter joins, so what they set for it would be lost."""
+        """Warn if a newly unfrozen parameter joins a group that lacks a setting which the rules gave it."""
         for member in filter(None, (self._by_tensor.get(id(tensor)) for tensor in group["params"])):
             settings = {"lr_scale": 1.0} | member.settings
             settings["lr_scale"] *= member.layer_scale

@@ -42,9 +42,29 @@ class GroupRule(Config, family="groups", union=True):
 
 @dataclass(frozen=True, kw_only=True)
 class ParamGroup(GroupRule):
-    """Selects parameters by name and rank, and sets some of their settings.
+    """A rule that selects parameters by name or shape, and gives them settings of their own.
 
-    All the conditions that are given must hold. For each setting, the last rule that sets it wins.
+    A parameter is selected if all the given conditions hold. If several rules set the same thing, the last one wins.
+
+    Args:
+        name: The group's name in the logs.
+        match: A glob for the parameter's name, or several of which any may match. Here `*` also matches dots.
+        regex: A regular expression to search for in the name, or several.
+        exclude: A glob for names to leave out, or several.
+        min_ndim: The least number of dimensions.
+        max_ndim: The largest number of dimensions. 1 selects biases and norms.
+        lr_scale: A factor on the rate.
+        weight_decay: The decay of these parameters.
+        schedule: A schedule for these parameters, in the place of the main one.
+        optimizer: An optimizer config for these parameters, in the place of the main one.
+        hyperparameters: Schedules for settings of these parameters, such as `{"momentum": ...}`.
+
+    Example:
+        >>> import torch
+        >>> from lightning_sched import param_groups
+        >>> groups = param_groups(torch.nn.Linear(2, 2), [ParamGroup(match="bias", lr_scale=10)])
+        >>> groups[1]["name"], groups[1]["lr_scale"]
+        ('bias', 10.0)
     """
 
     name: str | None = None
@@ -89,13 +109,23 @@ class ParamGroup(GroupRule):
 
 @dataclass(frozen=True)
 class LayerDecay(GroupRule):
-    """Scales the top layer by `decay`, the next by `decay^2`, and what precedes the layers one step lower.
+    """A rule that gives lower layers lower rates, for fine-tuning.
+
+    The top layer's rate is multiplied by `decay`, the next one's by `decay ** 2`, and so on. Whatever precedes the
+    layers, such as the embeddings, is one step below the lowest layer. Whatever follows them keeps its rate.
 
     Args:
         decay: The factor from one layer to the next lower one.
         layers: A glob for the layers' names, such as `encoder.layer.*`, or several. Here `*` stops at a dot.
-            All that they match is one stack.
-        within: Likewise, for the part of the model that the rule may touch, such as `vision`. By default all of it.
+            All layers that it matches form one stack.
+        within: A glob for the part of the model that the rule may touch, such as `vision`. By default all of it.
+
+    Example:
+        >>> import torch
+        >>> from lightning_sched import param_groups
+        >>> model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+        >>> [group["lr_scale"] for group in param_groups(model, [LayerDecay(0.5, layers="*")])]
+        [0.25, 0.5]
     """
 
     decay: Annotated[float, Bounded("above 0 and at most 1", lambda x: 0 < x <= 1)]

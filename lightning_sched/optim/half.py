@@ -16,11 +16,14 @@ COMPENSATION = "compensation"
 NARROW = torch.bfloat16  # for state in 16 bits. float16 would lack the range
 
 _DROPPED_BITS = 1 << 16
-_GOLDEN_STEP = 40503  # of `_DROPPED_BITS`, it is the golden section, which spreads any run of multiples most evenly
+_GOLDEN_STEP = 40503  # this is the golden section of `_DROPPED_BITS`, so its multiples spread most evenly
 
 
 def noise_for(count: int) -> int:
-    """It depends on the count of updates alone, so ranks agree and a resume is exact."""
+    """The noise for stochastic rounding.
+
+    It depends only on the count of updates, so ranks agree and a resume is exact.
+    """
     return count * _GOLDEN_STEP % _DROPPED_BITS
 
 
@@ -35,7 +38,7 @@ def widen(param: Tensor, grad: Tensor, state: Mapping[str, Tensor]) -> tuple[Ten
 def narrow(
     param: Tensor, state: Mapping[str, Tensor], weight: Tensor, moments: Mapping[str, Tensor], noise: int | Tensor
 ) -> None:
-    """Write back what `widen` has copied. The copies are used up."""
+    """Round what `widen` has copied, and write it back. The copies are overwritten."""
     param, weight = local(param), local(weight)
     param.copy_(weight)
     if COMPENSATION in state:
@@ -47,7 +50,10 @@ def narrow(
 
 
 def _at_most_half_a_step(compensation: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """Rounding drops no more than that. A larger remainder means that the weight was overwritten, as by pruning."""
+    """Limit the remainder to half a rounding step.
+
+    A larger one means that the weight was overwritten, as by pruning.
+    """
     bound = weight.abs()
     if dtype == torch.float16:  # its steps stop shrinking at a size that weights do have
         bound.clamp_(min=torch.finfo(dtype).smallest_normal)
@@ -62,6 +68,6 @@ def _finite_or_zero(tensor: Tensor) -> Tensor:
 
 
 def _round_stochastically(wide: Tensor, out: Tensor, noise: int | Tensor) -> None:
-    """Away from zero in the share of updates that the dropped bits stand for. It may turn a NaN into 0."""
+    """Round away from zero with the probability that the dropped bits give. A NaN may become 0."""
     bits = local(wide).view(torch.int32).add_(noise).bitwise_and_(-_DROPPED_BITS)
     local(out).copy_(bits.view(torch.float32))

@@ -28,7 +28,7 @@ allow_in_checkpoints()
 
 
 def rate_of(group: Mapping[str, Any]) -> Scalar:
-    """NaN stands for a rate that nothing has set. It survives any arithmetic, unlike a default would."""
+    """Return the group's rate. NaN marks a rate that nothing has set, since it survives any arithmetic."""
     if isinstance(group["lr"], Tensor) and not group["lr"].is_cpu:  # reading it would wait for the device
         return group["lr"]
     rate = float(group["lr"])
@@ -60,7 +60,9 @@ class BurnOptimizer(Optimizer):
             self.register_load_state_dict_pre_hook(_match_loaded_state)
 
     def state_dict(self) -> dict[str, Any]:
-        """Without the keys that follow the program: a distributed checkpoint fails on any that it lacks."""
+        """Leave out the keys that a resume takes from the program, since a distributed load fails on a key that was
+        not saved.
+        """
         state = super().state_dict()
         for group in state["param_groups"]:
             for key in (keys.COMPENSATED, keys.COMPILED):
@@ -81,7 +83,9 @@ class BurnOptimizer(Optimizer):
         super().add_param_group(param_group)
         self.frozen.check_added(param_group)
         if param_group.get("differentiable"):
-            raise ConfigError("our optimizers' steps are not; remove it, or use torch's", "differentiable")
+            raise ConfigError(
+                "our optimizers cannot differentiate through a step; remove it, or use torch's", "differentiable"
+            )
         if _needs_whole_tensors(param_group) and has_flat_shards(param_group["params"]):
             raise _flat_shards_error(param_group)
         RULES[param_group[keys.RULE]].check_group(param_group)
@@ -153,11 +157,11 @@ def _flat_shards_error(group: Mapping[str, Any]) -> ConfigError:
 
 
 class LBFGS(torch.optim.LBFGS):
-    """torch's, by inheritance because Lightning recognises it by type."""
+    """torch's LBFGS. It is a subclass because Lightning recognises that optimizer by its type."""
 
     def __init__(self, groups: list[dict[str, Any]], lr: float | Tensor, settings: dict[str, Any]) -> None:
         super().__init__([{"lr": lr} | group for group in groups], **settings)
-        self.defaults["lr"] = lr  # past the constructor, which refuses NaN
+        self.defaults["lr"] = lr  # set afterwards, since the constructor refuses NaN
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         rate_of(self.param_groups[0])

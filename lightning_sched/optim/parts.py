@@ -18,7 +18,16 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class WeightDecayConfig(Config, family="weight_decay"):
-    """A penalty on the size of the weights. A bare number stands for this."""
+    """Weight decay, for the optimizers in which Burn makes it optional. A bare number means this.
+
+    Args:
+        penalty: The strength of the decay.
+
+    Example:
+        >>> from lightning_sched import SgdConfig
+        >>> SgdConfig(weight_decay=0.01).weight_decay
+        WeightDecayConfig(penalty=0.01)
+    """
 
     penalty: NonNegative
 
@@ -27,7 +36,20 @@ class WeightDecayConfig(Config, family="weight_decay"):
 
 @dataclass(frozen=True)
 class MomentumConfig(Config, family="momentum"):
-    """`buffer = momentum * buffer + (1 - dampening) * gradient`. A bare number means no dampening."""
+    """Momentum for Sgd and Muon: `buffer = momentum * buffer + (1 - dampening) * g`. The first buffer is the gradient.
+
+    Args:
+        momentum: The decay of the buffer.
+        dampening: The share of the gradient that is left out. Burn's default is 0.1, and torch's is 0.
+        nesterov: Step along `g + momentum * buffer`, in the place of the buffer.
+
+    Example:
+        A bare number means momentum without dampening, as in torch.
+
+        >>> from lightning_sched import SgdConfig
+        >>> SgdConfig(momentum=0.9).momentum
+        MomentumConfig(momentum=0.9, dampening=0.0, nesterov=False)
+    """
 
     momentum: BelowOne = 0.9
     dampening: Share = 0.1
@@ -40,7 +62,16 @@ class MomentumConfig(Config, family="momentum"):
 
 @dataclass(frozen=True)
 class GradientClippingConfig(Config, family="grad_clipping"):
-    """Clips each tensor's gradient on its own. Make one with `Value` or `Norm`."""
+    """Clips the gradient of each tensor on its own, and leaves `.grad` as it is. Make one with `Value` or `Norm`.
+
+    Args:
+        value: The limit for each element.
+        norm: The limit for each tensor's norm. Give only one of the two.
+
+    Example:
+        >>> GradientClippingConfig.Norm(1.0)
+        GradientClippingConfig(value=None, norm=1.0)
+    """
 
     value: Positive | None = None
     norm: Positive | None = None
@@ -77,15 +108,28 @@ class GradientClippingConfig(Config, family="grad_clipping"):
 
 @dataclass(frozen=True)
 class RmsPropMomentum(Config, family="rmsprop_momentum"):
-    """RmsProp's last stage. The optimizer makes one from a group's settings at each update."""
+    """Burn's name for the last stage of RmsProp. To train with it, set these two fields on `RmsPropConfig`.
+
+    Args:
+        momentum: The decay of the buffer.
+        epsilon: Keeps the division finite.
+
+    Example:
+        >>> import torch
+        >>> RmsPropMomentum(0.0, 0.0).transform([torch.tensor(1.0)], [torch.tensor(4.0)], [])
+        [tensor(0.5000)]
+    """
 
     momentum: BelowOne
     epsilon: NonNegative
 
     def transform(self, grads: list[Tensor], variances: list[Tensor], buffers: list[Tensor]) -> list[Tensor]:
-        """The directions to step against: `buffer = momentum * buffer + g / (sqrt(variance) + epsilon)`.
+        """Return the directions to step against: `buffer = momentum * buffer + g / (sqrt(variance) + epsilon)`.
 
-        The buffers are updated in place. At momentum 0 there are none.
+        Args:
+            grads: The gradients.
+            variances: The average squares of the gradients.
+            buffers: They are updated in place. At momentum 0 the list is empty.
         """
         import torch
 

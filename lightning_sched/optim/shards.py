@@ -12,12 +12,12 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def local(tensor: Tensor) -> Tensor:
-    """Of a sharded tensor, this rank's part."""
+    """Return this rank's part of a sharded tensor."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def sharded_like(model: Any, whole: Tensor) -> Tensor:
-    """`whole` must be the same on all ranks."""
+    """Shard `whole` in the way that another tensor is sharded. It must be the same on all ranks."""
     from torch.distributed._tensor import DTensor, Replicate  # type: ignore[attr-defined]
 
     everywhere = DTensor.from_local(whole, model.device_mesh, [Replicate()] * len(model.placements), run_check=False)
@@ -25,13 +25,16 @@ def sharded_like(model: Any, whole: Tensor) -> Tensor:
 
 
 def has_a_single_shard(tensor: Any) -> bool:
-    """As a ViT's class token has. torch takes that axis for a broadcast one, and refuses to update it in place."""
+    """Whether the sharded axis has size 1, as in a ViT's class token.
+
+    torch refuses to update such a tensor in place.
+    """
     return is_sharded(tensor) and any(each.is_shard() and tensor.shape[each.dim] == 1 for each in tensor.placements)
 
 
 @contextmanager
 def gathered(tensors: Sequence[Any]) -> Iterator[list[Tensor]]:
-    """Whole copies, of which each rank keeps its part afterwards."""
+    """Work on whole copies of sharded tensors. Afterwards each rank keeps its own part."""
     copies = [tensor.full_tensor() for tensor in tensors]
     yield copies
     for tensor, whole in zip(tensors, copies):

@@ -36,7 +36,7 @@ def _agrees_with_the_formula(rule: UpdateRule, batch: Batch, group: Group, lr: S
 
 
 def _small_batch(like: Batch) -> Batch:
-    """Its moments lie between 0 and 1, so that none is below the square of another."""
+    """Make a small batch for the trial. Its moments lie between 0 and 1, so that no variance is negative."""
 
     def column(low: float, high: float) -> list[Tensor]:
         first = like.params[0]

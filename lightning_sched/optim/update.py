@@ -34,7 +34,7 @@ def _changes_gradients(group: Group) -> bool:
 
 
 def _changed(grad: Tensor, group: Group) -> Tensor:
-    """Never in place: the gradient is the user's."""
+    """Return the gradient with clipping and sign applied. The user's gradient is never changed in place."""
     grad = grad.float() if grad.dtype in half.HALF else grad
     grad = -grad if group.get("maximize") else grad
     if group["clip_value"] is not None:

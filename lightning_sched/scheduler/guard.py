@@ -26,7 +26,7 @@ class UpdateGuard:
         self._attach()
 
     def count_call(self) -> None:
-        """`Scheduler.step` has been called."""
+        """Record a call of `Scheduler.step`."""
         if self.awaits_update:  # a gradient scaler has skipped it
             self.used = self._controller.values
         if self._has_let_go:  # the loop has not changed over after all
@@ -37,7 +37,7 @@ class UpdateGuard:
             self._watcher.reset()
 
     def restart(self) -> None:
-        """A state has been loaded, which sets the position as a call would."""
+        """Start over after a state has been loaded."""
         self.used, self.awaits_update = None, True
         self._pace.count_call()
 
@@ -49,7 +49,10 @@ class UpdateGuard:
         self._attach()  # an optimizer loses its hooks when it is copied or pickled
 
     def _attach(self) -> None:
-        """The hooks refer to us weakly, so that an optimizer is freed with its last reference."""
+        """Register the hooks.
+
+        They refer to this object weakly, so that an optimizer is freed with its last reference.
+        """
         controller, claim, pace, this = self._controller, self._controller.claim, self._pace, weakref.ref(self)
 
         def begin() -> None:
@@ -67,7 +70,7 @@ class UpdateGuard:
         write_ahead(controller)
         self._watcher, load_hooks = UpdateWatcher(controller, begin, end), self._loader.attach()
         claim.hooks += [*self._watcher.hooks, *load_hooks]
-        if load_hooks:  # the claim outlives us, and a later Scheduler must know loaded rates for a run's
+        if load_hooks:  # these outlive us, so that a later Scheduler can tell that the rates were loaded
             claim.hooks.append(controller.optimizer.register_load_state_dict_post_hook(claim.note_rates))
         for hook in load_hooks:
             weakref.finalize(self, hook.remove)
@@ -82,7 +85,8 @@ class UpdateGuard:
         is_intact = controller.is_intact()
         if not is_intact and is_dummy_step(controller.optimizer):
             return
-        if self._loader.is_pending and (controller.values.main or not is_intact):  # at rate 0 it may be a dummy too
+        # A step at rate 0 may be a checkpoint's dummy step.
+        if self._loader.is_pending and (controller.values.main or not is_intact):
             self._loader.finish()
             is_intact = controller.is_intact()
         is_awaited, self.awaits_update = self.awaits_update, False
@@ -104,14 +108,16 @@ class UpdateGuard:
         self._pace.count_update()
 
     def _has_changed_over(self, is_awaited: bool, is_intact: bool) -> bool:
-        """Whether the loop seems to have left us: at our end, for another scheduler, or for rates of its own."""
+        """Whether the loop now sets the rates in another way: after the schedule's end, by another scheduler, or by
+        hand.
+        """
         if not (self._may_let_go and self._pace.was_ever_called):
             return False
         sets_its_own = not is_awaited and not is_intact
         return sets_its_own or self._controller.is_finished or has_torch_scheduler(self._controller.optimizer)
 
     def _enter_cuda_graph(self) -> None:
-        """A graph replays its updates without any hook, and with the numbers that it captured."""
+        """Handle a step that a CUDA graph captures. Its replays call no hook, and use the captured numbers."""
         self._pace.stop()
         if not all(getattr(group["lr"], "is_cuda", False) for group in self._controller.optimizer.param_groups):
             self._messages.warn(

@@ -28,7 +28,7 @@ from lightning_sched.schedules.clocks import Clock
 
 
 def write_ahead(controller: Controller) -> None:
-    """Write the coming update's values. A function need not have any once the run is finished."""
+    """Write the next update's values. After the run's end a function may have no value, which is not an error."""
     try:
         if controller.plan.values:
             controller.set_attributes()
@@ -49,7 +49,7 @@ class Loader:
         self._loaded_rates: Sequence[float] | None = None  # the optimizer's, before we wrote over them
         self._initial_rates: list[Any] = []  # the `initial_lr` that a torch scheduler had left in the loaded groups
         self._gains_state = False  # the optimizer's load that is under way gives it its first state
-        self._is_skipping = False  # `_point` is no checkpoint's, but this run's own state at another step
+        self._is_skipping = False  # whether `_point` is this run's own state at another step, and not a checkpoint
         self._has_seen_a_load = False
         self._was_trained = _has_made_updates([snapshot.optimizer, *snapshot.inner.reached][-1])
         self._announced: list[str] = []
@@ -161,7 +161,10 @@ class Loader:
                 group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
 
     def _was_loaded_before_construction(self, point: ResumePoint) -> bool:
-        """An optimizer that keeps no state shows it only by rates that are the checkpoint's and not its default."""
+        """Whether the optimizer was loaded before the Scheduler was constructed.
+
+        For an optimizer without state, the only sign is that it has the checkpoint's rates and not its default.
+        """
         if self._has_seen_a_load:
             return False
         rates = self._snapshot.rates
@@ -180,6 +183,6 @@ def _are_saved(rates: Sequence[float], point: ResumePoint) -> bool | None:
 
 
 def _has_made_updates(optimizer: Optimizer) -> bool:
-    """Adagrad has state from the start, with a step count of 0."""
+    """Whether the optimizer's state shows an update. Adagrad has state from the start, with a step count of 0."""
     states = getattr(optimizer, "state", {}).values()
     return any(isinstance(state, Mapping) and state and state.get("step", 1) != 0 for state in states)

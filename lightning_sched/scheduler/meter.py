@@ -11,13 +11,16 @@ from lightning_sched.schedules.clocks import TIME, Clock
 
 
 class StepMeter:
-    """Its time runs from its construction, after what a checkpoint has left `uncounted`."""
+    """Measures each update. Time runs from construction, on top of what a checkpoint left `uncounted`."""
 
     def __init__(self, group: "dist.ProcessGroup | None", uncounted: Mapping[Clock, int]) -> None:
         self._group, self._stopwatch = group, Stopwatch(uncounted.get(TIME, 0))
 
     def measure(self, needed: Collection[Clock], tokens: Any, samples: Any) -> dict[Clock, int]:
-        """A count that is given is kept even if it is not `needed`, since a later resume may need it."""
+        """Return the update's amounts.
+
+        A count that is given is kept even if it is not `needed`, since a resume may need it.
+        """
         given: dict[Clock, Any] = {"tokens": tokens, "samples": samples}
         amounts = {}
         for clock, value in given.items():

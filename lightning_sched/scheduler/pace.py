@@ -12,7 +12,7 @@ _RULE = "Call it once after each optimizer.step()."
 
 
 class PaceWatch:
-    """Judges by the median number of calls between two updates, which a few skipped updates do not move."""
+    """Watches the median number of calls between two updates, which a few skipped updates do not move."""
 
     def __init__(self, messages: Messages, world_size: int) -> None:
         self.was_ever_called = False

@@ -49,5 +49,8 @@ def fit_to_optimizer(saved: OptimizerState, snapshot: Snapshot, options: Options
 
 
 def are_renamed(old: Sequence[Sequence[str]], new: Sequence[Sequence[str]]) -> bool:
-    """Names change with a wrapper such as DDP, or with `module=`. torch then pairs by position, and so do we."""
+    """Whether only the names differ, as with a wrapper such as DDP or with `module=`.
+
+    State is then paired by position.
+    """
     return list(map(len, old)) == list(map(len, new)) and set().union(*old) != set().union(*new)

@@ -39,33 +39,36 @@ _SCHEDULER_FIX = "Remove it. To resume its run, construct Scheduler first, and t
 
 
 class Scheduler(LRScheduler):
-    """Gives every update its scheduled rate, in any training loop. Call `step` after each `optimizer.step()`.
-
-    >>> from lightning_sched import Linear
-    >>> optimizer = torch.optim.SGD([torch.zeros(1)])
-    >>> scheduler = Scheduler(optimizer, Linear(1.0, 0.0), total_steps=4)
-    >>> optimizer.step()
-    >>> scheduler.step()
-    >>> scheduler.metrics, scheduler.get_last_lr()
-    ({'lr': 1.0}, [0.75])
+    """Sets the learning rate of every update in any training loop. Call `step` after each `optimizer.step()`.
 
     Args:
         optimizer: Any torch optimizer, or Fabric's or Accelerate's wrapper of one.
-        schedule: Whatever `LrSchedulerConfig.parse` takes.
-        module: Names the parameters, so that a resume can tell if they have moved between groups.
+        schedule: A schedule, a number, a mapping with a `type`, or a function of the step.
+        module: The model. It names the parameters for a resume, and holds the attributes of `values`.
         total_steps: The run's length in updates, for a schedule that needs it.
-        steps_per_epoch: Likewise, for durations in epochs.
+        steps_per_epoch: The updates in one epoch, for durations such as `"3ep"`.
         budget: The run's length in tokens, samples or time, such as `"10B tokens"` or `"4h"`.
-        relative: The schedule multiplies the optimizer's own rate.
+        relative: Multiply the optimizer's own rate by the schedule.
         hyperparameters: Schedules for `momentum`, `weight_decay` or any other number in a parameter group.
         values: Schedules for attributes of `module`, by their dotted paths.
-        plateau: Cuts all rates when the values given to `observe` stop improving.
-        on_resume: What wins if the run differs from its checkpoint: `config`, `checkpoint`, or neither (`error`).
-        resume_ramp: After a change, go from the saved rate to the new curve over this duration.
-        cooldown_from_checkpoint: Go from the saved rate to 0 over this duration. Then `finished` is true.
+        plateau: A `Plateau`, which cuts all rates when the values given to `observe` stop improving.
+        on_resume: What to do if the settings differ from the checkpoint's. `"config"` applies the new ones,
+            `"checkpoint"` keeps the saved ones, and `"error"` refuses to start.
+        resume_ramp: After such a change, move from the saved rate to the new schedule over this duration.
+        cooldown_from_checkpoint: Move from the saved rate to 0 over this duration. Then `finished` is true.
         log_name: The rate's key in `metrics`. With `None`, `metrics` is empty.
         control: A folder to watch for the requests of `lightning-sched steer`.
-        process_group: The ranks that train this model together. By default the world, if there is one.
+        process_group: The ranks that train this model together. By default all of them.
+
+    Example:
+        >>> import torch
+        >>> from lightning_sched import Linear
+        >>> optimizer = torch.optim.SGD([torch.zeros(1)])
+        >>> scheduler = Scheduler(optimizer, Linear(1.0, 0.0), total_steps=4)
+        >>> optimizer.step()
+        >>> scheduler.step()
+        >>> scheduler.metrics, scheduler.get_last_lr()
+        ({'lr': 1.0}, [0.75])
     """
 
     def __init__(
@@ -133,9 +136,11 @@ class Scheduler(LRScheduler):
         self._steering = Steering(self._controller, options.control, process_group, self._messages)
 
     def step(self, *, tokens: Any = None, samples: Any = None) -> None:  # type: ignore[override]
-        """Count one update, of this size over all ranks, and write the values of the next.
+        """Count one update, and set the rates of the next. With a time clock or `control`, call it on every rank.
 
-        It is a collective in a run that counts time or has a `control` folder.
+        Args:
+            tokens: The tokens of this update, summed over all ranks. Needed if a schedule or the budget is in tokens.
+            samples: The samples of this update, in the same way.
         """
         if is_dynamo_compiling():
             call_uncompiled(lambda: self.step(tokens=tokens, samples=samples))
@@ -165,9 +170,10 @@ class Scheduler(LRScheduler):
             self._warn_if_never_observed()
 
     def observe(self, value: float | torch.Tensor) -> None:
-        """Give the plateau one value of its metric. A cut applies to the coming update.
+        """Give the plateau one value of its metric. A cut applies to the next update. Call it on every rank.
 
-        Call it on every rank, since it takes the mean of their values.
+        Args:
+            value: This rank's value. The plateau gets the mean over all ranks.
         """
         controller = self._controller
         if controller.claim.is_superseded:
@@ -187,18 +193,25 @@ class Scheduler(LRScheduler):
             controller.before_update()
 
     def scale(self, factor: float, over: int | str = 0) -> None:
-        """Multiply every group's rate by `factor`, from the coming update on. Call it on every rank.
+        """Multiply the rate of every group by `factor`, from the next update on. Call it on every rank.
 
-        With `over`, the multiplier goes from 1 to `factor` in a straight line over that duration.
+        Args:
+            factor: A positive number. Several calls multiply.
+            over: The duration over which the multiplier moves from 1 to `factor`, in a straight line.
         """
         self._edit(Request(scale=factor, over=over))
 
     def cool_down(self, length: int | str, shape: CooldownShape = "linear") -> None:
-        """Go from the coming update's rates to 0 over `length`. Then `finished` is true. Call it on every rank."""
+        """Bring all rates down to 0 from where they are now. Then `finished` is true. Call it on every rank.
+
+        Args:
+            length: The duration of the cooldown.
+            shape: `"linear"`, `"cosine"` or `"sqrt"`, as for `Cooldown`.
+        """
         self._edit(Request(cooldown=length, shape=shape))
 
     def get_last_lr(self) -> list[float]:  # type: ignore[override]
-        """The groups' rates for the coming update."""
+        """Return each group's rate for the next update, as torch's schedulers do."""
         controller = self._controller
         if controller.has_changes():
             controller.before_update()
@@ -225,11 +238,16 @@ class Scheduler(LRScheduler):
         return self._controller.is_finished
 
     def state_dict(self) -> dict[str, Any]:
-        """Always the keys `format`, `last_epoch` and `state`, which is a JSON string."""
+        """Return the state to save. Its keys are always `format`, `last_epoch` and `state`, which is a JSON string."""
         return saved_form(self._controller, self._meter.uncounted(self._controller.plan.counted_clocks))
 
     def load_state_dict(self, state_dict: dict[str, Any], step: int | None = None) -> None:
-        """Resume as `on_resume` says, from our state or a torch scheduler's. `step` overrides its `last_epoch`."""
+        """Resume from a saved state, as `on_resume` says.
+
+        Args:
+            state_dict: The state of a `Scheduler` or of a torch scheduler. With `step` it may be empty.
+            step: The number of updates that were made, if the state's `last_epoch` is not that number.
+        """
         if self._controller.claim.is_superseded:
             raise ConfigError(_SUPERSEDED)
         with _naming_the_argument():
@@ -252,9 +270,9 @@ class Scheduler(LRScheduler):
         if plan.cooldown:
             problem = f"The cooldown ended at {plan.cooldown.end_place}, and the run goes on at rate 0."
         elif plan.budget:
-            problem = f"The schedule is laid over a budget of {plan.budget}, and the run has gone past it."
+            problem = f"The schedule was planned for a budget of {plan.budget}, and the run has gone past it."
         else:
-            problem = f"The schedule is laid over total_steps={plan.end} updates, and the run has gone past them."
+            problem = f"The schedule was planned for total_steps={plan.end} updates, and the run has gone past them."
         self._messages.warn(f"{problem} If that is not meant, stop when scheduler.finished is true.", "length")
 
     def _warn_if_never_observed(self) -> None:

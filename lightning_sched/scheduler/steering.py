@@ -32,14 +32,14 @@ class Steering:
             self.is_due = True
 
     def stop_watching(self) -> None:
-        """After a load, or at the run's end. A later step sorts out the folder's requests anew."""
+        """Close the folder, after a load or at the run's end. A later step opens it again."""
         self._editor.postponed.clear()
         if self._watch:
             self._watch.close()
         self._watch = None
 
     def after_step(self) -> None:
-        """The folder is opened at the first step, when any checkpoint has been loaded."""
+        """Take requests. The folder is opened at the first step, when any checkpoint has been loaded."""
         self._editor.apply_postponed()
         if self._folder is None:
             self.is_due = False

@@ -28,9 +28,19 @@ if TYPE_CHECKING:
 
 
 class LrSchedulerConfig(Config, family="schedule", union=True):
-    """A schedule. To add a shape, subclass this as a frozen dataclass and write `curve`.
+    """The base class of all schedules.
 
-    A shape runs on updates. If it also makes sense with `t` in tokens, samples or time, set `any_clock = True`.
+    A schedule is immutable, and its rate depends only on the position `t` in the run.
+
+    `schedule.with_<field>(value)` gives a changed copy, and `str(schedule)` gives Burn's JSON.
+
+    To add a shape, subclass this as a frozen dataclass and write `curve`. Its `t` counts updates. If the shape also
+    makes sense with `t` in tokens, samples or time, set `any_clock = True` in its class.
+
+    Example:
+        >>> schedule = LrSchedulerConfig.parse({"type": "linear", "initial_lr": 1.0, "final_lr": 0.0})
+        >>> schedule.with_final_lr(0.5)
+        Linear(initial_lr=1.0, final_lr=0.5, num_iters=None)
     """
 
     any_clock: ClassVar[bool] = False
@@ -44,17 +54,27 @@ class LrSchedulerConfig(Config, family="schedule", union=True):
             cls.any_clock = False
 
     def curve(self, phase: Phase) -> Curve:
-        """The rate as a pure function of the updates since `phase` began."""
+        """Return the rate as a function of `t`, which counts from the start of `phase`. It must keep no state.
+
+        Args:
+            phase: The part of the run that this schedule fills.
+        """
         raise NotImplementedError(f"{type(self).__name__} needs a method curve(self, phase)")
 
     def init(
         self, total_steps: int | None = None, steps_per_epoch: int | None = None, *, budget: str | None = None
     ) -> LearningRate:
-        """Resolve the durations for a run of this length. The result takes a position on the schedule's clock.
+        """Resolve the durations for a run of this length, and return a `LearningRate`.
 
-        >>> from lightning_sched import Linear
-        >>> Linear(1.0, 0.0).init(budget="1M tokens").at(250_000)
-        0.75
+        Args:
+            total_steps: The run's length in updates. Needed for `%`, and for a length that is left out.
+            steps_per_epoch: The updates in one epoch. Needed for `ep`.
+            budget: The run's length in tokens, samples or time, in the place of `total_steps`.
+
+        Example:
+            >>> from lightning_sched import Linear
+            >>> Linear(1.0, 0.0).init(budget="1M tokens").at(250_000)
+            0.75
         """
         from lightning_sched.schedules.planned import on_one_clock
 
@@ -63,7 +83,17 @@ class LrSchedulerConfig(Config, family="schedule", union=True):
     def plot(
         self, total_steps: int | None = None, steps_per_epoch: int | None = None, *, budget: str | None = None
     ) -> Figure:
-        """A matplotlib figure of the rate over a run of `total_steps`, or a `budget`. Needs the `plot` extra."""
+        """Draw the rate over a run, and return the matplotlib figure. Needs the `plot` extra.
+
+        Args:
+            total_steps: The run's length in updates. Needed for `%`, and for a length that is left out.
+            steps_per_epoch: The updates in one epoch. Needed for `ep`.
+            budget: The run's length in tokens, samples or time, in the place of `total_steps`.
+
+        Example:
+            >>> from lightning_sched import Cosine
+            >>> figure = Cosine(3e-4).plot(total_steps=1000)
+        """
         from lightning_sched.schedules.figure import draw_one
         from lightning_sched.schedules.planned import on_one_clock
 
@@ -153,7 +183,15 @@ class _Resolved:
 
 @dataclass(frozen=True)
 class Constant(LrSchedulerConfig):
-    """`lr` at every step. A bare number stands for this."""
+    """The same rate at every step. Wherever a schedule is expected, a bare number means this.
+
+    Args:
+        lr: The rate.
+
+    Example:
+        >>> Constant(0.1).init().at(1000)
+        0.1
+    """
 
     lr: NonNegative
 

@@ -1,4 +1,4 @@
-"""The check of one schedule, laid over its run, before step 0."""
+"""Checks one schedule against the length of its run, before the first update."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
@@ -56,13 +56,13 @@ def _check_structure(schedule: LrSchedulerConfig, phase: Phase) -> Iterator[str]
             yield about(
                 _key(phase, "num_iters"),
                 f"the warmup lasts until {phase._place(phase._start + schedule._length(phase))}, "
-                f"as long as all of its run, which ends at {phase._place(phase._stop)}",
+                f"so the whole run is warmup: it ends at {phase._place(phase._stop)}",
             )
         case Noam() if phase.steps(schedule.warmup_steps, "warmup_steps") >= reach > 1:
             end = phase._place(phase._start + phase.steps(schedule.warmup_steps, "warmup_steps"))
             yield about(
                 _key(phase, "warmup_steps"),
-                f"the warmup lasts until {end}, as long as all of its run, which ends at {phase._place(phase._stop)}",
+                f"the warmup lasts until {end}, so the whole run is warmup: it ends at {phase._place(phase._stop)}",
             )
         case Cooldown() if (schedule._span(phase) or (1,))[0] == 0 and not isinstance(schedule.scheduler, Constant):
             yield about(
@@ -75,7 +75,7 @@ def _check_structure(schedule: LrSchedulerConfig, phase: Phase) -> Iterator[str]
                     yield about(
                         _key(inner),
                         f"this phase is never reached; it would start at {phase._place(inner._start)}, "
-                        f"and its time is over at {phase._place(inner._stop)}",
+                        f"and the schedule around it ends at {phase._place(inner._stop)}",
                     )
         case MultiStep() | Piecewise():
             yield from islice(_check_milestones(schedule, phase, reach), 1)

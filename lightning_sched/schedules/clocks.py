@@ -42,7 +42,7 @@ class Amount(NamedTuple):
         return f"step {self.size}" if self.clock == UPDATES else str(self)
 
     def as_label(self) -> str:
-        """Short, for an axis that names the clock."""
+        """A short text, for an axis that names the clock."""
         if self.clock == UPDATES:
             return f"{self.size:,}"
         units, least = (TIME_UNITS, 2) if self.clock == TIME else (MULTIPLIERS, 1)
@@ -50,7 +50,7 @@ class Amount(NamedTuple):
         return f"{self.size / units[unit]:.4g}{unit}"
 
     def as_duration(self) -> int | str:
-        """Exact. Equal amounts have the same text, however they were written."""
+        """The exact text. Equal amounts have the same text, however they were written."""
         size = self.size
         if self.clock == UPDATES:
             return size

@@ -41,10 +41,15 @@ def _curves(parts: Parts) -> list[Curve]:
 
 @dataclass(frozen=True)
 class Composed(LrSchedulerConfig):
-    """The children's values at the same step, reduced to one.
+    """Combines the values that several schedules have at the same step, by default as their product.
 
-    >>> Composed([0.5, lambda t: 1 / (t + 1)]).init().at(1)
-    0.25
+    Args:
+        schedulers: Schedules, numbers or functions of the step.
+        reduction: `"prod"`, `"sum"`, `"avg"`, `"min"` or `"max"`.
+
+    Example:
+        >>> Composed([0.5, lambda t: 1 / (t + 1)]).init().at(1)
+        0.25
     """
 
     schedulers: Sequence[ScheduleLike] = ()
@@ -72,10 +77,15 @@ class Composed(LrSchedulerConfig):
 
 @dataclass(frozen=True)
 class Sequential(LrSchedulerConfig):
-    """One child after another, each with `t` from 0, changing at the milestones.
+    """Runs one schedule after another. Each starts at its own `t = 0`.
 
-    >>> Sequential([1.0, lambda t: 1 / (t + 1)], [10]).init().at(11)
-    0.5
+    Args:
+        schedulers: Schedules, numbers or functions of the step.
+        milestones: Where each schedule after the first begins. A negative one counts back from the end.
+
+    Example:
+        >>> Sequential([1.0, lambda t: 1 / (t + 1)], [10]).init().at(11)
+        0.5
     """
 
     schedulers: Sequence[ScheduleLike]
@@ -122,14 +132,19 @@ class Sequential(LrSchedulerConfig):
 
 @dataclass(frozen=True)
 class Warmup(LrSchedulerConfig):
-    """A straight rise over `num_iters` updates to the child's first value `v`; then the child starts.
+    """A linear warmup to the first value `v` of another schedule. That schedule then starts at its own `t = 0`.
 
-    The rise is `v (t + 1) / num_iters`, so that no update is spent at 0. With `initial_lr` it starts there
-    and reaches `v` at `t = num_iters`, as in transformers.
+    During the warmup the rate is `v * (t + 1) / num_iters`, so that no update is spent at rate 0.
 
-    >>> rate = Warmup(1.0, 4).init()
-    >>> [rate.at(t) for t in range(5)]
-    [0.25, 0.5, 0.75, 1.0, 1.0]
+    Args:
+        scheduler: What follows the warmup: a schedule, a number or a function of the step.
+        num_iters: The length of the warmup. 0 means none.
+        initial_lr: Start at this rate instead, and reach `v` at `t = num_iters`. 0 gives transformers' warmup.
+
+    Example:
+        >>> rate = Warmup(1.0, 4).init()
+        >>> [rate.at(t) for t in range(5)]
+        [0.25, 0.5, 0.75, 1.0, 1.0]
     """
 
     scheduler: ScheduleLike
@@ -170,11 +185,20 @@ class Warmup(LrSchedulerConfig):
 
 @dataclass(frozen=True)
 class Cooldown(LrSchedulerConfig):
-    """The child, until the last `num_iters` updates of the phase go from its value there to `final_lr`.
+    """Follows another schedule, and at the end of the run falls from that schedule's value `v` to `final_lr`.
 
-    >>> rate = Cooldown(1.0, "50%").init(total_steps=8)
-    >>> [rate.at(t) for t in range(3, 8)]
-    [1.0, 1.0, 0.75, 0.5, 0.25]
+    When the share `p` of the cooldown is over, the rate is `final_lr + (v - final_lr) * shape(p)`.
+
+    Args:
+        scheduler: What precedes the cooldown: a schedule, a number or a function of the step.
+        num_iters: The length of the cooldown. 0 means none.
+        final_lr: The rate at the end.
+        shape: `"linear"` is `1 - p`, `"cosine"` is `(1 + cos(pi * p)) / 2`, and `"sqrt"` is `1 - sqrt(p)`.
+
+    Example:
+        >>> rate = Cooldown(1.0, "50%").init(total_steps=8)
+        >>> [rate.at(t) for t in range(3, 8)]
+        [1.0, 1.0, 0.75, 0.5, 0.25]
     """
 
     scheduler: ScheduleLike
@@ -207,11 +231,20 @@ class Cooldown(LrSchedulerConfig):
 
 @dataclass(frozen=True)
 class Repeat(LrSchedulerConfig):
-    """The child over and over. Cycle `i` lasts `period * period_mult^i` updates and is scaled by `gamma^i`.
+    """Restarts a schedule over and over, as in cosine decay with warm restarts.
 
-    >>> rate = Repeat(lambda t: 1 / (t + 1), period=2, gamma=0.5).init()
-    >>> [rate.at(t) for t in range(4)]
-    [1.0, 0.5, 0.5, 0.25]
+    Cycle `i`, counted from 0, lasts `period * period_mult ** i`, and its rates are multiplied by `gamma ** i`.
+
+    Args:
+        scheduler: One cycle: a schedule, a number or a function of the step.
+        period: The length of the first cycle.
+        period_mult: How many times longer each cycle is than the one before. A whole number.
+        gamma: The factor on the rates from one cycle to the next.
+
+    Example:
+        >>> rate = Repeat(lambda t: 1 / (t + 1), period=2, gamma=0.5).init()
+        >>> [rate.at(t) for t in range(4)]
+        [1.0, 0.5, 0.5, 0.25]
     """
 
     scheduler: ScheduleLike

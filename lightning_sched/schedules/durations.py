@@ -32,12 +32,12 @@ def split(duration: float | str) -> tuple[Fraction, str]:
 
 
 def clock_of(duration: float | str) -> Clock | None:
-    """`None` for a share of the run, which has the run's clock."""
+    """The clock of a duration, or `None` for a share of the run."""
     return _CLOCKS.get(split(duration)[1])
 
 
 def amount_of(duration: float | str) -> Amount:
-    """For a duration in tokens, samples or time."""
+    """The size and the clock of a duration in tokens, samples or time."""
     size, unit = split(duration)
     return Amount(round_half_up(abs(size)), _CLOCKS[unit])
 
@@ -121,5 +121,6 @@ def check_order(milestones: Sequence[float | str], strictly: bool) -> None:
 
 
 Duration = Annotated[int | float | str, read_length]
+"""A length: `1000` updates, `"10%"` of the run, `"3ep"`, `"2B tokens"`, `"50k samples"` or `"4h"`."""
 DurationOrZero = Annotated[int | float | str, partial(read_length, may_be_zero=True)]
 Milestone = Annotated[int | float | str, _read_milestone]

@@ -27,7 +27,10 @@ def without_opening(schedule: LrSchedulerConfig) -> LrSchedulerConfig:
 
 @dataclass(frozen=True)
 class Opening:
-    """Where it ends on the schedule's clock shows only in the run. From there on, the schedule has just that clock."""
+    """An opening warmup with its own clock.
+
+    Where it ends on the schedule's clock is known only during the run. From there on, the schedule has one clock.
+    """
 
     warmup: Warmup
     key: Key
@@ -39,12 +42,12 @@ class Opening:
 
     @cached_property
     def rate(self) -> LearningRate:
-        """On the warmup's clock, up to the first value that its child has without it."""
+        """The warmup's curve on its own clock. It rises to the first value that its child would have without it."""
         child = LearningRate(as_schedule(self.warmup.scheduler).curve(self.rest.phase))
         return Warmup(child.at(0), self.length.size, self.warmup.initial_lr).init()
 
     def is_over(self, position: Position) -> bool:
-        """It has run its length, or a cooldown around it has fallen due."""
+        """Whether the warmup has run its length, or a cooldown around it has begun."""
         return position[self.length.clock] >= self.length.size or self.is_cut_short(position)
 
     def is_cut_short(self, position: Position) -> bool:

@@ -17,15 +17,23 @@ class MissingLength(ConfigError):
 
 @dataclass(frozen=True)
 class Phase:
-    """Where a schedule stands in a run. A shape needs only `steps` and `length`.
+    """The part of a run that one schedule fills. `curve` receives one, and you never construct it.
 
     Lengths are in updates. For a shape with `any_clock` they may be in tokens, samples or milliseconds, as its `t` is.
+
+    Attributes:
+        total_steps: The length of the whole run, or `None` if it is unknown.
+        steps_per_epoch: The length of an epoch, or `None` if it is unknown.
+        length: The length of this phase, or `None` if it is unknown.
+
+    Example:
+        >>> Phase(total_steps=200, steps_per_epoch=50, length=200).steps("10%", "num_iters")
+        20
     """
 
     total_steps: int | None
     steps_per_epoch: int | None
     length: int | None
-    """How much the schedule is to fill, if it is known."""
     _key: tuple[object, ...] = ()
     _start: int = 0  # the update of the run at which the schedule's own clock reads 0
     _stop: int | None = None  # the first update of the run that no longer uses the schedule
@@ -33,7 +41,12 @@ class Phase:
     _clock: Clock = UPDATES
 
     def steps(self, duration: float | str | None, field: str) -> int:
-        """A length on the schedule's clock, at least 1. `None` fills the phase. Errors name `field`."""
+        """Turn a duration into a whole number of at least 1, in the unit of `t`.
+
+        Args:
+            duration: Such as `100`, `"10%"` or `"3ep"`. `None` gives the length of the phase.
+            field: The name of the field that holds the duration, for error messages.
+        """
         if duration is None:
             return max(self._known_length("is left out, so it fills its phase", field), 1)
         return max(self._updates(duration, field), 1)

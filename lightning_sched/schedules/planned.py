@@ -123,7 +123,7 @@ def _read_run_length(total_steps: int | None, steps_per_epoch: int | None, budge
 def on_one_clock(
     schedule: LrSchedulerConfig, total_steps: int | None, steps_per_epoch: int | None, budget: str | None
 ) -> ResolvedSchedule:
-    """Outside a run, nothing says where an opening warmup on another clock ends."""
+    """Resolve a schedule outside a run. Two clocks are refused, since only a run tells where the warmup ends."""
     planned = PlannedSchedule(schedule, _read_run_length(total_steps, steps_per_epoch, budget))
     if opening := planned.opening:
         raise ConfigError(

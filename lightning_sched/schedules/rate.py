@@ -12,17 +12,25 @@ Curve = Callable[[int], float]
 
 
 class LearningRate:
-    """A constant, or a function of the update's index.
+    """A rate as a function of the step, which is what a schedule's `init` returns. Iterating gives the rates in order.
 
-    >>> LearningRate(lambda step: 1 / (1 + step)).at(3)
-    0.25
+    Args:
+        rate: A number, or a function of the step. A negative or non-finite value raises `ConfigError`.
+
+    Example:
+        >>> LearningRate(lambda step: 1 / (1 + step)).at(3)
+        0.25
     """
 
     def __init__(self, rate: float | Curve) -> None:
         self._rate: float | Curve = rate if callable(rate) else read_non_negative(rate)
 
     def at(self, step: int) -> float:
-        """The rate of update `step`, counted from 0."""
+        """Return the rate at a position.
+
+        Args:
+            step: The index of the update, from 0. Or the tokens, samples or milliseconds that were used before it.
+        """
         step = operator.index(step)
         if step < 0:
             raise ConfigError(f"steps count from 0, got {step}")

@@ -1,4 +1,4 @@
-"""`ResolvedSchedule`: a schedule together with the length of the run that it is laid over."""
+"""`ResolvedSchedule`: a schedule together with the length of its run."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
@@ -29,7 +29,10 @@ def walk(schedule: LrSchedulerConfig, phase: Phase) -> Iterator[Node]:
 
 @dataclass(frozen=True)
 class ResolvedSchedule:
-    """It has one `clock`, which `total_steps` and the steps of its `rate` count. `key` is its name in messages."""
+    """A schedule on one `clock`, which `total_steps` and the steps of its `rate` count.
+
+    `key` is its name in messages.
+    """
 
     schedule: LrSchedulerConfig
     total_steps: int | None = None
@@ -71,7 +74,7 @@ class ResolvedSchedule:
         return False
 
     def _moves_a_users_shape(self, name: str) -> bool:
-        """Such a shape may read a length without asking `Phase.steps` for it, so only its values can tell."""
+        """Whether another length changes the values of a user's shape. It may read a length without `Phase.steps`."""
         length = getattr(self, name)
         return length is not None and self._samples(self) != self._samples(self._with(name, 2 * length + 1))
 
@@ -90,7 +93,7 @@ class ResolvedSchedule:
         return samples
 
     def _refuse_missing_length(self) -> None:
-        """A user's shape that computes with a length of `None` would fail with a `TypeError`, perhaps mid-run."""
+        """Refuse a user's shape that computes with a length of `None`. It would raise `TypeError`, perhaps mid-run."""
         missing = [name for name in LENGTHS if getattr(self, name) is None]
         if not missing or TypeError not in self._samples(self):
             return

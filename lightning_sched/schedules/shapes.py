@@ -28,10 +28,18 @@ def half_cosine(p: float) -> float:
 
 @dataclass(frozen=True)
 class Linear(LrSchedulerConfig):
-    """A straight line from `initial_lr` to `final_lr`, which then holds.
+    """A straight line from `initial_lr` to `final_lr`. After that it stays at `final_lr`.
 
-    >>> Linear(1.0, 0.0).init(total_steps=4).at(3)
-    0.25
+    The rate is `initial_lr + (final_lr - initial_lr) * min(t / num_iters, 1)`.
+
+    Args:
+        initial_lr: The rate at `t = 0`.
+        final_lr: The rate from `t = num_iters` on.
+        num_iters: The length. By default it fills the rest of the run, or of its phase in a combinator.
+
+    Example:
+        >>> Linear(1.0, 0.0).init(total_steps=4).at(3)
+        0.25
     """
 
     initial_lr: NonNegative
@@ -48,12 +56,20 @@ class Linear(LrSchedulerConfig):
 
 @dataclass(frozen=True)
 class Cosine(LrSchedulerConfig):
-    """`min_lr + (initial_lr - min_lr)(1 + cos(pi p)) / 2`.
+    """Cosine decay from `initial_lr` to `min_lr`.
 
-    Past `num_iters` it swings back up, as in Burn and torch, unless `hold` is set or the length is left out.
+    The rate is `min_lr + (initial_lr - min_lr) * (1 + cos(pi * t / num_iters)) / 2`.
 
-    >>> Cosine(1.0, 10).init().at(5)
-    0.5
+    Args:
+        initial_lr: The rate at `t = 0`.
+        num_iters: The length. By default it fills the rest of the run, or of its phase in a combinator.
+        min_lr: The rate at `t = num_iters`.
+        hold: Stay at `min_lr` after `num_iters`. Otherwise the cosine rises again, as in Burn and torch.
+            A cosine without `num_iters` always stays.
+
+    Example:
+        >>> Cosine(1.0, 10).init().at(5)
+        0.5
     """
 
     initial_lr: Positive
@@ -87,12 +103,20 @@ class Cosine(LrSchedulerConfig):
 
 @dataclass(frozen=True)
 class Anneal(LrSchedulerConfig):
-    """From `start` up or down to `end`, which then holds.
+    """A smooth change from `start` to `end`, up or down. After that it stays at `end`.
 
-    The shape `cosine` is `end + (start - end)(1 + cos(pi p)) / 2`, and `geometric` is `start (end / start)^p`.
+    With `p = min(t / num_iters, 1)`, the shape `cosine` is `end + (start - end) * (1 + cos(pi * p)) / 2`, and the shape
+    `geometric` is `start * (end / start) ** p`.
 
-    >>> Anneal(1.0, 4.0, 10).init().at(5), Anneal(1.0, 4.0, 10, shape="geometric").init().at(5)
-    (2.5, 2.0)
+    Args:
+        start: The value at `t = 0`.
+        end: The value from `t = num_iters` on.
+        num_iters: The length. By default it fills the rest of the run, or of its phase in a combinator.
+        shape: `"cosine"`, or `"geometric"` for a range test.
+
+    Example:
+        >>> Anneal(1.0, 4.0, 10).init().at(5), Anneal(1.0, 4.0, 10, shape="geometric").init().at(5)
+        (2.5, 2.0)
     """
 
     start: NonNegative
@@ -121,10 +145,15 @@ class Anneal(LrSchedulerConfig):
 
 @dataclass(frozen=True)
 class Exponential(LrSchedulerConfig):
-    """`initial_lr gamma^t`.
+    """Exponential decay. The rate is `initial_lr * gamma ** t`.
 
-    >>> Exponential(1.0, 0.5).init().at(2)
-    0.25
+    Args:
+        initial_lr: The rate at `t = 0`.
+        gamma: The factor for each update, above 0 and at most 1.
+
+    Example:
+        >>> Exponential(1.0, 0.5).init().at(2)
+        0.25
     """
 
     initial_lr: Positive
@@ -138,10 +167,18 @@ class Exponential(LrSchedulerConfig):
 
 @dataclass(frozen=True)
 class Noam(LrSchedulerConfig):
-    """`factor / sqrt(model_size) * min(s^-0.5, s warmup_steps^-1.5)`, with `s = t + 1`.
+    """The schedule of the original Transformer: a linear warmup, then a decay with the inverse square root.
 
-    >>> Noam(1.0, warmup_steps=4, model_size=16).init().at(3)
-    0.125
+    With `s = t + 1`, the rate is `factor / sqrt(model_size) * min(s ** -0.5, s * warmup_steps ** -1.5)`.
+
+    Args:
+        factor: Scales the whole curve. It is not the peak rate.
+        warmup_steps: The length of the warmup.
+        model_size: The width of the model.
+
+    Example:
+        >>> Noam(1.0, warmup_steps=4, model_size=16).init().at(3)
+        0.125
     """
 
     factor: NonNegative
@@ -161,10 +198,16 @@ class Noam(LrSchedulerConfig):
 
 @dataclass(frozen=True)
 class Step(LrSchedulerConfig):
-    """`initial_lr gamma^floor(t / step_size)`.
+    """A drop at regular intervals. The rate is `initial_lr * gamma ** floor(t / step_size)`.
 
-    >>> Step(1.0, 10, gamma=0.5).init().at(25)
-    0.25
+    Args:
+        initial_lr: The rate before the first drop.
+        step_size: The time between drops, such as `"30ep"`.
+        gamma: The factor of each drop.
+
+    Example:
+        >>> Step(1.0, 10, gamma=0.5).init().at(25)
+        0.25
     """
 
     initial_lr: NonNegative
@@ -181,10 +224,19 @@ class Step(LrSchedulerConfig):
 
 @dataclass(frozen=True)
 class Polynomial(LrSchedulerConfig):
-    """`final_lr + (initial_lr - final_lr)(1 - p)^power`, which then holds.
+    """Polynomial decay. After that it stays at `final_lr`.
 
-    >>> Polynomial(1.0, power=2, num_iters=10).init().at(5)
-    0.25
+    The rate is `final_lr + (initial_lr - final_lr) * (1 - t / num_iters) ** power`.
+
+    Args:
+        initial_lr: The rate at `t = 0`.
+        power: The exponent. 1 gives a straight line.
+        num_iters: The length. By default it fills the rest of the run, or of its phase in a combinator.
+        final_lr: The rate from `t = num_iters` on.
+
+    Example:
+        >>> Polynomial(1.0, power=2, num_iters=10).init().at(5)
+        0.25
     """
 
     initial_lr: NonNegative
@@ -202,10 +254,15 @@ class Polynomial(LrSchedulerConfig):
 
 @dataclass(frozen=True)
 class InverseSqrt(LrSchedulerConfig):
-    """`initial_lr / sqrt(1 + t / timescale)`.
+    """A decay that needs no end. The rate is `initial_lr / sqrt(1 + t / timescale)`.
 
-    >>> InverseSqrt(1.0, timescale=10).init().at(30)
-    0.5
+    Args:
+        initial_lr: The rate at `t = 0`.
+        timescale: The rate has halved after three times this duration.
+
+    Example:
+        >>> InverseSqrt(1.0, timescale=10).init().at(30)
+        0.5
     """
 
     initial_lr: NonNegative
@@ -221,10 +278,16 @@ class InverseSqrt(LrSchedulerConfig):
 
 @dataclass(frozen=True)
 class MultiStep(LrSchedulerConfig):
-    """`initial_lr`, times `gamma` for each milestone that has been reached.
+    """A drop at each milestone. The rate is `initial_lr * gamma ** (number of milestones reached)`.
 
-    >>> MultiStep(1.0, ["50%", "-10%"], gamma=0.5).init(total_steps=100).at(90)
-    0.25
+    Args:
+        initial_lr: The rate before the first milestone.
+        milestones: Where the rate drops. A negative one counts back from the end.
+        gamma: The factor of each drop.
+
+    Example:
+        >>> MultiStep(1.0, ["50%", "-10%"], gamma=0.5).init(total_steps=100).at(90)
+        0.25
     """
 
     initial_lr: NonNegative
@@ -244,10 +307,20 @@ class MultiStep(LrSchedulerConfig):
 
 @dataclass(frozen=True)
 class OneCycle(LrSchedulerConfig):
-    """The rates of torch's `OneCycleLR`: a cosine up to `max_lr` and a cosine down, which then holds.
+    """The rates of torch's `OneCycleLR`: half a cosine up to `max_lr`, and half a cosine down. Then it stays there.
 
-    >>> OneCycle(1.0, 10).init().at(2)
-    1.0
+    It starts at `max_lr / div_factor`, and ends at `max_lr / div_factor / final_div_factor`.
+
+    Args:
+        max_lr: The peak rate.
+        num_iters: The length. By default it fills the rest of the run, or of its phase in a combinator.
+        pct_start: The share of the length in which the rate rises, from 0 to 1.
+        div_factor: The peak over the first rate.
+        final_div_factor: The first rate over the last rate.
+
+    Example:
+        >>> OneCycle(1.0, 10).init().at(2)
+        1.0
     """
 
     max_lr: NonNegative
@@ -279,10 +352,15 @@ class OneCycle(LrSchedulerConfig):
 
 @dataclass(frozen=True)
 class Piecewise(LrSchedulerConfig):
-    """Straight lines between the points `(milestones[i], lrs[i])`, and flat outside them.
+    """Straight lines between the points `(milestones[i], lrs[i])`. It is flat before the first and after the last.
 
-    >>> Piecewise([0, 10, 20], [0.0, 1.0, 0.5]).init().at(15)
-    0.75
+    Args:
+        milestones: The positions of the points, in rising order. A negative one counts back from the end.
+        lrs: The rate at each milestone.
+
+    Example:
+        >>> Piecewise([0, 10, 20], [0.0, 1.0, 0.5]).init().at(15)
+        0.75
     """
 
     milestones: Sequence[Milestone]

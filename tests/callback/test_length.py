@@ -147,7 +147,7 @@ def test_epochs_that_the_module_ends_early_are_told_with_the_real_length():
 def test_a_given_length_is_believed_over_a_streams_until_an_epoch_has_run():
     callback, model = ScheduleCallback(Cosine(0.1), total_steps=12), Probe()
     assert fit(callback, data=DataLoader(Overstated(3, 6)), max_epochs=4).rates == close(cosine(0.1, 12))
-    with pytest.raises(ScheduleWarning, match="laid over 12 updates, but the run is now set to make 24"):
+    with pytest.raises(ScheduleWarning, match="planned for 12 updates, but the run is now set to make 24"):
         fit(callback, model, DataLoader(Overstated(6, 6)), max_epochs=4)
     assert len(model.rates) == 6
 

@@ -69,7 +69,9 @@ def test_swa_takes_over_with_a_message_and_keeps_charge_on_a_resume(caplog):
     rates = run(save=True)
     assert rates[:6] == close(cosine(0.1, 12)[:6])
     assert rates[-2:] == close([0.01, 0.01])
-    assert messages(caplog) == ["SWA sets the rate from step 6 on, so ScheduleCallback stands down."]
+    assert messages(caplog) == [
+        "StochasticWeightAveraging sets the learning rate from step 6. ScheduleCallback now only logs it."
+    ]
     with torch.serialization.safe_globals([getattr, SWALR]):  # which older torch puts into SWA's own state
         assert run(ckpt=11) == close([0.01])
 

@@ -41,7 +41,7 @@ def test_nan_is_no_improvement():
 def test_a_metric_that_is_never_logged_is_an_error():
     with pytest.raises(ConfigError, match=r"'metrik' was not logged.*did you mean metric"):
         run(plateau={"monitor": "metrik"}, max_epochs=2)
-    with pytest.raises(ConfigError, match="this run has none"):
+    with pytest.raises(ConfigError, match="this run has no validation"):
         run(max_epochs=2, limit_val_batches=0)
 
 

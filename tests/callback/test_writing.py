@@ -73,7 +73,7 @@ def test_a_group_added_at_rate_zero_needs_a_scale():
         fit(lambda t: 0, model, max_steps=4, callbacks=[AddsGroup("on_train_batch_start", lr=0.1)])
 
 
-def test_a_thawed_parameter_that_joins_no_optimizer_gets_a_warning():
+def test_an_unfrozen_parameter_that_joins_no_optimizer_gets_a_warning():
     class Thaws(Probe):
         def on_train_batch_start(self, batch, batch_idx):
             self.v.requires_grad_(batch_idx > 0)

@@ -127,7 +127,8 @@ def test_a_kill_right_after_an_accepted_request():
     assert len(column("run/metrics.replaced.1.csv", "lr")) == len(logged)
 
 
-SIGNALLED = f"warmup=3 trainer.max_steps=12 trainer.accumulate_grad_batches=2 trainer.val_check_interval=8 {with_callback('Signals')}"
+SIGNALLED = "warmup=3 trainer.max_steps=12 trainer.accumulate_grad_batches=2 trainer.val_check_interval=8 "
+SIGNALLED += with_callback("Signals")
 
 
 def test_sigterm_within_an_accumulation_on_two_ranks():

@@ -126,7 +126,7 @@ def test_a_shared_parameter_is_held_once_and_known_by_either_name():
     assert [len(group["params"]) for group in groups] == [1, 5]
 
 
-def test_a_parameter_that_thaws_outside_the_optimizer_gets_one_warning():
+def test_a_parameter_that_is_unfrozen_outside_the_optimizer_gets_one_warning():
     model = network()
     model.stem.requires_grad_(False)
     optimizer = SgdConfig().init(model, lr=0.1)

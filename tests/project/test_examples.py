@@ -3,11 +3,8 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-from lightning_sched import RmsPropConfig
 
 from harness import ROOT, TINY, close, column, cosine, logged_rates, run
 
@@ -53,13 +50,10 @@ def test_lightning_cli():
     assert logged("lr") == warmed_cosine(0.01, 20, 100)
 
 
-def test_their_own_hydra_app():
-    line = "hydra.run.dir=run schedule=linear schedule.initial_lr=0.3 optimizer=rmsprop optimizer.centered=true"
-    example("hydra_app/train.py", *line.split())
-    assert logged_rates("run/lightning_logs/version_0") == close([0.3 - 0.01 * t for t in range(30)])
-    checkpoint = torch.load("run/1.ckpt", weights_only=True)
-    assert checkpoint["hyper_parameters"]["optimizer"] == RmsPropConfig(centered=True)
-    assert "grad_avg" in checkpoint["optimizer_states"][0]["state"][0]
+def test_hydra_app():
+    example("hydra_app/train.py", "hydra.run.dir=run", "experiment=example")
+    expected = [0.004 * (t + 1) for t in range(5)] + [0.02 * (1 - t / 25) for t in range(25)]
+    assert logged_rates("run/lightning_logs/version_0") == close(expected)
 
 
 def test_finetune():

@@ -1,1 +1,1 @@
-"""`train` and `show`, and their parts."""
+"""`train`, `resume` and `steer`, and their parts."""

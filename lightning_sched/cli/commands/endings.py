@@ -13,7 +13,7 @@ from lightning_sched.engine.counts import position_at
 
 
 def report_stop(trainer: Any, status: int, folder: RunFolder) -> None:
-    """The other ranks end quietly, since Lightning kills rank 0 when one of them fails."""
+    """Report a stop by a signal, on rank 0. The other ranks end quietly, since Lightning kills rank 0 if one fails."""
     if not trainer.is_global_zero:
         return
     if status != 128 + signal.SIGTERM:

@@ -18,7 +18,7 @@ def configure_optimizers(
     module: nn.Module, optimizer: OptimizerConfig | dict[str, Any], groups: Sequence[GroupRule]
 ) -> Any:
     if isinstance(optimizer, MuonConfig):
-        return optimizer.init(module, groups=[*_beside_muon(module), *groups])
+        return optimizer.init(module, groups=[*beside_muon(module, module), *groups])
     if isinstance(optimizer, OptimizerConfig):
         return optimizer.init(module, groups=groups)
     make, torch_groups = (instantiate(optimizer | {"_partial_": True}, "optimizer"), param_groups(module, groups))
@@ -28,10 +28,13 @@ def configure_optimizers(
         raise ConfigError(printable(str(error)), "optimizer") from None
 
 
-def _beside_muon(module: nn.Module) -> list[ParamGroup]:
-    """Muon is for hidden matrices. The embeddings, the last linear layer and all else go to AdamW."""
+def beside_muon(module: nn.Module, trained: Any) -> list[ParamGroup]:
+    """Muon is for hidden matrices. The embeddings, the last linear layer and all else go to AdamW.
+
+    `trained` is the module, or those of its named parameters that the optimizer gets.
+    """
     embeddings = [layer for layer in module.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag)]
     linears = [layer for layer in module.modules() if isinstance(layer, nn.Linear)]
     outer = {id(layer.weight) for layer in [*embeddings, *linears[-1:]]}
-    rest = [each.names[0] for each in members_of(module) if each.ndim != 2 or id(each.tensor) in outer]
+    rest = [each.names[0] for each in members_of(trained) if each.ndim != 2 or id(each.tensor) in outer]
     return [ParamGroup(match=[glob.escape(name) for name in rest], optimizer=AdamWConfig())] if rest else []

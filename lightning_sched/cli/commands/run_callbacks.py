@@ -25,7 +25,7 @@ else:
 
 
 class ValidateAtEnd(EitherCallback):
-    """Lightning validates and logs a last time when it is told to stop, but not at `max_steps`."""
+    """Validates at `max_steps`. By itself Lightning validates a last time only when it is told to stop."""
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         if 0 <= trainer.max_steps <= trainer.global_step:
@@ -33,7 +33,7 @@ class ValidateAtEnd(EitherCallback):
 
 
 class TakeUpFolder(EitherCallback):
-    """After its first update, the job has passed every check, and has shown that its model takes its data."""
+    """Starts writing to the run's folder after the first update, when the job has passed every check."""
 
     def __init__(self, start: Start, metrics: MetricsFile) -> None:
         self._start, self._metrics = start, metrics
@@ -76,7 +76,7 @@ class KeepLatest(_Checkpoint):
         self._save(trainer)
 
     def save_after_batch(self, trainer: Trainer) -> None:
-        """Lightning logs a batch only after this hook. Its row comes first here, since a resume goes on after it."""
+        """Write the batch's row of metrics, and then save. Lightning would log the row only after the checkpoint."""
         if self._saved != trainer.global_step and self._metrics and internals.logs_this_batch(trainer):
             metrics = internals.metrics_of_this_batch(trainer)
             if trainer.is_global_zero:

@@ -14,7 +14,7 @@ _PEAK_FIELDS = ("lr", "initial_lr", "max_lr", "start", "scheduler")
 
 def store_config_of(folder: RunFolder, given: Collection[str], for_show: bool) -> None:
     """`given` holds the keys that are overridden."""
-    config = {"budget": None} | folder.read_config()
+    config: dict[str, Any] = {"budget": None} | folder.read_config()
     config["ckpt_path"] = folder.checkpoint_to_resume()
     if "ckpt_path" in given and isinstance(config.get("callback"), dict):  # that cooldown was of another branch
         config["callback"]["cooldown_from_checkpoint"] = None

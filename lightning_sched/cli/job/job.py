@@ -4,7 +4,6 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from lightning_sched.cli.job.selection import (
     path_at,
     select_groups,
     select_optimizer,
+    select_options,
     select_schedule,
     with_wsd_unwrapped,
     wrap_schedule,
@@ -90,7 +90,7 @@ class Job:
             raise ConfigError("multiplies the optimizer's own rate, and ours have none; set lr=", "callback.relative")
 
     def resolved(self) -> dict[str, Any]:
-        """The config with what the keys and files came to. A `Job` made from it is the same job."""
+        """Return the config with its files read and its defaults filled in. A `Job` made from it is the same job."""
         optimizer = to_data(self.optimizer) if isinstance(self.optimizer, Config) else self.optimizer
         trainer = self.config["trainer"] | self.trainer
         resolved = {"schedule": to_data(self._selected), "optimizer": optimizer, "trainer": trainer}
@@ -106,7 +106,7 @@ def refuse_missing_module(name: str, *key: str) -> None:
 
 
 def import_modules(names: Any) -> None:
-    """Those of the current folder too, which an installed command does not see by itself."""
+    """Import the named modules, also from the current folder, which an installed command does not search."""
     if str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))
     with within("imports"):
@@ -119,25 +119,7 @@ def _read_callback(node: Any, budget: Any) -> tuple[str, Options]:
     with within("callback"):
         arguments = read_mapping(node)
         target = read_text(arguments.pop("_target_", None))
-        if isinstance(plateau := arguments.get("plateau"), Mapping):
-            arguments["plateau"] = {key: value for key, value in plateau.items() if value is not None} or None
-        with within("values"):
-            arguments["values"] = _by_dotted_path(read_mapping(arguments.get("values") or {}))
-        if "budget" in arguments:
-            raise ConfigError("is a key of its own; write budget=", "budget")
-        options = Options._read(arguments)
-    return target, replace(options, budget=budget)
-
-
-def _by_dotted_path(node: Mapping[str, Any]) -> dict[str, Any]:
-    """Hydra reads the dots in `callback.values.encoder.dropout.p` as nesting. A schedule has a `type`."""
-    schedules: dict[str, Any] = {}
-    for name, value in node.items():
-        if isinstance(value, Mapping) and "type" not in value:
-            schedules |= {f"{name}.{path}": each for path, each in _by_dotted_path(value).items()}
-        else:
-            schedules[str(name)] = value
-    return schedules
+    return target, select_options(arguments, budget)
 
 
 def _read_logger(value: Any) -> str | dict[str, Any]:

@@ -1,7 +1,8 @@
-"""The schedule, the optimizer and the groups that the command's keys select."""
+"""The schedule, the optimizer, the groups and the callback's arguments that the command's keys select."""
 
 from collections.abc import Collection, Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,8 @@ from lightning_sched.config.base import field_names
 from lightning_sched.config.errors import ConfigError, in_file, within
 from lightning_sched.config.files import LAYOUTS, read_file
 from lightning_sched.config.hints import PEAK_NAMES
-from lightning_sched.config.readers import read_non_negative, read_text, refuse_unknown_keys
+from lightning_sched.config.readers import read_mapping, read_non_negative, read_text, refuse_unknown_keys
+from lightning_sched.engine.options import Options
 from lightning_sched.optim.burn_groups import ModuleLrSchedulerConfig
 from lightning_sched.optim.configs import OptimizerConfig
 from lightning_sched.optim.groups import GroupRule, read_groups
@@ -107,6 +109,13 @@ def _wrapped(
         raise
 
 
+def peak_of(schedule: LrSchedulerConfig) -> float | None:
+    """The value that `lr=` would replace, if the schedule has one."""
+    if isinstance(schedule, Warmup | Cooldown | Repeat):
+        return peak_of(LrSchedulerConfig.parse(schedule.scheduler))
+    return None if schedule._peak_field is None else float(getattr(schedule, schedule._peak_field))
+
+
 def _with_peak(schedule: LrSchedulerConfig, lr: float, key: str, given: Collection[str]) -> LrSchedulerConfig:
     if isinstance(schedule, Warmup | Cooldown | Repeat):
         child = LrSchedulerConfig.parse(schedule.scheduler)
@@ -157,3 +166,28 @@ def select_groups(value: Any) -> tuple[GroupRule, ...]:
         with in_file(value):
             return read_groups(read_file(value))
     return read_groups(value)
+
+
+def select_options(node: Any, budget: Any) -> Options:
+    """The callback's arguments, from the key `callback` without its `_target_`."""
+    with within("callback"):
+        arguments = read_mapping(node)
+        if isinstance(plateau := arguments.get("plateau"), Mapping):
+            arguments["plateau"] = {key: value for key, value in plateau.items() if value is not None} or None
+        with within("values"):
+            arguments["values"] = _by_dotted_path(read_mapping(arguments.get("values") or {}))
+        if "budget" in arguments:
+            raise ConfigError("is a key of its own; write budget=", "budget")
+        options = Options._read(arguments)
+    return replace(options, budget=budget)
+
+
+def _by_dotted_path(node: Mapping[str, Any]) -> dict[str, Any]:
+    """Hydra reads the dots in `callback.values.encoder.dropout.p` as nesting. A schedule has a `type`."""
+    schedules: dict[str, Any] = {}
+    for name, value in node.items():
+        if isinstance(value, Mapping) and "type" not in value:
+            schedules |= {f"{name}.{path}": each for path, each in _by_dotted_path(value).items()}
+        else:
+            schedules[str(name)] = value
+    return schedules

@@ -38,7 +38,7 @@ def _one_of(options: str) -> Reader:
 
 
 def _read_batches(value: Any) -> float:
-    """Lightning tells a count from a share by its type."""
+    """Read a number of batches. Lightning takes an int for a count, and a float for a share."""
     is_count = isinstance(value, int) or read_non_negative(value) > 1
     return int(read_count(value)) if is_count else float(value)
 
@@ -97,7 +97,7 @@ def read_trainer(node: Any, given: Collection[str], has_a_budget: bool) -> dict[
 
 
 def max_time_as_budget(trainer: Mapping[str, Any]) -> str | None:
-    """If it is the only limit among these arguments."""
+    """Return `max_time` as a budget, if it is the only limit among these arguments."""
     limit = trainer.get("max_time")
     if limit is None or any(trainer.get(key, -1) != -1 for key in ("max_steps", "max_epochs")):
         return None

@@ -62,7 +62,7 @@ class RunFolder:
         return max([*own[:1], *self.requeue_checkpoints()], key=lambda path: path.stat().st_mtime, default=None)
 
     def starting_checkpoint(self) -> str | None:
-        """The one that the run began from. One of the folder's own is also found after the folder has moved."""
+        """The checkpoint that the run began from. One within the folder is also found after the folder has moved."""
         start = self.read_config().get("ckpt_path")
         if not isinstance(start, str):
             return None
@@ -75,7 +75,7 @@ class RunFolder:
         return str(newest) if newest else self.starting_checkpoint()
 
     def checkpoints(self) -> list[Path]:
-        """Those that `resume` may take for the newest."""
+        """The checkpoints among which `resume` looks for the newest."""
         return [self.checkpoint, self.previous_checkpoint, *self.requeue_checkpoints()]
 
     def requests(self) -> RequestFolder:
@@ -84,7 +84,7 @@ class RunFolder:
         return RequestFolder(control if isinstance(control, str) else self.path)
 
     def requeue_checkpoints(self) -> list[Path]:
-        """Those that Lightning has saved on Slurm's signal, in a folder of format 1."""
+        """The checkpoints that Lightning has saved on Slurm's signal, in a folder of format 1."""
         return [path for path in self.path.glob("hpc_ckpt_*.ckpt") if len(path.suffixes) == 1]
 
     def accepted_requests(self) -> list[Accepted]:
@@ -152,12 +152,12 @@ class RunFolder:
             scratch.write_text("".join(lines), encoding="utf-8")
 
     def keep(self, *paths: Path) -> dict[Path, Path]:
-        """Move those that exist out of the way, under one number. Return their new names."""
+        """Rename those of these files that exist, all with one number. Return their new names."""
         number = free_number(*paths)
         return {path: path.rename(numbered(path, number)) for path in paths if path.exists()}
 
     def _began_from_its_own_checkpoint(self) -> bool:
-        """Format 1 has that path as it was typed, from a working folder that is not known."""
+        """Whether `ckpt_path` lay in this folder. Format 1 saved that path as typed, relative to an unknown folder."""
         start = self.holds_a_run and self.starting_checkpoint()
         if not start:
             return False

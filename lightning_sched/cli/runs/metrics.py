@@ -54,7 +54,7 @@ def write_rows(path: Path, columns: Iterable[str], rows: Iterable[tuple[int, Row
 
 
 def _whole_lines(file: Iterable[str], cells: int) -> Iterator[str]:
-    """A crash may leave a last line that is cut short, or zeros in its place."""
+    """Yield the complete lines. A crash may leave a last line that is cut short, or zeros in its place."""
     for line in file:
         if line.endswith(("\n", "\r")) or line.count(",") >= cells - 1:
             yield line.replace("\0", "")
@@ -68,9 +68,9 @@ def _open(path: Path) -> io.TextIOWrapper:
 
 
 class MetricsFile:
-    """It takes the place of `CSVLogger`'s writer, which keeps rows in memory and deletes an earlier file.
+    """Replaces `CSVLogger`'s writer, which keeps rows in memory and deletes an earlier file.
 
-    Each value is on disk once it is logged. Until `open`, the file is left alone.
+    Each value is on disk once it is logged. The file is left alone until `open`.
     """
 
     metrics = ()  # `CSVLogger` takes their number for a step that is not given
@@ -113,7 +113,7 @@ class MetricsFile:
         save_hparams_to_yaml(self._path.with_name("hparams.yaml"), self._hparams)
 
     def save(self) -> None:
-        """Nothing is kept back."""
+        """Do nothing, since every value is on disk already."""
 
     def _add_columns(self, names: Iterable[str]) -> None:
         self._columns = sorted({"step", *self._columns, *names})
@@ -138,5 +138,5 @@ def _as_cell(value: Any) -> str:
 
 
 def _as_text(text: str) -> str:
-    """A spreadsheet would run it otherwise."""
+    """Escape text that a spreadsheet would run as a formula."""
     return f"'{text}" if text.startswith(_STARTS_A_FORMULA) else text

@@ -20,7 +20,7 @@ class Series:
     values: list[float] = field(default_factory=list)
 
     def thinned(self) -> "Series":
-        """Each stretch keeps its lowest and its highest point, so that no spike is lost."""
+        """Drop points, but keep the lowest and the highest of each stretch, so that no spike is lost."""
         size = math.ceil(2 * len(self.steps) / _MOST_POINTS)
         if size <= 2:
             return self
@@ -101,7 +101,7 @@ def _folder_at(path: str) -> RunFolder:
 
 
 def _pick_columns(columns: Sequence[str], config: dict[str, object]) -> list[str | None]:
-    """Those of the rate, the training loss and the validation loss. `lr-Adam` is from `LearningRateMonitor`."""
+    """Find the columns of the rate, the training loss and the validation loss. `lr-Adam` is `LearningRateMonitor`'s."""
     callback = config.get("callback")
     own = [callback.get("log_name")] if isinstance(callback, dict) else []
     monitored = [name for name in columns if name.startswith("lr-") and not name.endswith(("momentum", "weight_decay"))]

@@ -25,7 +25,7 @@ class Pace:
 
     @classmethod
     def of(cls, given: Any, step: int = 0, consumed: Counts | None = None) -> "Pace":
-        """What is `given` as `per_update` wins over the mean of a checkpoint's run."""
+        """Make the pace from `per_update`, or else from the mean update of a checkpoint's run."""
         counts = consumed or {}
         sizes = {
             clock: Fraction(n.amount, step - n.since) for clock, n in counts.items() if n.amount and step > n.since
@@ -51,7 +51,7 @@ class Pace:
 
 
 def with_warmup_end(plan: Plan, pace: Pace) -> Plan:
-    """With the place at which the main schedule's opening warmup will end, if that has a clock of its own."""
+    """Add the place at which the main schedule's opening warmup will end, if that has its own clock."""
     opening = plan.main.opening
     if opening is None or plan.main.warmup_end is not None:
         return plan

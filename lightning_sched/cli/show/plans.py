@@ -169,7 +169,7 @@ def _check_at_this_pace(plan: Plan, pace: Pace) -> list[str]:
 
 
 def _print_other_schedules(job: Job, plan: Plan, pace: Pace, end: Amount) -> None:
-    """Those of groups, hyperparameters and values, as they are written."""
+    """Print the schedules of groups, hyperparameters and values, as they are written."""
     for each in [*plan.group_schedules.values(), *plan.other_schedules]:
         alone = Plan(each.schedule, (), plan.total_steps, plan.steps_per_epoch, budget=plan.budget, key=each.key)
         name = job.terms.reword(Phrase(Key(each.path)))
@@ -219,7 +219,7 @@ def _print_warnings(job: Job, plan: Plan, warnings: Sequence[str]) -> None:
         and job.options.total_steps
         and job.trainer.get("max_steps") != plan.total_steps
     ):
-        problem = f"the schedule is laid over {plan.total_steps} updates, unlike trainer.max_steps"
+        problem = f"the schedule is planned for {plan.total_steps} updates, which differs from trainer.max_steps"
         warnings = [*warnings, f"callback.total_steps: {problem}"]
     for warning in warnings:
         job.terms.print_warning(warning)

@@ -39,7 +39,7 @@ class SavedRun:
         return cls(saved, plan, state.plateau, saved.history, Pace.of(per_update, saved.step, saved.consumed))
 
     def with_requests(self, accepted: list[Accepted]) -> "SavedRun":
-        """With those that came after the checkpoint, which a resume makes again."""
+        """Add the requests that came after the checkpoint, which a resume makes again."""
         plan, history, scale = self.plan, self.history, scale_of(self.plateau)
         made = {edit.request_id for edit in plan.edits}
         for each in accepted:

@@ -1,0 +1,24 @@
+# @package _global_
+# The callback that reads lightning_sched_keys. List it last, so that a debug config's `callbacks: null` leaves it in.
+callbacks:
+  schedule:
+    _target_: lightning_sched.cli.app.AppCallback
+    _recursive_: false
+    _convert_: all
+    preset: ${oc.select:lightning_sched.preset,null}
+    model_optimizer: ${model.optimizer}
+    model_scheduler: ${model.scheduler}
+    config:
+      schedule: ${schedule}
+      optimizer: ${oc.select:optimizer,null}
+      lr: ${lr}
+      warmup: ${warmup}
+      cooldown: ${cooldown}
+      budget: ${budget}
+      groups: ${groups}
+      schedule_file: ${schedule_file}
+      optimizer_file: ${optimizer_file}
+      callback: ${callback}
+
+lightning_sched:
+  list_lightning_sched_callback_last_in_the_defaults: null

@@ -1,0 +1,32 @@
+# @package _global_
+# The keys of `lightning-sched train`, for an app that is laid out like lightning-hydra-template.
+# List it after model and before experiment, and list lightning_sched_callback last.
+defaults:
+  - schedule: cosine
+  - optimizer: null  # the app keeps its own
+  - optional lightning_sched/peak: ${schedule}  # points the schedule's peak at model.optimizer.lr
+  - _self_
+
+lr: null
+warmup: null
+cooldown: null
+budget: null
+groups: []
+schedule_file: null
+optimizer_file: null
+
+callback:
+  total_steps: null
+  steps_per_epoch: null
+  hyperparameters: {momentum: null, weight_decay: null}
+  values: {}
+  plateau: {monitor: null, factor: null, patience: null, mode: null, threshold: null, cooldown: null, min_scale: null}
+  on_resume: config
+  resume_ramp: 0
+  cooldown_from_checkpoint: null
+  log_name: lr
+  control: null
+
+model:
+  # It is null. Without the other entry nothing would read the keys above, and Hydra then reports this name.
+  scheduler: ${lightning_sched.list_lightning_sched_callback_last_in_the_defaults}

@@ -1,0 +1,167 @@
+"""The opt-in for an app like lightning-hydra-template, through Hydra's own entry point and a real Trainer."""
+
+import runpy
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hydra.core.hydra_config import HydraConfig
+
+from lightning_sched import RmsPropConfig
+from lightning_sched.cli.hydra_glue.overrides import options_of
+
+from harness import DATA, ROOT, close, cosine, logged_rates, messages
+
+WITHOUT_ONE_PEAK = ["composed", "noam", "piecewise", "sequential"]
+
+
+@pytest.fixture(autouse=True)
+def app(monkeypatch):
+    """A copy of the example. Hydra leaves the root logger alone, and forgets the job afterwards."""
+    shutil.copytree(ROOT / "examples" / "hydra_app", "app")
+    monkeypatch.syspath_prepend("app")
+    monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")  # the app saves a partial among its hyperparameters
+    monkeypatch.setattr(HydraConfig.instance(), "cfg", None)
+    monkeypatch.setattr(sys, "argv", [])
+    yield
+    sys.modules.pop("module", None)
+
+
+def train(line, folder="run"):
+    quiet = "hydra/job_logging=none hydra/hydra_logging=none +trainer.enable_progress_bar=false"
+    sys.argv = ["train.py", *f"{line} hydra.run.dir={folder} {quiet} +trainer.accelerator=cpu".split()]
+    runpy.run_path("app/train.py", run_name="__main__")
+    logs = Path(folder, "lightning_logs", "version_0")
+    return logged_rates(logs) if (logs / "metrics.csv").exists() else []
+
+
+def saved(path="run/2.ckpt"):
+    return torch.load(path, weights_only=False)
+
+
+def groups_by_name():
+    return {group["name"]: group for group in saved()["optimizer_states"][0]["param_groups"]}
+
+
+def experiment(text):
+    Path("app/configs/experiment/mine.yaml").write_text(f"# @package _global_\n{text}")
+    return "experiment=mine"
+
+
+def edit_defaults(old, new):
+    path = Path("app/configs/train.yaml")
+    path.write_text(path.read_text().replace(old, new))
+
+
+def test_the_app_keeps_its_optimizer_and_its_rate_is_the_peak():
+    assert train("model.optimizer.lr=0.05") == close(cosine(0.05, 30))
+    assert saved()["hyper_parameters"]["optimizer"].func is torch.optim.Adam
+    assert "rule" not in saved()["optimizer_states"][0]["param_groups"][0]
+
+
+@pytest.mark.parametrize("preset", sorted(set(options_of("schedule")) - set(WITHOUT_ONE_PEAK)))
+@pytest.mark.filterwarnings("ignore::lightning_sched.ScheduleWarning")
+def test_every_preset_peaks_at_the_apps_rate(preset):
+    assert max(train(f"schedule={preset} model.optimizer.lr=0.05 trainer.max_epochs=1")) == pytest.approx(0.05)
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "peak"),
+    [
+        ("model: {optimizer: {lr: 0.02}}", "", 0.02),
+        ("model: {optimizer: {lr: 0.02}}", "model.optimizer.lr=0.03", 0.03),
+        ("model: {optimizer: {lr: 0.02}}", "lr=0.03", 0.03),
+        ("model: {optimizer: {lr: 0.02}}", "schedule.initial_lr=0.03", 0.03),
+        ("model: {optimizer: {lr: 0.02}}", "optimizer=lion", 0.02),
+        ("model: {optimizer: {lr: 0.02}}\nschedule: {initial_lr: 0.001}", "", 0.001),  # which is the preset's too
+        ("lr: 0.04", "", 0.04),
+    ],
+)
+def test_the_more_specific_rate_wins(text, line, peak):
+    assert train(f"{experiment(text)} {line}") == close(cosine(peak, 30))
+
+
+def test_warmup_and_cooldown():
+    expected = [0.01, 0.02, 0.03] + [0.03] * 21 + [0.03 * (1 - (t / 6) ** 0.5) for t in range(6)]
+    assert train("schedule=constant lr=0.03 warmup=10% cooldown={num_iters:20%,shape:sqrt}") == close(expected)
+    assert train("schedule=wsd lr=0.03 warmup=3 cooldown={shape:sqrt}", "wsd") == close(expected)
+
+
+def test_a_debug_config_keeps_the_schedule():
+    assert train("debug=default lr=0.1 warmup=50%") == close([0.02, 0.04, 0.06, 0.08, 0.1, *cosine(0.1, 5)])
+
+
+def test_a_budget_ends_the_run_in_spite_of_the_apps_min_epochs(caplog):
+    assert train("budget=80samples") == close(cosine(0.001, 5))
+    assert any("trainer.min_epochs=1 is ignored" in each for each in messages(caplog))
+
+
+def test_groups_reach_the_apps_optimizer_by_name():
+    train("+model.optimizer.weight_decay=0.1 groups=[no_decay,{name:head,match:net.1.weight,lr_scale:10}]")
+    decays = {name: group["weight_decay"] for name, group in groups_by_name().items()}
+    assert decays == {"default": 0.1, "no_decay": 0, "head": 0.1}
+    assert logged_rates("run/lightning_logs/version_0", "lr/head") == close(cosine(0.01, 30))
+    assert saved()["hyper_parameters"]["optimizer"].func is torch.optim.Adam
+
+
+def test_muon_takes_the_hidden_matrices():
+    train("optimizer=muon")
+    rules = {group["rule"]: group["parameter_names"] for group in groups_by_name().values()}
+    assert rules == {"muon": ["net.0.weight"], "adamw": ["net.0.bias", "net.1.weight", "net.1.bias"]}
+
+
+@pytest.mark.parametrize("line", ["", "groups=no_decay", "optimizer=adam"])
+def test_a_checkpoint_from_before_the_opt_in_resumes(line):
+    shutil.copy("app/configs/train.yaml", "opted_in.yaml")
+    edit_defaults("  - lightning_sched_", "  # ")
+    train("", "old")
+    shutil.copy("opted_in.yaml", "app/configs/train.yaml")
+    assert train(f"ckpt_path=old/0.ckpt {line}") == close(cosine(0.001, 30, start=10))
+    assert {float(each["step"]) for each in saved()["optimizer_states"][0]["state"].values()} == {30}
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("lr=0.1 model.optimizer.lr=0.2", "model.optimizer.lr: has no effect, since lr sets the rate"),
+        ("schedule.initial_lr=0.1 model.optimizer.lr=0.2", "model.optimizer.lr: has no effect"),
+        *(
+            (f"schedule={each} model.optimizer.lr=0.2", "model.optimizer.lr: has no effect")
+            for each in WITHOUT_ONE_PEAK
+        ),
+        ("schedule=noam lr=0.1", "lr: noam has no single rate"),
+        ("optimizer=sgd +model.optimizer.eps=0.1", "model.optimizer.eps: has no effect"),
+        ("+model.scheduler.step_size=5", "model.scheduler"),
+        ("+callbacks.schedule.on_resume=error", "write callback.on_resume"),
+        ("+callback.relative=true", "callback.relative: is not needed"),
+        ("budget=80samples trainer.min_epochs=2", "min_steps or min_epochs"),
+        ("groups=[{match:nothing}]", "matches no parameter"),
+    ],
+)
+def test_an_override_without_effect_is_an_error(line, message):
+    with pytest.raises(Exception, match=message):
+        train(line)
+
+
+def test_a_module_that_builds_its_own_optimizer_refuses_ours():
+    path = Path("app/module.py")
+    path.write_text(path.read_text().replace("self.hparams.optimizer(", "torch.optim.SGD("))
+    with pytest.raises(ValueError, match="optimizer: has no effect"):
+        train("optimizer=lion")
+
+
+def test_the_keys_without_the_callback_are_an_error():
+    edit_defaults("  - lightning_sched_callback", "  # ")
+    with pytest.raises(Exception, match="list_lightning_sched_callback_last"):
+        train("warmup=5")
+
+
+def test_an_app_with_the_released_opt_in_keeps_its_rates():
+    shutil.copy(DATA / "released_app.yaml", "app/configs/train.yaml")
+    assert train("+lr=0.05 +warmup=50%", "plain") == close(cosine(0.001, 30))
+    line = "schedule=linear schedule.initial_lr=0.3 optimizer=rmsprop optimizer.centered=true"
+    assert train(line) == close([0.3 - 0.01 * t for t in range(30)])
+    assert torch.load("run/1.ckpt", weights_only=True)["hyper_parameters"]["optimizer"] == RmsPropConfig(centered=True)
