@@ -8,7 +8,7 @@ PYTHON_recent ?= python3.13
 PYTHON_newest ?= python3.14
 
 .PHONY: demo test test-long lint test-range test-peers test-strategies test-deepspeed test-xla test-loggers
-.PHONY: benchmarks pictures
+.PHONY: benchmarks docs pictures
 
 demo: .venv/.runtime
 	.venv/bin/lightning-sched train schedule=cosine lr=2e-3 warmup=5% optimizer=rmsprop optimizer.centered=true
@@ -61,6 +61,9 @@ benchmarks: .venv-peers/.ready
 	.venv-peers/bin/python benchmarks/compiled.py
 	.venv-peers/bin/python benchmarks/sparse.py
 	.venv-peers/bin/python benchmarks/bfloat16.py
+
+docs: .venv/.dev
+	.venv/bin/sphinx-build -q --fail-on-warning --fresh-env docs build/docs
 
 pictures: .venv/.dev
 	.venv/bin/python docs/make_pictures.py

@@ -1,14 +1,20 @@
+import ast
+import inspect
 import re
 import shlex
+import sys
 
 import lightning as L
 import pytest
 import torch
 from torch import nn
 
+import lightning_sched as ls
+
 from harness import COMMAND, ROOT, TINY, run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL = ROOT / "docs" / "tutorial.md"
 
 
 def blocks(page, language):
@@ -35,11 +41,40 @@ class Model(L.LightningModule):
         return torch.optim.AdamW(self.parameters())
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+WITH_SNIPPETS = [page for page in PAGES if blocks(page, "python") and page != TUTORIAL]
+
+
+@pytest.mark.parametrize("page", WITH_SNIPPETS, ids=lambda page: page.name)
 def test_python_snippets_run(page, own_configs):
     names = {"model": Model(), "loader": torch.utils.data.DataLoader(torch.ones(8, 2)), "__name__": "__main__"}
     for block in blocks(page, "python"):
         exec(block, names)
+
+
+def test_the_tutorial_shows_its_real_output():
+    result = run(sys.executable, "-c", "\n".join(blocks(TUTORIAL, "python")))
+    printed = " ".join((result.stdout + result.stderr).split())
+    for line in "".join(blocks(TUTORIAL, "text")).splitlines():
+        assert " ".join(line.split()) in printed
+
+
+def test_each_listed_warning_is_one_that_the_source_gives():
+    nodes = (node for path in ROOT.glob("lightning_sched/**/*.py") for node in ast.walk(ast.parse(path.read_text())))
+    texts = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+    cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs" / "warnings.md").read_text(), re.MULTILINE)
+    quoted = re.findall(r"`(.*?)`", " ".join(cells))
+    assert len(quoted) > 50
+    assert [words for words in quoted if words not in texts] == []
+
+
+@pytest.mark.parametrize("name", ls.__all__)
+def test_a_public_name_is_in_the_reference_with_its_arguments_and_an_example(name):
+    assert f":: {name}\n" in (ROOT / "docs" / "reference.rst").read_text()
+    item = getattr(ls, name)
+    assert ">>>" in item.__doc__
+    if name not in ("ConfigError", "Duration", "LearningRate", "Phase", "ScheduleWarning"):  # we construct these
+        arguments = inspect.signature(item).parameters
+        assert [each for each in arguments if f" {each}: " not in item.__doc__] == []
 
 
 COMMANDS = [
