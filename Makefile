@@ -1,5 +1,5 @@
 PYTHON ?= python3
-PYTEST = -m pytest -n 2 -q
+PYTEST = -m pytest -n 2 --dist worksteal -q
 
 # The Python of each environment that needs another one.
 PYTHON_oldest ?= python3.10

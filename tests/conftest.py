@@ -1,5 +1,6 @@
 import os
 import signal
+from pathlib import Path
 
 import offline  # noqa: F401
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from lightning_sched.config.registry import _FAMILIES
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # for subprocesses: the tests themselves run in parallel
+os.environ["PYTHONPATH"] = str(Path(__file__).parent / "startup")  # for its sitecustomize.py
 torch.set_num_threads(1)
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)

@@ -8,8 +8,10 @@ import copy
 import json
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 
@@ -19,7 +21,7 @@ import torch
 import lightning_sched as ls
 from lightning_sched import Cosine, Linear, ScheduleCallback, Warmup
 
-from harness import AddsGroup, ManualProbe, Probe, fit, logged_rates, train
+from harness import COMMAND, AddsGroup, ManualProbe, Probe, command, fit, logged_rates, train
 from loops import Weights, load, loop, save
 from two_ranks import OPTIMIZERS, Network, train_network
 
@@ -158,15 +160,34 @@ def resume_command(folder):
     return {"rates": logged_rates("resumed"), "weights": flat(weights)[::50]}
 
 
+def record_a_killed_run(target):
+    """A run's folder after a resume, and a request that came after its last checkpoint."""
+    train("schedule=constant lr=0.01 data.path=text.bin trainer.max_steps=2", "killed")
+    endless = ["trainer.max_steps=100000", "checkpoint_every=100000"]
+    with subprocess.Popen([*COMMAND, "resume", "killed", *endless]) as process:
+        try:
+            while process.poll() is None and not Path("killed/resumes.txt").exists():
+                time.sleep(0.05)
+            command("steer killed scale=0.5")
+        finally:
+            process.kill()
+    checkpoint = torch.load("killed/last.ckpt")
+    torch.save(without_paths(checkpoint), "killed/last.ckpt")
+    shutil.copytree("killed", target, ignore=shutil.ignore_patterns(".hydra", "*.log", "lock"))
+
+
+def without_paths(checkpoint):
+    """The other callbacks' states hold paths of the machine that recorded them."""
+    ours = {key: state for key, state in checkpoint["callbacks"].items() if "Schedule" in key}
+    return checkpoint | {"callbacks": ours}
+
+
 def record(folder):
     outcomes = {}
     for name, run in RUNS.items():
         os.chdir(tempfile.mkdtemp())
         run(save=True)
-        checkpoint = torch.load(f"{STEP}.ckpt")
-        # The other callbacks' states hold paths of the machine that recorded them.
-        checkpoint["callbacks"] = {key: state for key, state in checkpoint["callbacks"].items() if "Schedule" in key}
-        torch.save(checkpoint, folder / f"{name}.ckpt")
+        torch.save(without_paths(torch.load(f"{STEP}.ckpt")), folder / f"{name}.ckpt")
         outcomes[name] = resume(name, folder)
 
     run_command(f"trainer.max_steps={STEP}", "run")
@@ -174,6 +195,7 @@ def record(folder):
     for name in ("config.yaml", "last.ckpt", "metrics.csv"):
         shutil.copy(Path("run", name), folder / "command")
     outcomes["command"] = resume_command(folder)
+    record_a_killed_run(folder / "killed_run")
     states, outcomes["scheduler"] = in_a_loop()
     torch.save(states, folder / "scheduler.pt")
     lines = (f"{json.dumps(name)}: {json.dumps(outcome)}" for name, outcome in outcomes.items())

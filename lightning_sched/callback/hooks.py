@@ -78,7 +78,7 @@ class ScheduleCallback(EitherCallback):
         >>> trainer = Trainer(max_steps=4, devices=1, barebones=True, callbacks=[ScheduleCallback(Linear(1.0, 0.0))])
         >>> trainer.fit(Model())
         >>> trainer.progress_bar_metrics["lr"]  # of the last update
-        0.25
+        '0.25'
     """
 
     _has_warned_of_fabric = False

@@ -117,10 +117,10 @@ class AdaGradConfig(_RuleConfig, tag="adagrad"):
 
     Example:
         >>> import torch
-        >>> weight = torch.ones(1)
+        >>> weight = torch.ones(1, requires_grad=True)
         >>> weight.grad = torch.ones(1)
         >>> AdaGradConfig().init([weight], lr=0.1).step()
-        >>> weight
+        >>> weight.data
         tensor([0.9000])
     """
 
@@ -155,10 +155,10 @@ class RmsPropConfig(_RuleConfig, tag="rmsprop"):
 
     Example:
         >>> import torch
-        >>> weight = torch.ones(1)
+        >>> weight = torch.ones(1, requires_grad=True)
         >>> weight.grad = torch.ones(1)
         >>> RmsPropConfig().init([weight], lr=0.01).step()
-        >>> weight
+        >>> weight.data
         tensor([0.9000])
     """
 
@@ -192,10 +192,10 @@ class SgdConfig(_RuleConfig):
 
     Example:
         >>> import torch
-        >>> weight = torch.ones(1)
+        >>> weight = torch.ones(1, requires_grad=True)
         >>> weight.grad = torch.ones(1)
         >>> SgdConfig(momentum=0.9).init([weight], lr=0.1).step()
-        >>> weight
+        >>> weight.data
         tensor([0.9000])
     """
 
@@ -230,10 +230,10 @@ class AdamConfig(_RuleConfig):
 
     Example:
         >>> import torch
-        >>> weight = torch.ones(1)
+        >>> weight = torch.ones(1, requires_grad=True)
         >>> weight.grad = torch.ones(1)
         >>> AdamConfig().init([weight], lr=0.1).step()
-        >>> weight
+        >>> weight.data
         tensor([0.9000])
     """
 
@@ -273,10 +273,10 @@ class AdamWConfig(_RuleConfig, tag="adamw"):
 
     Example:
         >>> import torch
-        >>> weight = torch.ones(1)
+        >>> weight = torch.ones(1, requires_grad=True)
         >>> weight.grad = torch.ones(1)
         >>> AdamWConfig(weight_decay=0.1).init([weight], lr=0.1).step()
-        >>> weight
+        >>> weight.data
         tensor([0.8900])
     """
 
@@ -321,10 +321,10 @@ class AdanConfig(_RuleConfig):
 
     Example:
         >>> import torch
-        >>> weight = torch.ones(1)
+        >>> weight = torch.ones(1, requires_grad=True)
         >>> weight.grad = torch.ones(1)
         >>> AdanConfig().init([weight], lr=0.1).step()
-        >>> weight
+        >>> weight.data
         tensor([0.9000])
     """
 
@@ -406,10 +406,10 @@ class LionConfig(_RuleConfig):
 
     Example:
         >>> import torch
-        >>> weight = torch.ones(1)
+        >>> weight = torch.ones(1, requires_grad=True)
         >>> weight.grad = torch.ones(1)
         >>> LionConfig().init([weight], lr=0.1).step()
-        >>> weight
+        >>> weight.data
         tensor([0.9000])
     """
 
@@ -443,10 +443,10 @@ class LambConfig(_RuleConfig):
 
     Example:
         >>> import torch
-        >>> weight = torch.ones(1)
+        >>> weight = torch.ones(1, requires_grad=True)
         >>> weight.grad = torch.ones(1)
         >>> LambConfig().init([weight], lr=0.1).step()
-        >>> weight
+        >>> weight.data
         tensor([0.9000])
     """
 
@@ -487,10 +487,10 @@ class AdafactorConfig(_RuleConfig):
 
     Example:
         >>> import torch
-        >>> weight = torch.ones(1)
+        >>> weight = torch.ones(1, requires_grad=True)
         >>> weight.grad = torch.ones(1)
         >>> AdafactorConfig().init([weight], lr=0.1).step()
-        >>> weight
+        >>> weight.data
         tensor([0.9000])
     """
 

@@ -121,6 +121,9 @@ def check_order(milestones: Sequence[float | str], strictly: bool) -> None:
 
 
 Duration = Annotated[int | float | str, read_length]
-"""A length: `1000` updates, `"10%"` of the run, `"3ep"`, `"2B tokens"`, `"50k samples"` or `"4h"`."""
+"""The type of a length: `1000` updates, `"10%"` of the run, `"3ep"`, `"2B tokens"`, `"50k samples"` or `"4h"`.
+
+Give it to a field of your own shape, and the field takes all of these.
+"""
 DurationOrZero = Annotated[int | float | str, partial(read_length, may_be_zero=True)]
 Milestone = Annotated[int | float | str, _read_milestone]

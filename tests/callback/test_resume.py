@@ -151,7 +151,7 @@ def test_a_numpy_callable_resumes_and_a_changed_one_is_told(caplog):
     assert fit(lambda t: np.float64(0.1) / (t + 1), max_steps=2, ckpt=1).rates == close([0.05])
     assert not messages(caplog)
     assert fit(lambda t: 0.3, max_steps=2, ckpt=1).rates == close([0.3])
-    assert "other values" in messages(caplog)[0]
+    assert "different values" in messages(caplog)[0]
 
 
 def with_(optimizer, **arguments):

@@ -113,7 +113,7 @@ def test_muon_takes_the_hidden_matrices():
     assert rules == {"muon": ["net.0.weight"], "adamw": ["net.0.bias", "net.1.weight", "net.1.bias"]}
 
 
-@pytest.mark.parametrize("line", ["", "groups=no_decay", "optimizer=adam"])
+@pytest.mark.parametrize("line", ["", "optimizer=adam"])
 def test_a_checkpoint_from_before_the_opt_in_resumes(line):
     shutil.copy("app/configs/train.yaml", "opted_in.yaml")
     edit_defaults("  - lightning_sched_", "  # ")
@@ -121,6 +121,8 @@ def test_a_checkpoint_from_before_the_opt_in_resumes(line):
     shutil.copy("opted_in.yaml", "app/configs/train.yaml")
     assert train(f"ckpt_path=old/0.ckpt {line}") == close(cosine(0.001, 30, start=10))
     assert {float(each["step"]) for each in saved()["optimizer_states"][0]["state"].values()} == {30}
+    with pytest.raises(Exception, match="resume with the groups that it was saved with"):  # it names no parameters
+        train(f"ckpt_path=old/0.ckpt {line} groups=no_decay", "regrouped")
 
 
 @pytest.mark.parametrize(

@@ -67,12 +67,12 @@ def test_each_listed_warning_is_one_that_the_source_gives():
     assert [words for words in quoted if words not in texts] == []
 
 
-@pytest.mark.parametrize("name", ls.__all__)
+@pytest.mark.parametrize("name", sorted(set(ls.__all__) - {"Duration"}))  # which is only a type
 def test_a_public_name_is_in_the_reference_with_its_arguments_and_an_example(name):
     assert f":: {name}\n" in (ROOT / "docs" / "reference.rst").read_text()
     item = getattr(ls, name)
     assert ">>>" in item.__doc__
-    if name not in ("ConfigError", "Duration", "LearningRate", "Phase", "ScheduleWarning"):  # we construct these
+    if name not in ("ConfigError", "LearningRate", "Phase", "ScheduleWarning"):  # we construct these
         arguments = inspect.signature(item).parameters
         assert [each for each in arguments if f" {each}: " not in item.__doc__] == []
 

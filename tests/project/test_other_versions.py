@@ -1,14 +1,19 @@
 """A torch or a Lightning whose private names are gone, or have changed."""
 
+import sys
+
+import hydra
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensor, FakeTensorMode
 
 import lightning_sched as ls
 from lightning_sched.callback import fallback, internals, repairs
-from lightning_sched.optim import trial
+from lightning_sched.optim import batching, trial
+from lightning_sched.optim.batch import Path
 
-from harness import Memory, close, cosine, fit
+from harness import Memory, close, command, cosine, fit, run
 from optimizers import ALL, name
 
 KERNELS = ["_fused_sgd_", "_fused_adagrad_", "_fused_adam_", "_fused_adamw_"]
@@ -53,3 +58,25 @@ def test_a_run_goes_on_without_lightnings_private_names(monkeypatch):
     assert [each.category for each in caught].count(ls.ScheduleWarning) == 1
     assert model.rates == close(cosine(0.1, 6))
     assert logger.series["lr"] == close(dict(enumerate(cosine(0.1, 6))))
+
+
+@pytest.mark.parametrize(
+    ("device", "path"),
+    [("cuda", Path.ACCELERATOR), ("mps", Path.ACCELERATOR), ("xpu", Path.ACCELERATOR), ("meta", Path.PLAIN)],
+)
+def test_devices_with_fused_kernels_get_them(device, path, monkeypatch):
+    monkeypatch.setattr(batching, "_ORDINARY", {FakeTensor})
+    mode = FakeTensorMode()
+    row = [FakeTensor(mode, torch.empty(2, 3, device="meta"), torch.device(device, 0)) for _ in range(3)]
+    assert batching._path(row) is path
+
+
+def test_on_python_3_14_the_command_works_or_says_what_to_install():
+    script = "import sys; from lightning_sched.cli.main import main; sys.version_info = (3, 14, 0); main()"
+    if hydra.__version__.startswith("1.3."):
+        result = run(sys.executable, "-c", script, "show", check=False)
+        (line,) = result.stderr.splitlines()
+        assert result.returncode == 1
+        assert line.endswith('pip install "hydra-core>=1.4.0rc3"')
+    else:
+        assert "cosine" in command("show").stdout

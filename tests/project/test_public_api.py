@@ -40,6 +40,10 @@ def command_keys():
         for key, node in OmegaConf.to_container(hydra.compose("show")).items():
             is_spelled_out = isinstance(node, dict) and "type" not in node
             yield f"{key}: {' '.join(node)}" if is_spelled_out else key
+    app_keys = OmegaConf.load(ROOT / "conf" / "lightning_sched_keys.yaml")
+    yield "app entries: " + " ".join(path.stem for path in sorted((ROOT / "conf").glob("lightning_sched*.yaml")))
+    yield "app keys: " + " ".join(key for key in app_keys if key not in ("defaults", "model"))
+    yield "app callback: " + " ".join(app_keys.callback)
 
 
 def test_the_public_names_are_the_pinned_ones():

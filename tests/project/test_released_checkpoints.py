@@ -1,7 +1,9 @@
 """Checkpoints of every released format resume to the rates and weights that their own release reached."""
 
 import json
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ import yaml
 from lightning_sched.cli.hydra_glue.targets import instantiate
 
 import released_runs
-from harness import DATA, close, messages, run
+from harness import DATA, close, command, logged_rates, messages, run
 
 FORMATS = [DATA / "format_1", DATA / "format_2"]
 
@@ -49,6 +51,17 @@ def test_the_command_resumes_as_it_did(folder):
 def test_a_scheduler_resumes_as_it_did(folder, caplog):
     assert released_runs.in_a_loop(torch.load(folder / "scheduler.pt"))[1] == recorded(folder, "scheduler")
     assert not messages(caplog)
+
+
+@pytest.mark.parametrize("folder", FORMATS[1:], ids=lambda folder: folder.name)
+def test_a_killed_runs_folder_resumes_with_its_request(folder):
+    shutil.copytree(folder / "killed_run", "run")
+    Path("text.bin").write_bytes(bytes(range(256)) * 2)
+    (request,) = Path("run/requests/accepted").iterdir()
+    step = json.loads(request.read_text())["step"]
+    assert "multiplied by 0.5" in command("show run").stdout
+    command(f"resume run trainer.max_steps={step + 2}")
+    assert logged_rates() == [0.01] * step + [0.005] * 2
 
 
 def test_the_config_of_a_released_run_folder_still_names_its_task():

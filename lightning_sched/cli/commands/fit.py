@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import logging
 import signal
 import sys
 import warnings
@@ -39,6 +40,9 @@ _NEWER_OPTIONS = ("budget", "values", "control")
 
 
 def fit(job: Job, start: Start) -> float | None:
+    for handler in logging.getLogger().handlers:
+        if isinstance(handler, logging.FileHandler) and handler.stream:  # Hydra's, in the locale's encoding
+            handler.stream.reconfigure(errors="backslashreplace")
     warnings.filterwarnings("ignore", "Experiment logs directory")  # Hydra has made it
     warnings.filterwarnings("ignore", ".*(LeafSpec|does not have many workers)")
     lightning.pytorch.seed_everything(job.seed, workers=True, verbose=False)
@@ -56,9 +60,8 @@ def fit(job: Job, start: Start) -> float | None:
     # DeepSpeed's checkpoints hold its own classes, and it loads them by itself.
     if job.ckpt_path and "://" not in job.ckpt_path and not internals.is_a(trainer.strategy, "DeepSpeedStrategy"):
         read_checkpoint(job.ckpt_path)
-    safely = (
-        {"weights_only": True} if "weights_only" in inspect.signature(trainer.fit).parameters else {}
-    )  # from 2.6 on
+    takes_weights_only = "weights_only" in inspect.signature(trainer.fit).parameters  # from Lightning 2.6 on
+    safely = {"weights_only": True} if takes_weights_only else {}
     if internals.spawns_its_ranks(trainer):  # this process only waits for them
         signal.signal(signal.SIGTERM, lambda number, _: trainer.strategy.launcher.kill(number))
     try:

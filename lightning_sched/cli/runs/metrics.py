@@ -91,6 +91,7 @@ class MetricsFile:
         if self._columns and (last := deque(read_rows(self._path), maxlen=1)):  # a repeated validation adds to it
             self._step, self._row = last[0]
             self._row_offset = self._path.stat().st_size - len(self._last_line())
+        self.log_hparams({})
         for metrics, step in early:
             self.log_metrics(metrics, step)
 
@@ -110,7 +111,8 @@ class MetricsFile:
         from lightning.pytorch.core.saving import save_hparams_to_yaml
 
         self._hparams.update(hparams)
-        save_hparams_to_yaml(self._path.with_name("hparams.yaml"), self._hparams)
+        if self._early is None:  # a resume that is refused must leave the earlier ones
+            save_hparams_to_yaml(self._path.with_name("hparams.yaml"), self._hparams)
 
     def save(self) -> None:
         """Do nothing, since every value is on disk already."""

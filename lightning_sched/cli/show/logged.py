@@ -71,7 +71,7 @@ class LoggedRun:
         own = folder.checkpoint_to_resume() if folder.holds_a_run else folder.newest_checkpoint()
         checkpoint = own or (others[-1] if others else None)
         if checkpoint is None:
-            raise ConfigError("it has no checkpoint")
+            raise ConfigError("it has neither a last.ckpt nor a checkpoint in checkpoints/")
         saved = SavedRun.read(str(checkpoint)).with_requests(folder.accepted_requests())
         self.edits = [(edit.step, str(edit)) for edit in saved.plan.edits]
         if saved.plan.limit:
