@@ -122,7 +122,7 @@ def test_a_checkpoint_from_before_the_opt_in_resumes(line):
     assert train(f"ckpt_path=old/0.ckpt {line}") == close(cosine(0.001, 30, start=10))
     assert {float(each["step"]) for each in saved()["optimizer_states"][0]["state"].values()} == {30}
     with pytest.raises(Exception, match="resume with the groups that it was saved with"):  # it names no parameters
-        train(f"ckpt_path=old/0.ckpt {line} groups=no_decay", "regrouped")
+        train(f"ckpt_path=old/0.ckpt {line} groups=[{{match:net.1.weight,lr_scale:2}}]", "regrouped")
 
 
 @pytest.mark.parametrize(
