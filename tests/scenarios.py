@@ -140,6 +140,7 @@ def scenarios(family):
         "resumed": run(ckpt=ours, options={"on_resume": "error"}),
         "changed": run(ckpt=ours, make_optimizer=lighter, schedule=ls.Cosine(0.01), options={"resume_ramp": 2}),
         "change_refused": run(ckpt=ours, make_optimizer=lighter, options={"on_resume": "error"}),
+        "regrouped": run(ckpt=ours, make_optimizer=with_optimizer(ADAMW, "no_decay")),
         "reordered": run(ckpt=torchs, make_optimizer=lambda module: of_torch(module, order=(2, 0))),
         **{name: run(make_optimizer=with_optimizer(*setup)) for name, setup in WHOLE_TENSORS.items()},
     }

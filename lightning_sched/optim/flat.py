@@ -13,11 +13,15 @@ def real_shapes(tensors: Sequence[Any]) -> list[tuple[int, ...] | None]:
 
     A vector that FSDP has joined from several parameters gives `None`.
     """
-    of_fsdp = _fsdp_shapes() if any(hasattr(tensor, "_fsdp_flattened") for tensor in tensors) else {}
+    of_fsdp = _fsdp_shapes() if is_held_by_fsdp(tensors) else {}
     return [
         None if hasattr(each, "_is_flat_param") else tuple(of_fsdp.get(id(each), getattr(each, "ds_shape", each.shape)))
         for each in tensors
     ]
+
+
+def is_held_by_fsdp(tensors: Sequence[Tensor]) -> bool:
+    return any(hasattr(tensor, "_fsdp_flattened") for tensor in tensors)
 
 
 def has_flat_shards(tensors: Sequence[Tensor]) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor
 from lightning_sched.config.errors import ConfigError
 from lightning_sched.config.phrases import printable
 from lightning_sched.optim import keys
+from lightning_sched.optim.flat import is_held_by_fsdp
 from lightning_sched.optim.rule import UpdateRule
 from lightning_sched.optim.rules import RULES
 
@@ -64,7 +65,8 @@ def match_state(
         )
 
     keep_saved = not live_wins_if_regrouped or saved_names == live_names
-    new_indices = count(len(sources))
+    taken = {index for _, index in sources.values()}
+    new_indices = (index for index in count(len(sources)) if index not in taken)
     aligned = []
     for group, group_names in zip(groups, live_names):
         for tensor, name in zip(group["params"], group_names):
@@ -84,6 +86,8 @@ def _pairing(saved: Sequence[Group], live: Sequence[Group], names: tuple[Names, 
     """Names to pair the parameters by: their own, or else their positions."""
     if names is None:
         names = (list(map(keys.stored_names, saved)), list(map(keys.stored_names, live)))
+    if renumbered := _as_renumbered_by_fsdp(saved, live, names):
+        return renumbered
     # torch's distributed checkpoints arrive keyed by name and already in the live order.
     is_distributed = any(isinstance(index, str) for group in saved for index in group["params"])
     sizes = [[len(group["params"]) for group in groups] for groups in (saved, live)]
@@ -94,8 +98,33 @@ def _pairing(saved: Sequence[Group], live: Sequence[Group], names: tuple[Names, 
             f"the checkpoint's optimizer has groups of {sizes[0]} tensors, and this one of {sizes[1]}. It does "
             "not name them, so their moments cannot be paired; resume with the groups that it was saved with"
         )
-    positions = [[f"parameter {i} of group {g}" for i in range(size)] for g, size in enumerate(sizes[0])]
-    return positions, positions
+    return _positions(sizes[0]), _positions(sizes[0])
+
+
+def _positions(sizes: Sequence[int]) -> Names:
+    return [[f"parameter {i} of group {g}" for i in range(size)] for g, size in enumerate(sizes)]
+
+
+def _as_renumbered_by_fsdp(
+    saved: Sequence[Group], live: Sequence[Group], names: tuple[Names, Names]
+) -> tuple[Names, Names] | None:
+    """Pair a state that `FSDP.optim_state_dict_to_load` has prepared, or return `None` for any other.
+
+    It keeps the saved groups, but numbers their parameters by their places in the live optimizer.
+    """
+    if not is_held_by_fsdp([tensor for group in live for tensor in group["params"]]):
+        return None
+    stored_names, live_names = names
+    if not all(live_names):
+        stored_names, live_names = [], _positions([len(group["params"]) for group in live])
+    by_number = dict(enumerate(chain(*live_names)))
+    if any(number not in by_number for group in saved for number in group["params"]):
+        return None
+    saved_names = [[by_number[number] for number in group["params"]] for group in saved]
+    # A state that a rank has saved by itself has the saved numbers, and then the stored names disagree.
+    if any(stored and set(stored) != set(found) for stored, found in zip(stored_names, saved_names)):
+        return None
+    return saved_names, live_names
 
 
 def _check_pair(name: str, tensor: Tensor, group: Group, source: Group, moments: Mapping[str, Any]) -> None:

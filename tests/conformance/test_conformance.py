@@ -99,6 +99,11 @@ def test_groups_in_another_order_keep_their_moments_or_are_refused(family, outco
         assert_alike(outcome, unbroken | {"rates": unbroken["rates"][3:]})
 
 
+@pytest.mark.parametrize("family", [each for each in FAMILIES if each not in DEEPSPEED])
+def test_parameters_keep_their_moments_in_other_groups(family, outcomes):
+    assert_alike(outcomes(family)["regrouped"], outcomes("one_process")["regrouped"])
+
+
 @pytest.mark.parametrize("name", scenarios.WHOLE_TENSORS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_what_needs_whole_tensors_is_right_or_refused(family, name, outcomes):
