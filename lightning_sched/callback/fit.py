@@ -8,6 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lightning_sched.callback import internals, tuner
 from lightning_sched.callback.counting import Counters
+from lightning_sched.callback.deepspeed import TrialStepUndo
 from lightning_sched.callback.loggers import ConfigsAsData, log_what_is_used
 from lightning_sched.callback.repairs import Interruption
 from lightning_sched.callback.run import Run
@@ -43,6 +44,7 @@ class Fit:
         self._origin, self._saved = _choose_origin(trainer, module, earlier)
         self._start: FitStart | None = None
         self._as_data: ConfigsAsData | None = None
+        self._trial_step = TrialStepUndo(trainer)
         self.run: Run | None = None
 
     def load(self, state: State) -> None:
@@ -50,9 +52,10 @@ class Fit:
 
     def prepare(self, schedules: PerOptimizer[LrSchedulerConfig], options: Options, counters: Counters) -> None:
         """Call it once the optimizers are constructed, and before their state is loaded."""
+        self._trial_step.remove()
         self._start = FitStart(self._trainer, self._module, schedules, options, counters, lambda: self._saved)
         self._restore_hparams()
-        self._as_data = ConfigsAsData(self._module)
+        self._as_data = ConfigsAsData(self._trainer)
         if self._origin is Origin.CHECKPOINT:
             tuner.warn_of_lost_progress(self._trainer, self._start.messages)
 
@@ -76,6 +79,7 @@ class Fit:
 
     def end(self) -> Outcome:
         """Remove our hooks from the optimizers and the module, and return what is kept."""
+        self._trial_step.remove()
         self._restore_hparams()
         if self.run:
             self.run.detach()

@@ -1,12 +1,13 @@
 """`Fits`: a separate state for each Trainer that uses one callback, one after another or nested."""
 
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 from lightning.pytorch import Trainer
 
 from lightning_sched.callback import repairs
 from lightning_sched.callback.fit import Fit, Outcome
+from lightning_sched.callback.loggers import ConfigsAsData
 from lightning_sched.callback.run import Run
 from lightning_sched.engine.state import State, write_state
 
@@ -15,7 +16,7 @@ class Fits:
     def __init__(self, state: State) -> None:
         self._running: dict[Trainer, Fit] = {}
         self._outcomes: WeakKeyDictionary[Trainer, Outcome] = WeakKeyDictionary()
-        self._evaluating: WeakSet[Trainer] = WeakSet()  # those in `validate`, `test` or `predict`
+        self._evaluating: dict[Trainer, ConfigsAsData] = {}  # those in `validate`, `test` or `predict`
         self._loading: Fit | None = None
         self._last_state = state
         self._is_claimed = False  # whether that state is known to be a certain Trainer's
@@ -45,18 +46,19 @@ class Fits:
     def begin_fit(self, trainer: Trainer) -> None:
         for stale in [each for each in self._running if each is trainer or each.state.stopped]:
             self._end_fit(stale)  # its exception did not reach us, since another callback raised too
-        self._evaluating.discard(trainer)
+        self._end_evaluation(trainer)
         self.get_or_begin(trainer)
 
     def begin_evaluation(self, trainer: Trainer) -> None:
-        self._evaluating.add(trainer)
+        self._end_evaluation(trainer)
+        self._evaluating[trainer] = ConfigsAsData(trainer)
         for run in filter(None, map(self.run_of, self._running)):
             run.before_another_evaluation()
 
     def leave(self, trainer: Trainer) -> None:
         """End the Trainer's innermost call, however it has ended."""
         if trainer in self._evaluating:
-            self._evaluating.remove(trainer)
+            self._end_evaluation(trainer)
         elif trainer in self._running:
             self._end_fit(trainer)
 
@@ -94,6 +96,10 @@ class Fits:
         else:  # the user has called `load_state_dict` directly
             self._last_state, self._is_claimed = state, False
             self._outcomes.clear()
+
+    def _end_evaluation(self, trainer: Trainer) -> None:
+        if hparams := self._evaluating.pop(trainer, None):
+            hparams.restore()
 
     def _end_fit(self, trainer: Trainer) -> None:
         self._loading = None

@@ -4,10 +4,10 @@ import math
 import sys
 import warnings
 from functools import cache
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Trainer
 from lightning.pytorch.core.saving import save_hparams_to_yaml
@@ -247,8 +247,8 @@ def set_initial_hparams(module: Any, hparams: Any) -> None:
 
 def add_to_hparams_file(tensorboard_logger: Any, more: dict[str, str]) -> None:
     """Rewrite `hparams.yaml` with more entries. TensorBoard's logger writes that file only once."""
-    path = Path(tensorboard_logger.log_dir, "hparams.yaml")
-    if type(tensorboard_logger.hparams) is dict and path.is_file():
+    path = f"{tensorboard_logger.log_dir}/hparams.yaml"
+    if type(tensorboard_logger.hparams) is dict and get_filesystem(path).isfile(path):
         tensorboard_logger.hparams.update(more)
         save_hparams_to_yaml(path, tensorboard_logger.hparams)
 

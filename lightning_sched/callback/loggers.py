@@ -1,7 +1,10 @@
 """What single loggers need: keys that MLflow's file store can hold, and hyperparameters that name our configs."""
 
 import json
+import operator
+from argparse import Namespace
 from contextlib import suppress
+from dataclasses import is_dataclass
 from typing import Any
 from urllib.parse import urlparse
 
@@ -14,6 +17,7 @@ from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.groups import plain_settings
 from lightning_sched.engine.state import as_data
 from lightning_sched.engine.values import numbered
+from lightning_sched.optim import keys
 
 
 def keeps_keys_as_files(logger: Any) -> bool:
@@ -25,7 +29,11 @@ def keeps_keys_as_files(logger: Any) -> bool:
 
 def as_file_names(metrics: dict[str, float]) -> dict[str, float]:
     """Rename `lr/head` to `lr.head`. In MLflow's file store `lr` is a file, so it cannot be a folder too."""
-    return {key.replace("/", ".") if key.partition("/")[0] in metrics else key: value for key, value in metrics.items()}
+    renamed = {}
+    for key, value in metrics.items():
+        file = min((other for other in metrics if key.startswith(f"{other}/")), key=len, default=key)
+        renamed[file + key.removeprefix(file).replace("/", ".")] = value
+    return renamed
 
 
 def log_what_is_used(trainer: Trainer, controllers: dict[int, Controller]) -> None:
@@ -34,10 +42,8 @@ def log_what_is_used(trainer: Trainer, controllers: dict[int, Controller]) -> No
         return
     used = {}
     for index, controller in controllers.items():
-        defaults = plain_settings(getattr(controller.optimizer, "defaults", {}))
-        rule = controller.optimizer.param_groups[0].get("rule") or type(controller.optimizer).__name__
         used[numbered("lightning_sched/schedule", index)] = json.dumps(as_data(controller.plan.schedule))
-        used[numbered("lightning_sched/optimizer", index)] = json.dumps({"type": rule, **defaults})
+        used[numbered("lightning_sched/optimizer", index)] = json.dumps(_describe_optimizer(controller))
     for logger in trainer.loggers:
         if internals.is_a(logger, "TensorBoardLogger"):  # it shows only one set of hyperparameters: the module's
             internals.add_to_hparams_file(logger, used)
@@ -46,24 +52,34 @@ def log_what_is_used(trainer: Trainer, controllers: dict[int, Controller]) -> No
                 logger.log_hyperparams(used)
 
 
-class ConfigsAsData:
-    """Replaces our configs in the module's logged hyperparameters with plain data, until `restore`.
+def _describe_optimizer(controller: Controller) -> dict[str, Any]:
+    """The optimizer's type and defaults, and the type of each group that has another."""
+    innermost = [controller.optimizer, *controller.inner.with_the_same_groups][-1]
+    defaults = getattr(innermost, "defaults", {})
+    rule = defaults.get(keys.RULE)
+    rules = zip(controller.plan.group_names, (group.get(keys.RULE) for group in controller.optimizer.param_groups))
+    others = {name: other for name, other in rules if other != rule}
+    description = {"type": rule or type(innermost).__name__, **plain_settings(defaults)}
+    return description | {"groups": others} if others else description
 
-    Loggers would take a config for a function, or drop its type. Lightning logs them just after `on_fit_start`.
+
+class ConfigsAsData:
+    """Replaces our configs in the hyperparameters that Lightning logs with plain data, until `restore`.
+
+    Loggers would take a config for a function, or drop its type. Lightning logs them at the start of each Trainer call.
     """
 
-    def __init__(self, module: Any) -> None:
-        self._module, self._own = module, None
-        own = internals.initial_hparams(module)
-        plain = dict(own) if isinstance(own, dict) else {}
-        if (converted := _as_data(plain)) is not plain:
-            self._own = own
-            internals.set_initial_hparams(module, type(own)(converted))
+    def __init__(self, trainer: Any) -> None:
+        self._replaced: list[tuple[Any, Any]] = []
+        for holder in (trainer.lightning_module, trainer.datamodule):
+            own = internals.initial_hparams(holder)
+            if isinstance(own, dict) and (converted := _as_data(own)) is not own:
+                self._replaced.append((holder, own))
+                internals.set_initial_hparams(holder, type(own)(converted))
 
     def restore(self) -> None:
-        if self._own is not None:
-            internals.set_initial_hparams(self._module, self._own)
-        self._own = None
+        while self._replaced:
+            internals.set_initial_hparams(*self._replaced.pop())
 
 
 def _as_data(value: Any) -> Any:
@@ -72,8 +88,12 @@ def _as_data(value: Any) -> Any:
         with suppress(ConfigError):  # it holds a function
             return to_data(value)
         return repr(value)
-    if type(value) in (list, tuple) and any(_as_data(item) is not item for item in value):
-        return [_as_data(item) for item in value]
-    if type(value) is dict and any(_as_data(item) is not item for item in value.values()):
-        return {key: _as_data(item) for key, item in value.items()}
-    return value
+    if type(value) in (list, tuple):
+        items = [_as_data(item) for item in value]
+        return value if all(map(operator.is_, items, value)) else items
+    has_fields = isinstance(value, Namespace) or (is_dataclass(value) and not isinstance(value, type))
+    entries = getattr(value, "__dict__", {}) if has_fields else value
+    if not isinstance(entries, dict):
+        return value
+    converted = {key: _as_data(item) for key, item in entries.items()}
+    return value if all(map(operator.is_, converted.values(), entries.values())) else converted

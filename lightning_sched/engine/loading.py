@@ -15,6 +15,7 @@ from lightning_sched.engine.groups import Snapshot, parameter_names, plain_setti
 from lightning_sched.engine.optimizers import constructor_settings, local_optimizer, type_name
 from lightning_sched.engine.state import OptimizerState
 from lightning_sched.optim import keys
+from lightning_sched.optim.flat import is_deepspeeds
 from lightning_sched.optim.state_matching import match_state, rule_of
 
 
@@ -34,11 +35,7 @@ def with_names(saved: OptimizerState, snapshot: Snapshot) -> OptimizerState:
     """
     groups = saved.plan.groups
     has_names = any(not name.startswith("<tensor ") for group in groups for name in group.parameters)
-    if (
-        has_names
-        or len(groups) != len(snapshot.names)
-        or not type(snapshot.optimizer).__module__.startswith("deepspeed.")
-    ):
+    if has_names or len(groups) != len(snapshot.names) or not is_deepspeeds(snapshot.optimizer):
         return saved
     named = [replace(group, parameters=names) for group, names in zip(groups, snapshot.names)]
     return replace(saved, plan=replace(saved.plan, groups=named))

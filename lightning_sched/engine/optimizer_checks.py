@@ -9,7 +9,7 @@ from torch.optim import ASGD, Optimizer, Rprop
 
 from lightning_sched.config.errors import ConfigError
 from lightning_sched.engine.messages import Messages
-from lightning_sched.engine.optimizers import has_torch_scheduler
+from lightning_sched.engine.optimizers import has_torch_scheduler, steps_flat_pieces
 from lightning_sched.engine.plan import Plan
 from lightning_sched.engine.planner import peak_rates
 from lightning_sched.engine.wrappers import attributes_of, inner_optimizers
@@ -18,6 +18,7 @@ from lightning_sched.schedules.base import LrSchedulerConfig
 
 _FINDS_ITS_OWN_STEP = re.compile(r"Prodigy|D_?Adapt")
 _LOWEST_MULTIPLIER = 0.1
+_NEED_WHOLE_TENSORS = ("Adafactor", "Lamb", "Muon")  # of other libraries. Ours refuse flat pieces by themselves
 _KEEPS_SMALL_UPDATES = re.compile(r"kahan|stochastic|compensat|master", re.IGNORECASE)
 _MOST_STUCK_WEIGHTS = 0.25
 _SAMPLES_PER_TENSOR = 256
@@ -47,6 +48,12 @@ def check_optimizer(optimizer: Optimizer, messages: Messages, scheduler_fix: str
         check_group_keys(group, messages)
     if has_torch_scheduler(optimizer):
         raise second_scheduler_error("a scheduler (its groups have the key initial_lr)", messages, scheduler_fix)
+    for name in {type(each).__name__ for each in stepping}.intersection(_NEED_WHOLE_TENSORS):
+        if steps_flat_pieces(optimizer):
+            messages.warn(
+                f"{name} needs whole tensors, and FSDPStrategy or DeepSpeed has made flat pieces of them, so its "
+                "updates will differ from those on one device. Shard with FSDP2 instead, or choose AdamW."
+            )
     if any(isinstance(each, Rprop) for each in stepping):
         messages.warn("Rprop reads its rate only at the first update, so the rest of the schedule has no effect.")
     if any(isinstance(each, ASGD) for each in stepping):

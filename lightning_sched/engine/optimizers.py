@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from lightning_sched.engine.wrappers import inner_optimizers
 from lightning_sched.optim import keys
+from lightning_sched.optim.flat import deepspeeds_wrapper, real_shapes
 
 
 def takes_step_hooks(optimizer: Optimizer) -> bool:
@@ -31,9 +32,9 @@ def local_optimizer(optimizer: Optimizer) -> Optimizer:
 
 def with_the_models_parameters(optimizer: Optimizer, groups: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     """DeepSpeed's groups hold flat copies, or nothing. It keeps the parameters that they stand for beside them."""
-    if not type(optimizer).__module__.startswith("deepspeed."):
+    if (wrapper := deepspeeds_wrapper(optimizer)) is None:
         return list(groups)
-    own = vars(optimizer)
+    own = vars(wrapper)
     if "trainable_param_groups" in own:  # stage 3
         held = [group["params"] for group in own["trainable_param_groups"]]
     else:
@@ -41,6 +42,13 @@ def with_the_models_parameters(optimizer: Optimizer, groups: Sequence[dict[str, 
     if len(held) != len(groups):
         return list(groups)
     return [group | {"params": params} for group, params in zip(groups, held)]
+
+
+def steps_flat_pieces(optimizer: Optimizer) -> bool:
+    """Whether `FSDPStrategy` or DeepSpeed gives it tensors of other shapes than the model's."""
+    groups = optimizer.param_groups
+    parameters = [each for group in with_the_models_parameters(optimizer, groups) for each in group["params"]]
+    return real_shapes(parameters) != [tuple(each.shape) for group in groups for each in group["params"]]
 
 
 def loads_in_its_own_way(optimizer: Optimizer) -> bool:

@@ -6,7 +6,7 @@ import difflib
 import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from lightning_sched.config.errors import ConfigError, ScheduleWarning
@@ -30,7 +30,7 @@ class Member:
     """A parameter, its names (several if it is shared), and what the rules have set for it."""
 
     tensor: Tensor
-    ndim: int | None = None  # of its real shape, if that is known
+    ndim: int | None = None  # of its real shape. `None` for a vector that FSDP has joined from several parameters
     names: list[str] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
     hyperparameters: dict[str, Any] = field(default_factory=dict)  # the schedules of some settings
@@ -77,16 +77,11 @@ def make_groups(
     members: list[Member], rules: Sequence[GroupRule], base: OptimizerConfig | None
 ) -> list[dict[str, Any]]:
     """One torch group for each distinct outcome of the rules. `base` is `None` for a foreign optimizer."""
-    for index, rule in enumerate(rules):
-        if isinstance(rule, ParamGroup) and rule.optimizer and base is None:
-            raise ConfigError("only an OptimizerConfig's init can mix optimizers", "groups", index, "optimizer")
-        if isinstance(rule, ParamGroup) and not _apply(rule, index, members):
-            patterns = [*rule.match, *rule.regex]
-            raise ConfigError(f"matches no parameter; {_near_names(patterns, members)}", "groups", index)
-    _apply_layer_decays({index: rule for index, rule in enumerate(rules) if isinstance(rule, LayerDecay)}, members)
+    parts = list(map(_parts_of, members))
+    _apply_rules(rules, [part for each in parts for part in each], base)
 
     outcomes: dict[tuple[Any, ...], list[Member]] = {}
-    for member in members:
+    for member in (_as_one(whole, each, base) for whole, each in zip(members, parts)):
         if member.tensor.requires_grad:
             outcomes.setdefault(_outcome(member, base), []).append(member)
     if not outcomes:
@@ -103,6 +98,36 @@ def make_groups(
 def unique_name(name: str, taken: Sequence[str]) -> str:
     candidates = (name, *(f"{name}_{number}" for number in range(2, len(taken) + 2)))
     return next(candidate for candidate in candidates if candidate not in taken)
+
+
+def _parts_of(member: Member) -> list[Member]:
+    """The parameters that the rules see: the member itself, or those that FSDP has joined in it."""
+    if member.ndim is not None:
+        return [member]
+    from lightning_sched.optim.flat import parts_of  # which imports torch
+
+    prefixes = [name.removesuffix("_flat_param") for name in member.names]
+    return [
+        Member(member.tensor, ndim, [keys.readable_name(prefix + name) for prefix in prefixes])
+        for name, ndim in parts_of(member.tensor)
+    ]
+
+
+def _as_one(whole: Member, parts: list[Member], base: OptimizerConfig | None) -> Member:
+    if len({_outcome(part, base) for part in parts}) > 1:
+        problem = "the rules tell parameters apart that FSDP has joined into one vector"
+        raise ConfigError(f"{problem}; set its use_orig_params=True", "groups")
+    return replace(parts[0], names=whole.names)
+
+
+def _apply_rules(rules: Sequence[GroupRule], members: list[Member], base: OptimizerConfig | None) -> None:
+    for index, rule in enumerate(rules):
+        if isinstance(rule, ParamGroup) and rule.optimizer and base is None:
+            raise ConfigError("only an OptimizerConfig's init can mix optimizers", "groups", index, "optimizer")
+        if isinstance(rule, ParamGroup) and not _apply(rule, index, members):
+            patterns = [*rule.match, *rule.regex]
+            raise ConfigError(f"matches no parameter; {_near_names(patterns, members)}", "groups", index)
+    _apply_layer_decays({index: rule for index, rule in enumerate(rules) if isinstance(rule, LayerDecay)}, members)
 
 
 def _apply_layer_decays(rules: Mapping[int, LayerDecay], members: list[Member]) -> None:
@@ -139,9 +164,6 @@ def _apply(rule: ParamGroup, index: int, members: list[Member]) -> bool:
     if (rule.match or rule.regex or rule.exclude) and not any(member.names for member in members):
         return False
     settings = {name: getattr(rule, name) for name in _SETTINGS if getattr(rule, name) is not None}
-    if (rule.min_ndim is not None or rule.max_ndim is not None) and any(member.ndim is None for member in members):
-        problem = "selects by shape, and FSDP has joined the parameters into vectors"
-        raise ConfigError(f"{problem}; set its use_orig_params=True", "groups", index)
     selected = [member for member in members if rule._selects(member.names, member.ndim or 0)]
     scheduled = rule.hyperparameters or {}
     labels = dict.fromkeys([*settings, *scheduled], rule.name or _default_label(rule, index))

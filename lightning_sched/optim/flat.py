@@ -1,6 +1,7 @@
 """Parameters that `FSDPStrategy` or DeepSpeed has flattened and cut up, so that each rank holds a piece of a vector."""
 
 import gc
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,12 +21,34 @@ def real_shapes(tensors: Sequence[Any]) -> list[tuple[int, ...] | None]:
     ]
 
 
+def parts_of(joined: Any) -> list[tuple[str, int]]:
+    """Each parameter in a vector that FSDP has joined: its name within the wrapped module, and its dimensions."""
+    return [(name, len(shape)) for name, shape in zip(joined._fqns, joined._shapes)]
+
+
 def is_held_by_fsdp(tensors: Sequence[Tensor]) -> bool:
     return any(hasattr(tensor, "_fsdp_flattened") for tensor in tensors)
 
 
 def has_flat_shards(tensors: Sequence[Tensor]) -> bool:
     return any(shape != tuple(tensor.shape) for tensor, shape in zip(tensors, real_shapes(tensors)))
+
+
+def is_deepspeeds(optimizer: object) -> bool:
+    """Whether it is one of the wrappers that DeepSpeed puts around an optimizer, for ZeRO or for 16-bit weights."""
+    module = sys.modules.get("deepspeed.runtime.base_optimizer")
+    return module is not None and issubclass(type(optimizer), module.DeepSpeedOptimizer)
+
+
+def deepspeeds_wrapper(optimizer: object) -> Any:
+    """Return the wrapper that the optimizer is or lies within, or `None`.
+
+    An optimizer does not know its wrapper, so memory is searched for it.
+    """
+    if is_deepspeeds(optimizer):
+        return optimizer
+    wrappers = filter(is_deepspeeds, gc.get_objects() if "deepspeed" in sys.modules else [])
+    return next((each for each in wrappers if vars(each).get("optimizer") is optimizer), None)
 
 
 def _fsdp_shapes() -> dict[int, Sequence[int]]:

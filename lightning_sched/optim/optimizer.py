@@ -44,7 +44,7 @@ class BurnOptimizer(Optimizer):
     """Updates each parameter group by the rule that the group names."""
 
     frozen = FrozenWatch()
-    _has_warned_of_a_rate = False
+    _has_warned_of_a_rate = _has_updated = False
     _added: Sequence[Sequence[Tensor]] = ()  # each group's parameters, as it was given them
 
     def __init__(self, groups: list[dict[str, Any]], defaults: dict[str, Any]) -> None:
@@ -86,8 +86,7 @@ class BurnOptimizer(Optimizer):
             raise ConfigError(
                 "our optimizers cannot differentiate through a step; remove it, or use torch's", "differentiable"
             )
-        if _needs_whole_tensors(param_group) and has_flat_shards(param_group["params"]):
-            raise _flat_shards_error(param_group)
+        _refuse_flat_shards(param_group)
         RULES[param_group[keys.RULE]].check_group(param_group)
         self._added = [*self._added[: len(self.param_groups) - 1], list(param_group["params"])]
 
@@ -110,6 +109,10 @@ class BurnOptimizer(Optimizer):
             )
         if self._check_replaced_parameters():
             return
+        if not self._has_updated:  # FSDP may have wrapped the model after the optimizer was built
+            for group in self.param_groups:
+                _refuse_flat_shards(group)
+            self._has_updated = True
         self.frozen.check([self])
         rules, rates = [RULES[group[keys.RULE]] for group in self.param_groups], list(map(rate_of, self.param_groups))
         checked = [CheckedGroup(rule, group, self.state) for rule, group in zip(rules, self.param_groups)]
@@ -143,6 +146,11 @@ class BurnOptimizer(Optimizer):
 
 def _needs_whole_tensors(group: Mapping[str, Any]) -> bool:
     return group.get("clip_norm") is not None or not RULES[group[keys.RULE]].is_elementwise
+
+
+def _refuse_flat_shards(group: Mapping[str, Any]) -> None:
+    if _needs_whole_tensors(group) and has_flat_shards(group["params"]):
+        raise _flat_shards_error(group)
 
 
 def _flat_shards_error(group: Mapping[str, Any]) -> ConfigError:

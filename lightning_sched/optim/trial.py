@@ -10,14 +10,18 @@ from lightning_sched.optim.batch import Batch, Group
 from lightning_sched.optim.rule import Scalar, UpdateRule
 
 _RATE = 0.125
+_DECAYS = (0.0, 0.5)  # one verdict serves all groups, and a usual decay is too small to show in one step
 _verdicts: dict[tuple[Any, ...], bool] = {}
 
 
 def kernel_works(rule: UpdateRule, batch: Batch, group: Group, lr: Scalar) -> bool:
     first = batch.params[0]
-    key = (rule.formula, batch.path, first.device, first.dtype, isinstance(lr, Tensor), *batch.moments)
+    flags = [name for name, value in group.items() if value is True]
+    key = (rule.formula, batch.path, first.device, first.dtype, isinstance(lr, Tensor), *batch.moments, *flags)
     if key not in _verdicts:
-        _verdicts[key] = _agrees_with_the_formula(rule, batch, group, lr)
+        _verdicts[key] = all(
+            _agrees_with_the_formula(rule, batch, {**group, "weight_decay": each}, lr) for each in _DECAYS
+        )
     return _verdicts[key]
 
 

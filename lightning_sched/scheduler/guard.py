@@ -10,6 +10,7 @@ from lightning_sched.engine.messages import Messages
 from lightning_sched.engine.optimizers import has_torch_scheduler
 from lightning_sched.engine.updates import UpdateWatcher, is_dummy_step
 from lightning_sched.engine.values import Values
+from lightning_sched.optim.flat import deepspeeds_wrapper
 from lightning_sched.scheduler.loader import Loader, write_ahead
 from lightning_sched.scheduler.pace import PaceWatch
 
@@ -23,6 +24,7 @@ class UpdateGuard:
         self.awaits_update = True
         self._is_guarding = self._has_let_go = False
         self._may_let_go = True
+        self._is_under_deepspeed: bool | None = None  # known at the first update, since it may wrap the optimizer later
         self._attach()
 
     def count_call(self) -> None:
@@ -81,6 +83,11 @@ class UpdateGuard:
         controller = self._controller
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             self._enter_cuda_graph()
+            return
+        if self._is_under_deepspeed is None:
+            self._is_under_deepspeed = deepspeeds_wrapper(controller.optimizer) is not None
+        if self._is_under_deepspeed:  # it steps one piece at a time, so only `Scheduler.step` can check the rates
+            self._pace.stop()
             return
         is_intact = controller.is_intact()
         if not is_intact and is_dummy_step(controller.optimizer):

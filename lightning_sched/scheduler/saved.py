@@ -13,6 +13,7 @@ from lightning_sched.engine.optimizers import loads_in_its_own_way
 from lightning_sched.engine.options import Options
 from lightning_sched.engine.state import FORMAT, OptimizerState, State, check_format, read_state, write_state
 from lightning_sched.optim import keys
+from lightning_sched.optim.flat import deepspeeds_wrapper
 from lightning_sched.schedules.clocks import Clock
 
 
@@ -43,6 +44,8 @@ def fit_to_optimizer(saved: OptimizerState, snapshot: Snapshot, options: Options
         saved = replace(saved, plan=replace(saved.plan, groups=renamed))
     if options.on_resume == "checkpoint":
         loading.refuse_other_groups(snapshot, saved, 'on_resume="checkpoint"')
+    if deepspeeds_wrapper(optimizer) is not None:
+        loading.refuse_other_groups(snapshot, saved, "DeepSpeed")
     if loads_in_its_own_way(optimizer) or not all(map(keys.stored_names, snapshot.groups)):
         loading.refuse_other_groups(snapshot, saved, "an optimizer whose groups do not name them")
     return saved

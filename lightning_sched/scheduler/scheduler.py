@@ -23,6 +23,7 @@ from lightning_sched.engine.options import Options
 from lightning_sched.engine.planner import make_plan
 from lightning_sched.engine.table import group_table
 from lightning_sched.engine.updates import call_uncompiled
+from lightning_sched.optim.flat import is_deepspeeds
 from lightning_sched.scheduler.guard import UpdateGuard
 from lightning_sched.scheduler.loader import Loader, write_ahead
 from lightning_sched.scheduler.meter import StepMeter
@@ -285,10 +286,11 @@ class Scheduler(LRScheduler):
 
 
 def _unwrapped(optimizer: Optimizer) -> Optimizer:
-    """The optimizer within Fabric's and Accelerate's wrappers, which share its groups and take no hooks."""
+    """The optimizer within the wrappers of Fabric, Accelerate and DeepSpeed, which share its groups."""
     inner: Any = getattr(optimizer, "optimizer", None)
     has_its_own = "param_groups" in getattr(optimizer, "__dict__", ())
-    is_wrapped = isinstance(inner, Optimizer) and inner.param_groups is optimizer.param_groups and not has_its_own
+    holds_one = isinstance(inner, Optimizer) or is_deepspeeds(inner)
+    is_wrapped = holds_one and inner.param_groups is optimizer.param_groups and not has_its_own
     return _unwrapped(inner) if is_wrapped else optimizer
 
 
