@@ -6,8 +6,10 @@ callbacks:
     _recursive_: false
     _convert_: all
     preset: ${oc.select:lightning_sched.preset,null}
-    model_optimizer: ${model.optimizer}
-    model_scheduler: ${model.scheduler}
+    list_lightning_sched_callback_last_in_the_defaults: []
+    model:
+      lr: ${oc.select:model.optimizer.lr,null}
+      scheduler: ${oc.select:model.scheduler,null}
     config:
       schedule: ${schedule}
       optimizer: ${oc.select:optimizer,null}
@@ -19,6 +21,3 @@ callbacks:
       schedule_file: ${schedule_file}
       optimizer_file: ${optimizer_file}
       callback: ${callback}
-
-lightning_sched:
-  list_lightning_sched_callback_last_in_the_defaults: null

@@ -28,5 +28,6 @@ callback:
   control: null
 
 model:
-  # It is null. Without the other entry nothing would read the keys above, and Hydra then reports this name.
-  scheduler: ${lightning_sched.list_lightning_sched_callback_last_in_the_defaults}
+  # It is empty, so the model gets no argument. Without the callback nothing would read the keys above, and Hydra then
+  # stops with this name.
+  _args_: ${callbacks.schedule.list_lightning_sched_callback_last_in_the_defaults}

@@ -13,6 +13,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from lightning.pytorch.loggers import Logger
+from lightning_utilities.core.imports import RequirementCache
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_sched import ScheduleCallback
@@ -22,6 +23,12 @@ DATA = ROOT / "tests" / "data"
 BURN = DATA / "burn"
 WEIGHTS_ONLY = {} if L.__version__.startswith("2.5.") else {"weights_only": True}
 COMMAND = [sys.executable, "-m", "lightning_sched"]
+
+
+def needs(**versions):
+    """Skips a test on a torch or a Lightning that is too old for its set-up."""
+    too_old = [name for name, least in versions.items() if not RequirementCache(f"{name}>={least}")]
+    return pytest.mark.skipif(bool(too_old), reason=f"needs {versions}")
 
 
 def burn_lines(name):

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_sched.config.errors import as_table
 from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.optimizers import with_the_models_parameters
 from lightning_sched.engine.values import numbered
 from lightning_sched.optim.flat import real_shapes
-from lightning_sched.optim.state_matching import rule_of
+from lightning_sched.optim.state_matching import ANY_ADAM, rule_of
 
 
 def group_table(controllers: Mapping[int, Controller]) -> str:
@@ -24,7 +26,7 @@ def group_table(controllers: Mapping[int, Controller]) -> str:
             rows.append(
                 (
                     plan.name,
-                    numbered(rule_of(group) or type(optimizer).__name__, index),
+                    numbered(_kind_of(optimizer, group), index),
                     f"{sum(map(_size, group['params'], real_shapes(group['params']))):,}",
                     schedule if plan.ratio == 1 else f"{schedule} x {plan.ratio:.4g}",
                     f"{rate:.4g}",
@@ -32,6 +34,11 @@ def group_table(controllers: Mapping[int, Controller]) -> str:
                 )
             )
     return as_table(rows)
+
+
+def _kind_of(optimizer: Optimizer, group: Mapping[str, Any]) -> str:
+    rule, name = rule_of(group), type(optimizer).__name__
+    return name.lower() if rule == ANY_ADAM else rule or name
 
 
 def _size(tensor: Tensor, real_shape: tuple[int, ...] | None) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 
-@dataclass(slots=True)  # not frozen, which would double the cost of making one at each step
+@dataclass  # not frozen, which would double the cost of making one at each step
 class Values:
     main: float  # the main schedule's learning rate
     groups: Sequence[float]  # each parameter group's

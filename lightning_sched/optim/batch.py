@@ -71,7 +71,7 @@ class Batch:
         Each copy is written back when the next part is asked for.
         """
         limit = CPU_SMALL if self.params[0].is_cpu else ACCELERATOR_SMALL
-        is_small = [param.numel() < limit for param in self.params]
+        is_small = [0 < param.numel() < limit for param in self.params]
         if sum(is_small) < 2:
             yield self
             return

@@ -20,9 +20,11 @@ from lightning_sched.optim.rules import RULES
 Group = Mapping[str, Any]
 Names = Sequence[Sequence[str]]
 
+ANY_ADAM = "adamw or adam"  # before torch 2.6, their groups have the same keys
+
 # How torch's own optimizers show their rule.
 _TELLING_KEYS = {
-    "amsgrad": "adamw or adam",
+    "amsgrad": ANY_ADAM,
     "lr_decay": "adagrad",
     "centered": "rmsprop",
     "dampening": "sgd",
@@ -131,13 +133,13 @@ def _check_pair(name: str, tensor: Tensor, group: Group, source: Group, moments:
     # torch's distributed loader leaves a group that is newly split off without any settings.
     source = source if "lr" in source else group
     name, old, new = printable(name), rule_of(source), rule_of(group)
-    if old != new and not (old == "adamw or adam" and new in ("adam", "adamw")):
+    if old != new and {old, new} not in ({ANY_ADAM, "adam"}, {ANY_ADAM, "adamw"}):
         raise ConfigError(
             f"the optimizer of {name} was {old or 'of another type'} in the checkpoint, and is "
             f"{new or 'of another type'} now. Its state does not carry over: keep the optimizer, or load "
             "only the weights and start a new run"
         )
-    if rule := RULES.get("adam" if new == "adamw or adam" else new or ""):
+    if rule := RULES.get("adam" if new == ANY_ADAM else new or ""):
         _check_moments(name, tensor, rule, group, source, moments)
 
 

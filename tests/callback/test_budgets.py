@@ -330,6 +330,7 @@ def test_a_second_fit_goes_on_with_the_timer(clock):
     with pytest.warns(ScheduleWarning, match="did not finish"):
         trainer.fit(model, DataLoader(range(2)))
     clock.wait(100)
+    trainer.should_stop = False  # which Lightning 2.5.0 does not reset
     trainer.fit(model, DataLoader(range(2)))
     assert model.rates == line(range(6), 6)
 

@@ -8,7 +8,7 @@ import pytest
 from lightning_sched import Cosine, Linear, ScheduleCallback
 
 import two_ranks
-from harness import close, cosine, fit, run
+from harness import close, cosine, fit, needs, run
 from two_ranks import Network, train_network
 
 
@@ -49,6 +49,7 @@ def test_ddp_spawn():
     assert_rates_and_resume("spawn")
 
 
+@needs(torch="2.6")
 def test_fsdp2():
     run(sys.executable, two_ranks.__file__, "fsdp")
     for name in two_ranks.OPTIMIZERS.keys() - {"lbfgs"}:

@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import lightning as L
 import pytest
 import pytorch_lightning
@@ -12,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from lightning_sched import ConfigError, Cosine, ScheduleCallback, ScheduleWarning, SgdConfig, Warmup
 
-from harness import Probe, Probing, close, cosine, fit, make_trainer, messages
+from harness import Probe, Probing, close, cosine, fit, make_trainer, messages, needs
 
 
 def tunable():
@@ -31,7 +33,7 @@ def find_and_fit(callback, with_tuner):
     return model
 
 
-@pytest.mark.parametrize("with_tuner", [False, True])
+@pytest.mark.parametrize("with_tuner", [pytest.param(False, marks=needs(lightning="2.5.3")), True])
 def test_lr_finds_result_is_used_or_said_to_be_unused(with_tuner):
     model = find_and_fit(ScheduleCallback(Warmup(1, 4), relative=True), with_tuner)
     assert model.lr != 0.5
@@ -72,12 +74,15 @@ def test_swa_takes_over_with_a_message_and_keeps_charge_on_a_resume(caplog):
     assert messages(caplog) == [
         "StochasticWeightAveraging sets the learning rate from step 6. ScheduleCallback now only logs it."
     ]
-    with torch.serialization.safe_globals([getattr, SWALR]):  # which older torch puts into SWA's own state
+    # Some versions of torch put these into SWA's own state, and the oldest loads them without asking.
+    with getattr(torch.serialization, "safe_globals", nullcontext)([getattr, SWALR]):
         assert run(ckpt=11) == close([0.01])
 
 
-@pytest.mark.parametrize("neighbour", [callbacks.WeightAveraging, callbacks.EMAWeightAveraging])
-def test_weight_averaging_changes_no_rate(neighbour):
+@pytest.mark.parametrize("name", ["WeightAveraging", "EMAWeightAveraging"])
+@needs(lightning="2.6")
+def test_weight_averaging_changes_no_rate(name):
+    neighbour = getattr(callbacks, name)
     assert fit(Cosine(0.1), max_steps=6, callbacks=[neighbour()], save=True).rates == close(cosine(0.1, 6))
     assert fit(Cosine(0.1), max_steps=6, callbacks=[neighbour()], ckpt=2).rates == close(cosine(0.1, 6, 2))
 

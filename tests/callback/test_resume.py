@@ -15,7 +15,7 @@ import lightning_sched as ls
 from lightning_sched import ConfigError, Cosine, Linear, ScheduleCallback, ScheduleWarning, Warmup
 
 import strategies
-from harness import DATA, AddsGroup, ManualProbe, Probe, close, cosine, first_rates, fit, make_trainer, messages
+from harness import DATA, AddsGroup, ManualProbe, Probe, close, cosine, first_rates, fit, make_trainer, messages, needs
 
 KEY = "lightning_sched.ScheduleCallback"
 
@@ -165,7 +165,9 @@ def with_(optimizer, **arguments):
     ("old", "new", "message"),
     [
         (lambda: with_(torch.optim.SGD), lambda: with_(torch.optim.Adam), "was sgd"),
-        (lambda: with_(torch.optim.AdamW), lambda: with_(ls.AdamConfig()), "was adamw"),
+        pytest.param(
+            lambda: with_(torch.optim.AdamW), lambda: with_(ls.AdamConfig()), "was adamw", marks=needs(torch="2.6")
+        ),
         (lambda: with_(torch.optim.Adam), lambda: with_(torch.optim.Adamax), "optimizer"),
         (lambda: with_(torch.optim.Adam), lambda: with_(torch.optim.Adam, amsgrad=True), "amsgrad needs"),
         (
@@ -305,6 +307,7 @@ def test_a_subclass_and_a_validation_leave_the_state_alone(caplog):
     assert not messages(caplog)
 
 
+@needs(lightning="2.5.3")
 def test_a_checkpoint_saved_on_an_exception_resumes():
     class Fails(L.Callback):
         def on_train_batch_start(self, trainer, *_):

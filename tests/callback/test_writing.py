@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 import lightning_sched as ls
 from lightning_sched import ConfigError, Cosine, Linear, ScheduleCallback, ScheduleWarning, Warmup
 
-from harness import AddsGroup, Memory, Probe, close, cosine, fit, make_trainer
+from harness import WEIGHTS_ONLY, AddsGroup, Memory, Probe, close, cosine, fit, make_trainer
 
 
 def two_groups(first, second, **defaults):
@@ -252,7 +252,7 @@ def test_each_optimizer_learns_under_clipping_and_resumes_bit_for_bit(config, pr
         return
     trainer.fit(whole, DataLoader(range(8)))
     resumed, trainer = run()
-    trainer.fit(resumed, DataLoader(range(8)), ckpt_path="step=3.ckpt", weights_only=True)
+    trainer.fit(resumed, DataLoader(range(8)), ckpt_path="step=3.ckpt", **WEIGHTS_ONLY)
     assert whole.losses[-1] < whole.losses[0]
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
 

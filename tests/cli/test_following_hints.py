@@ -8,7 +8,7 @@ import pytest
 
 from lightning_sched import Cooldown, Cosine, LrSchedulerConfig, Warmup
 
-from harness import BURN, command, logged_rates, train
+from harness import BURN, command, logged_rates, needs, train
 
 
 def refusal(line):
@@ -61,6 +61,7 @@ def test_a_burn_projects_file_gives_the_schedule_and_the_optimizer():
     assert shown_schedule(f"{line} optimizer=rmsprop") == LrSchedulerConfig.parse(schedule)
 
 
+@needs(lightning="2.5.1")
 def test_any_argument_of_the_installed_trainer():
     assert "Done" in train("+trainer.barebones=true trainer.max_steps=2").stdout
     train("+trainer.enable_autolog_hparams=false trainer.max_steps=2 schedule=constant lr=0.01", "second")

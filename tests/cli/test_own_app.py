@@ -9,7 +9,7 @@ import pytest
 import torch
 from hydra.core.hydra_config import HydraConfig
 
-from lightning_sched import RmsPropConfig
+from lightning_sched import Constant, RmsPropConfig
 from lightning_sched.cli.hydra_glue.overrides import options_of
 
 from harness import DATA, ROOT, close, cosine, logged_rates, messages
@@ -21,7 +21,7 @@ WITHOUT_ONE_PEAK = ["composed", "noam", "piecewise", "sequential"]
 def app(monkeypatch):
     """A copy of the example. Hydra leaves the root logger alone, and forgets the job afterwards."""
     shutil.copytree(ROOT / "examples" / "hydra_app", "app")
-    monkeypatch.syspath_prepend("app")
+    monkeypatch.syspath_prepend(Path("app").absolute())
     monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
     monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")  # the app saves a partial among its hyperparameters
     monkeypatch.setattr(HydraConfig.instance(), "cfg", None)
@@ -49,6 +49,11 @@ def groups_by_name():
 def experiment(text):
     Path("app/configs/experiment/mine.yaml").write_text(f"# @package _global_\n{text}")
     return "experiment=mine"
+
+
+def edit_module(old, new):
+    path = Path("app/module.py")
+    path.write_text(path.read_text().replace(old, new))
 
 
 def edit_defaults(old, new):
@@ -137,6 +142,10 @@ def test_a_checkpoint_from_before_the_opt_in_resumes(line):
         ("schedule=noam lr=0.1", "lr: noam has no single rate"),
         ("optimizer=sgd +model.optimizer.eps=0.1", "model.optimizer.eps: has no effect"),
         ("+model.scheduler.step_size=5", "model.scheduler"),
+        ("+optimizer.lr=0.1", "none of ours is selected"),
+        ("groups=[{match:net.0.weight,optimizer:{type:muon}}]", "add optimizer=adamw"),
+        ("schedule=wsd schedule.num_iters=50% cooldown=20%", "given too"),
+        ("~callbacks.schedule lr=0.5", "list_lightning_sched_callback_last"),
         ("+callbacks.schedule.on_resume=error", "write callback.on_resume"),
         ("+callback.relative=true", "callback.relative: is not needed"),
         ("budget=80samples trainer.min_epochs=2", "min_steps or min_epochs"),
@@ -148,9 +157,76 @@ def test_an_override_without_effect_is_an_error(line, message):
         train(line)
 
 
-def test_a_module_that_builds_its_own_optimizer_refuses_ours():
-    path = Path("app/module.py")
-    path.write_text(path.read_text().replace("self.hparams.optimizer(", "torch.optim.SGD("))
+@pytest.mark.parametrize(
+    ("text", "line", "message"),
+    [
+        ("defaults: [override /optimizer: sgd]\nmodel: {optimizer: {eps: 0.1}}", "", "model.optimizer.eps: has no"),
+        ("schedule_file: mine.json\nschedule: {min_lr: 0.0001}", "", "schedule.min_lr: has no effect"),
+        ("lr: 0.1", "model.optimizer.lr=0.2", "since lr in experiment/mine.yaml sets the rate"),
+        ("optimizer: muon", "", "override /optimizer: muon"),
+    ],
+)
+def test_an_experiments_setting_without_effect_is_an_error(text, line, message):
+    Constant(0.1).save("mine.json")
+    with pytest.raises(Exception, match=message):
+        train(f"{experiment(text)} {line}")
+
+
+def test_what_the_command_line_replaces_of_an_experiment_is_announced(caplog):
+    train(experiment("model: {optimizer: {eps: 0.1, lr: 0.02}}") + " optimizer=sgd lr=0.01")
+    assert messages(caplog) == [
+        "model.optimizer.eps from experiment/mine.yaml is unused, since optimizer= replaces it.",
+        "model.optimizer.lr is unused, since lr sets the rate.",
+    ]
+
+
+def test_keys_in_the_main_config_are_used_or_refused():
+    edit_defaults("ckpt_path: null", "ckpt_path: null\nlr: 0.03")
+    with pytest.raises(Exception, match=r"lr: is set in train\.yaml"):
+        train("")
+    edit_defaults("  - _self_\n", "")
+    edit_defaults("  - experiment: null\n", "  - _self_\n  - experiment: null\n")
+    assert train("") == close(cosine(0.03, 30))
+
+
+@pytest.mark.parametrize("line", ["cooldown=20% +cooldown.shape=sqrt", "experiment=mine cooldown=20%"])
+def test_a_length_and_other_fields_add_up(line):
+    experiment("cooldown: {num_iters: 50%, shape: sqrt}")
+    expected = [0.03] * 24 + [0.03 * (1 - (t / 6) ** 0.5) for t in range(6)]
+    assert train(f"schedule=constant lr=0.03 {line}") == close(expected)
+
+
+def test_a_child_is_given_whole():
+    rates = train(
+        "schedule=cooldown schedule.num_iters=10 +schedule.scheduler={type:cosine,initial_lr:0.1,num_iters:30}"
+    )
+    assert rates[:21] == close(cosine(0.1, 30)[:21])
+
+
+@pytest.mark.parametrize("line", ["", "optimizer=adamw"])
+def test_the_modules_own_groups_peak_at_their_own_rates(line):
+    groups = '[{"params": self.net[0].parameters()}, {"params": self.net[1].parameters(), "lr": 0.01}]'
+    edit_module("self.trainer.model.parameters()", groups)
+    train(line)
+    logs = "run/lightning_logs/version_0"
+    assert logged_rates(logs, "lr/group0") == close(cosine(0.001, 30))
+    assert logged_rates(logs, "lr/group1") == close(cosine(0.01, 30))
+
+
+def test_a_model_needs_neither_a_rate_nor_a_scheduler():
+    edit_module("optimizer, scheduler):", "optimizer):")
+    edit_module("self.hparams.scheduler is None", "True")
+    assert train("~model.scheduler ~model.optimizer.lr model.optimizer._target_=torch.optim.RMSprop") == close(
+        cosine(0.01, 30)
+    )
+    with pytest.raises(Exception, match="lr: is needed"):
+        train("~model.scheduler ~model.optimizer.lr optimizer=sgd")
+
+
+def test_a_module_that_builds_its_own_optimizer_keeps_its_rate_and_refuses_ours(caplog):
+    edit_module("self.hparams.optimizer(", "torch.optim.SGD(lr=0.05, ")
+    assert train("") == close(cosine(0.05, 30))
+    assert "other rates than model.optimizer.lr" in messages(caplog)[0]
     with pytest.raises(ValueError, match="optimizer: has no effect"):
         train("optimizer=lion")
 

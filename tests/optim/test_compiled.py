@@ -8,10 +8,11 @@ from torch import nn
 
 import lightning_sched as ls
 
-from harness import run
+from harness import needs, run
 from loops import save
 from optimizers import ALL, name
 
+pytestmark = needs(torch="2.6")
 needs_a_compiler = pytest.mark.skipif(not shutil.which(os.environ.get("CXX", "c++")), reason="no C++ compiler")
 
 # On the CPU each graph takes seconds to compile, so one config stands for each rule.

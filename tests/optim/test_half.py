@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 import lightning_sched as ls
 from lightning_sched import AdamWConfig, Scheduler, ScheduleWarning
 
-from harness import Probe, fit, messages
+from harness import Probe, fit, messages, needs
 from loops import save
 from optimizers import ALL, name
 
@@ -176,6 +176,7 @@ def test_the_entries_of_a_sparse_gradient_are_summed_in_float32():
     assert table.weight[1].tolist() == [-2, -2]
 
 
+@needs(torch="2.7")
 def test_a_distributed_checkpoint_without_a_compensation_loads_as_a_partial_one():
     def saved_state(is_compensated):
         model = nn.Linear(2, 2, dtype=torch.bfloat16)

@@ -14,7 +14,7 @@ import lightning_sched as ls
 from lightning_sched import ConfigError, Cosine, Linear, ScheduleCallback, Scheduler, ScheduleWarning, Warmup
 
 import strategies
-from harness import Probe, close, cosine, fit, messages
+from harness import Probe, close, cosine, fit, messages, needs
 from loops import Weights, load, loop, save
 
 EITHER_ORDER = pytest.mark.parametrize("scheduler_first", [False, True], ids=["optimizer first", "scheduler first"])
@@ -369,6 +369,7 @@ def test_skipping_ahead_keeps_the_plan_and_the_cuts(caplog):
     assert loop(*parts, 2)["w"] == close([0.5, 0.25])
 
 
+@needs(torch="2.6")
 def test_names_that_torch_stores_may_change_too():
     def parts(wrap):
         model = Weights("wv")

@@ -10,7 +10,8 @@ from hydra.core.config_store import ConfigStore
 from lightning_sched.config.base import variants_of
 from lightning_sched.schedules.base import LrSchedulerConfig
 
-_PEAK = "${oc.select:model.optimizer.lr,${lr}}"
+STAND_IN_PEAK = 1  # without that key. The callback replaces it with the rate that the optimizer was built with
+_PEAK = f"${{oc.select:model.optimizer.lr,{STAND_IN_PEAK}}}"
 
 # The presets of `conf/schedule` that wrap another schedule.
 _NESTED_PEAKS = {

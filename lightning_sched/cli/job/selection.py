@@ -47,7 +47,7 @@ def select_schedule(
             return schedule, ()
         with within("lr"):
             lr = read_non_negative(config["lr"])
-        return _with_peak(schedule, lr, "schedule", given), ()
+        return with_peak(schedule, lr, "schedule", given), ()
     if unused := given_under("schedule", given) if config["lr"] is None else ["lr"]:
         raise ConfigError("has no effect beside schedule_file; change the file, or drop schedule_file", unused[0])
     with in_file(path):
@@ -66,7 +66,9 @@ def _has_groups(data: Any) -> bool:
 def with_wsd_unwrapped(config: Mapping[str, Any], given: Collection[str]) -> dict[str, Any]:
     """The preset `wsd` as a schedule with a `warmup` and a `cooldown`, so that these keys change its own."""
     unwrapped = dict(config)
-    for key in ("cooldown", "warmup"):
+    for key, own_length in (("cooldown", "schedule.num_iters"), ("warmup", "schedule.scheduler.num_iters")):
+        if own_length in given and (key in given or f"{key}.num_iters" in given):
+            raise ConfigError(f"sets {own_length}, which is given too; keep one of the two", key)
         node, chosen = unwrapped.get("schedule"), unwrapped.get(key)
         if not isinstance(node, Mapping) or node.get("type") != key:
             break
@@ -111,15 +113,24 @@ def _wrapped(
 
 def peak_of(schedule: LrSchedulerConfig) -> float | None:
     """The value that `lr=` would replace, if the schedule has one."""
+    field = peak_field_of(schedule)
+    return None if field is None else float(getattr(_innermost(schedule), field))
+
+
+def peak_field_of(schedule: LrSchedulerConfig) -> str | None:
+    return _innermost(schedule)._peak_field
+
+
+def _innermost(schedule: LrSchedulerConfig) -> LrSchedulerConfig:
     if isinstance(schedule, Warmup | Cooldown | Repeat):
-        return peak_of(LrSchedulerConfig.parse(schedule.scheduler))
-    return None if schedule._peak_field is None else float(getattr(schedule, schedule._peak_field))
+        return _innermost(LrSchedulerConfig.parse(schedule.scheduler))
+    return schedule
 
 
-def _with_peak(schedule: LrSchedulerConfig, lr: float, key: str, given: Collection[str]) -> LrSchedulerConfig:
+def with_peak(schedule: LrSchedulerConfig, lr: float, key: str, given: Collection[str]) -> LrSchedulerConfig:
     if isinstance(schedule, Warmup | Cooldown | Repeat):
         child = LrSchedulerConfig.parse(schedule.scheduler)
-        return schedule.with_scheduler(_with_peak(child, lr, f"{key}.scheduler", given))
+        return schedule.with_scheduler(with_peak(child, lr, f"{key}.scheduler", given))
     field = schedule._peak_field
     if field is None:
         raise ConfigError(f"{schedule._tag} has no single rate; set {_rate_key(schedule, key)} instead", "lr")

@@ -1,4 +1,4 @@
-"""Gives an app's module the optimizer and the groups that were selected, through its own `configure_optimizers`."""
+"""Changes what an app's `configure_optimizers` builds: no scheduler, and the selected optimizer and groups."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -10,14 +10,17 @@ from lightning_sched.optim.configs import MuonConfig, OptimizerConfig
 from lightning_sched.optim.groups import GroupRule
 
 
-class OptimizerSwap:
-    """The module calls `self.hparams.optimizer(params=...)`. Ours is there only during that call.
+class ModulePatch:
+    """The module calls `self.hparams.optimizer(params=...)`, and `self.hparams.scheduler` unless that is `None`.
 
-    So its checkpoints and its logged hyperparameters stay as the app wrote them.
+    Both are replaced only during `configure_optimizers`, so its checkpoints and its logged hyperparameters stay as the
+    app wrote them.
     """
 
-    def __init__(self, module: Any, optimizer: OptimizerConfig | None, groups: Sequence[GroupRule]) -> None:
-        self._module, self._optimizer, self._groups = module, optimizer, groups
+    def __init__(
+        self, module: Any, optimizer: OptimizerConfig | None, groups: Sequence[GroupRule], model_rate: float | None
+    ) -> None:
+        self._module, self._optimizer, self._groups, self._model_rate = module, optimizer, groups, model_rate
         self._configure = module.configure_optimizers
         self._own: Callable[..., Any] = module.hparams.get("optimizer")
         self._was_called = False
@@ -27,16 +30,22 @@ class OptimizerSwap:
         vars(self._module).pop("configure_optimizers", None)
 
     def configure_optimizers(self) -> Any:
-        if self._own is not None:
-            self._module.hparams["optimizer"] = self._build
-            try:
-                configured = self._configure()
-            finally:
-                self._module.hparams["optimizer"] = self._own
-            if self._was_called:
-                return configured
-        problem = "has no effect, since configure_optimizers does not call self.hparams.optimizer(params=...)"
-        raise ConfigError(problem, "optimizer" if self._optimizer else "groups")
+        replaces_the_optimizer = bool(self._optimizer or self._groups)
+        stand_ins = {"scheduler": None, "optimizer": self._build} if replaces_the_optimizer else {"scheduler": None}
+        # Some modules keep the scheduler's function as a plain attribute.
+        places = [(self._module.hparams, name) for name in stand_ins] + [(vars(self._module), "scheduler")]
+        originals = [(holder, name, holder[name]) for holder, name in places if callable(holder.get(name))]
+        for holder, name, _ in originals:
+            holder[name] = stand_ins[name]
+        try:
+            configured = self._configure()
+        finally:
+            for holder, name, original in originals:
+                holder[name] = original
+        if replaces_the_optimizer and not self._was_called:
+            problem = "has no effect, since configure_optimizers does not call self.hparams.optimizer(params=...)"
+            raise ConfigError(problem, "optimizer" if self._optimizer else "groups")
+        return configured
 
     def _build(self, params: Iterable[Any], **arguments: Any) -> Any:
         self._was_called = True
@@ -44,7 +53,7 @@ class OptimizerSwap:
         if self._optimizer is None:
             return self._own(make_groups(members_of(params), self._groups, None), **arguments)
         rules = beside_muon(self._module, params) if isinstance(self._optimizer, MuonConfig) else []
-        return self._optimizer.init(params, groups=[*rules, *self._groups], **arguments)
+        return self._optimizer.init(params, groups=[*rules, *self._groups], **{"lr": self._model_rate} | arguments)
 
     def _with_names(self, params: list[Any]) -> list[Any]:
         """The template passes bare parameters, and rules select by name."""
