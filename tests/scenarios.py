@@ -11,7 +11,7 @@ import warnings
 from functools import partial
 from pathlib import Path
 
-from families import FAMILIES
+from families import FAMILIES, fsdp
 
 # isort: split
 import lightning as L
@@ -167,17 +167,46 @@ def deepspeeds_own():
 
         return schedulefree.AdamWScheduleFree(module.parameters())
 
+    def with_a_rate(module):
+        """DeepSpeed's trial step would halve the weights at this rate."""
+        return ADAMW.init(module, lr=1.0, groups=GROUPS)
+
     return {
         "its_scheduler": with_its_scheduler,
         "schedule_free": lambda: train("deepspeed_2", schedule_free),
         "bfloat16": lambda: train("deepspeed_0", precision="bf16-mixed"),
+        "bfloat16_with_a_rate": lambda: train("deepspeed_0", with_a_rate, precision="bf16-mixed"),
+    }
+
+
+def fsdps_own():
+    def joined(groups):
+        arguments = fsdp(use_orig_params=False, auto_wrap_policy={nn.Linear})
+        return lambda: train("fsdp", lambda module: ADAMW.init(module, groups=groups), **arguments)
+
+    def wrapped_after_the_optimizer():
+        from torch.distributed.fsdp import FullyShardedDataParallel
+
+        layer = nn.Linear(4, 4)
+        optimizer = ls.LambConfig().init(layer, lr=0.1)
+        model = FullyShardedDataParallel(layer, device_id=torch.device("cpu"), use_orig_params=True)
+        model(torch.eye(4)).sum().backward()
+        optimizer.step()
+        return {}
+
+    return {
+        "joined_by_layer": joined(GROUPS[1:]),
+        "apart_by_layer": lambda: train("fsdp", lambda module: ADAMW.init(module, groups=GROUPS[1:])),
+        "joined_without_biases": joined({"match": "*", "exclude": "*.bias", "lr_scale": 0.5}),
+        "torchs_adafactor": lambda: train("fsdp", lambda module: torch.optim.Adafactor(module.parameters())),
+        "wrapped_after_the_optimizer": wrapped_after_the_optimizer,
     }
 
 
 if __name__ == "__main__":
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     name = sys.argv[1]
-    runs = deepspeeds_own() if name == "deepspeeds_own" else scenarios(name)
+    runs = {"deepspeeds_own": deepspeeds_own, "fsdps_own": fsdps_own}.get(name, partial(scenarios, name))()
     outcomes = {key: outcome_of(run) for key, run in runs.items() if key in sys.argv[2:] or not sys.argv[2:]}
     is_distributed = torch.distributed.is_initialized()
     Path(f"{name}.{torch.distributed.get_rank() if is_distributed else 0}.json").write_text(json.dumps(outcomes))

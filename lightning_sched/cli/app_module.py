@@ -1,6 +1,7 @@
 """Changes what an app's `configure_optimizers` builds: no scheduler, and the selected optimizer and groups."""
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import product
 from typing import Any
 
 from lightning_sched.cli.commands.optimizers import beside_muon
@@ -13,8 +14,8 @@ from lightning_sched.optim.groups import GroupRule
 class ModulePatch:
     """The module calls `self.hparams.optimizer(params=...)`, and `self.hparams.scheduler` unless that is `None`.
 
-    Both are replaced only during `configure_optimizers`, so its checkpoints and its logged hyperparameters stay as the
-    app wrote them.
+    It may keep the two as plain attributes instead. They are replaced only during `configure_optimizers`, so its
+    checkpoints and its logged hyperparameters stay as the app wrote them.
     """
 
     def __init__(
@@ -22,7 +23,7 @@ class ModulePatch:
     ) -> None:
         self._module, self._optimizer, self._groups, self._model_rate = module, optimizer, groups, model_rate
         self._configure = module.configure_optimizers
-        self._own: Callable[..., Any] = module.hparams.get("optimizer")
+        self._own: Callable[..., Any] = module.hparams.get("optimizer") or vars(module).get("optimizer")
         self._was_called = False
         module.configure_optimizers = self.configure_optimizers
 
@@ -32,8 +33,7 @@ class ModulePatch:
     def configure_optimizers(self) -> Any:
         replaces_the_optimizer = bool(self._optimizer or self._groups)
         stand_ins = {"scheduler": None, "optimizer": self._build} if replaces_the_optimizer else {"scheduler": None}
-        # Some modules keep the scheduler's function as a plain attribute.
-        places = [(self._module.hparams, name) for name in stand_ins] + [(vars(self._module), "scheduler")]
+        places = product([self._module.hparams, vars(self._module)], stand_ins)
         originals = [(holder, name, holder[name]) for holder, name in places if callable(holder.get(name))]
         for holder, name, _ in originals:
             holder[name] = stand_ins[name]

@@ -17,6 +17,8 @@ import steered
 import torch
 import yaml
 
+from lightning_sched.cli.hydra_glue.overrides import IS_HYDRA_1_3
+
 from harness import COMMAND, DATA, TINY, close, column, command, logged_rates, train
 
 QUIET = f"{TINY} trainer.accelerator=cpu trainer.enable_progress_bar=false"
@@ -262,6 +264,7 @@ def test_a_full_disk_is_one_line():
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.skipif(not IS_HYDRA_1_3, reason="Hydra 1.4 cannot save such arguments")
 def test_an_ascii_locale():
     ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     Path("téxt.bin").write_bytes(bytes(range(256)))

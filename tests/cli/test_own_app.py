@@ -10,17 +10,23 @@ import torch
 from hydra.core.hydra_config import HydraConfig
 
 from lightning_sched import Constant, RmsPropConfig
-from lightning_sched.cli.hydra_glue.overrides import options_of
+from lightning_sched.cli.hydra_glue.overrides import IS_HYDRA_1_3, options_of
 
 from harness import DATA, ROOT, close, cosine, logged_rates, messages
 
 WITHOUT_ONE_PEAK = ["composed", "noam", "piecewise", "sequential"]
+WITH_PLAIN_PARTIALS = (
+    "self.hparams.update({k: partial(v.func, **v.keywords) for k, v in self.hparams.items() if isinstance(v, partial)})"
+)
 
 
 @pytest.fixture(autouse=True)
 def app(monkeypatch):
     """A copy of the example. Hydra leaves the root logger alone, and forgets the job afterwards."""
     shutil.copytree(ROOT / "examples" / "hydra_app", "app")
+    if not IS_HYDRA_1_3:  # its partials cannot be pickled, so Lightning would drop them from `hparams`
+        edit_module("        self.net =", f"        {WITH_PLAIN_PARTIALS}\n        self.net =")
+        edit_module("import torch", "import torch\nfrom functools import partial")
     monkeypatch.syspath_prepend(Path("app").absolute())
     monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
     monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")  # the app saves a partial among its hyperparameters
@@ -211,6 +217,14 @@ def test_the_modules_own_groups_peak_at_their_own_rates(line):
     logs = "run/lightning_logs/version_0"
     assert logged_rates(logs, "lr/group0") == close(cosine(0.001, 30))
     assert logged_rates(logs, "lr/group1") == close(cosine(0.01, 30))
+
+
+def test_a_module_may_keep_its_functions_as_attributes():
+    edit_module("self.save_hyperparameters(logger=False)", "self.optimizer, self.scheduler = optimizer, scheduler")
+    for name in ("optimizer", "scheduler"):
+        edit_module(f"self.hparams.{name}", f"self.{name}")
+    assert train("optimizer=lion") == close(cosine(0.001, 30))
+    assert groups_by_name()["default"]["rule"] == "lion"
 
 
 def test_a_model_needs_neither_a_rate_nor_a_scheduler():

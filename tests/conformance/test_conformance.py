@@ -118,8 +118,28 @@ def test_deepspeeds_own_parts(outcomes):
     assert "the optimizer has the scheduler WarmupLR" in own["its_scheduler"]["refused"]
     assert "under DeepSpeed it holds only copies" in own["schedule_free"]["refused"]
     expected = outcomes("one_process")["groups"]
-    assert own["bfloat16"]["rates"] == close(expected["rates"])
-    assert own["bfloat16"]["outputs"] == pytest.approx(expected["outputs"], abs=0.05)
+    for name in ("bfloat16", "bfloat16_with_a_rate"):
+        assert own[name]["rates"] == close(expected["rates"])
+        assert own[name]["outputs"] == pytest.approx(expected["outputs"], abs=0.05)
+
+
+def test_scheduler_in_a_plain_deepspeed_loop():
+    run(sys.executable, ROOT / "tests" / "deepspeed_loop.py")
+    stages = json.loads(Path("outcomes.json").read_text())
+    expected = stages.pop("plain")["outputs"]
+    for runs in stages.values():
+        for name in ("late", "early", "resumed"):
+            assert (runs[name].get("outputs"), runs[name]["warnings"]) == (pytest.approx(expected, abs=1e-4), [])
+        assert runs["changed"]["decays"] == [0.1, 0]
+        assert "resume with the saved groups" in runs["reordered"]["refused"]
+
+
+def test_fsdps_own_parts(outcomes):
+    own = outcomes("fsdps_own")
+    assert_alike(own["joined_by_layer"], own["apart_by_layer"])
+    assert "use_orig_params=True" in own["joined_without_biases"]["refused"]
+    assert "Adafactor needs whole tensors" in own["torchs_adafactor"]["warnings"][0]
+    assert "lamb needs whole tensors" in own["wrapped_after_the_optimizer"]["refused"]
 
 
 def test_the_command_resumes_and_shows_a_folder_of_deepspeeds():

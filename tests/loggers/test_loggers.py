@@ -54,6 +54,15 @@ def test_mlflow(store, key, monkeypatch):
     assert 1.0 in [each.value for each in client.get_metric_history(logger.run_id, "lr")]
 
 
+def test_mlflows_file_store_with_a_slash_in_the_log_name(monkeypatch):
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    logger = loggers.MLFlowLogger(tracking_uri="file:mlruns")
+    callback = ls.ScheduleCallback(0.5, log_name="train/lr")
+    fit(callback, WithConfigs(ls.SgdConfig()), logger=logger, log_every_n_steps=1, max_steps=1)
+    metrics = logger.experiment.get_run(logger.run_id).data.metrics
+    assert (metrics["train/lr"], metrics["train/lr.slow"]) == (0.5, 0.25)
+
+
 def test_tensorboard():
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

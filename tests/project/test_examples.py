@@ -6,6 +6,8 @@ import pytest
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from lightning_sched.cli.hydra_glue.overrides import IS_HYDRA_1_3
+
 from harness import ROOT, TINY, close, column, cosine, logged_rates, run
 
 EXAMPLES = ROOT / "examples"
@@ -50,6 +52,7 @@ def test_lightning_cli():
     assert logged("lr") == warmed_cosine(0.01, 20, 100)
 
 
+@pytest.mark.skipif(not IS_HYDRA_1_3, reason="Lightning drops the partials of Hydra 1.4 from hparams")
 def test_hydra_app():
     example("hydra_app/train.py", "hydra.run.dir=run", "experiment=example")
     expected = [0.004 * (t + 1) for t in range(5)] + [0.02 * (1 - t / 25) for t in range(25)]

@@ -44,6 +44,15 @@ def test_a_kernel_that_has_changed_is_not_used(config, change, monkeypatch):
     torch.testing.assert_close(trained(config), expected, rtol=1e-4, atol=1e-4)
 
 
+def test_a_group_without_decay_does_not_vouch_for_a_kernel_that_drops_it(monkeypatch):
+    config, kernel = ls.AdamWConfig(weight_decay=0.004), torch._fused_adamw_
+    expected = trained(config)
+    monkeypatch.setattr(trial, "_verdicts", {})
+    monkeypatch.setattr(torch, "_fused_adamw_", lambda *lists, **rest: kernel(*lists, **rest | {"weight_decay": 0.0}))
+    trained(config.with_weight_decay(0))
+    torch.testing.assert_close(trained(config), expected, rtol=0, atol=1e-5)
+
+
 def test_a_run_goes_on_without_lightnings_private_names(monkeypatch):
     def gone(*_):
         raise AttributeError("no _such_name")

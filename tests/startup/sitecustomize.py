@@ -2,12 +2,14 @@
 
 import atexit
 import gc
+import importlib.util
 
 from lightning_utilities.core.imports import RequirementCache
 
 # Imports make millions of objects and no garbage, and at the exit there is no need to look for any.
 gc.set_threshold(100_000)
-atexit.register(gc.freeze)
+if not importlib.util.find_spec("triton"):  # which would report its frozen objects as leaks
+    atexit.register(gc.freeze)
 
 # torchmetrics imports these whenever they are installed, for metrics that no test uses.
 UNUSED = ("matplotlib", "scipy", "transformers")

@@ -1,6 +1,8 @@
 """Hydra's `instantiate`, with its errors as ours."""
 
+import pkgutil
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import hydra
@@ -26,7 +28,15 @@ def instantiate(node: Any, key: str) -> Any:
 def _targets(node: Any) -> Iterator[str]:
     if isinstance(node, dict):
         if "_target_" in node:
-            yield node["_target_"]
+            yield from _names_of(node["_target_"])
         node = list(node.values())
     for child in node if isinstance(node, list) else ():
         yield from _targets(child)
+
+
+def _names_of(target: str) -> Iterator[str]:
+    """The name as it was given, and the one under which the target is defined. Hydra asks for both."""
+    yield target
+    with suppress(ImportError, AttributeError, ValueError):  # `instantiate` reports it
+        found = pkgutil.resolve_name(target)
+        yield f"{found.__module__}.{found.__qualname__}"
