@@ -33,7 +33,7 @@ def group_table(controllers: Mapping[int, Controller]) -> str:
                     f"{float(group.get('weight_decay') or 0):g}",
                 )
             )
-    return as_table(rows)
+    return f"Parameter groups:\n{as_table(rows)}"  # the title takes a logger's prefix, so the columns stay aligned
 
 
 def _kind_of(optimizer: Optimizer, group: Mapping[str, Any]) -> str:

@@ -97,8 +97,8 @@ class Sequential(LrSchedulerConfig):
         if not self.schedulers:
             raise ConfigError("needs at least one schedule", "schedulers")
         if len(self.milestones) != len(self.schedulers) - 1:
-            problem = f"{len(self.schedulers)} schedules need {len(self.schedulers) - 1}, got {len(self.milestones)}"
-            raise ConfigError(problem, "milestones")
+            problem = f"needs one milestone between every two schedules, so {len(self.schedulers) - 1} in all"
+            raise ConfigError(f"{problem}, got {len(self.milestones)}", "milestones")
         for index, milestone in enumerate(self.milestones):
             if split(milestone)[0] == 0 and not counts_back(milestone):
                 raise ConfigError(f"must be above 0, got {milestone}", "milestones", index)

@@ -48,7 +48,7 @@ class Phase:
             field: The name of the field that holds the duration, for error messages.
         """
         if duration is None:
-            return max(self._known_length("is left out, so it fills its phase", field), 1)
+            return max(self._known_length("is left out, so it lasts to the end of the run", field), 1)
         return max(self._updates(duration, field), 1)
 
     def _updates(self, duration: float | str, *field: object) -> int:

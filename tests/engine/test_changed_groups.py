@@ -171,7 +171,7 @@ def test_a_scheduler_starts_with_the_table_of_its_groups(caplog):
     groups = [{"params": [model.w]}, {"params": [model.v], "lr": 0.25, "weight_decay": 0.1}]
     groups += grouped(torch.nn.Linear(100, 10), [{"name": "head", "schedule": 0.5}])
     Scheduler(SGD(groups, lr=1.0), Warmup(0.1, 2))
-    assert [re.split(r"\s{2,}", line) for line in messages(caplog)[0].splitlines()] == [
+    assert [re.split(r"\s{2,}", line) for line in messages(caplog)[0].splitlines()[1:]] == [
         ["group", "optimizer", "parameters", "follows", "first rate", "decay"],
         ["group0", "sgd", "1", "schedule", "0.05", "0"],
         ["group1", "sgd", "1", "schedule x 0.25", "0.0125", "0.1"],
@@ -260,4 +260,4 @@ def test_a_group_that_is_added_at_rate_0_is_refused_with_its_step():
 def test_the_table_names_a_foreign_optimizer_by_its_class_and_number():
     optimizers = [torch.optim.NAdam([torch.zeros(1)]) for _ in range(2)]
     controllers = {index: Scheduler(each, 0.1)._controller for index, each in enumerate(optimizers)}
-    assert [line.split()[1] for line in group_table(controllers).splitlines()] == ["optimizer", "NAdam", "NAdam-1"]
+    assert [line.split()[1] for line in group_table(controllers).splitlines()[1:]] == ["optimizer", "NAdam", "NAdam-1"]

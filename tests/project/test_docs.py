@@ -3,6 +3,7 @@ import inspect
 import re
 import shlex
 import sys
+from pathlib import Path
 
 import lightning as L
 import pytest
@@ -11,10 +12,10 @@ from torch import nn
 
 import lightning_sched as ls
 
-from harness import COMMAND, ROOT, TINY, run
+from harness import COMMAND, ROOT, TINY, close, cosine, logged_rates, run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-TUTORIAL = ROOT / "docs" / "tutorial.md"
+TUTORIAL, RECIPES, HYDRA_APP = (ROOT / "docs" / f"{name}.md" for name in ("tutorial", "recipes", "hydra-app"))
 
 
 def blocks(page, language):
@@ -32,16 +33,18 @@ class Model(L.LightningModule):
         return self.head(self.blocks(batch)).square().mean()
 
     def training_step(self, batch):
-        return self(batch)
+        loss = self(batch)
+        self.log("train_loss", loss)
+        return loss
 
     def validation_step(self, batch):
-        self.log("val_loss", self.training_step(batch))
+        self.log("val_loss", self(batch))
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters())
 
 
-WITH_SNIPPETS = [page for page in PAGES if blocks(page, "python") and page != TUTORIAL]
+WITH_SNIPPETS = [page for page in PAGES if blocks(page, "python") and page not in (TUTORIAL, RECIPES, HYDRA_APP)]
 
 
 @pytest.mark.parametrize("page", WITH_SNIPPETS, ids=lambda page: page.name)
@@ -51,11 +54,48 @@ def test_python_snippets_run(page, own_configs):
         exec(block, names)
 
 
+@pytest.mark.parametrize("recipe", range(len(blocks(RECIPES, "python"))))
+def test_a_recipe_runs_on_its_own(recipe):
+    """Its functions go into the reader's class, as the page says."""
+    names = {"model": type("Mine", (Model,), {})(), "loader": torch.utils.data.DataLoader(torch.ones(8, 2))}
+    for statement in ast.parse(blocks(RECIPES, "python")[recipe]).body:
+        exec(ast.unparse(statement), names)
+        if isinstance(statement, ast.FunctionDef):
+            setattr(type(names["model"]), statement.name, names[statement.name])
+    assert isinstance(names["schedule"], ls.ScheduleCallback)
+
+
 def test_the_tutorial_shows_its_real_output():
     result = run(sys.executable, "-c", "\n".join(blocks(TUTORIAL, "python")))
     printed = " ".join((result.stdout + result.stderr).split())
     for line in "".join(blocks(TUTORIAL, "text")).splitlines():
         assert " ".join(line.split()) in printed
+
+
+def test_a_hydra_app_of_another_layout():
+    Path("config.yaml").write_text(blocks(HYDRA_APP, "yaml")[-1])
+    Path("app.py").write_text(blocks(HYDRA_APP, "python")[0] + "\nmain()")
+    Path("mine.py").write_text(MINE)
+    run(sys.executable, "app.py", "schedule.initial_lr=0.1", "optimizer=lion")
+    assert logged_rates("logs/version_0") == close(cosine(0.1, 4))
+
+
+MINE = """
+import lightning as L, torch
+from lightning.pytorch.demos.boring_classes import BoringModel
+from lightning.pytorch.loggers import CSVLogger
+
+class Net(BoringModel):
+    def __init__(self, optimizer):
+        super().__init__()
+        self.optimizer = optimizer
+
+    def configure_optimizers(self):
+        return self.optimizer.init(self)
+
+def make_trainer(callbacks):
+    return L.Trainer(max_steps=4, devices=1, log_every_n_steps=1, logger=CSVLogger(".", "logs"), callbacks=callbacks)
+"""
 
 
 def test_each_listed_warning_is_one_that_the_source_gives():

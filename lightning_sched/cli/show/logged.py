@@ -67,11 +67,12 @@ class LoggedRun:
         return max(each.steps[-1] for each in (self.rate, self.loss, self.validation_loss) if each.steps)
 
     def _add_the_plan(self, folder: RunFolder) -> None:
-        others = sorted(folder.path.glob("checkpoints/*.ckpt"), key=lambda path: path.stat().st_mtime)
+        found = [*folder.path.glob("*.ckpt"), *folder.path.glob("checkpoints/*.ckpt")]
+        others = sorted(found, key=lambda path: path.stat().st_mtime)
         own = folder.checkpoint_to_resume() if folder.holds_a_run else folder.newest_checkpoint()
         checkpoint = own or (others[-1] if others else None)
         if checkpoint is None:
-            raise ConfigError("it has neither a last.ckpt nor a checkpoint in checkpoints/")
+            raise ConfigError("it has no checkpoint, either beside metrics.csv or in checkpoints/")
         saved = SavedRun.read(str(checkpoint)).with_requests(folder.accepted_requests())
         self.edits = [(edit.step, str(edit)) for edit in saved.plan.edits]
         if saved.plan.limit:
