@@ -12,7 +12,7 @@ from lightning_sched.cli.runs.metrics import MetricsFile, read_rows
 from lightning_sched.cli.show.logged import LoggedRun
 from lightning_sched.cli.show.runs import _figure
 
-from harness import close, column, command, fit
+from harness import TINY, close, column, command, fit
 
 
 def laid_out(figure):
@@ -82,6 +82,25 @@ def test_metrics_are_on_disk_at_once_with_one_row_for_each_step():
         metrics.log_metrics(values, step)
     assert Path("metrics.csv").read_text().splitlines() == ["'=cmd,loss,lr,step", ",2,0.5,0", "'@x,,1,1"]
     assert [step for step, _ in read_rows(Path("metrics.csv"))] == [0, 1]
+
+
+@pytest.mark.parametrize("tail", ["0.2", "0.2,1\0\0", "\0" * 50])
+def test_what_a_crash_leaves_of_the_last_row_is_dropped(tail):
+    Path("metrics.csv").write_text(f"lr,step,train_loss\n0.5,0,3\n{tail}")
+    assert list(read_rows(Path("metrics.csv"))) == [(0, {"lr": "0.5", "train_loss": "3"})]
+
+
+def test_zeros_that_a_crash_leaves_around_whole_rows_are_skipped():
+    Path("metrics.csv").write_text("lr,step\n0.5,0\n\0\0\0000.2,1\n0.1,2\0\0")
+    assert list(read_rows(Path("metrics.csv"))) == [(0, {"lr": "0.5"}), (1, {"lr": "0.2"}), (2, {"lr": "0.1"})]
+
+
+def test_a_checkpoint_beside_the_log_gives_the_rest_of_the_plan():
+    command(f"train {TINY} trainer.max_steps=5 callback.total_steps=20 hydra.run.dir=run")
+    Path("mine").mkdir()
+    Path("run/metrics.csv").rename("mine/metrics.csv")
+    Path("run/last.ckpt").rename("mine/step=5.ckpt")
+    assert "is the rest of a plan" in command("show mine").stdout
 
 
 def test_the_other_schedules_are_listed():

@@ -29,7 +29,7 @@ def read_rows(path: Path, only: Sequence[str] | None = None) -> Iterator[tuple[i
     columns = read_columns(path)
     wanted = [(name, index) for index, name in enumerate(columns) if name != "step" and (only is None or name in only)]
     with in_file(path), _open(path) as file:
-        reader = csv.reader(line for line in file if line.endswith(("\n", "\r")) or line.count(",") >= len(columns) - 1)
+        reader = csv.reader(_whole_lines(file, len(columns)))
         next(reader, None)
         step, at = None, columns.index("step") if columns else 0
         row: Row = {}
