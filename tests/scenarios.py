@@ -153,6 +153,8 @@ def outcome_of(scenario):
             outcome = scenario()
         except ls.ConfigError as error:
             outcome = {"refused": str(error)}
+        except RuntimeError as error:  # it must not fail the family's other runs
+            outcome = {"failed": str(error)}
     return outcome | {"warnings": [str(each.message) for each in caught if each.category is ls.ScheduleWarning]}
 
 

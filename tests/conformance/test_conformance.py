@@ -99,9 +99,15 @@ def test_groups_in_another_order_keep_their_moments_or_are_refused(family, outco
         assert_alike(outcome, unbroken | {"rates": unbroken["rates"][3:]})
 
 
-@pytest.mark.parametrize("family", [each for each in FAMILIES if each not in DEEPSPEED])
-def test_parameters_keep_their_moments_in_other_groups(family, outcomes):
-    assert_alike(outcomes(family)["regrouped"], outcomes("one_process")["regrouped"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_parameters_keep_their_moments_in_other_groups_or_are_refused(family, outcomes):
+    outcome = outcomes(family)["regrouped"]
+    if family in ("deepspeed_1", "deepspeed_2"):  # DeepSpeed fails before it hands over our state
+        assert "layout does not match" in outcome["failed"]
+    elif family in DEEPSPEED:
+        assert "resume with the" in outcome["refused"]
+    else:
+        assert_alike(outcome, outcomes("one_process")["regrouped"])
 
 
 @pytest.mark.parametrize("name", scenarios.WHOLE_TENSORS)

@@ -56,7 +56,7 @@ def test_mlflow(store, key, monkeypatch):
 
 def test_mlflows_file_store_with_a_slash_in_the_log_name(monkeypatch):
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
-    logger = loggers.MLFlowLogger(tracking_uri="file:mlruns")
+    logger = loggers.MLFlowLogger(tracking_uri="file:another_store")  # MLflow caches stores by their address
     callback = ls.ScheduleCallback(0.5, log_name="train/lr")
     fit(callback, WithConfigs(ls.SgdConfig()), logger=logger, log_every_n_steps=1, max_steps=1)
     metrics = logger.experiment.get_run(logger.run_id).data.metrics
