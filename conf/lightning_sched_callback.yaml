@@ -13,11 +13,11 @@ callbacks:
     config:
       schedule: ${schedule}
       optimizer: ${oc.select:optimizer,null}
-      lr: ${lr}
-      warmup: ${warmup}
-      cooldown: ${cooldown}
-      budget: ${budget}
-      groups: ${groups}
-      schedule_file: ${schedule_file}
-      optimizer_file: ${optimizer_file}
+      lr: ${oc.select:lr,null}
+      warmup: ${oc.select:warmup,null}
+      cooldown: ${oc.select:cooldown,null}
+      budget: ${oc.select:budget,null}
+      groups: ${oc.select:groups,[]}
+      schedule_file: ${oc.select:schedule_file,null}
+      optimizer_file: ${oc.select:optimizer_file,null}
       callback: ${callback}

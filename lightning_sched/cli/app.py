@@ -44,8 +44,14 @@ class AppCallback(ScheduleCallback):
         self._patch = ModulePatch(pl_module, self._keys.optimizer, self._keys.groups, self._keys.model_rate)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        snapshots = [Snapshot.take(optimizer, pl_module) for optimizer in trainer.optimizers]
         if self._keys.inherits_its_peak:
-            self._take_peaks_from_the_optimizers(trainer, pl_module)
+            self._take_peaks_from_the_optimizers(trainer, snapshots)
+        elif any(0 < each.default_rate < each.top_rate for each in snapshots):
+            Messages("ScheduleCallback", trainer.is_global_zero).announce(
+                "The module gives some groups a higher rate than the optimizer's default. The schedule sets the rate "
+                "of the highest group, and the others keep their ratio to it."
+            )
         super().on_fit_start(trainer, pl_module)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -56,9 +62,10 @@ class AppCallback(ScheduleCallback):
         super().on_exception(trainer, pl_module, exception)
         self._undo_patch()
 
-    def _take_peaks_from_the_optimizers(self, trainer: Trainer, module: LightningModule) -> None:
+    def _take_peaks_from_the_optimizers(self, trainer: Trainer, snapshots: list[Snapshot]) -> None:
         """A module may give its groups other rates than `model.optimizer.lr`. Each group peaks at its own."""
-        snapshots = [Snapshot.take(optimizer, module) for optimizer in trainer.optimizers]
+        if self._keys.model_rate is None and not all(each.top_rate > 0 for each in snapshots):
+            raise ConfigError("is needed, since the module builds its optimizer without a rate", "lr")
         schedules = tuple(self._keys.schedule(each.top_rate if each.top_rate > 0 else None) for each in snapshots)
         self._schedules = schedules[0] if len(set(schedules)) == 1 else schedules
         rates = {rate for each in snapshots for rate in (each.default_rate, *each.rates) if rate > 0}

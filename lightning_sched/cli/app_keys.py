@@ -7,8 +7,10 @@ from typing import Any
 from lightning_sched.cli.hydra_glue.origins import KEYS_ENTRY, Origins, Setting
 from lightning_sched.cli.hydra_glue.peaks import STAND_IN_PEAK
 from lightning_sched.cli.job.selection import (
-    peak_field_of,
+    WSD_LENGTHS,
+    peak_key_in,
     peak_of,
+    refuse_two_peaks,
     select_groups,
     select_optimizer,
     select_options,
@@ -38,9 +40,11 @@ class AppKeys:
         self._origins, self._model = origins, model
         self._refuse_overwritten_defaults(config)
         self._config = self._as_in_the_command(config)
-        if preset == "wsd":
-            wrappers = [key for key in _WRAPPERS if self._config[key] is not None]
-            self._config = with_wsd_unwrapped(self._config, [*wrappers, *self.typed_keys])
+        self._peak_key = peak_key_in(self._config["schedule"])
+        self._check_preset(preset)
+        refuse_two_peaks(self._config, self.typed_keys)
+        if preset == "wsd" and not self._config["schedule_file"]:
+            self._unwrap_wsd()
 
         self._selected, file_groups = select_schedule(self._config, self.typed_keys)
         self.optimizer = self._select_optimizer()
@@ -56,7 +60,7 @@ class AppKeys:
         return self._rate_key is None
 
     def schedule(self, peak: float | None = None) -> LrSchedulerConfig:
-        selected = self._selected if peak is None else with_peak(self._selected, peak, "schedule", ())
+        selected = self._selected if peak is None else with_peak(self._selected, peak)
         return wrap_schedule(selected, self._config)[0]
 
     def _refuse_overwritten_defaults(self, config: Mapping[str, Any]) -> None:
@@ -68,16 +72,48 @@ class AppKeys:
     def _as_in_the_command(self, config: Mapping[str, Any]) -> dict[str, Any]:
         """Undo two of Hydra's ways of merging that our command does not have."""
         merged = deepcopy(dict(config))
-        for key in _WRAPPERS:  # a length and a mapping of other fields replace each other
-            settings = self._origins.under(key)
-            if merged[key] and any(each.key != key for each in settings):
-                fields = {each.key.partition(".")[2] or "num_iters": each.value for each in settings}
-                merged[key] = fields | (merged[key] if isinstance(merged[key], Mapping) else {"num_iters": merged[key]})
+        for key in _WRAPPERS:
+            if merged[key]:
+                merged[key] = self._with_replaced_fields(key, merged[key])
         for setting in self._origins.under("schedule"):  # a child with a type is merged into the preset's child
             path, _, name = setting.key.rpartition(".")
             if name == "type" and path != "schedule":
                 self._keep_only_given_fields(merged, path)
         return merged
+
+    def _with_replaced_fields(self, key: str, value: Any) -> dict[str, Any]:
+        """In Hydra, a length and a mapping of other fields replace each other. We keep both."""
+        settings: dict[str, Setting] = {}
+        for setting in self._origins.under(key):
+            if setting.key == key and not setting.value:  # switched off, so what came before is gone
+                settings.clear()
+            else:
+                settings[setting.key.partition(".")[2] or "num_iters"] = setting
+        fields = dict(value) if isinstance(value, Mapping) else {"num_iters": value}
+        for name in settings.keys() - fields.keys():
+            if "${" in str(settings[name].value):  # we have only its text
+                problem = "is an interpolation that a later setting has replaced"
+                raise ConfigError(f"{problem}; give the length as {key}.num_iters", settings[name].key)
+            fields[name] = settings[name].value
+        return fields
+
+    def _check_preset(self, preset: str | None) -> None:
+        """`preset` is `None` unless `schedule=` has the name of one of ours."""
+        for setting in self._origins.presets:
+            if preset and setting.key == self._peak_key:
+                problem = (
+                    f"is set in {setting.file}, and {MODEL_LR} replaces it in a preset with the name of one of ours"
+                )
+                raise ConfigError(printable(f"{problem}; rename the file, or remove that line"), setting.key)
+        if self._config["schedule_file"] and preset not in (None, "cosine") and "schedule" not in self.typed_keys:
+            self.notes.append(f"schedule={preset} is unused, since schedule_file= replaces it.")
+
+    def _unwrap_wsd(self) -> None:
+        given = {key: self._config[key] for key in _WRAPPERS if self._config[key] is not None}
+        with_a_length = [key for key, fields in given.items() if not fields or "num_iters" in fields]  # 0 is one
+        self._config = with_wsd_unwrapped(self._config, [*with_a_length, *self.typed_keys])
+        for key in with_a_length:
+            self._report_unused(self._origins.under(WSD_LENGTHS[key]), key)
 
     def _keep_only_given_fields(self, config: dict[str, Any], path: str) -> None:
         node: Any = config
@@ -109,10 +145,8 @@ class AppKeys:
         for key in ("lr", "schedule_file"):
             if self._config[key] is not None:
                 return key
-        field = peak_field_of(self._selected)
-        given = [each.key for each in self._origins.under("schedule") if each.key.endswith(f".{field}")]
-        if given:
-            return given[-1]
+        if self._peak_key and self._origins.under(self._peak_key):
+            return self._peak_key
         inherited = STAND_IN_PEAK if self.model_rate is None else self.model_rate
         return None if peak_of(self._selected) == inherited else "schedule"
 
@@ -133,21 +167,23 @@ class AppKeys:
         for key in ("schedule", "optimizer"):
             if self._config[f"{key}_file"]:
                 self._report_unused([each for each in under(key) if each.key != key], f"{key}_file")
+        if self._config["lr"] is not None and self._peak_key:
+            self._report_unused(under(self._peak_key), "lr")
         self._check_model_rate()
 
     def _report_unused(self, settings: Sequence[Setting], rival: str) -> None:
-        """The command line may replace what a file has set. Anything else without effect is a mistake."""
+        """The command line or a later file may replace a file's setting. Any other unused setting is a mistake."""
         for setting in settings:
-            if setting.file is None or rival not in self.typed_keys:
+            if not self._origins.is_overridden(setting, by=rival):
                 raise ConfigError(f"has no effect, since {rival}= replaces it; remove one of the two", setting.key)
             self.notes.append(printable(f"{setting.key} from {setting.file} is unused, since {rival}= replaces it."))
 
     def _check_model_rate(self) -> None:
-        if self.inherits_its_peak or peak_of(self._selected) == self.model_rate:
+        if self.inherits_its_peak or self.model_rate in (None, peak_of(self._selected)):
             return
         if MODEL_LR in self.typed_keys:
             files = [each.file for each in self._origins.choices if each.key == self._rate_key]
             where = printable(f" in {files[-1]}") if files and files[-1] else ""
             raise ConfigError(f"has no effect, since {self._rate_key}{where} sets the rate; change that", MODEL_LR)
-        if peak_of(self._selected) is None or self._origins.under(MODEL_LR):
+        if self._rate_key == "schedule" or peak_of(self._selected) is None or self._origins.under(MODEL_LR):
             self.notes.append(f"{MODEL_LR} is unused, since {self._rate_key} sets the rate.")

@@ -39,6 +39,13 @@ class ModulePatch:
             holder[name] = stand_ins[name]
         try:
             configured = self._configure()
+        except TypeError as error:
+            if "'NoneType' object is not callable" not in str(error):
+                raise
+            fix = "let configure_optimizers return only the optimizer if its scheduler is None"
+            raise ConfigError(
+                f"is switched off, since lightning_sched sets the rate; {fix}", "model.scheduler"
+            ) from error
         finally:
             for holder, name, original in originals:
                 holder[name] = original

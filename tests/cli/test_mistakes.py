@@ -14,6 +14,7 @@ from harness import BURN, command
         ("train schedule.inital_lr=1", "schedule.inital_lr: cosine has no such field; did you mean initial_lr?"),
         ("train +schedule.inital_lr=1", "schedule.inital_lr: cosine has no such field; did you mean initial_lr?"),
         ("train schedule=composed schedule.schedulers.1.minlr=1", "schedule.schedulers.1.minlr: cosine has no such"),
+        ("show schedule=wsd lr=1 schedule.scheduler.scheduler.lr=2", "lr: sets schedule.scheduler.scheduler.lr, which"),
         ("train schedule.min_lr=abc", "schedule.min_lr: Value 'abc'"),
         ("train optimizer=sgd optimizer.momentum=9", "optimizer.momentum.momentum: must be at least 0 and below 1"),
         ("train warmpu=5%", "did you mean warmup?"),

@@ -151,6 +151,7 @@ def test_a_checkpoint_from_before_the_opt_in_resumes(line):
         ("+optimizer.lr=0.1", "none of ours is selected"),
         ("groups=[{match:net.0.weight,optimizer:{type:muon}}]", "add optimizer=adamw"),
         ("schedule=wsd schedule.num_iters=50% cooldown=20%", "given too"),
+        ("schedule=wsd schedule.scheduler.scheduler.lr=0.1 lr=0.2", "given too"),
         ("~callbacks.schedule lr=0.5", "list_lightning_sched_callback_last"),
         ("+callbacks.schedule.on_resume=error", "write callback.on_resume"),
         ("+callback.relative=true", "callback.relative: is not needed"),
@@ -170,6 +171,9 @@ def test_an_override_without_effect_is_an_error(line, message):
         ("schedule_file: mine.json\nschedule: {min_lr: 0.0001}", "", "schedule.min_lr: has no effect"),
         ("lr: 0.1", "model.optimizer.lr=0.2", "since lr in experiment/mine.yaml sets the rate"),
         ("optimizer: muon", "", "override /optimizer: muon"),
+        ("{lr: 0.1, schedule: {initial_lr: 0.2}}", "", "schedule.initial_lr: has no effect, since lr="),
+        ("{cooldown: 20%, schedule: {num_iters: 50%}}", "schedule=wsd", "schedule.num_iters: has no effect"),
+        ("cooldown: {num_iters: 5, final_lr: '${model.optimizer.lr}'}", "cooldown=9", "as cooldown.num_iters"),
     ],
 )
 def test_an_experiments_setting_without_effect_is_an_error(text, line, message):
@@ -217,6 +221,80 @@ def test_the_modules_own_groups_peak_at_their_own_rates(line):
     logs = "run/lightning_logs/version_0"
     assert logged_rates(logs, "lr/group0") == close(cosine(0.001, 30))
     assert logged_rates(logs, "lr/group1") == close(cosine(0.01, 30))
+
+
+def test_a_warmups_first_rate_is_not_its_peak():
+    rates = train("~model.optimizer.lr schedule=warmup schedule.num_iters=2 schedule.initial_lr=0.0002")
+    assert rates == close([0.0002, 0.0006, *cosine(0.001, 28)])
+
+
+def test_a_run_without_any_rate_is_refused():
+    edit_module("self.hparams.optimizer(", "torch.optim.SGD(lr=0, ")
+    with pytest.raises(ValueError, match="lr: is needed"):
+        train("~model.optimizer.lr")
+
+
+def test_the_apps_own_presets(caplog):
+    Path("app/configs/schedule").mkdir()
+    for name in ("linear", "mine"):
+        Path(f"app/configs/schedule/{name}.yaml").write_text("{type: linear, initial_lr: 0.3, final_lr: 0}")
+    assert train("schedule=mine") == close([0.3 - 0.01 * t for t in range(30)])
+    assert messages(caplog) == ["model.optimizer.lr is unused, since schedule sets the rate."]
+    with pytest.raises(Exception, match=r"schedule/linear\.yaml.*rename the file"):
+        train("schedule=linear")
+
+
+@pytest.mark.parametrize("line", ["~cooldown.final_lr", "cooldown=null cooldown=50%", "~cooldown +cooldown=50%"])
+def test_a_removed_field_stays_removed(line):
+    text = experiment("cooldown: {num_iters: 50%, final_lr: 0.02}")
+    assert train(f"{text} schedule=constant lr=0.03 {line}")[15:] == close([0.03 - 0.002 * t for t in range(15)])
+
+
+def test_an_experiments_keys_can_be_removed():
+    text = experiment("{lr: 0.1, warmup: 5, groups: no_decay}")
+    assert train(f"{text} ~lr ~warmup ~groups") == close(cosine(0.001, 30))
+
+
+def test_an_experiment_may_override_the_one_that_it_extends(caplog):
+    Path("app/configs/experiment/base.yaml").write_text("# @package _global_\nschedule: {initial_lr: 0.05}")
+    assert train(experiment("defaults: [base, _self_]\nlr: 0.02")) == close(cosine(0.02, 30))
+    assert messages(caplog) == ["schedule.initial_lr from experiment/base.yaml is unused, since lr= replaces it."]
+
+
+def test_a_file_replaces_all_of_a_preset(caplog):
+    Constant(0.1).save("mine.json")
+    assert train(experiment("defaults: [override /schedule: wsd]") + " schedule_file=mine.json") == close([0.1] * 30)
+    assert "schedule=wsd is unused" in messages(caplog)[0]
+
+
+def test_other_fields_are_checked_against_the_rate_that_is_given():
+    assert train("lr=0.05 schedule.min_lr=0.005") == close([0.005 + each for each in cosine(0.045, 30)])
+
+
+def test_a_run_is_repeated_from_its_saved_config():
+    rates = train("model.optimizer.lr=0.05 warmup=3 schedule=linear")
+    sys.argv = ["train.py", "--config-path", str(Path("run/.hydra").absolute()), "--config-name", "config"]
+    sys.argv += ["hydra/job_logging=none", "hydra/hydra_logging=none", "hydra.run.dir=again"]
+    runpy.run_path("app/train.py", run_name="__main__")
+    assert logged_rates("again/lightning_logs/version_0") == rates
+
+
+def test_an_entry_may_have_its_files_extension():
+    edit_defaults("- lightning_sched_keys ", "- lightning_sched_keys.yaml ")
+    assert train(experiment("lr: 0.02")) == close(cosine(0.02, 30))
+
+
+def test_a_rate_for_a_module_with_a_faster_group_is_explained(caplog):
+    groups = '[{"params": self.net[0].parameters()}, {"params": self.net[1].parameters(), "lr": 0.01}]'
+    edit_module("self.trainer.model.parameters()", groups)
+    assert train("lr=0.05") == close(cosine(0.05, 30))
+    assert "sets the rate of the highest group" in messages(caplog)[0]
+
+
+def test_a_module_that_always_builds_its_scheduler_is_told_what_to_change():
+    edit_module("self.hparams.scheduler is None", "False")
+    with pytest.raises(ValueError, match="return only the optimizer"):
+        train("")
 
 
 def test_a_module_may_keep_its_functions_as_attributes():

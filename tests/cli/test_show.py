@@ -28,6 +28,11 @@ def test_a_long_run_is_drawn_without_torch_and_leaves_no_folder():
     assert (result.stderr, list(Path().iterdir())) == ("", [Path("torch.py")])
 
 
+def test_other_fields_are_checked_against_the_rate_that_is_given():
+    command("show lr=0.05 schedule.min_lr=0.005 trainer.max_steps=4 output=plan.csv")
+    assert list(column("plan.csv", "lr").values()) == close([0.005 + each for each in cosine(0.045, 4)])
+
+
 def test_a_terminal_without_unicode_gets_the_table():
     assert phases(command("show", env=os.environ | {"PYTHONIOENCODING": "ascii"}).stdout)[0][0] == "0 - 599"
 

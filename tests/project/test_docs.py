@@ -57,7 +57,7 @@ def test_python_snippets_run(page, own_configs):
 @pytest.mark.parametrize("recipe", range(len(blocks(RECIPES, "python"))))
 def test_a_recipe_runs_on_its_own(recipe):
     """Its functions go into the reader's class, as the page says."""
-    names = {"model": type("Mine", (Model,), {})(), "loader": torch.utils.data.DataLoader(torch.ones(8, 2))}
+    names = {"model": type("Mine", (Model,), {})(), "loader": torch.utils.data.DataLoader(torch.ones(8, 500, 2))}
     for statement in ast.parse(blocks(RECIPES, "python")[recipe]).body:
         exec(ast.unparse(statement), names)
         if isinstance(statement, ast.FunctionDef):
@@ -74,7 +74,7 @@ def test_the_tutorial_shows_its_real_output():
 
 def test_a_hydra_app_of_another_layout():
     Path("config.yaml").write_text(blocks(HYDRA_APP, "yaml")[-1])
-    Path("app.py").write_text(blocks(HYDRA_APP, "python")[0] + "\nmain()")
+    Path("app.py").write_text(blocks(HYDRA_APP, "python")[0])
     Path("mine.py").write_text(MINE)
     run(sys.executable, "app.py", "schedule.initial_lr=0.1", "optimizer=lion")
     assert logged_rates("logs/version_0") == close(cosine(0.1, 4))

@@ -31,21 +31,27 @@ class Origins:
 
     defaults: list[Setting] = field(default_factory=list)  # of the app's files that come before our keys
     choices: list[Setting] = field(default_factory=list)  # of later files, such as an experiment, and the command line
+    presets: list[Setting] = field(default_factory=list)  # of the app's own files in the groups schedule and optimizer
 
     @classmethod
     def of_this_job(cls) -> "Origins":
         origins = cls()
         if not HydraConfig.initialized():
             return origins
-        settings = origins.defaults
+        settings: list[Setting] = []
         for file, package, content in _files():
-            if file == KEYS_ENTRY:
+            if file == KEYS_ENTRY:  # a config that Hydra has saved lacks it, and then tells us nothing
+                origins.defaults.extend(settings)
                 settings = origins.choices
-            elif content and package not in ("schedule", "optimizer"):  # those are options of our two groups
-                settings += _flatten(package, content, f"{file.removesuffix('.yaml')}.yaml")
+            elif content:
+                target = origins.presets if package in ("schedule", "optimizer") else settings
+                target.extend(_flatten(package, content, f"{file}.yaml"))
         for override in OverridesParser.create().parse_overrides(overrides()):
-            if not override.is_delete():
-                origins.choices.extend(_flatten(override.key_or_group, override.value(), None))
+            key = override.key_or_group
+            if override.is_delete():
+                origins.choices[:] = [each for each in origins.choices if not each.is_under(key)]
+            else:
+                origins.choices.extend(_flatten(key, override.value(), None))
         return origins
 
     @property
@@ -54,6 +60,11 @@ class Origins:
 
     def under(self, node: str) -> list[Setting]:
         return [each for each in self.choices if each.is_under(node)]
+
+    def is_overridden(self, setting: Setting, by: str) -> bool:
+        """Whether a later file, or the command line after a file, sets something under the key `by`."""
+        later = self.choices[self.choices.index(setting) :]
+        return any(each.is_under(by) and each.file != setting.file for each in later)
 
 
 def _files() -> Iterator[tuple[str, str, Any]]:
@@ -67,7 +78,7 @@ def _files() -> Iterator[tuple[str, str, Any]]:
     for entry in loader.compute_defaults_list(job.job.config_name, [*search_paths, *overrides()], RunMode.RUN).defaults:
         source = next((each for each in own_sources if each.is_config(entry.config_path)), None)
         content = source and OmegaConf.to_container(source.load_config(entry.config_path).config)
-        yield entry.config_path, entry.package, content
+        yield entry.config_path.removesuffix(".yaml"), entry.package, content
 
 
 def _flatten(key: str, value: Any, file: str | None) -> Iterator[Setting]:

@@ -10,6 +10,7 @@ from typing import Any
 from lightning_sched.cli.job.selection import (
     is_a_file,
     path_at,
+    refuse_two_peaks,
     select_groups,
     select_optimizer,
     select_options,
@@ -52,9 +53,10 @@ class Job:
         refuse_unknown_keys(list(config), _KEYS.split(), "the command")
         if removed := set(_KEYS.split()) - set(config):
             raise ConfigError("cannot be removed", min(removed))
+        import_modules(config["imports"])
+        refuse_two_peaks(config, given)
         config = with_wsd_unwrapped(config, given) if preset == "wsd" else config
         self.config, self.given = config, given
-        import_modules(config["imports"])
         self._selected, file_groups = select_schedule(config, given)
         self.schedule, wrappers = wrap_schedule(self._selected, config)
         self.terms = CommandTerms(wrappers)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_sched.cli.job.settings import read_target
-from lightning_sched.config.base import field_names
+from lightning_sched.config.base import field_names, variants_of
 from lightning_sched.config.errors import ConfigError, in_file, within
 from lightning_sched.config.files import LAYOUTS, read_file
 from lightning_sched.config.hints import PEAK_NAMES
@@ -19,6 +19,8 @@ from lightning_sched.optim.groups import GroupRule, read_groups
 from lightning_sched.schedules.base import LrSchedulerConfig
 from lightning_sched.schedules.combinators import Cooldown, Repeat, Warmup
 from lightning_sched.schedules.durations import read_length, split
+
+WSD_LENGTHS = {"cooldown": "schedule.num_iters", "warmup": "schedule.scheduler.num_iters"}  # outermost first
 
 
 def given_under(node: str, given: Collection[str]) -> list[str]:
@@ -37,17 +39,15 @@ def select_schedule(
     """The schedule before `warmup` and `cooldown`, and the groups that its file holds."""
     path = path_at(config, "schedule_file")
     if path is None:
-        try:
-            schedule = LrSchedulerConfig.parse(config["schedule"])
+        with within("lr"):
+            lr = None if config["lr"] is None else read_non_negative(config["lr"])
+        try:  # the other fields are checked against the peak, so `lr` must be in place by then
+            schedule = LrSchedulerConfig.parse(config["schedule"] if lr is None else _with_lr(config["schedule"], lr))
         except ConfigError as error:
             if any(key.endswith(".type") for key in given):
                 error._extend(" (to change a type, select it with schedule=, or give a child whole as {type:...})")
             raise
-        if config["lr"] is None:
-            return schedule, ()
-        with within("lr"):
-            lr = read_non_negative(config["lr"])
-        return with_peak(schedule, lr, "schedule", given), ()
+        return schedule if lr is None else with_peak(schedule, lr), ()
     if unused := given_under("schedule", given) if config["lr"] is None else ["lr"]:
         raise ConfigError("has no effect beside schedule_file; change the file, or drop schedule_file", unused[0])
     with in_file(path):
@@ -59,6 +59,30 @@ def select_schedule(
             return LrSchedulerConfig.parse(per_group.base), per_group.groups
 
 
+def peak_key_in(node: Any, key: str = "schedule") -> str | None:
+    """The key of the value that `lr=` would replace, in a schedule that is not parsed yet."""
+    if not isinstance(node, Mapping):
+        return None
+    shapes: list[Any] = variants_of(LrSchedulerConfig)
+    shape = next((each for each in shapes if each._tag == str(node.get("type")).lower()), None)
+    if shape in (Warmup, Cooldown, Repeat):
+        return peak_key_in(node.get("scheduler"), f"{key}.scheduler")
+    return f"{key}.{shape._peak_field}" if shape and shape._peak_field else None
+
+
+def refuse_two_peaks(config: Mapping[str, Any], given: Collection[str]) -> None:
+    if config["lr"] is not None and (key := peak_key_in(config["schedule"])) in given:
+        raise ConfigError(f"sets {key}, which is given too; keep one of the two", "lr")
+
+
+def _with_lr(node: Any, lr: float) -> Any:
+    key = peak_key_in(node)
+    if key is None:
+        return node
+    name = key.split(".")[1]
+    return {**node, name: _with_lr(node[name], lr) if name == "scheduler" else lr}
+
+
 def _has_groups(data: Any) -> bool:
     return isinstance(data, Mapping) and "base" in data and "type" not in data
 
@@ -66,7 +90,7 @@ def _has_groups(data: Any) -> bool:
 def with_wsd_unwrapped(config: Mapping[str, Any], given: Collection[str]) -> dict[str, Any]:
     """The preset `wsd` as a schedule with a `warmup` and a `cooldown`, so that these keys change its own."""
     unwrapped = dict(config)
-    for key, own_length in (("cooldown", "schedule.num_iters"), ("warmup", "schedule.scheduler.num_iters")):
+    for key, own_length in WSD_LENGTHS.items():
         if own_length in given and (key in given or f"{key}.num_iters" in given):
             raise ConfigError(f"sets {own_length}, which is given too; keep one of the two", key)
         node, chosen = unwrapped.get("schedule"), unwrapped.get(key)
@@ -113,12 +137,8 @@ def _wrapped(
 
 def peak_of(schedule: LrSchedulerConfig) -> float | None:
     """The value that `lr=` would replace, if the schedule has one."""
-    field = peak_field_of(schedule)
+    field = _innermost(schedule)._peak_field
     return None if field is None else float(getattr(_innermost(schedule), field))
-
-
-def peak_field_of(schedule: LrSchedulerConfig) -> str | None:
-    return _innermost(schedule)._peak_field
 
 
 def _innermost(schedule: LrSchedulerConfig) -> LrSchedulerConfig:
@@ -127,15 +147,13 @@ def _innermost(schedule: LrSchedulerConfig) -> LrSchedulerConfig:
     return schedule
 
 
-def with_peak(schedule: LrSchedulerConfig, lr: float, key: str, given: Collection[str]) -> LrSchedulerConfig:
+def with_peak(schedule: LrSchedulerConfig, lr: float, key: str = "schedule") -> LrSchedulerConfig:
     if isinstance(schedule, Warmup | Cooldown | Repeat):
         child = LrSchedulerConfig.parse(schedule.scheduler)
-        return schedule.with_scheduler(with_peak(child, lr, f"{key}.scheduler", given))
+        return schedule.with_scheduler(with_peak(child, lr, f"{key}.scheduler"))
     field = schedule._peak_field
     if field is None:
         raise ConfigError(f"{schedule._tag} has no single rate; set {_rate_key(schedule, key)} instead", "lr")
-    if f"{key}.{field}" in given:
-        raise ConfigError(f"sets {key}.{field}, which is given too; keep one of the two", "lr")
     with within(key):
         changed: LrSchedulerConfig = getattr(schedule, f"with_{field}")(lr)
     return changed
