@@ -9,7 +9,6 @@ from pathlib import Path
 import offline  # noqa: F401
 
 # isort: split
-import deepspeed
 import torch
 from scenarios import outcome_of
 from torch import nn
@@ -62,6 +61,8 @@ RUNS = {
 }
 
 if __name__ == "__main__":
+    import deepspeed  # only here, since pytest imports this file in every environment
+
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_PORT=str(free.getsockname()[1]))

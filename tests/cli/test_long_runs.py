@@ -211,7 +211,7 @@ def test_sigterm_in_the_last_update_stops_a_sweep():
 
 def test_an_extension_is_previewed_and_goes_on_in_the_rows_of_the_users_own_logger():
     logger = "{_target_:lightning.pytorch.loggers.CSVLogger,save_dir:run,name:'',version:''}"
-    stopper = "{_target_:lightning.pytorch.callbacks.EarlyStopping,monitor:val_loss,mode:max,patience:1}"
+    stopper = "{_target_:lightning.pytorch.callbacks.EarlyStopping,monitor:val_loss,min_delta:100,patience:1}"
     line = f"schedule=constant trainer.val_check_interval=2 +trainer.logger={logger} trainer.callbacks=[{stopper}]"
     train(f"{line} trainer.max_steps=10")
     assert "the end of the run: step 10 -> step 20" in command("show run trainer.max_steps=20").stdout

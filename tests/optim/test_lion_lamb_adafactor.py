@@ -65,6 +65,11 @@ def train(make, lr=0.01):
     return params
 
 
+def torchs_adafactor(params, **settings):
+    pytest.importorskip("torch", minversion="2.5")
+    return torch.optim.Adafactor(params, **settings)
+
+
 def timms(name, **settings):
     return lambda params, lr: getattr(pytest.importorskip("timm.optim"), name)(params, lr=lr, **settings)
 
@@ -76,7 +81,7 @@ def timms(name, **settings):
         (LionConfig(weight_decay=0.1), timms("Lion", weight_decay=0.1)),
         (LambConfig(weight_decay=0.1), timms("Lamb", weight_decay=0.1, max_grad_norm=None)),
         (LambConfig(weight_decay=0.1, use_trust_ratio=False), partial(torch.optim.AdamW, weight_decay=0.1, eps=1e-6)),
-        (AdafactorConfig(weight_decay=0.1), partial(torch.optim.Adafactor, weight_decay=0.1)),
+        (AdafactorConfig(weight_decay=0.1), partial(torchs_adafactor, weight_decay=0.1)),
         (AdafactorConfig(relative_step=False), partial(transformers.optimization.Adafactor, relative_step=False)),
         (
             AdafactorConfig(weight_decay=0.1, **UNSCALED),
@@ -99,7 +104,7 @@ def test_adafactor_warns_once_if_its_relative_step_caps_the_rate():
     with pytest.warns(ScheduleWarning, match="update 5 gets 0.447 in the place of 0.5.*relative_step=False") as caught:
         ours = train(AdafactorConfig(), lr=0.5)
     assert len(caught) == 1
-    torch.testing.assert_close(ours, train(torch.optim.Adafactor, lr=0.5))
+    torch.testing.assert_close(ours, train(torchs_adafactor, lr=0.5))
     assert not torch.allclose(train(AdafactorConfig(relative_step=False), lr=0.5)[0], ours[0])
 
 

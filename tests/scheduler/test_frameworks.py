@@ -12,7 +12,7 @@ from torch.optim import SGD
 from lightning_sched import Cosine, Scheduler
 
 import framework_loops
-from harness import close, cosine, messages, run
+from harness import close, cosine, messages, needs, run
 
 EXPECTED = {"whole": close(cosine(0.1, 8)), "resumed": close(cosine(0.1, 8, 3))}
 
@@ -35,6 +35,7 @@ def test_on_two_processes():
     assert output.count("Scheduler resumes") == 1, "rank 0 alone speaks"
 
 
+@needs(torch="2.6")  # transformers refuses to resume on an older one
 @pytest.mark.parametrize("accumulation", [1, 8])
 def test_under_transformers_trainer(accumulation, caplog):
     class Model(torch.nn.Module):
