@@ -81,7 +81,7 @@ class AppKeys:
                 self._keep_only_given_fields(merged, path)
         return merged
 
-    def _with_replaced_fields(self, key: str, value: Any) -> dict[str, Any]:
+    def _with_replaced_fields(self, key: str, value: Any) -> Any:
         """In Hydra, a length and a mapping of other fields replace each other. We keep both."""
         settings: dict[str, Setting] = {}
         for setting in self._origins.under(key):
@@ -95,22 +95,20 @@ class AppKeys:
                 problem = "is an interpolation that a later setting has replaced"
                 raise ConfigError(f"{problem}; give the length as {key}.num_iters", settings[name].key)
             fields[name] = settings[name].value
-        return fields
+        return fields["num_iters"] if fields.keys() == {"num_iters"} else fields
 
     def _check_preset(self, preset: str | None) -> None:
         """`preset` is `None` unless `schedule=` has the name of one of ours."""
         for setting in self._origins.presets:
             if preset and setting.key == self._peak_key:
-                problem = (
-                    f"is set in {setting.file}, and {MODEL_LR} replaces it in a preset with the name of one of ours"
-                )
+                problem = f"is set in {setting.file}, but that is our preset's name, so {MODEL_LR} replaces it"
                 raise ConfigError(printable(f"{problem}; rename the file, or remove that line"), setting.key)
         if self._config["schedule_file"] and preset not in (None, "cosine") and "schedule" not in self.typed_keys:
             self.notes.append(f"schedule={preset} is unused, since schedule_file= replaces it.")
 
     def _unwrap_wsd(self) -> None:
         given = {key: self._config[key] for key in _WRAPPERS if self._config[key] is not None}
-        with_a_length = [key for key, fields in given.items() if not fields or "num_iters" in fields]  # 0 is one
+        with_a_length = [key for key, value in given.items() if not isinstance(value, Mapping) or "num_iters" in value]
         self._config = with_wsd_unwrapped(self._config, [*with_a_length, *self.typed_keys])
         for key in with_a_length:
             self._report_unused(self._origins.under(WSD_LENGTHS[key]), key)

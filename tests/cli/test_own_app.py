@@ -101,6 +101,11 @@ def test_warmup_and_cooldown():
     assert train("schedule=wsd lr=0.03 warmup=3 cooldown={shape:sqrt}", "wsd") == close(expected)
 
 
+@pytest.mark.parametrize("line", ["warmup=0 cooldown=0%", "warmup={num_iters:0} cooldown=0"])
+def test_a_length_of_zero_removes_a_part_of_wsd(line):
+    assert train(f"schedule=wsd trainer.max_epochs=10 {line}") == close([0.001] * 100)
+
+
 def test_a_debug_config_keeps_the_schedule():
     assert train("debug=default lr=0.1 warmup=50%") == close([0.02, 0.04, 0.06, 0.08, 0.1, *cosine(0.1, 5)])
 
