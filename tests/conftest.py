@@ -11,6 +11,7 @@ from lightning_sched.config.registry import _FAMILIES
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # for subprocesses: the tests themselves run in parallel
 os.environ["PYTHONPATH"] = str(Path(__file__).parent / "startup")  # for its sitecustomize.py
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each subprocess would compile the package anew
 torch.set_num_threads(1)
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
