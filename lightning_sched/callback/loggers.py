@@ -5,6 +5,7 @@ import operator
 from argparse import Namespace
 from contextlib import suppress
 from dataclasses import is_dataclass
+from itertools import accumulate
 from typing import Any
 from urllib.parse import urlparse
 
@@ -31,7 +32,8 @@ def as_file_names(metrics: dict[str, float]) -> dict[str, float]:
     """Rename `lr/head` to `lr.head`. In MLflow's file store `lr` is a file, so it cannot be a folder too."""
     renamed = {}
     for key, value in metrics.items():
-        file = min((other for other in metrics if key.startswith(f"{other}/")), key=len, default=key)
+        prefixes = accumulate(key.split("/"), "{}/{}".format)
+        file = next(prefix for prefix in prefixes if prefix in metrics)  # at the latest, the key itself
         renamed[file + key.removeprefix(file).replace("/", ".")] = value
     return renamed
 

@@ -137,14 +137,9 @@ def _wrapped(
 
 def peak_of(schedule: LrSchedulerConfig) -> float | None:
     """The value that `lr=` would replace, if the schedule has one."""
-    field = _innermost(schedule)._peak_field
-    return None if field is None else float(getattr(_innermost(schedule), field))
-
-
-def _innermost(schedule: LrSchedulerConfig) -> LrSchedulerConfig:
     if isinstance(schedule, Warmup | Cooldown | Repeat):
-        return _innermost(LrSchedulerConfig.parse(schedule.scheduler))
-    return schedule
+        return peak_of(LrSchedulerConfig.parse(schedule.scheduler))
+    return None if schedule._peak_field is None else float(getattr(schedule, schedule._peak_field))
 
 
 def with_peak(schedule: LrSchedulerConfig, lr: float, key: str = "schedule") -> LrSchedulerConfig:
