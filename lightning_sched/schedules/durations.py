@@ -124,6 +124,11 @@ Duration = Annotated[int | float | str, read_length]
 """The type of a length: `1000` updates, `"10%"` of the run, `"3ep"`, `"2B tokens"`, `"50k samples"` or `"4h"`.
 
 Give it to a field of your own shape, and the field takes all of these.
+
+Example:
+    >>> from lightning_sched import Linear
+    >>> Linear(1.0, 0.0, num_iters="10%").init(total_steps=1000).at(50)
+    0.5
 """
 DurationOrZero = Annotated[int | float | str, partial(read_length, may_be_zero=True)]
 Milestone = Annotated[int | float | str, _read_milestone]

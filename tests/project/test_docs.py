@@ -1,4 +1,5 @@
 import ast
+import doctest
 import inspect
 import re
 import shlex
@@ -115,6 +116,14 @@ def test_a_public_name_is_in_the_reference_with_its_arguments_and_an_example(nam
     if name not in ("ConfigError", "LearningRate", "Phase", "ScheduleWarning"):  # we construct these
         arguments = inspect.signature(item).parameters
         assert [each for each in arguments if f" {each}: " not in item.__doc__] == []
+
+
+def test_the_example_of_duration():
+    """A type alias has no `__doc__`, so pytest does not find this example."""
+    source = (ROOT / "lightning_sched" / "schedules" / "durations.py").read_text()
+    docstring = source.partition("\nDuration = ")[2].split('"""')[1]
+    example = doctest.DocTestParser().get_doctest(docstring, {}, "Duration", None, 0)
+    assert tuple(doctest.DocTestRunner().run(example)) == (0, 2)
 
 
 COMMANDS = [
