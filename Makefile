@@ -49,9 +49,10 @@ test-xla: .venv-xla/.ready
 test-loggers: .venv-loggers/.ready
 	.venv-loggers/bin/python -m pytest -q tests/loggers
 
-# With timm.
+# The comparisons with timm, which needs another build of torch. They would be skipped if it did not import.
 test-peers: .venv-peers/.ready
-	.venv-peers/bin/python $(PYTEST)
+	.venv-peers/bin/python -c "import timm.optim, timm.scheduler"
+	.venv-peers/bin/python -m pytest -q -k timm
 
 benchmarks: .venv-peers/.ready
 	.venv-peers/bin/python benchmarks/callback.py

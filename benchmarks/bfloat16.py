@@ -9,8 +9,8 @@ import torch
 from timing import describe_machine
 
 import lightning_sched as ls
-from lightning_sched.cli.task.data import TextData
-from lightning_sched.cli.task.model import ByteTransformer
+from lightning_sched.cli.task import ByteTransformer
+from lightning_sched.cli.text import TextData
 
 OURS, TORCHS = ls.AdamWConfig(epsilon=1e-8, weight_decay=0.01), torch.optim.AdamW
 RUNS = {"float32": (OURS, "32-true"), "ours": (OURS, "bf16-true"), "torch's AdamW": (TORCHS, "bf16-true")}

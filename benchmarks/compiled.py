@@ -6,9 +6,8 @@ import tempfile
 import time
 
 import torch
-from timing import describe_machine, interleaved
-
 from optimizers import CASES, parameters
+from timing import describe_machine, interleaved
 
 
 def row(case: str, size: str, dtype: torch.dtype, device: str, rounds: int) -> str:

@@ -5,6 +5,7 @@ defaults:
   - schedule: cosine
   - optimizer: null  # the app keeps its own
   - optional lightning_sched/peak: ${schedule}  # points the schedule's peak at model.optimizer.lr
+  - lightning_sched/callback
   - _self_
 
 lr: null
@@ -14,18 +15,6 @@ budget: null
 groups: []
 schedule_file: null
 optimizer_file: null
-
-callback:
-  total_steps: null
-  steps_per_epoch: null
-  hyperparameters: {momentum: null, weight_decay: null}
-  values: {}
-  plateau: {monitor: null, factor: null, patience: null, mode: null, threshold: null, cooldown: null, min_scale: null}
-  on_resume: config
-  resume_ramp: 0
-  cooldown_from_checkpoint: null
-  log_name: lr
-  control: null
 
 model:
   # It is empty, so the model gets no argument. Without the callback nothing would read the keys above, and Hydra then

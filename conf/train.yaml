@@ -2,6 +2,7 @@
 defaults:
   - schedule: cosine
   - optimizer: adamw
+  - lightning_sched/callback
   - _self_
 
 lr: null
@@ -14,17 +15,6 @@ groups: []
 
 callback:
   _target_: lightning_sched.ScheduleCallback
-  total_steps: null
-  steps_per_epoch: null
-  relative: false
-  hyperparameters: {momentum: null, weight_decay: null}
-  values: {}
-  plateau: {monitor: null, factor: null, patience: null, mode: null, threshold: null, cooldown: null, min_scale: null}
-  on_resume: config
-  resume_ramp: 0
-  cooldown_from_checkpoint: null
-  log_name: lr
-  control: null
 
 # null leaves a key to Lightning. With no budget and none of the three limits, a run is 600 updates.
 trainer:

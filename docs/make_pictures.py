@@ -9,8 +9,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 import lightning_sched as ls
-from lightning_sched.schedules.figure import draw_on
-from lightning_sched.schedules.outline import Drawing
+from lightning_sched.schedules.figure import Drawing, draw_on
 from lightning_sched.schedules.resolved import ResolvedSchedule
 
 FOLDER = Path(__file__).parent / "pictures"

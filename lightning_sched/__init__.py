@@ -4,8 +4,6 @@ import pkgutil as _pkgutil
 import typing as _typing
 
 from lightning_sched.config.errors import ConfigError, ScheduleWarning
-from lightning_sched.optim.assignment import param_groups
-from lightning_sched.optim.burn_groups import ModuleLrSchedulerConfig
 from lightning_sched.optim.configs import (
     AdafactorConfig,
     AdaGradConfig,
@@ -20,14 +18,15 @@ from lightning_sched.optim.configs import (
     RmsPropConfig,
     SgdConfig,
 )
-from lightning_sched.optim.groups import LayerDecay, ParamGroup
+from lightning_sched.optim.groups.assignment import param_groups
+from lightning_sched.optim.groups.burn import ModuleLrSchedulerConfig
+from lightning_sched.optim.groups.rules import LayerDecay, ParamGroup
 from lightning_sched.optim.parts import GradientClippingConfig, MomentumConfig, RmsPropMomentum, WeightDecayConfig
+from lightning_sched.plan.plateau import Plateau
 from lightning_sched.schedules.base import Constant, LrSchedulerConfig
 from lightning_sched.schedules.combinators import Composed, Cooldown, Repeat, Sequential, Warmup
-from lightning_sched.schedules.durations import Duration
-from lightning_sched.schedules.phase import Phase
-from lightning_sched.schedules.plateau import Plateau
-from lightning_sched.schedules.rate import LearningRate
+from lightning_sched.schedules.durations import Duration, Phase
+from lightning_sched.schedules.resolved import LearningRate
 from lightning_sched.schedules.shapes import (
     Anneal,
     Cosine,

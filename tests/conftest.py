@@ -1,21 +1,29 @@
+import gc
 import os
 import signal
 from pathlib import Path
 
-import offline  # noqa: F401
+from support import offline  # noqa: F401
+
+# isort: split
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from lightning_sched.config.registry import _FAMILIES
+from support.commands import own_config_classes
 
+TESTS = Path(__file__).parent
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # for subprocesses: the tests themselves run in parallel
-os.environ["PYTHONPATH"] = str(Path(__file__).parent / "startup")  # for its sitecustomize.py
+os.environ["PYTHONPATH"] = os.pathsep.join([str(TESTS), str(TESTS / "support" / "startup")])  # for its sitecustomize.py
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each subprocess would compile the package anew
 torch.set_num_threads(1)
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that no collection walks through what the imports have made
 
 
 def pytest_runtest_setup(item):
@@ -38,10 +46,10 @@ def keep_the_signal_handlers():
 
 
 @pytest.fixture
-def own_configs(monkeypatch):
+def own_configs():
     """The config classes that a test defines stay out of the other tests."""
-    for family, tags in _FAMILIES.items():
-        monkeypatch.setitem(_FAMILIES, family, {tag: dict(namesakes) for tag, namesakes in tags.items()})
+    with own_config_classes():
+        yield
 
 
 class Clock:
@@ -58,7 +66,7 @@ class Clock:
 def clock(monkeypatch):
     """Our time, and that of Lightning's timer. It passes only in `wait`."""
     clock = Clock()
-    monkeypatch.setattr("lightning_sched.engine.measuring.time", clock)
+    monkeypatch.setattr("lightning_sched.engine.meter.time", clock)
     monkeypatch.setattr("lightning.pytorch.callbacks.timer.time", clock)
     return clock
 
@@ -66,4 +74,4 @@ def clock(monkeypatch):
 @pytest.fixture
 def eager_watch(monkeypatch):
     """A run looks into its control folder after every update, however fast these are."""
-    monkeypatch.setattr("lightning_sched.engine.watch._SECONDS_BETWEEN_LOOKS", 0)
+    monkeypatch.setattr("lightning_sched.engine.control._SECONDS_BETWEEN_LOOKS", 0)

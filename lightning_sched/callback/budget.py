@@ -1,29 +1,58 @@
-"""A run whose end is in tokens, samples or time, beside the Trainer's own limits."""
+"""A run that ends by a budget or a cooldown: what counts it, and how it fits the Trainer's own limits."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from fractions import Fraction
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.data import extract_batch_size
 
 from lightning_sched.callback import internals
 from lightning_sched.callback.length import RemainingRun
-from lightning_sched.config.errors import ConfigError
+from lightning_sched.config.errors import ConfigError, Messages
 from lightning_sched.engine.controller import Controller
-from lightning_sched.engine.counts import Count, Counts
-from lightning_sched.engine.measuring import Stopwatch
-from lightning_sched.engine.messages import Messages
-from lightning_sched.schedules.clocks import TIME, UPDATES, Amount, Clock
+from lightning_sched.engine.meter import Meter, Stopwatch
+from lightning_sched.plan.plan import Transition
+from lightning_sched.plan.state import Consumed, Counts, State, position_at
+from lightning_sched.schedules.durations import TIME, UPDATES, Amount, Clock
+
+Counters = Mapping[Clock, Callable[[Any], Any]]  # each takes a batch
+
+_KEY = "cooldown_from_checkpoint"
+_TIMER_TOLERANCE = 1000  # milliseconds, by which the timer may be ahead of the last update
 
 
-def find_timer(trainer: Any) -> Any:
-    """The `Timer` that `max_time` has added, if there is one."""
-    timers = (each for each in trainer.callbacks if internals.is_a(each, "Timer"))
-    return next((timer for timer in timers if timer.time_remaining() is not None), None)
+def find_counters(trainer: Trainer, clocks: Collection[Clock], given: Counters) -> Counters:
+    """Return the counting functions: those given to the callback, or else the module's methods.
+
+    Only samples have a default.
+    """
+    counters = {}
+    for clock in sorted(set(clocks) - {TIME}):
+        method = getattr(trainer.lightning_module, f"count_{clock}", None)
+        counter = given.get(clock) or (method if callable(method) else None)
+        if counter is None and clock == "tokens":
+            raise ConfigError(
+                "the run is planned in tokens, which are never guessed. Give the module a method count_tokens(self, "
+                "batch), or pass count_tokens=lambda batch: ... to ScheduleCallback"
+            )
+        if internals.fetches_its_own_batches(trainer):
+            problem = f"a training_step that takes dataloader_iter hides its batches, so {clock} cannot be counted"
+            raise ConfigError(f"{problem}; plan in updates or time")
+        counters[clock] = counter or _batch_size
+    if clocks and trainer.world_size > 1 and not torch.distributed.is_initialized():
+        raise ConfigError("counting over several ranks needs torch.distributed, which this strategy does not use")
+    return counters
 
 
-def is_out_of_time(trainer: Trainer) -> bool:
-    timer = find_timer(trainer)
-    return timer is not None and timer.time_remaining() <= 0
+def _batch_size(batch: Any) -> int:
+    try:
+        return extract_batch_size(batch)
+    except Exception:  # Lightning's two packages each have their own class for it
+        raise ConfigError("Lightning finds no batch size in this batch; pass a function", "count_samples") from None
 
 
 def max_time_as_budget(trainer: Trainer, remaining: RemainingRun) -> str | None:
@@ -31,7 +60,7 @@ def max_time_as_budget(trainer: Trainer, remaining: RemainingRun) -> str | None:
 
     If the module adds the timer, Lightning's default of 1000 epochs is still a limit too.
     """
-    timer = None if internals.has_default_epoch_limit(trainer) else find_timer(trainer)
+    timer = None if internals.has_default_epoch_limit(trainer) else internals.find_timer(trainer)
     if timer is None or remaining.epochs_left is not None or remaining.steps_left is not None:
         return None
     return str(Amount(max(round(1000 * internals.duration_of(timer)), 1), TIME).as_duration())
@@ -39,20 +68,17 @@ def max_time_as_budget(trainer: Trainer, remaining: RemainingRun) -> str | None:
 
 def with_the_timers_count(counts: Counts, trainer: Trainer) -> Counts:
     """Add the time that Lightning's timer has saved, if the saved run did not count time itself."""
-    timer = find_timer(trainer)
+    timer = internals.find_timer(trainer)
     if timer is None or TIME in counts or timer.time_elapsed() <= 0:
         return counts
-    return {**counts, TIME: Count(round(1000 * timer.time_elapsed()))}
+    return {**counts, TIME: Consumed(round(1000 * timer.time_elapsed()))}
 
 
-def stopwatch_on_timer(trainer: Trainer, counted: int, uncounted: int) -> Stopwatch:
-    """Return a stopwatch that reads Lightning's timer, since that timer stops the run.
-
-    The timer is first set to the time that we saved.
-    """
-    timer = find_timer(trainer)
+def measure_by_timer(trainer: Trainer, meter: Meter, counted: int) -> None:
+    """Let the meter read Lightning's timer, since that stops the run. It is first set to the time that we saved."""
+    timer, uncounted = internals.find_timer(trainer), meter.uncounted()[TIME]
     internals.set_timer(timer, (counted + uncounted) / 1000)
-    return Stopwatch(uncounted, timer.time_elapsed)
+    meter.stopwatch = Stopwatch(uncounted, timer.time_elapsed)
 
 
 def lift_default_epoch_limit(trainer: Trainer) -> None:
@@ -64,7 +90,7 @@ def prepare_limits(trainer: Trainer, controller: Controller, configured: str | N
     """Make sure that the Trainer stops where the plan ends. `configured` is the budget that the user has given."""
     plan = controller.plan
     if plan.budget and not plan.cooldown:
-        refuse_least_length(trainer, "budget")
+        _refuse_least_length(trainer, "budget")
         lift_default_epoch_limit(trainer)
     elif configured and not plan.cooldown and remaining.updates_left is None:
         fix = f"set the Trainer's max_steps{f' to {plan.end}' if plan.end else ''}, or change on_resume"
@@ -73,7 +99,7 @@ def prepare_limits(trainer: Trainer, controller: Controller, configured: str | N
         )
 
 
-def refuse_least_length(trainer: Trainer, key: str) -> None:
+def _refuse_least_length(trainer: Trainer, key: str) -> None:
     if trainer.min_steps or trainer.min_epochs:
         raise ConfigError("ends the run, which the Trainer's min_steps or min_epochs could prevent; remove them", key)
 
@@ -89,9 +115,9 @@ def announce_if_spent(controller: Controller, messages: Messages) -> None:
 
 def announce_if_out_of_time(trainer: Trainer) -> None:
     """Say why Lightning ended a fit before its first update, if `max_time` was the reason."""
-    if is_out_of_time(trainer):
+    if internals.is_out_of_time(trainer):
         problem = "The Trainer's max_time is used up, since it is summed over resumes, so this run makes no update."
-        Messages("ScheduleCallback", trainer.is_global_zero).announce(f"{problem} Raise it to go on.")
+        Messages(is_rank_zero=trainer.is_global_zero).announce(f"{problem} Raise it to go on.")
 
 
 def warn_if_unspent(
@@ -114,8 +140,57 @@ def warn_if_unspent(
 
 def limit_reached(trainer: Trainer) -> str | None:
     limits = {
-        "max_time": is_out_of_time(trainer),
+        "max_time": internals.is_out_of_time(trainer),
         "max_steps": 0 <= trainer.max_steps <= trainer.global_step,
         "max_epochs": 0 <= (trainer.max_epochs or 0) <= internals.epochs_done(trainer),
     }
     return next((name for name, is_reached in limits.items() if is_reached), None)
+
+
+def refuse_hindered_cooldown(
+    trainer: Trainer, controller: Controller, cooldown: Transition, remaining: RemainingRun, key: str
+) -> None:
+    needed = cooldown.end - controller.position[cooldown.clock]
+    if needed <= 0:
+        return
+    if cooldown.clock == UPDATES:
+        _refuse_by_updates(trainer, controller, needed, remaining, key)
+        return
+    _refuse_least_length(trainer, key)
+    timer = internals.find_timer(trainer)
+    if cooldown.clock == TIME and timer and needed > 1000 * timer.time_remaining() + _TIMER_TOLERANCE:
+        left = Amount(max(round(1000 * timer.time_remaining()), 0), TIME)
+        raise ConfigError(f"the cooldown needs {Amount(needed, TIME)}, but the Trainer's max_time leaves {left}", key)
+
+
+def _refuse_by_updates(
+    trainer: Trainer, controller: Controller, needed: int, remaining: RemainingRun, key: str
+) -> None:
+    # In manual optimization an optimizer is taken to keep its pace so far.
+    is_manual = not trainer.lightning_module.automatic_optimization and controller.step > 0
+    per_batch = Fraction(controller.step, trainer.fit_loop.total_batch_idx + 1) if is_manual else 1
+    per_global_step = Fraction(controller.step, trainer.global_step) if is_manual and trainer.global_step else 1
+
+    by_epochs = replace(remaining, steps_left=None).updates_left
+    allowed = min(
+        math.inf if by_epochs is None else round(by_epochs * per_batch),
+        math.inf if trainer.max_steps == -1 else math.ceil((trainer.max_steps - trainer.global_step) * per_global_step),
+    )
+    problem = f"the cooldown needs {needed} more updates, but the Trainer's"
+    if allowed < needed:
+        raise ConfigError(f"{problem} max_steps or max_epochs allow {allowed}; shorten it, or raise them", key)
+
+    epochs_owed = (trainer.min_epochs or 0) - internals.epochs_done(trainer)
+    owed = remaining.updates_in(epochs_owed) if epochs_owed > 0 else 0
+    steps_owed = ((trainer.min_steps or 0) - trainer.global_step) * per_global_step
+    if allowed > needed and (owed is None or max(owed * per_batch, steps_owed) > needed):
+        raise ConfigError(f"{problem} min_steps or min_epochs would keep it going at rate 0; lower them", key)
+
+
+def refuse_skipped_cooldown(state: State) -> None:
+    """Lightning calls no training hook if the checkpoint is at the Trainer's limit already."""
+    saved = state.first_optimizer
+    if not (saved and saved.plan.cooldown and saved.plan.cooldown.is_over(position_at(saved.step, saved.consumed))):
+        raise ConfigError(
+            "the Trainer's max_steps, max_epochs or max_time leave no update for the cooldown; raise them", _KEY
+        )

@@ -1,24 +1,27 @@
-"""`Fit`: all that the callback knows of one call of `Trainer.fit`, and `Outcome`: what it keeps of it afterwards."""
+"""`Fit`: all that the callback knows of one call of `Trainer.fit`.
+
+`Fits` keeps one for each Trainer that uses the callback, one after another or nested.
+"""
 
 import weakref
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
+from weakref import WeakKeyDictionary
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_sched.callback import internals, tuner
-from lightning_sched.callback.counting import Counters
-from lightning_sched.callback.deepspeed import TrialStepUndo
-from lightning_sched.callback.loggers import ConfigsAsData, log_what_is_used
-from lightning_sched.callback.repairs import Interruption
+from lightning_sched import integrations
+from lightning_sched.callback import internals
+from lightning_sched.callback.budget import Counters
+from lightning_sched.callback.internals import Interruption
+from lightning_sched.callback.logs import ConfigsAsData, log_what_is_used
 from lightning_sched.callback.run import Run
 from lightning_sched.callback.start import FitStart, Origin, has_trained
 from lightning_sched.config.errors import ConfigError
-from lightning_sched.engine.added_groups import without_added_groups
-from lightning_sched.engine.options import Options, PerOptimizer
-from lightning_sched.engine.state import State, read_state, write_state
-from lightning_sched.engine.watch import Control
-from lightning_sched.schedules.base import LrSchedulerConfig
+from lightning_sched.engine.control import Control
+from lightning_sched.plan.options import Options
+from lightning_sched.plan.state import State, read_state, without_added_groups, write_state
 
 
 @dataclass(frozen=True)
@@ -40,36 +43,46 @@ class Fit:
 
     def __init__(self, trainer: Trainer, module: LightningModule, earlier: Outcome | None) -> None:
         """`earlier` is the outcome of this Trainer's last fit."""
+        internals.probe(trainer)
         self._trainer, self._module = trainer, module
         self._origin, self._saved = _choose_origin(trainer, module, earlier)
         self._start: FitStart | None = None
         self._as_data: ConfigsAsData | None = None
-        self._trial_step = TrialStepUndo(trainer)
+        self._own_loop = integrations.own_loop(trainer)
+        if self._own_loop:
+            self._own_loop.disarm_trial_step()
         self.run: Run | None = None
 
     def load(self, state: State) -> None:
         self._origin, self._saved = Origin.CHECKPOINT, state
 
-    def prepare(self, schedules: PerOptimizer[LrSchedulerConfig], options: Options, counters: Counters) -> None:
+    def prepare(self, schedules: Any, options: Options, counters: Counters) -> None:
         """Call it once the optimizers are constructed, and before their state is loaded."""
-        self._trial_step.remove()
-        self._start = FitStart(self._trainer, self._module, schedules, options, counters, lambda: self._saved)
+        self._start = FitStart(self._trainer, schedules, options, counters, lambda: self._saved)
+        self._start.prepare_for_loading()
         self._restore_hparams()
         self._as_data = ConfigsAsData(self._trainer)
-        if self._origin is Origin.CHECKPOINT:
-            tuner.warn_of_lost_progress(self._trainer, self._start.messages)
+        finders = (internals.find_callback(self._trainer, name) for name in ("LearningRateFinder", "BatchSizeFinder"))
+        if self._origin is Origin.CHECKPOINT and any(finders):
+            self._start.engine.messages.warn(
+                "With LearningRateFinder or BatchSizeFinder, Lightning keeps only the checkpoint's weights, so the "
+                "schedule starts over at step 0."
+            )
 
-    def start_training(self, options: Options, control: Control | None, has_a_found_rate: bool) -> None:
+    def start_training(self, control: Control | None, has_a_found_rate: bool) -> Run:
         assert self._start is not None
+        engine = self._start.engine
         self._restore_hparams()
-        if has_a_found_rate and not options.relative:
-            self._start.messages.warn(tuner.UNUSED_RATE)
-        controllers = self._start.make_controllers(self._origin)
-        meter = self._start.make_meter(controllers)
-        self.run = Run(self._trainer, controllers, meter, options, self._saved, self._start.messages)
+        if has_a_found_rate and not engine.options.relative:
+            engine.messages.warn(
+                "The rate that lr_find picked is unused: the schedule overwrites it. Pass relative=True to use it."
+            )
+        self._start.begin(self._origin)
+        self.run = Run(self._trainer, engine, self._start.counters, self._saved)
         self.run.begin(control)
-        if options.log_name:
-            log_what_is_used(self._trainer, controllers)
+        if engine.options.log_name:
+            log_what_is_used(self._trainer, engine.controllers)
+        return self.run
 
     def state(self) -> State:
         return self.run.state() if self.run else self._saved
@@ -79,12 +92,13 @@ class Fit:
 
     def end(self) -> Outcome:
         """Remove our hooks from the optimizers and the module, and return what is kept."""
-        self._trial_step.remove()
+        if self._own_loop:
+            self._own_loop.restore()
         self._restore_hparams()
         if self.run:
             self.run.detach()
-        elif self._start:
-            self._start.abandon()
+        if self._start:
+            self._start.engine.detach()
         state = self._saved
         with suppress(ConfigError):  # a function's bad value, which has ended the fit
             state = read_state(write_state(self.state()))  # without functions, which may refer to the module
@@ -109,4 +123,100 @@ def _choose_origin(trainer: Trainer, module: LightningModule, earlier: Outcome |
         return Origin.EARLIER_FIT, State()
     if earlier.module and earlier.module() is not module:
         return Origin.ANOTHER_MODULE, State(first_global_step=earlier.state.first_global_step)
-    return Origin.EARLIER_FIT, without_added_groups(earlier.state)  # its optimizers are built anew
+    return Origin.EARLIER_FIT, replace(without_added_groups(earlier.state), released=False)  # its optimizers are new
+
+
+class Fits:
+    def __init__(self, state: State) -> None:
+        self.runs: dict[Trainer, Run] = {}  # of the fits that are training
+        self._running: dict[Trainer, Fit] = {}
+        self._outcomes: WeakKeyDictionary[Trainer, Outcome] = WeakKeyDictionary()
+        self._evaluating: dict[Trainer, ConfigsAsData] = {}  # those in `validate`, `test` or `predict`
+        self._loading: Fit | None = None
+        self._last_state = state
+        self._is_claimed = False  # whether that state is known to be a certain Trainer's
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle only the latest state. A Trainer that is copied together with the callback can continue from it."""
+        return Fits, (self._last_state,)
+
+    def get_or_begin(self, trainer: Trainer) -> Fit:
+        """Return the Trainer's fit. Begin one if the callback was added too late for `setup`."""
+        if trainer not in self._running:
+            earlier = self._outcomes.pop(trainer, None if self._is_claimed else Outcome(self._last_state))
+            self._running[trainer], self._is_claimed = Fit(trainer, trainer.lightning_module, earlier), True
+        return self._running[trainer]
+
+    def start_training(self, trainer: Trainer, control: Control | None, has_a_found_rate: bool) -> None:
+        self.runs[trainer] = self.get_or_begin(trainer).start_training(control, has_a_found_rate)
+
+    def latest_run(self) -> Run | None:
+        latest = next(reversed(self._running.values()), None)
+        return latest.run if latest else None
+
+    def is_evaluating(self, trainer: Trainer) -> bool:
+        return trainer in self._evaluating
+
+    def begin_fit(self, trainer: Trainer) -> None:
+        for stale in [each for each in self._running if each is trainer or each.state.stopped]:
+            self._end_fit(stale)  # its exception did not reach us, since another callback raised too
+        self._end_evaluation(trainer)
+        self.get_or_begin(trainer)
+
+    def begin_evaluation(self, trainer: Trainer) -> None:
+        self._end_evaluation(trainer)
+        self._evaluating[trainer] = ConfigsAsData(trainer)
+        for run in self.runs.values():
+            run.before_another_evaluation()
+
+    def leave(self, trainer: Trainer) -> None:
+        """End the Trainer's innermost call, however it has ended."""
+        if trainer in self._evaluating:
+            self._end_evaluation(trainer)
+        elif trainer in self._running:
+            self._end_fit(trainer)
+
+    def latest_state(self) -> State:
+        latest = next(reversed(self._running.values()), None)
+        return latest.state() if latest else self._last_state
+
+    def complete_checkpoint(self, trainer: Trainer, checkpoint: dict[str, Any], key: str) -> None:
+        """Put this Trainer's state into the checkpoint.
+
+        `state_dict` is not told the Trainer, so it may have given another's.
+        """
+        fit, outcome = self._running.get(trainer), self._outcomes.get(trainer)
+        if interruption := fit.interruption() if fit else outcome and outcome.interruption:
+            interruption.record_in(checkpoint)
+        if (fit or outcome) and len(self._running) + len(self._outcomes) > 1:
+            state = fit.state() if fit else self._outcomes[trainer].state
+            checkpoint["callbacks"].setdefault(key, {}).update(write_state(state))
+
+    def begin_loading(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+        """Note which Trainer is loading. `load` is called next, if the checkpoint holds our state."""
+        self._loading = None if trainer in self._evaluating else self.get_or_begin(trainer)
+        if self._loading:
+            self._loading.load(State())
+            internals.forget_unfinished_batch(checkpoint)
+
+    @property
+    def takes_a_state(self) -> bool:
+        """Whether to accept a loaded state. A checkpoint that is loaded only for evaluation is ignored."""
+        return self._loading is not None or not (self._evaluating or self._running)
+
+    def load(self, state: State) -> None:
+        if self._loading:
+            self._loading.load(state)
+        else:  # the user has called `load_state_dict` directly
+            self._last_state, self._is_claimed = state, False
+            self._outcomes.clear()
+
+    def _end_evaluation(self, trainer: Trainer) -> None:
+        if hparams := self._evaluating.pop(trainer, None):
+            hparams.restore()
+
+    def _end_fit(self, trainer: Trainer) -> None:
+        self._loading = None
+        self.runs.pop(trainer, None)
+        self._outcomes[trainer] = self._running.pop(trainer).end()
+        self._last_state = self._outcomes[trainer].state

@@ -1,45 +1,49 @@
 """`ScheduleCallback`: a list of hooks, each of which hands over to a part."""
 
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 import lightning.pytorch
 import pytorch_lightning
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_sched.callback import tuner
-from lightning_sched.callback.budget import announce_if_out_of_time, lift_default_epoch_limit
-from lightning_sched.callback.counting import Counters, read_counters
-from lightning_sched.callback.fits import Fits
-from lightning_sched.callback.limits import refuse_skipped_cooldown
-from lightning_sched.callback.steering import control_of
-from lightning_sched.config.errors import ConfigError, ScheduleWarning
-from lightning_sched.engine.edits import Request
-from lightning_sched.engine.options import Options, read_schedules
-from lightning_sched.engine.state import CALLBACK_KEY, State, read_state, write_state
-from lightning_sched.engine.watch import Control
-from lightning_sched.schedules.base import LrSchedulerConfig
+from lightning_sched.callback import internals
+from lightning_sched.callback.budget import announce_if_out_of_time, lift_default_epoch_limit, refuse_skipped_cooldown
+from lightning_sched.callback.fit import Fits
+from lightning_sched.callback.run import Run
+from lightning_sched.config.errors import ConfigError, shown
+from lightning_sched.engine.control import Control, is_restarted
+from lightning_sched.plan.edits import Request
+from lightning_sched.plan.options import AnySchedule, Options, read_schedules, takes
+from lightning_sched.plan.state import CALLBACK_KEY, State, read_state, write_state
 from lightning_sched.schedules.combinators import CooldownShape
-from lightning_sched.schedules.plateau import Plateau
-from lightning_sched.schedules.rate import LearningRate
+from lightning_sched.schedules.durations import Clock
 
 if TYPE_CHECKING:
     EitherCallback = lightning.pytorch.Callback
-    _Schedule = LrSchedulerConfig | float | Mapping[str, Any] | Callable[[int], float] | LearningRate
 else:
 
     class EitherCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):
         """The Trainers of the two packages each know only their own base class."""
 
-    _Schedule = float | dict[str, Any]  # what LightningCLI can parse
 
-_UNDER_FABRIC = (
-    "ScheduleCallback needs a Trainer, and schedules nothing under Fabric. Use lightning_sched.Scheduler(optimizer, "
-    "schedule) instead, and call its step() after each optimizer.step()."
-)
+def _read_counter(function: Any) -> Any:
+    if function is not None and not callable(function):
+        raise ConfigError(f"expected a function that takes one batch, got {shown(function)}")
+    return function
+
+
+@dataclass(frozen=True)
+class _CallbackArguments(Options):
+    schedule: Annotated[AnySchedule | Sequence[AnySchedule | None], read_schedules]
+    _: KW_ONLY
+    count_tokens: Annotated[Callable[[Any], Any] | None, _read_counter] = None
+    count_samples: Annotated[Callable[[Any], Any] | None, _read_counter] = None
+
+
+_NEWEST_CHECKPOINTS = ("last.", "last-v", "hpc_ckpt_")  # the names that `ckpt_path="last"` or `"hpc"` would find
 
 
 class ScheduleCallback(EitherCallback):
@@ -81,45 +85,15 @@ class ScheduleCallback(EitherCallback):
         '0.25'
     """
 
-    _has_warned_of_fabric = False
-    _counters: Counters = MappingProxyType({})  # for one that was pickled with format 1
     _control: Control | None = None  # set by the command, which knows whether its run goes on or starts anew
 
-    def __init__(
-        self,
-        schedule: _Schedule | Sequence[_Schedule | None],
-        *,
-        total_steps: int | Sequence[int | None] | None = None,
-        steps_per_epoch: int | Sequence[int | None] | None = None,
-        budget: str | None = None,
-        count_tokens: Callable[[Any], Any] | None = None,
-        count_samples: Callable[[Any], Any] | None = None,
-        relative: bool = False,
-        hyperparameters: Mapping[str, _Schedule] | Sequence[Mapping[str, _Schedule] | None] | None = None,
-        values: Mapping[str, _Schedule] | None = None,
-        plateau: Plateau | Mapping[str, Any] | None = None,
-        on_resume: Literal["config", "checkpoint", "error"] = "config",
-        resume_ramp: int | str = 0,
-        cooldown_from_checkpoint: int | str | None = None,
-        log_name: str | None = "lr",
-        control: str | Path | None = None,
-    ) -> None:
-        self._schedules = read_schedules(schedule)
-        self._options = Options(
-            total_steps,  # type: ignore[arg-type]
-            steps_per_epoch,  # type: ignore[arg-type]
-            relative,
-            hyperparameters,
-            plateau,  # type: ignore[arg-type]
-            on_resume,
-            resume_ramp,
-            cooldown_from_checkpoint,
-            log_name,
-            budget,
-            values,
-            control,  # type: ignore[arg-type]
-        )
-        self._counters = read_counters(tokens=count_tokens, samples=count_samples)
+    @takes(_CallbackArguments)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        arguments = _CallbackArguments(*args, **kwargs)
+        counters: dict[Clock, Any] = {"tokens": arguments.count_tokens, "samples": arguments.count_samples}
+        self._schedules: Any = arguments.schedule
+        self._options = arguments.shared()
+        self._counters = {clock: counter for clock, counter in counters.items() if counter is not None}
         self._fits = Fits(State())
         self._finder_has_run = False
 
@@ -130,7 +104,7 @@ class ScheduleCallback(EitherCallback):
             factor: A positive number. Several calls multiply.
             over: The duration over which the multiplier moves from 1 to `factor`, in a straight line.
         """
-        self._edit(Request(scale=factor, over=over))
+        self._live_run().edit(Request(scale=factor, over=over))
 
     def cool_down(self, length: int | str, shape: CooldownShape = "linear") -> None:
         """Bring all rates down to 0 from where they are now, then stop the run. Call it on every rank, during a fit.
@@ -139,13 +113,22 @@ class ScheduleCallback(EitherCallback):
             length: The duration of the cooldown.
             shape: `"linear"`, `"cosine"` or `"sqrt"`, as for `Cooldown`.
         """
-        self._edit(Request(cooldown=length, shape=shape))
+        self._live_run().edit(Request(cooldown=length, shape=shape))
 
-    def _edit(self, request: Request) -> None:
+    def release(self) -> None:
+        """Hand the optimizers over, to another scheduler or to your own code. Call it on every rank, during a fit.
+
+        The groups keep their present values. Nothing is written or checked any more, also after a resume. The rates
+        are still logged, and a budget still ends the run.
+        """
+        self._live_run().engine.release()
+
+    def _live_run(self) -> Run:
         run = self._fits.latest_run()
         if run is None:
-            raise ConfigError("only a run that is training can be steered; call it from on_train_start or a later hook")
-        run.edit(request)
+            problem = "only a run that is training can be steered or released"
+            raise ConfigError(f"{problem}; call it from on_train_start or a later hook")
+        return run
 
     @property
     def state_key(self) -> str:
@@ -166,49 +149,53 @@ class ScheduleCallback(EitherCallback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._fits.get_or_begin(trainer).prepare(self._schedules, self._options, self._counters)
-        self._finder_has_run |= tuner.picks_the_rate(trainer)
+        finder = internals.find_callback(trainer, "LearningRateFinder")
+        self._finder_has_run |= finder is not None and internals.sets_the_rate(finder)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         has_a_found_rate, self._finder_has_run = self._finder_has_run, False
-        control = self._control or (control_of(trainer, self._options.control) if self._options.control else None)
-        self._fits.get_or_begin(trainer).start_training(self._options, control, has_a_found_rate)
+        control = self._control
+        if control is None and self._options.control:
+            is_newest = Path(trainer.ckpt_path or "").name.startswith(_NEWEST_CHECKPOINTS)
+            control = Control(str(self._options.control), replays_requests=is_restarted() or is_newest)
+        self._fits.start_training(trainer, control, has_a_found_rate)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if run := self._fits.run_of(trainer):
+        if run := self._fits.runs.get(trainer):
             run.before_epoch()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if run := self._fits.run_of(trainer):
+        if run := self._fits.runs.get(trainer):
             run.before_batch(batch, batch_idx)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
-        if run := self._fits.run_of(trainer):
+        if run := self._fits.runs.get(trainer):
             run.during_update(optimizer)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if run := self._fits.run_of(trainer):
+        if run := self._fits.runs.get(trainer):
             run.after_batch(batch_idx)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if run := self._fits.run_of(trainer):
+        if run := self._fits.runs.get(trainer):
             run.pause()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if (run := self._fits.run_of(trainer)) and not self._fits.is_evaluating(trainer):
+        if (run := self._fits.runs.get(trainer)) and not self._fits.is_evaluating(trainer):
             run.after_validation()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if run := self._fits.run_of(trainer):
+        if run := self._fits.runs.get(trainer):
             run.after_epoch()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if run := self._fits.run_of(trainer):
+        if run := self._fits.runs.get(trainer):
             run.finish()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._fits.run_of(trainer):
+        if self._fits.runs.get(trainer):
             return
         if self._options.cooldown_from_checkpoint:
             refuse_skipped_cooldown(self._fits.get_or_begin(trainer).state())
@@ -223,9 +210,10 @@ class ScheduleCallback(EitherCallback):
 
     def on_after_optimizer_step(self, **_: Any) -> None:
         """Only Fabric calls this hook, and it calls none of those that would set a rate."""
-        if not self._has_warned_of_fabric:
-            self._has_warned_of_fabric = True
-            warnings.warn(_UNDER_FABRIC, ScheduleWarning, stacklevel=2)
+        raise ConfigError(
+            "ScheduleCallback needs a Trainer, and schedules nothing under Fabric. Use lightning_sched.Scheduler("
+            "optimizer, schedule) instead, and call its step() after each optimizer.step()"
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return write_state(self._fits.latest_state())
@@ -239,9 +227,3 @@ class ScheduleCallback(EitherCallback):
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._fits.begin_loading(trainer, checkpoint)
-
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(attributes)
-        if "_state" in attributes:  # pickled with format 1
-            state = vars(self).pop("_state")
-            self._fits = Fits(read_state(state) if state else State())

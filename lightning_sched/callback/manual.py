@@ -1,41 +1,31 @@
 """Counts an optimizer's updates in manual optimization, where `global_step` sums over all optimizers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
-from lightning_sched.callback import repairs
-from lightning_sched.engine.controller import Controller
-from lightning_sched.engine.optimizers import fires_step_hooks
-from lightning_sched.engine.state import OptimizerState
-from lightning_sched.engine.updates import UpdateWatcher, is_dummy_step
-
-
-def updates_in_checkpoint(optimizer: Optimizer, saved: OptimizerState | None, estimate: int) -> int:
-    if saved:
-        return saved.step
-    counts = [int(state["step"]) for state in optimizer.state.values() if state and "step" in state]
-    return max(counts, default=estimate)
+from lightning_sched.engine.engine import Engine
+from lightning_sched.engine.optimizers import StepHooks, fires_step_hooks, is_dummy_step
 
 
 class UpdateCounter:
     """Gives each `step()` its rate, and counts it. torch's hooks show the steps, but not those that a scaler skips."""
 
-    def __init__(
-        self, trainer: Trainer, controller: Controller, write: Callable[[], None], log: Callable[[], None]
-    ) -> None:
-        """`write` prepares an update. `log` is called after one that is made between batches."""
-        self._controller, self._write, self._log = controller, write, log
+    def __init__(self, trainer: Trainer, engine: Engine, index: int, log: Callable[[Sequence[int]], None]) -> None:
+        """`log` is called after an update that is made between batches."""
+        self._engine, self._index, self._controller, self._log = engine, index, engine.controllers[index], log
         self._is_updating = False
         self._batch_began_at: int | None = None
-        self._watcher = UpdateWatcher(controller, self._begin, self._end)
-        controller.claim.hooks += self._watcher.hooks
-        if not fires_step_hooks(controller.optimizer):
-            controller.claim.hooks.append(repairs.StepBracket(trainer, controller.optimizer, self._watcher))
+        optimizer, hooks = self._controller.optimizer, self._controller.attachment.hooks
+        self._steps = StepHooks(self._controller.snapshot.reached, self._begin, self._end)
+        hooks += self._steps.hooks
+        if not fires_step_hooks(optimizer):
+            hooks.append(_StepBracket(trainer, optimizer, self._steps))
 
     def start_batch(self) -> None:
-        self._watcher.reset()
+        self._steps.reset()
         self._batch_began_at, self._is_updating = self._controller.step, False
 
     def before_optimizer_step(self) -> None:
@@ -43,9 +33,11 @@ class UpdateCounter:
 
         Under a gradient scaler it comes before the step, and the step may then be skipped.
         """
-        if self._watcher.depth == 0:
+        if self._steps.depth == 0:
             self._end()
             self._begin()
+        elif self._is_updating:
+            self._controller.verify()
 
     @property
     def has_updated_in_this_batch(self) -> bool:
@@ -53,7 +45,7 @@ class UpdateCounter:
 
     def end_batch(self) -> int:
         """Return the number of updates in the batch."""
-        if self._watcher.depth == 0:
+        if self._steps.depth == 0:
             self._end()
         began_at, self._batch_began_at = self._batch_began_at, None
         return 0 if began_at is None else self._controller.step - began_at
@@ -61,12 +53,35 @@ class UpdateCounter:
     def _begin(self) -> None:
         if self._batch_began_at is not None or not is_dummy_step(self._controller.optimizer):
             self._is_updating = True
-            self._write()
+            self._engine.before_update(self._index)
 
     def _end(self) -> None:
         if self._is_updating:
             self._is_updating = False
             self._controller.after_update()
-            self._controller.advance()
+            self._engine.count_update(self._index)
             if self._batch_began_at is None:
-                self._log()
+                self._log([self._index])
+
+
+class _StepBracket:
+    """Lightning has no hook around a manual `step()`, and torch's do not fire for many wrappers of optimizers.
+
+    Only for such an optimizer, this wraps the `step` of Lightning's `LightningOptimizer`, which lasts for one fit.
+    """
+
+    def __init__(self, trainer: Trainer, optimizer: Optimizer, steps: StepHooks) -> None:
+        wrappers = trainer.lightning_module.optimizers()
+        self._wrapper: Any = wrappers[trainer.optimizers.index(optimizer)] if isinstance(wrappers, list) else wrappers
+        step = self._wrapper.step
+
+        def watched_step(*args: Any, **kwargs: Any) -> Any:
+            steps.enter()
+            result = step(*args, **kwargs)
+            steps.leave()
+            return result
+
+        self._wrapper.step = watched_step  # type: ignore[method-assign]
+
+    def remove(self) -> None:
+        del self._wrapper.step

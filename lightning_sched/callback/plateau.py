@@ -1,19 +1,22 @@
-"""Gives the plateau its values: a validation's metric after each validation, or a training metric once an epoch."""
+"""Gives the plateau its values: a validation's metric after each validation, or a training metric once an epoch.
+
+Lightning saves no metrics, so a training metric is followed through its epoch, and across a resume.
+"""
+
+from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
+from typing import Any, cast
 
 from lightning.pytorch import Trainer
 
 from lightning_sched.callback import internals
-from lightning_sched.callback.epoch_metric import EpochMetric
-from lightning_sched.callback.ranks import EpochAgreement, mean_over_ranks
 from lightning_sched.config.errors import ConfigError, shown, suggest
-from lightning_sched.engine.controller import Controller
-from lightning_sched.engine.messages import Messages
-from lightning_sched.engine.plateau import EpochValue, scale_of
-from lightning_sched.engine.state import State
+from lightning_sched.engine.engine import Engine
+from lightning_sched.plan.plateau import EpochValue
+from lightning_sched.plan.state import State, scale_of
 
 
 class _Source(Enum):
@@ -25,26 +28,23 @@ class _Source(Enum):
 
 
 class PlateauFeed:
-    """Passes the metric to the first optimizer's controller, which decides on each cut for all of them.
+    """Which loop logs the metric is known only once it has been logged. If both do, the validation's value is used."""
 
-    Which loop logs the metric is known only once it has been logged. If both do, the validation's value is used.
-    """
-
-    def __init__(
-        self, trainer: Trainer, controllers: Sequence[Controller], monitor: str, saved: State, messages: Messages
-    ) -> None:
-        self._trainer, self._controllers, self._monitor, self._messages = trainer, controllers, monitor, messages
-        self._ranks = EpochAgreement(trainer)
+    def __init__(self, trainer: Trainer, engine: Engine, monitor: str, saved: State) -> None:
+        self._trainer, self._engine, self._monitor, self._messages = trainer, engine, monitor, engine.messages
+        batches = trainer.num_training_batches
+        may_differ = batches == math.inf or bool(cast(Any, trainer).reload_dataloaders_every_n_epochs)
+        self._compares_epochs = engine.ranks.size > 1 and (not engine.ranks.agree(batches) or may_differ)
         self.last_validated_batch = saved.last_validated_batch  # a resume can repeat that validation
         self._source = _Source.UNKNOWN if trainer.enable_validation else _Source.TRAINING
-        self._epoch = EpochMetric(trainer, monitor, saved.epoch_value)
+        self._epoch = _EpochMetric(trainer, monitor, saved.epoch_value)
         self._epoch_length = trainer.num_training_batches  # a stream's is known once it has ended
         # What has happened in this fit.
         self._has_begun_an_epoch = self._has_validated = self._has_had_a_value = self._has_lost_an_epoch = False
 
     @property
     def has_validated_this_batch(self) -> bool:
-        return self.last_validated_batch == self._trainer.fit_loop.total_batch_idx
+        return bool(self.last_validated_batch == self._trainer.fit_loop.total_batch_idx)
 
     def before_epoch(self) -> None:
         self._close_epoch()
@@ -59,10 +59,10 @@ class PlateauFeed:
             self._epoch.count_batch()
         if self._trainer.num_training_batches == math.inf and self._trainer.is_last_batch:
             self._epoch_length = batch_idx + 1
-        if self._ranks.is_needed:
+        if self._compares_epochs:
             reads_the_epoch = internals.is_last_batch(self._trainer) and self._may_read_epochs()
-            self._ranks.check(reads_the_epoch or internals.validation_is_due_by_count(self._trainer))
-        if self._controllers[0].is_past(1 / 2):
+            self._refuse_unequal_epochs(reads_the_epoch or internals.validation_is_due_by_count(self._trainer))
+        if self._engine.first.is_past(1 / 2):
             self._warn_if_never_read()
 
     def after_validation(self) -> None:
@@ -74,7 +74,7 @@ class PlateauFeed:
             return
         if is_from_training and is_first and internals.validation_logs(trainer, monitor):
             self._forget_the_training_values()
-        value = mean_over_ranks(trainer, trainer.callback_metrics.get(monitor))
+        value = self._engine.ranks.mean(trainer.callback_metrics.get(monitor))
         if value is None and not self._may_read_epochs():
             raise self._missing_metric()
         if value is not None:  # or else the end of the epoch may log it
@@ -85,7 +85,7 @@ class PlateauFeed:
     def at_epoch_end(self, is_cut_short: bool) -> None:
         if is_cut_short:
             self._epoch.stop()
-            if self._controllers[0].plan.limit is None:
+            if self._engine.first.plan.limit is None:
                 self._warn_if_never_read()
         elif internals.training_value(self._trainer, self._monitor):
             self._close_epoch()
@@ -107,7 +107,7 @@ class PlateauFeed:
             self._epoch.drop()
         if (reading := self._epoch.take()) is None:
             return
-        value = mean_over_ranks(trainer, reading.value)
+        value = self._engine.ranks.mean(reading.value)
         if value is not None:
             self._source = _Source.TRAINING
             self._observe(value)
@@ -138,25 +138,31 @@ class PlateauFeed:
 
         A costly one may be logged only in some epochs.
         """
-        plateau = self._controllers[0].plateau
+        plateau = self._engine.plateau
         return self._has_had_a_value or (plateau is not None and plateau.best is not None)
 
     def _forget_the_training_values(self) -> None:
         """Undo what the training metric did, now that a validation has logged the same name."""
-        if scale_of(self._controllers[0].plateau) != 1:
+        if scale_of(self._engine.plateau) != 1:
             self._messages.announce(
                 f"Training and validation both log {shown(self._monitor)}. The plateau follows the validation's value "
                 "from now on, and undoes the cuts that the training value has caused."
             )
-        for controller in self._controllers:
-            controller.restart_plateau()
+        self._engine.restart_plateau()
 
     def _observe(self, value: float) -> None:
-        first, *others = self._controllers
         self._has_had_a_value = True
-        first.observe(value)
-        for controller in others:
-            controller.share_plateau_of(first)
+        self._engine.observe(value)
+
+    def _refuse_unequal_epochs(self, reads_now: bool) -> None:
+        """Ranks whose epochs end at different steps would wait forever for the plateau's mean."""
+        if self._engine.ranks.mean(reads_now) not in (0, 1):
+            raise ConfigError(
+                f"the ranks' epochs differ in length, so only some of them would read the metric at step "
+                f"{self._trainer.global_step}. Give them equal epochs with limit_train_batches, or validate by steps "
+                "with val_check_interval=N and check_val_every_n_epoch=None",
+                "plateau",
+            )
 
     def _warn_if_never_read(self) -> None:
         trainer = self._trainer
@@ -189,3 +195,70 @@ class PlateauFeed:
             f"validation metric, add a validation_step and its data. Otherwise, {fix}"
         )
         return ConfigError(problem, "plateau", "monitor")
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """This rank's value of one epoch."""
+
+    value: float | None
+    lacks_earlier_batches: bool  # those before a resume
+    was_lost: bool  # the checkpoint is from before the value was known, and the resume has skipped the rest
+
+
+class _EpochMetric:
+    """The metric's value in the current epoch. An epoch is open from its first batch until `take`."""
+
+    def __init__(self, trainer: Trainer, name: str, saved: EpochValue | None) -> None:
+        self._trainer, self._name = trainer, name
+        self._earlier = saved  # of the open epoch: from before a resume, or a stop
+        self._is_open = saved is not None
+        self._has_batches = False  # in the open epoch, since the resume
+        self._is_stopped = False
+        self.has_ended = False  # the module's own hook may still log the metric after that
+        self._last_taken: object = None  # Lightning keeps showing a metric until it is logged again
+
+    def count_batch(self) -> None:
+        self._is_open = self._has_batches = True
+
+    def stop(self) -> None:
+        """Keep the value so far. The run is ending in mid-epoch, and Lightning is about to drop it."""
+        self._earlier, self._is_stopped = self.so_far(), True
+
+    def so_far(self) -> EpochValue | None:
+        """Return this rank's value so far, for a checkpoint.
+
+        Other ranks are not asked, since they may not be saving.
+        """
+        if self._is_stopped or not self._is_open:
+            return self._earlier
+        value = internals.training_value(self._trainer, self._name)
+        if value is None and self.has_ended and internals.is_between_epochs(self._trainer):
+            value = EpochValue(self._newly_logged())
+        return _joined(self._earlier, value or EpochValue(None))
+
+    def take(self) -> _Reading | None:
+        """Close the epoch, if one is open."""
+        reading = self._read() if self._is_open else None
+        self._last_taken = self._trainer.callback_metrics.get(self._name) if reading else self._last_taken
+        self.drop()
+        return reading
+
+    def drop(self) -> None:
+        self._earlier = None
+        self._is_open = self._has_batches = self._is_stopped = self.has_ended = False
+
+    def _read(self) -> _Reading:
+        earlier, gathered = self._earlier, internals.training_value(self._trainer, self._name)
+        whole = _joined(earlier, EpochValue(self._newly_logged(), gathered.weight if gathered else 0))
+        is_unknown = earlier is not None and earlier.value is None
+        has_run_to_its_end = self._has_batches and self.has_ended
+        return _Reading(whole.value, is_unknown and gathered is not None, is_unknown and not has_run_to_its_end)
+
+    def _newly_logged(self) -> float | None:
+        logged = self._trainer.callback_metrics.get(self._name)
+        return None if logged is None or logged is self._last_taken else float(logged)
+
+
+def _joined(earlier: EpochValue | None, later: EpochValue) -> EpochValue:
+    return earlier.followed_by(later) if earlier else later

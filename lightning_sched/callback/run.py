@@ -1,166 +1,153 @@
-"""`Run`: the callback's work from the first update to the last."""
+"""`Run`: the callback's work from the first update to the last. It tells the engine when things happen."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_info
 from torch.optim import LBFGS, Optimizer
 
-from lightning_sched.callback import budget, deepspeed, finetuning, internals, repairs, swa
-from lightning_sched.callback.counting import BatchMeter
-from lightning_sched.callback.drift import DriftWatch
-from lightning_sched.callback.length import remaining_run
-from lightning_sched.callback.logs import RateLog, show_groups
+from lightning_sched import integrations
+from lightning_sched.callback import budget, internals
+from lightning_sched.callback.budget import Counters
+from lightning_sched.callback.length import LengthCheck, remaining_run
+from lightning_sched.callback.logs import as_file_names, keeps_keys_as_files
 from lightning_sched.callback.manual import UpdateCounter
 from lightning_sched.callback.plateau import PlateauFeed
-from lightning_sched.callback.schedule_free import ModeSwitch
-from lightning_sched.callback.steering import Steering
+from lightning_sched.callback.start import refuse_other_schedulers
 from lightning_sched.config.errors import ConfigError
+from lightning_sched.engine.control import Control
 from lightning_sched.engine.controller import Controller
-from lightning_sched.engine.counts import added_up
-from lightning_sched.engine.edits import Request
-from lightning_sched.engine.messages import Messages
-from lightning_sched.engine.options import Options
-from lightning_sched.engine.state import State
-from lightning_sched.engine.watch import Control
-from lightning_sched.optim.assignment import members_of
-from lightning_sched.optim.frozen import FrozenWatch
+from lightning_sched.engine.engine import Engine
+from lightning_sched.engine.optimizers import inner_optimizers
+from lightning_sched.optim.groups.assignment import members_of
+from lightning_sched.optim.groups.frozen import FrozenWatch
 from lightning_sched.optim.optimizer import BurnOptimizer
-from lightning_sched.schedules.clocks import Clock
+from lightning_sched.plan.edits import Request
+from lightning_sched.plan.plan import Transition, numbered
+from lightning_sched.plan.planner import given_lengths
+from lightning_sched.plan.state import State
 
 
 class Run:
-    def __init__(
-        self,
-        trainer: Trainer,
-        controllers: dict[int, Controller],
-        meter: BatchMeter | None,
-        options: Options,
-        saved: State,
-        messages: Messages,
-    ) -> None:
-        module, self._first = trainer.lightning_module, next(iter(controllers.values()))
-        self._trainer, self._controllers, self._messages = trainer, controllers, messages
-        self._meter = meter
+    def __init__(self, trainer: Trainer, engine: Engine, counters: Counters, saved: State) -> None:
+        module, first_batch = trainer.lightning_module, internals.first_batch(trainer)
+        self._trainer, self.engine, self._counters = trainer, engine, counters
         self._first_global_step = saved.first_global_step
-        self._deepspeed = deepspeed.engine_of(trainer)
-        self._updates_before = self._updates_made() - self._first.step  # those made before the schedule began
-        self._plateau: PlateauFeed | None = None
-        if plateau := self._first.plateau:
-            self._plateau = PlateauFeed(trainer, [*controllers.values()], plateau.config.monitor, saved, messages)
+        self._own_loop = integrations.own_loop(trainer)
+        self._updates_before = self._updates_made() - engine.first.step  # those made before the schedule began
         self._is_manual = not module.automatic_optimization
-        self._follows_added_groups = finetuning.sets_rates_of_added_groups(trainer)
-        self._log = RateLog(trainer, options.log_name, messages)
-        self._modes = ModeSwitch(trainer.optimizers, module)
-        self._frozen = FrozenWatch(members_of(module) if trainer.is_global_zero else ())
-        self._last_batch_idx: int | None = None
+        self._modes = integrations.mode_switch([[each, *inner_optimizers(each)] for each in trainer.optimizers], module)
+        self._plateau = PlateauFeed(trainer, engine, engine.plateau.config.monitor, saved) if engine.plateau else None
+        self._log = _RateLog(trainer, engine)
+        has_frozen = trainer.is_global_zero and not all(each.requires_grad for each in module.parameters())
+        self._frozen = FrozenWatch(members_of(module)) if has_frozen else None
+        self._has_stopped_the_run = False
+        # Where the Trainer is.
         self._global_step = trainer.global_step  # at the start of the batch
         self._is_in_batch, self._is_after_batch = False, internals.resumes_in_validation(trainer)
+        self._last_batch_idx: int | None = None
+        self._next_batch = first_batch  # or `None` if this epoch has none left
         self._batches_seen: int | None = None  # in the last epoch that ran whole
-        self._began_mid_epoch = bool(internals.first_batch(trainer))
-        self._drifts: dict[int, DriftWatch] = {}
-        self._update_counters: dict[int, UpdateCounter] = {}
-        remaining = remaining_run(trainer, internals.first_batch(trainer))
-        is_a_stream = internals.trains_on_a_stream(trainer)
-        self._set_attributes()
-        for index, controller in controllers.items():
-            controller.write()
-            given = options.given_lengths(index, len(trainer.optimizers))
-            self._drifts[index] = DriftWatch(controller, given, self._is_manual, remaining, is_a_stream, messages)
+        self._began_mid_epoch = bool(first_batch)
+
+        engine.take_charge()
+        engine.check_cooldown = self._check_cooldown
+        self._lengths: dict[int, LengthCheck] = {}
+        self._manual: dict[int, UpdateCounter] = {}
+        remaining, is_a_stream = remaining_run(trainer, first_batch), internals.trains_on_a_stream(trainer)
+        for index, controller in engine.controllers.items():
+            given = given_lengths(engine.options, index, len(trainer.optimizers))
+            self._lengths[index] = LengthCheck(
+                controller, given, self._is_manual, remaining, is_a_stream, engine.messages
+            )
             if self._is_manual:
-                write = partial(controller.before_update, self._follows_added_groups)
-                log = partial(self._log.after_updates, {index: controller})
-                self._update_counters[index] = UpdateCounter(trainer, controller, write, log)
+                self._manual[index] = UpdateCounter(trainer, engine, index, self._log.after_updates)
             if isinstance(controller.optimizer, BurnOptimizer):
                 controller.optimizer.frozen.hand_over()
-        show_groups(controllers)
-        budget.announce_if_spent(self._first, messages)
-        self._next_batch = internals.first_batch(trainer)
-        self._steering = Steering(trainer, [*controllers.values()], self._first_batch_without_update, messages)
 
     def begin(self, control: Control | None) -> None:
-        self._steering.begin(control)
+        rank_zero_info(self.engine.group_table())
+        if self.engine.first.plan.budget:
+            budget.announce_if_spent(self.engine.first, self.engine.messages)
+        if control:
+            self.engine.watch(control)
+        self._stop_if_over()
 
-    @property
-    def cooldown_progress(self) -> int | None:
-        """How far the run is into a cooldown from a checkpoint or an edit, on its clock. `None` if it is in none."""
-        cooldown = self._first.plan.cooldown
-        return None if cooldown is None else self._first.position[cooldown.clock] - cooldown.start
-
-    def edit(self, request: Request) -> None:
-        """Apply an edit from the first update that has not read its rate yet."""
-        is_under_way = self._is_in_batch and not self._is_manual
-        reads_early = isinstance(self._first.optimizer, LBFGS)  # before it calls `training_step`
-        is_too_late = is_under_way and (reads_early or self._has_updated_in_this_batch())
-        self._steering.edit(request, is_too_late)
-        if is_under_way and not is_too_late:
-            self._write()
-
-    def before_epoch(self) -> None:
-        """Write the rates, since callbacks that add a group at the start of an epoch read them."""
-        self._next_batch = 0
-        if self._plateau:
-            self._plateau.before_epoch()
-        self._write()
+    # One update
 
     def before_batch(self, batch: Any, batch_idx: int) -> None:
         self._is_in_batch, self._is_after_batch, self._global_step = True, False, self._trainer.global_step
         if self._last_batch_idx is None:
-            repairs.restore_accumulation(self._trainer)
-        if self._plateau:
+            internals.restore_accumulation(self._trainer)
+        if self._plateau and self.engine.is_in_charge:
             self._plateau.before_batch(batch_idx)
-        if self._meter:
-            self._meter.start_batch(batch)
-        self._set_attributes()
+        if self.engine.meter:  # before `training_step`, which may change the batch
+            self.engine.meter.start_batch({clock: count(batch) for clock, count in self._counters.items()})
+        self.engine.set_attributes()
         self._write()
         if batch_idx == 0 or self._last_batch_idx is None:
             remaining = remaining_run(self._trainer, batch_idx, self._batches_seen)
-            for drift in self._drifts.values():
-                drift.at_epoch_start(remaining)
+            for length in self._lengths.values():
+                length.at_epoch_start(remaining)
         self._last_batch_idx = self._next_batch = batch_idx
-        self._modes.start_batch()
-        for counter in self._update_counters.values():
+        if self._modes:
+            self._modes.start_batch()
+        for counter in self._manual.values():
             counter.start_batch()
 
     def during_update(self, optimizer: Optimizer) -> None:
-        for index, controller in self._controllers.items():
+        for index, controller in self.engine.controllers.items():
             if not self._is_manual:
                 controller.verify()
             elif optimizer is controller.optimizer:
-                self._update_counters[index].before_optimizer_step()
+                self._manual[index].before_optimizer_step()
 
     def after_batch(self, batch_idx: int) -> None:
+        trainer, engine = self._trainer, self.engine
         self._is_in_batch, self._is_after_batch = False, True
-        self._modes.end_batch()
-        self._frozen.check(self._trainer.optimizers)
+        self._next_batch = None if internals.is_last_batch(trainer) else batch_idx + 1
+        if self._modes:
+            self._modes.end_batch()
+        if self._frozen:
+            self._frozen.check(trainer.optimizers)
         updated = self._count_manual_updates() if self._is_manual else self._count_automatic_update()
-        if self._meter:
-            self._meter.end_batch()
-            if updated:
-                self._consume(self._meter.take())
-        for index in updated:
-            self._drifts[index].after_update()
-        self._next_batch = None if internals.is_last_batch(self._trainer) else batch_idx + 1
+        if engine.meter:
+            engine.meter.end_batch()
         if updated:
-            self._steering.after_update()
-        self._log.after_updates(updated)
-        if self._plateau and self._first.is_in_charge:
+            engine.after_update(is_the_last=0 <= trainer.max_steps <= trainer.global_step)
+            self._stop_if_over()
+            self._log.after_updates(updated)
+        for index in updated:
+            if (total := self._lengths[index].total) is not None and engine.controllers[index].step > total:
+                self._lengths[index].past_the_total()
+        if self._plateau and engine.is_in_charge:
             self._plateau.after_batch(batch_idx)
+
+    # Between updates
+
+    def before_epoch(self) -> None:
+        """Write the rates, since callbacks that add a group at the start of an epoch read them."""
+        self._next_batch = 0
+        if self._plateau and self.engine.is_in_charge:
+            self._plateau.before_epoch()
+        self._write()
 
     def pause(self) -> None:
         """Call it before a validation, and at the end of an epoch."""
         self._log.catch_up()
-        self._modes.evaluate()
+        if self._modes:
+            self._modes.evaluate()
 
     def after_validation(self) -> None:
-        if self._plateau and self._first.is_in_charge:
+        if self._plateau and self.engine.is_in_charge:
             self._plateau.after_validation()
 
     def before_another_evaluation(self) -> None:
         """Call it before a `validate`, `test` or `predict` that runs in the middle of a fit."""
-        self._modes.evaluate_between_batches()
+        if self._modes:
+            self._modes.evaluate_between_batches()
 
     def after_epoch(self) -> None:
         trainer = self._trainer
@@ -172,48 +159,33 @@ class Run:
         if self._last_batch_idx is not None and not self._began_mid_epoch:
             self._batches_seen = self._last_batch_idx + 1
         self._began_mid_epoch = False
-        for drift in [] if is_stopping else self._drifts.values():
-            drift.at_epoch_end()
-        if self._plateau and self._first.is_in_charge:
+        for length in [] if is_stopping else self._lengths.values():
+            length.at_epoch_end()
+        if self._plateau and self.engine.is_in_charge:
             self._plateau.at_epoch_end(is_cut_short)
 
-    def finish(self) -> None:
-        self._modes.evaluate()
-        if self._plateau:
-            self._plateau.at_end()
-        for drift in self._drifts.values():
-            drift.at_end(budget.is_out_of_time(self._trainer))
-        uncounted = self._meter.uncounted(with_this_batch=False) if self._meter else {}
-        for controller in self._controllers.values():
-            budget.warn_if_unspent(self._trainer, controller, uncounted, self._messages)
-            if controller.is_finished:
-                controller.check_in_hindsight()
+    def edit(self, request: Request) -> None:
+        """Apply an edit from the first update that has not read its rate yet."""
+        is_under_way = self._is_in_batch and not self._is_manual
+        reads_early = isinstance(self.engine.first.optimizer, LBFGS)  # before it calls `training_step`
+        is_too_late = is_under_way and (reads_early or self._has_updated_in_this_batch())
+        self.engine.edit(request, is_too_late)
+        self._stop_if_over()
+        if is_under_way and not is_too_late:
+            self._write()
 
-    def detach(self) -> None:
-        self._modes.detach()
-        self._steering.close()
-        for controller in self._controllers.values():
-            controller.claim.release(controller.optimizer)
+    # Saving and ending
 
     def state(self) -> State:
-        controllers = [self._controllers.get(index) for index in range(max(self._controllers) + 1)]
-        optimizers = [controller.state() if controller else None for controller in controllers]
-        has_updated = self._has_updated_in_this_batch()
-        uncounted = self._meter.uncounted(has_updated) if self._meter else {}
-        if has_updated and uncounted:  # the run was interrupted before that update was counted
-            optimizers = [each and replace(each, consumed=added_up(each.consumed, uncounted, 0)) for each in optimizers]
-            uncounted = {}
-        return State(
-            optimizers,
-            self._first.plateau,
+        return replace(
+            self.engine.state(has_an_uncounted_update=self._has_updated_in_this_batch()),
             last_validated_batch=self._plateau.last_validated_batch if self._plateau else None,
-            swa_has_started=not self._first.is_in_charge,
+            swa_has_started=not (self.engine.is_in_charge or self.engine.is_released),
             epoch_value=self._plateau.epoch_value() if self._plateau else None,
             first_global_step=self._first_global_step,
-            uncounted=uncounted,
         )
 
-    def interruption(self) -> repairs.Interruption:
+    def interruption(self) -> internals.Interruption:
         trainer, has_updated = self._trainer, self._has_updated_in_this_batch()
         awaits_validation = (
             (self._is_after_batch or has_updated)
@@ -221,58 +193,130 @@ class Run:
             and not self._plateau.has_validated_this_batch
             and internals.validation_is_due(trainer)
         )
-        return repairs.Interruption(has_updated, awaits_validation)
+        return internals.Interruption(has_updated, awaits_validation)
 
-    def _has_updated_in_this_batch(self) -> bool:
-        if self._is_manual:
-            return all(counter.has_updated_in_this_batch for counter in self._update_counters.values())
-        return self._is_in_batch and self._trainer.global_step > self._global_step
+    def finish(self) -> None:
+        if self._modes:
+            self._modes.evaluate()
+        if self._plateau and self.engine.is_in_charge:
+            self._plateau.at_end()
+        for index, controller in self.engine.controllers.items():
+            self._lengths[index].at_end(internals.is_out_of_time(self._trainer))
+            if self.engine.meter:
+                budget.warn_if_unspent(self._trainer, controller, self.engine.meter.uncounted(), self.engine.messages)
+            if controller.is_finished:
+                controller.check_in_hindsight()
 
-    def _first_batch_without_update(self) -> int | None:
-        if self._next_batch is not None and self._has_updated_in_this_batch():
-            return None if internals.is_last_batch(self._trainer) else self._next_batch + 1
-        return self._next_batch
-
-    def _set_attributes(self) -> None:
-        if self._first.plan.values:
-            self._first.set_attributes()
-
-    def _consume(self, amounts: Mapping[Clock, int]) -> None:
-        for controller in self._controllers.values():
-            controller.consume(amounts)
+    def detach(self) -> None:
+        if self._modes:
+            self._modes.detach()
 
     def _write(self) -> None:
         self._log.forget()
-        optimizers = self._trainer.optimizers
-        for index, controller in self._controllers.items():
-            if index >= len(optimizers) or optimizers[index] is not controller.optimizer:
+        trainer, engine = self._trainer, self.engine
+        for index, controller in engine.controllers.items():
+            is_replaced = index >= len(trainer.optimizers) or trainer.optimizers[index] is not controller.optimizer
+            if is_replaced and not engine.is_released:
                 raise ConfigError(
                     "the optimizer was replaced mid-run, and the new one has no schedule; keep one optimizer and "
                     "add groups to it, or start a new fit"
                 )
-            if self._trainer.lr_scheduler_configs:
-                swa.hand_over_if_started(self._trainer, controller, self._messages)
+            if trainer.lr_scheduler_configs and controller.is_in_charge:
+                self._hand_over_to_swa(controller)
             if not self._is_manual:
-                controller.move_to(self._updates_made() - self._updates_before)
-            controller.before_update(self._follows_added_groups)
+                engine.count_update(index, self._updates_made() - self._updates_before)
+        engine.before_update()
 
-    def _count_automatic_update(self) -> dict[int, Controller]:
-        step = self._first.step
-        self._first.after_update()
-        self._first.move_to(self._updates_made() - self._updates_before)
-        if self._deepspeed is not None:
-            return self._controllers if self._first.step > step else {}
-        return {} if internals.is_accumulating(self._trainer) else self._controllers
+    def _hand_over_to_swa(self, controller: Controller) -> None:
+        """`StochasticWeightAveraging` adds a scheduler of its own mid-run. Any other is refused."""
+        refuse_other_schedulers(self._trainer, controller.optimizer, self.engine.messages)
+        if any(config.scheduler.optimizer is controller.optimizer for config in self._trainer.lr_scheduler_configs):
+            controller.hand_over()
+            self.engine.messages.announce(
+                f"StochasticWeightAveraging sets the learning rate from step {controller.step}. "
+                "ScheduleCallback now only logs it."
+            )
 
     def _updates_made(self) -> int:
-        return self._trainer.global_step if self._deepspeed is None else int(self._deepspeed.global_steps)
+        return self._own_loop.updates_made() if self._own_loop else self._trainer.global_step
 
-    def _count_manual_updates(self) -> dict[int, Controller]:
-        trainer, updated = self._trainer, {}
+    def _count_automatic_update(self) -> Sequence[int]:
+        """Return the index of the one optimizer, if it has updated in this batch."""
+        controller = self.engine.first
+        step = controller.step
+        controller.after_update()
+        self.engine.count_update(0, self._updates_made() - self._updates_before)
+        has_updated = controller.step > step if self._own_loop else not internals.is_accumulating(self._trainer)
+        return (0,) if has_updated else ()
+
+    def _count_manual_updates(self) -> Sequence[int]:
+        trainer, updated = self._trainer, []
         is_uneven = trainer.max_steps != -1 and trainer.global_step - self._global_step != len(trainer.optimizers)
-        for index, counter in self._update_counters.items():
+        for index, counter in self._manual.items():
             updates = counter.end_batch()
-            self._drifts[index].after_manual_batch(trainer.fit_loop.total_batch_idx, updates, is_uneven)
-            if updates:
-                updated[index] = self._controllers[index]
+            self._lengths[index].after_manual_batch(trainer.fit_loop.total_batch_idx, updates, is_uneven)
+            updated += [index] if updates else []
         return updated
+
+    def _has_updated_in_this_batch(self) -> bool:
+        if self._is_manual:
+            return all(counter.has_updated_in_this_batch for counter in self._manual.values())
+        return self._is_in_batch and self._trainer.global_step > self._global_step
+
+    def _stop_if_over(self) -> None:
+        is_over = self.engine.is_over
+        if is_over or self._has_stopped_the_run:  # a later cooldown can undo our own stop
+            self._trainer.should_stop = self._has_stopped_the_run = is_over
+        if self.engine.first.plan.cooldown:
+            budget.lift_default_epoch_limit(self._trainer)
+
+    def _check_cooldown(self, controller: Controller, cooldown: Transition) -> None:
+        trainer, batch = self._trainer, self._next_batch  # the first that has yet to make its update
+        if trainer.should_stop and not self._has_stopped_the_run:
+            raise ConfigError("the Trainer has been told to stop, so no update is left for a cooldown", "cooldown")
+        if batch is not None and self._has_updated_in_this_batch():
+            batch = None if internals.is_last_batch(trainer) else batch + 1
+        budget.refuse_hindered_cooldown(trainer, controller, cooldown, remaining_run(trainer, batch), "cooldown")
+
+
+class _RateLog:
+    """Sends the rates straight to the loggers. `self.log` is slow, rounds to float32 and waits for the device."""
+
+    def __init__(self, trainer: Trainer, engine: Engine) -> None:
+        self._trainer, self._engine = trainer, engine
+        self._name = engine.options.log_name if trainer.is_global_zero else None
+        self._unlogged: tuple[int, Sequence[int]] | None = None
+        self._has_logged = False
+        self._file_stores = list(filter(keeps_keys_as_files, trainer.loggers)) if self._name else []
+
+    def after_updates(self, updated: Sequence[int]) -> None:
+        """`updated` holds the indices of the optimizers that have updated in this batch."""
+        if self._name is None:
+            return
+        bar = internals.progress_bar_metrics(self._trainer)
+        for index in updated:  # as text, since the number 1e-5 would show as 0.000
+            bar[numbered(self._name, index)] = f"{self._engine.controllers[index].values.main:.3g}"
+        self._unlogged = (internals.logging_step(self._trainer), updated)
+        if internals.logs_this_batch(self._trainer):
+            self._log(self._name, *self._unlogged)
+
+    def catch_up(self) -> None:
+        """Log the last batch's rates if a later callback stopped the run, since Lightning logs that batch too."""
+        if self._unlogged and self._name and self._trainer.should_stop:
+            self._log(self._name, *self._unlogged)
+
+    def forget(self) -> None:
+        self._unlogged = None
+
+    def _log(self, name: str, step: int, updated: Sequence[int]) -> None:
+        if not self._has_logged and internals.training_logs(self._trainer, name):
+            self._engine.messages.warn(
+                f"The module logs {name} too, so its values will mix with the rates. "
+                "Remove its self.log, or set log_name."
+            )
+        self._unlogged, self._has_logged, metrics = None, True, {}
+        for index in updated:
+            controller = self._engine.controllers[index]
+            metrics.update(controller.values.metrics(name, controller.plan.group_names, index))
+        for logger in self._trainer.loggers:
+            logger.log_metrics(as_file_names(metrics) if logger in self._file_stores else metrics, step=step)

@@ -1,13 +1,24 @@
-"""Reads our keys from a user's Hydra app, and makes sure that no setting is lost on the way."""
+"""Reads our keys from a user's Hydra app.
 
-from collections.abc import Mapping, Sequence
-from copy import deepcopy
+The composed config alone decides the run, so the one that Hydra saves reproduces it. The command line and the app's
+files are looked at only to refuse a setting that would be lost.
+"""
+
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lightning_sched.cli.hydra_glue.origins import KEYS_ENTRY, Origins, Setting
-from lightning_sched.cli.hydra_glue.peaks import STAND_IN_PEAK
-from lightning_sched.cli.job.selection import (
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.types import RunMode
+from omegaconf import OmegaConf
+
+from lightning_sched.cli.hydra_job import overridden_keys, overrides
+from lightning_sched.cli.overrides import key_of
+from lightning_sched.cli.schemas import STAND_IN_PEAK, nested
+from lightning_sched.cli.selection import (
     WSD_LENGTHS,
+    given_under,
     peak_key_in,
     peak_of,
     refuse_two_peaks,
@@ -19,40 +30,43 @@ from lightning_sched.cli.job.selection import (
     with_wsd_unwrapped,
     wrap_schedule,
 )
-from lightning_sched.config.errors import ConfigError
-from lightning_sched.config.phrases import printable
+from lightning_sched.config.base import field_names, variants_of
+from lightning_sched.config.errors import ConfigError, printable
 from lightning_sched.optim.configs import OptimizerConfig
-from lightning_sched.optim.groups import ParamGroup
+from lightning_sched.optim.groups.rules import ParamGroup
 from lightning_sched.schedules.base import LrSchedulerConfig
 
 MODEL_LR = "model.optimizer.lr"
+_KEYS_ENTRY = "lightning_sched_keys"
 _WRAPPERS = ("warmup", "cooldown")
+_FIELDS_OF_PRESET_CHILDREN = ("lr", "initial_lr", "final_lr", "min_lr", "num_iters", "hold")
 
 
 class AppKeys:
     """What the keys in `config` select. `model` holds the app's `lr` and `scheduler`, and `preset` is `schedule=`."""
 
-    def __init__(
-        self, config: Mapping[str, Any], model: Mapping[str, Any], preset: str | None, origins: Origins
-    ) -> None:
-        self.typed_keys = origins.typed_keys
+    def __init__(self, config: Mapping[str, Any], model: Mapping[str, Any], preset: str | None) -> None:
+        self.typed_keys = overridden_keys() if HydraConfig.initialized() else []
         self.notes: list[str] = []  # to announce at the start of a fit
-        self._origins, self._model = origins, model
-        self._refuse_overwritten_defaults(config)
-        self._config = self._as_in_the_command(config)
+        self.model_rate: float | None = model["lr"]
+        self._inherited_peak = STAND_IN_PEAK if self.model_rate is None else self.model_rate
+        self._config = {**config, "schedule": self._without_leftovers(config["schedule"])}
         self._peak_key = peak_key_in(self._config["schedule"])
-        self._check_preset(preset)
+        _refuse_lost_settings(config, self._peak_key if preset else None)
         refuse_two_peaks(self._config, self.typed_keys)
-        if preset == "wsd" and not self._config["schedule_file"]:
+        own_peak = self._peak_key and OmegaConf.select(OmegaConf.create(self._config), self._peak_key)
+        if config["lr"] is not None and own_peak not in (None, self._inherited_peak, config["lr"]):
+            self.notes.append(f"{self._peak_key} is unused, since lr sets the rate.")
+        if config["schedule_file"] and preset:
+            self.notes.append(f"schedule={preset} is unused, since schedule_file= replaces it.")
+        elif preset == "wsd":
             self._unwrap_wsd()
-
         self._selected, file_groups = select_schedule(self._config, self.typed_keys)
         self.optimizer = self._select_optimizer()
         self.groups = (*file_groups, *select_groups(config["groups"]))
         self.options = select_options(config["callback"], config["budget"])
-        self.model_rate: float | None = model["lr"]
         self._rate_key = self._key_that_sets_the_rate()
-        self._check()
+        self._check(has_a_scheduler=model["scheduler"] is not None)
 
     @property
     def inherits_its_peak(self) -> bool:
@@ -63,63 +77,26 @@ class AppKeys:
         selected = self._selected if peak is None else with_peak(self._selected, peak)
         return wrap_schedule(selected, self._config)[0]
 
-    def _refuse_overwritten_defaults(self, config: Mapping[str, Any]) -> None:
-        for setting in self._origins.defaults:
-            if setting.value is not None and any(setting.is_under(key) for key in config):
-                problem = f"is set in {setting.file}, and {KEYS_ENTRY} resets it, since it comes later in the defaults"
-                raise ConfigError(printable(f"{problem}; list {KEYS_ENTRY} before _self_ and experiment"), setting.key)
-
-    def _as_in_the_command(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        """Undo two of Hydra's ways of merging that our command does not have."""
-        merged = deepcopy(dict(config))
-        for key in _WRAPPERS:
-            if merged[key]:
-                merged[key] = self._with_replaced_fields(key, merged[key])
-        for setting in self._origins.under("schedule"):  # a child with a type is merged into the preset's child
-            path, _, name = setting.key.rpartition(".")
-            if name == "type" and path != "schedule":
-                self._keep_only_given_fields(merged, path)
-        return merged
-
-    def _with_replaced_fields(self, key: str, value: Any) -> Any:
-        """In Hydra, a length and a mapping of other fields replace each other. We keep both."""
-        settings: dict[str, Setting] = {}
-        for setting in self._origins.under(key):
-            if setting.key == key and not setting.value:  # switched off, so what came before is gone
-                settings.clear()
-            else:
-                settings[setting.key.partition(".")[2] or "num_iters"] = setting
-        fields = dict(value) if isinstance(value, Mapping) else {"num_iters": value}
-        for name in settings.keys() - fields.keys():
-            if "${" in str(settings[name].value):  # we have only its text
-                problem = "is an interpolation that a later setting has replaced"
-                raise ConfigError(f"{problem}; give the length as {key}.num_iters", settings[name].key)
-            fields[name] = settings[name].value
-        return fields["num_iters"] if fields.keys() == {"num_iters"} else fields
-
-    def _check_preset(self, preset: str | None) -> None:
-        """`preset` is `None` unless `schedule=` has the name of one of ours."""
-        for setting in self._origins.presets:
-            if preset and setting.key == self._peak_key:
-                problem = f"is set in {setting.file}, but that is our preset's name, so {MODEL_LR} replaces it"
-                raise ConfigError(printable(f"{problem}; rename the file, or remove that line"), setting.key)
-        if self._config["schedule_file"] and preset not in (None, "cosine") and "schedule" not in self.typed_keys:
-            self.notes.append(f"schedule={preset} is unused, since schedule_file= replaces it.")
+    def _without_leftovers(self, node: Any) -> Any:
+        """Hydra merges a child of another type into the preset's. Drop the preset's fields that this type lacks."""
+        if not isinstance(node, Mapping) or not isinstance(node.get("scheduler"), Mapping):
+            return node
+        child = self._without_leftovers(node["scheduler"])
+        shapes = (each for each in variants_of(LrSchedulerConfig) if each._tag == child.get("type"))
+        foreign = set(_FIELDS_OF_PRESET_CHILDREN).difference(*map(field_names, shapes))
+        leftovers = {name for name in foreign if child.get(name) in (None, 0, self._inherited_peak)}
+        return {**node, "scheduler": {name: value for name, value in child.items() if name not in leftovers}}
 
     def _unwrap_wsd(self) -> None:
-        given = {key: self._config[key] for key in _WRAPPERS if self._config[key] is not None}
-        with_a_length = [key for key, value in given.items() if not isinstance(value, Mapping) or "num_iters" in value]
-        self._config = with_wsd_unwrapped(self._config, [*with_a_length, *self.typed_keys])
+        given = [key for key in _WRAPPERS if self._config[key] is not None]
+        for key in set(_WRAPPERS).intersection(self.typed_keys).difference(given):
+            raise ConfigError(f"is not set, so wsd keeps its own; to have none, write {key}=0", key)
+        with_a_length = [key for key in given if "num_iters" in _fields_of(self._config[key])]
         for key in with_a_length:
-            self._report_unused(self._origins.under(WSD_LENGTHS[key]), key)
-
-    def _keep_only_given_fields(self, config: dict[str, Any], path: str) -> None:
-        node: Any = config
-        for name in path.split("."):
-            node = node.get(name) if isinstance(node, dict) else None
-        for name in list(node or ()):
-            if not self._origins.under(f"{path}.{name}"):
-                del node[name]
+            if (fields := _fields_of(self._config[key])).keys() == {"num_iters"}:
+                self._config[key] = fields["num_iters"]  # so that a length of 0 removes that part
+            self.notes.append(f"{WSD_LENGTHS[key]} is unused, since {key} sets that length.")
+        self._config = with_wsd_unwrapped(self._config, [*with_a_length, *self.typed_keys])
 
     def _select_optimizer(self) -> OptimizerConfig | None:
         """`None` if the app keeps its own."""
@@ -143,45 +120,72 @@ class AppKeys:
         for key in ("lr", "schedule_file"):
             if self._config[key] is not None:
                 return key
-        if self._peak_key and self._origins.under(self._peak_key):
-            return self._peak_key
-        inherited = STAND_IN_PEAK if self.model_rate is None else self.model_rate
-        return None if peak_of(self._selected) == inherited else "schedule"
+        return None if peak_of(self._selected) == self._inherited_peak else self._peak_key or "schedule"
 
-    def _check(self) -> None:
-        under = self._origins.under
+    def _check(self, has_a_scheduler: bool) -> None:
         if self.options.relative:
             raise ConfigError(f"is not needed, since {MODEL_LR} sets the peak; remove it", "callback.relative")
-        if self._model["scheduler"] is not None and under("model.scheduler"):
+        if has_a_scheduler and given_under("model.scheduler", self.typed_keys):
             fix = "remove it, and use schedule= or callback.plateau.monitor="
             raise ConfigError(f"has no effect, since lightning_sched sets the rate; {fix}", "model.scheduler")
+        if has_a_scheduler:
+            self.notes.append("model.scheduler is unused, since lightning_sched sets the rate.")
         if self.optimizer is None and any(isinstance(rule, ParamGroup) and rule.optimizer for rule in self.groups):
             raise ConfigError("the app's own optimizer cannot be mixed with another; add optimizer=adamw", "groups")
         if self.optimizer and self.inherits_its_peak and self.model_rate is None:
             raise ConfigError("is needed, since model.optimizer has no lr", "lr")
         if self.optimizer:
-            fields = [each for each in under("model.optimizer") if each.key != MODEL_LR]
-            self._report_unused(fields, "optimizer_file" if self._config["optimizer_file"] else "optimizer")
-        for key in ("schedule", "optimizer"):
-            if self._config[f"{key}_file"]:
-                self._report_unused([each for each in under(key) if each.key != key], f"{key}_file")
-        if self._config["lr"] is not None and self._peak_key:
-            self._report_unused(under(self._peak_key), "lr")
-        self._check_model_rate()
-
-    def _report_unused(self, settings: Sequence[Setting], rival: str) -> None:
-        """The command line or a later file may replace a file's setting. Any other unused setting is a mistake."""
-        for setting in settings:
-            if not self._origins.is_overridden(setting, by=rival):
-                raise ConfigError(f"has no effect, since {rival}= replaces it; remove one of the two", setting.key)
-            self.notes.append(printable(f"{setting.key} from {setting.file} is unused, since {rival}= replaces it."))
-
-    def _check_model_rate(self) -> None:
-        if self.inherits_its_peak or self.model_rate in (None, peak_of(self._selected)):
-            return
-        if MODEL_LR in self.typed_keys:
-            files = [each.file for each in self._origins.choices if each.key == self._rate_key]
-            where = printable(f" in {files[-1]}") if files and files[-1] else ""
-            raise ConfigError(f"has no effect, since {self._rate_key}{where} sets the rate; change that", MODEL_LR)
-        if self._rate_key == "schedule" or peak_of(self._selected) is None or self._origins.under(MODEL_LR):
+            rival = "optimizer_file" if self._config["optimizer_file"] else "optimizer"
+            for key in set(given_under("model.optimizer", self.typed_keys)) - {MODEL_LR}:
+                raise ConfigError(f"has no effect, since {rival}= replaces it; remove one of the two", key)
+            self.notes.append(f"model.optimizer is unused apart from its lr, since {rival}= replaces it.")
+        if not self.inherits_its_peak and self.model_rate not in (None, peak_of(self._selected)):
+            if MODEL_LR in self.typed_keys:
+                raise ConfigError(f"has no effect, since {self._rate_key} sets the rate; change that", MODEL_LR)
             self.notes.append(f"{MODEL_LR} is unused, since {self._rate_key} sets the rate.")
+
+
+def _fields_of(wrapper: Any) -> Mapping[str, Any]:
+    return wrapper if isinstance(wrapper, Mapping) else {"num_iters": wrapper}
+
+
+def _refuse_lost_settings(config: Mapping[str, Any], preset_peak: str | None) -> None:
+    """Hydra's merge can drop a setting of the user's, which leaves no trace in the config."""
+    layers = list(_layers())
+    names = [name for name, _ in layers]
+    if _KEYS_ENTRY not in names:  # it is a config that Hydra has saved
+        return
+    for name, content in layers[: names.index(_KEYS_ENTRY)]:
+        for key in (key for key in config if content.get(key) is not None):
+            problem = f"is set in {name}.yaml, and {_KEYS_ENTRY} resets it, since it comes later in the defaults"
+            is_a_preset = name.startswith(("schedule/", "optimizer/"))
+            if not is_a_preset:
+                raise ConfigError(printable(f"{problem}; list {_KEYS_ENTRY} before _self_ and experiment"), key)
+            if preset_peak and OmegaConf.select(OmegaConf.create(dict(content)), preset_peak, default=None) is not None:
+                problem = f"is set in {name}.yaml, but that is our preset's name, so {MODEL_LR} replaces it"
+                raise ConfigError(printable(f"{problem}; rename the file, or remove that line"), preset_peak)
+    deleted = [key_of(each) for each in overrides() if each.startswith("~")]
+    for key in _WRAPPERS:  # a length and a mapping of fields replace each other
+        given: set[str] = set()
+        for value in (content[key] for _, content in layers if key in content):
+            given = given.union(_fields_of(value)) if value else set()
+        lost = {name for name in given.difference(_fields_of(config[key])) if f"{key}.{name}" not in deleted}
+        if lost and config[key] and key not in deleted:
+            problem = f"is lost, since a length and a mapping replace each other; write the length as {key}.num_iters"
+            raise ConfigError(printable(problem), key, min(lost))
+
+
+def _layers() -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """What Hydra has merged, in order: the entries of the defaults list, and the overrides. Ours are left empty."""
+    if not (HydraConfig.initialized() and GlobalHydra.instance().is_initialized()):
+        return
+    loader, job = GlobalHydra.instance().config_loader(), HydraConfig.get()
+    search_paths = [each for each in job.overrides.hydra if "hydra.searchpath" in each]
+    own_sources = [source for source in loader.get_sources() if source.provider in ("main", "command-line")]
+    for entry in loader.compute_defaults_list(job.job.config_name, [*search_paths, *overrides()], RunMode.RUN).defaults:
+        source = next((each for each in own_sources if each.is_config(entry.config_path)), None)
+        content = source and OmegaConf.to_container(source.load_config(entry.config_path).config)
+        yield entry.config_path.removesuffix(".yaml"), nested(entry.package, content) if content else {}
+    for override in OverridesParser.create().parse_overrides(overrides()):
+        if not override.is_delete():
+            yield "", nested(override.key_or_group, override.value())

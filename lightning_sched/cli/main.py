@@ -14,7 +14,8 @@ from omegaconf.errors import OmegaConfBaseException
 from lightning_sched import __version__
 from lightning_sched.cli.commands.steer import steer
 from lightning_sched.cli.commands.train import train
-from lightning_sched.cli.hydra_glue.overrides import (
+from lightning_sched.cli.hydra_job import SAVED_CONFIG, reporting_system_errors, store_config_of
+from lightning_sched.cli.overrides import (
     HYDRA_ARGUMENTS,
     IS_HYDRA_1_3,
     explain,
@@ -23,11 +24,9 @@ from lightning_sched.cli.hydra_glue.overrides import (
     rewrite,
     split_off_folders,
 )
-from lightning_sched.cli.hydra_glue.saved import SAVED_CONFIG, store_config_of
 from lightning_sched.cli.runs.folder import RunFolder
 from lightning_sched.cli.show.plans import show
 from lightning_sched.cli.show.runs import show_runs
-from lightning_sched.cli.system_errors import reporting_system_errors
 from lightning_sched.config.errors import ConfigError, shown, suggest
 
 _COMMANDS = ("train", "show", "resume", "steer")
@@ -78,8 +77,9 @@ also: --version, --hydra-help, and for completion: eval "$(lightning-sched -sc i
 """
 
 
-def main() -> None:
-    arguments = sys.argv[1:]
+def main(argv: Sequence[str] | None = None) -> None:
+    """Run the command with these arguments, by default the process's own. A mistake raises `SystemExit`."""
+    arguments = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # not every terminal has the plot's characters
     try:
@@ -132,10 +132,13 @@ def _run_on_saved_config(task: Callable[[DictConfig, RunFolder], Any], folder: R
 def _run_hydra(config_name: str, task: Callable[[DictConfig], Any], arguments: Sequence[str]) -> None:
     if IS_HYDRA_1_3 and sys.version_info >= (3, 14):
         raise ConfigError('Hydra 1.3 does not run on Python 3.14 or newer; run: pip install "hydra-core>=1.4.0rc3"')
-    sys.argv = ["lightning-sched", *arguments]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra leaves its errors to us
     app: Any = hydra.main("pkg://lightning_sched.conf", config_name, **HYDRA_ARGUMENTS)(task)
-    app()
+    own_arguments, sys.argv = sys.argv, ["lightning-sched", *arguments]  # Hydra reads them only from there
+    try:
+        app()
+    finally:
+        sys.argv = own_arguments
 
 
 def _complete(arguments: list[str]) -> None:

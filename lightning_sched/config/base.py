@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, get_type_hints
@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, get_type_hints
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from lightning_sched.config import files, limits, registry
+from lightning_sched.config import files
 from lightning_sched.config.errors import ConfigError, in_file, shown, suggest, within
-from lightning_sched.config.readers import Reader, fold, reader_for, refuse_unknown_keys
+from lightning_sched.config.readers import Reader, check_tree, fold, reader_for, refuse_unknown_keys
 from lightning_sched.config.sections import Family, find_section
 
 if TYPE_CHECKING:
@@ -24,6 +24,10 @@ if TYPE_CHECKING:
 
 # Field metadata: Burn has no such field, so its layout omits the field while it is at its default.
 NOT_IN_BURN = {"not_in_burn": True}
+
+_FOUNDERS: dict[str, type[Config]] = {}  # of each family
+# The classes by family, by type name, and by their module's file: a script is `__main__` and may be imported too.
+_FAMILIES: dict[str, dict[str, dict[str, Any]]] = {}
 
 
 class Config:
@@ -46,11 +50,11 @@ class Config:
     def __init_subclass__(cls, family: str = "", union: bool = False, tag: str = "") -> None:
         super().__init_subclass__()
         if family:
-            cls._family, cls._in_union = family, union
+            cls._family, cls._in_union, _FOUNDERS[family] = family, union, cls
         cls._burn_tag = cls.__name__.removesuffix("Config")
         cls._tag = tag or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls._burn_tag).lower()
-        if not union:
-            registry.register(cls, cls._family, cls._tag)
+        if not union:  # a class that its module defines again, as a notebook's cell does, replaces the old one
+            _FAMILIES.setdefault(cls._family, {}).setdefault(fold(cls._tag), {})[_file_of(cls.__module__)] = cls
 
     def __post_init__(self) -> None:
         for name, read in _prepare(type(self)).items():  # type: ignore[arg-type]
@@ -121,7 +125,7 @@ class Config:
         return lambda value: dataclasses.replace(self, **{name.removeprefix("with_"): value})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        module = () if registry.is_ours(type(self)) else (type(self).__module__,)
+        module = () if is_ours(type(self)) else (type(self).__module__,)
         return _unpickle, (self._family, self._tag, field_values(self), *module)
 
     def __copy__(self) -> Self:
@@ -134,7 +138,7 @@ class Config:
     @contextmanager
     def _section(cls, data: Any) -> Iterator[Any]:
         """The part of a file that holds a config of this family. An error within it names that part."""
-        own, every = registry.classes(cls._family), registry.classes()
+        own, every = _classes(cls._family), _classes()
         fields = [{name for variant in variants for name in field_names(variant)} for variants in (own, every)]
         name, section = find_section(data, Family(cls._family, {fold(variant._tag) for variant in own}, *fields))
         try:
@@ -151,7 +155,7 @@ class Config:
                 value = OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
             except OmegaConfBaseException as error:
                 raise ConfigError(str(error).splitlines()[0]) from None
-        limits.check_tree(value)
+        check_tree(value)
         return cls._read(value)
 
     @classmethod
@@ -185,7 +189,7 @@ class Config:
                 return cls._variant(data[tag_key]), {k: v for k, v in data.items() if k != tag_key}
         if len(data) == 1:
             ((key, body),) = data.items()
-            is_tag = cls._family in registry.families_with(str(key)) or isinstance(body, Mapping)
+            is_tag = cls._family in _families_with(str(key)) or isinstance(body, Mapping)
             if is_tag and key not in field_names(cls):
                 return cls._variant(key), body
         return cls._untagged_variant(data), data
@@ -194,9 +198,9 @@ class Config:
     def _variant(cls, tag: object) -> type[Self]:
         name = tag if isinstance(tag, str) else ""
         is_own = dataclasses.is_dataclass(cls) and fold(name) == fold(cls._tag)
-        variant: type[Config] | None = cls if is_own else registry.find(cls._family, name)
+        variant: type[Config] | None = cls if is_own else _only(_namesakes(cls._family, name).values(), name)
         if variant is None:
-            others = registry.families_with(name)
+            others = _families_with(name)
             fix = f"it is a type of {others[0]}" if others else cls._type_hint(shown(tag).strip("'"))
             raise ConfigError(f"{shown(tag)} is not a type of {cls._family}; {fix}")
         if not issubclass(variant, cls):
@@ -212,7 +216,7 @@ class Config:
     def _untagged_variant(cls, data: Mapping[Any, Any]) -> type[Self]:
         if dataclasses.is_dataclass(cls):
             return cls
-        fits = [each for each in registry.classes() if data and set(data) <= set(field_names(each))]
+        fits = [each for each in _classes() if data and set(data) <= set(field_names(each))]
         options = [each._tag for each in fits if issubclass(each, cls)]
         if fits and not options:
             raise ConfigError(f"these are the fields of {fits[0]._family} settings ({fits[0].__name__})")
@@ -264,7 +268,41 @@ def field_values(config: Config) -> dict[str, Any]:
 
 def variants_of(union: type[Config]) -> list[type[Config]]:
     """The classes of a family that a file can name."""
-    return [each for each in registry.classes(union._family) if not each.__name__.startswith("_")]
+    return [each for each in _classes(union._family) if not each.__name__.startswith("_")]
+
+
+def read_family(family: str, value: Any) -> Any:
+    """Read a config of a family whose module imports the caller's."""
+    return _FOUNDERS[family]._read(value)
+
+
+def is_ours(cls: type) -> bool:
+    return cls.__module__.startswith("lightning_sched.")
+
+
+def _classes(family: str | None = None) -> list[Any]:
+    families = _FAMILIES.values() if family is None else [_FAMILIES[family]]
+    return [cls for tags in families for namesakes in tags.values() for cls in namesakes.values()]
+
+
+def _families_with(tag: str) -> list[str]:
+    return [family for family, tags in _FAMILIES.items() if fold(tag) in tags]
+
+
+def _namesakes(family: str, tag: str) -> dict[str, Any]:
+    return _FAMILIES.get(family, {}).get(fold(tag), {})
+
+
+def _only(namesakes: Collection[Any], tag: str) -> Any:
+    """The one class of this name, or `None`. Two classes may share a name until a file has to tell them apart."""
+    if len(namesakes) > 1:
+        modules = " and ".join("lightning_sched" if is_ours(each) else each.__module__ for each in namesakes)
+        raise ConfigError(f"the modules {modules} each define the type {tag}; give your class another name")
+    return next(iter(namesakes), None)
+
+
+def _file_of(module: str) -> str:
+    return getattr(sys.modules.get(module), "__file__", None) or module
 
 
 def allow_in_checkpoints() -> None:
@@ -280,10 +318,15 @@ def _add_safe_global() -> None:
 
 def _unpickle(family: str, tag: str, fields: dict[str, Any], module: str | None = None) -> Config:
     # Checkpoints hold this function's name and module: neither may change.
-    variant: type[Config] | None = registry.find(family, tag, module)
+    namesakes = _namesakes(family, tag)
+    variant = namesakes.get(_file_of(module)) if module else None
+    # Our own classes are saved without a module, and so were users' in format 1.
+    fitting = [each for each in namesakes.values() if set(fields) <= set(field_names(each))] or namesakes.values()
+    variant = variant or _only([each for each in fitting if is_ours(each) != bool(module)] or fitting, tag)
     if variant is None:
         raise ConfigError(f"{shown(tag)} is not a known type; import the module that defines it", family)
-    return variant(**fields)
+    config: Config = variant(**fields)
+    return config
 
 
 @cache

@@ -1,12 +1,77 @@
-"""The package's error and warning, and the wording that its messages share."""
+"""What the package says to its user: errors, warnings and announcements, and the wording that they share.
+
+Python calls a setting `schedule.num_iters` or `total_steps`, and the command calls it `warmup` or
+`callback.total_steps`. A `Phrase` keeps such names apart from its words, so each can put it into its own terms.
+"""
 
 import difflib
+import logging
 import re
 import reprlib
-from collections.abc import Iterable, Iterator, Sequence
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
-from lightning_sched.config.phrases import Key, Pass, Phrase, printable
+
+def printable(text: str) -> str:
+    """Escape what a terminal would obey instead of show."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+@dataclass(frozen=True)
+class Key:
+    """A place in a config, such as `schedule.scheduler.min_lr`."""
+
+    path: tuple[object, ...]
+
+    def __truediv__(self, name: object) -> "Key":
+        return Key((*self.path, name))
+
+    def __str__(self) -> str:
+        return printable(".".join(map(str, self.path)))
+
+
+@dataclass(frozen=True)
+class Pass:
+    """The advice to pass arguments to `owner`, which is `ScheduleCallback` or `Scheduler`."""
+
+    owner: str
+    arguments: tuple[str, ...]  # each a name, or `name=value`
+
+    def __str__(self) -> str:
+        return f"pass {' and '.join(self.arguments)} to {self.owner}"
+
+
+Terms = Callable[[Key | Pass], str]
+
+
+class Phrase(str):
+    """Text in Python's terms, which remembers its parts."""
+
+    parts: tuple[str | Key | Pass, ...]
+
+    def __new__(cls, *parts: str | Key | Pass) -> "Phrase":
+        phrase = super().__new__(cls, "".join(map(str, parts)))
+        phrase.parts = parts
+        return phrase
+
+
+def about(key: Key, *problem: str | Key | Pass) -> Phrase:
+    return Phrase(key, ": ", *problem)
+
+
+def with_details(heading: str, lines: Iterable[str]) -> Phrase:
+    """A heading, and indented lines below it."""
+    return Phrase(heading, *(Phrase("\n  ", line) for line in lines))
+
+
+def in_terms(text: str | Key | Pass, terms: Terms) -> str:
+    if isinstance(text, Phrase):
+        return "".join(in_terms(part, terms) for part in text.parts)
+    return text if isinstance(text, str) else terms(text)
+
 
 _SHORT = reprlib.Repr()
 _SHORT.maxlevel, _SHORT.maxstring = 2, 200
@@ -116,3 +181,41 @@ def as_table(rows: Sequence[Sequence[str]]) -> str:
 def comma_hint(text: str) -> str:
     """The fix for `0,001`, or nothing."""
     return "; write decimals with a point, not a comma, and thousands with neither" if re.search(r"\d,\d", text) else ""
+
+
+_log = logging.getLogger("lightning_sched")
+_MOST_ON_A_TOPIC = 10
+
+
+class Messages:
+    """Warnings and announcements, from rank 0 only. `owner` is `ScheduleCallback` or `Scheduler`."""
+
+    def __init__(self, owner: str = "ScheduleCallback", is_rank_zero: bool = True) -> None:
+        self.owner, self.is_rank_zero = owner, is_rank_zero
+        self._topics: set[str] = set()
+        self._announced: Counter[str] = Counter()
+
+    def warn(self, message: str, topic: str | None = None) -> None:
+        """Report a probable mistake. A run gives each message once, and one message for each `topic`."""
+        if self.is_rank_zero and (topic or message) not in self._topics:
+            self._topics.add(topic or message)
+            warnings.warn(message, ScheduleWarning, stacklevel=2)
+
+    def pass_argument(self, *arguments: str) -> Pass:
+        return Pass(self.owner, arguments)
+
+    def inform(self, message: str) -> None:
+        if self.is_rank_zero:
+            _log.info(message)
+
+    def announce_often(self, message: str, topic: str) -> None:
+        """Announce a change that a loop may make at every update, but only the first few times."""
+        self._announced[topic] += 1
+        if self._announced[topic] <= _MOST_ON_A_TOPIC:
+            is_last = self._announced[topic] == _MOST_ON_A_TOPIC
+            self.announce(f"{message}\nFurther changes of {topic} are not announced." if is_last else message)
+
+    def announce(self, message: str) -> None:
+        """Report a change that may well be meant. It is logged as a warning, to show where info is silenced."""
+        if self.is_rank_zero:
+            _log.warning(message)

@@ -11,9 +11,8 @@ from typing import Any
 
 import yaml
 
-from lightning_sched.config import limits
-from lightning_sched.config.errors import ConfigError, comma_hint, in_file, shown
-from lightning_sched.config.phrases import printable
+from lightning_sched.config.errors import ConfigError, comma_hint, in_file, printable, shown
+from lightning_sched.config.readers import MAX_BYTES, MAX_NODES, TOO_DEEP, check_bytes, check_shape, check_tree
 
 FilePath = str | os.PathLike[str]
 
@@ -31,14 +30,14 @@ def read_file(path: FilePath) -> Any:
     with in_file(path):
         try:
             with Path(path).expanduser().open("rb") as file:
-                data = file.read(limits.MAX_BYTES + 1)
+                data = file.read(MAX_BYTES + 1)
         except OSError as error:
             raise ConfigError(f"cannot be read: {error.strerror}") from None
         return decode(data, layout_of(path))
 
 
 def decode(data: bytes, layout: str) -> Any:
-    limits.check_bytes(data)
+    check_bytes(data)
     try:
         text = str(data, "utf-8-sig")
     except UnicodeDecodeError:
@@ -48,7 +47,7 @@ def decode(data: bytes, layout: str) -> Any:
     tree = None if not text.strip() else _from_json(text) if layout == "json" else _from_yaml(text)
     if tree is None:
         raise ConfigError("is empty")
-    limits.check_tree(tree)
+    check_tree(tree)
     return tree
 
 
@@ -88,7 +87,7 @@ def _from_json(text: str) -> Any:
         hint = comma_hint(text[max(error.pos - 2, 0) : error.pos + 2])
         raise ConfigError(f"line {error.lineno} is not valid JSON: {error.msg}{hint}") from None
     except RecursionError:
-        raise ConfigError(limits.TOO_DEEP) from None
+        raise ConfigError(TOO_DEEP) from None
     except ConfigError:
         raise
     except ValueError:
@@ -133,9 +132,9 @@ def _check_events(events: Iterable[yaml.Event]) -> None:
             nodes += 1
         elif isinstance(event, yaml.CollectionStartEvent):
             open_nodes.append((event.anchor, nodes))
-            sizes[event.anchor] = limits.MAX_NODES  # an alias to a node that is still open never ends
+            sizes[event.anchor] = MAX_NODES  # an alias to a node that is still open never ends
             nodes += 1
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, first = open_nodes.pop()
             sizes[anchor] = nodes - first
-        limits.check_shape(len(open_nodes), nodes)
+        check_shape(len(open_nodes), nodes)

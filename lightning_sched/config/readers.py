@@ -1,6 +1,7 @@
 """Readers turn what a user wrote for one field into its value, or raise `ConfigError`.
 
-A field's type hint picks its reader. `Annotated[T, reader]` names one outright.
+A field's type hint picks its reader. `Annotated[T, reader]` names one outright. Limits on the size of the whole input
+refuse a broken file before it costs anything.
 """
 
 import math
@@ -14,6 +15,36 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from lightning_sched.config.errors import ConfigError, comma_hint, shown, within
 from lightning_sched.config.hints import field_hint
+
+MAX_BYTES = 2 * 1024 * 1024
+MAX_DEPTH = 100
+MAX_NODES = 100_000
+
+TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep, which is the limit"
+
+
+def check_bytes(data: bytes) -> None:
+    if len(data) > MAX_BYTES:
+        raise ConfigError(f"larger than {MAX_BYTES // 2**20} MiB, which is the limit")
+
+
+def check_shape(depth: int, nodes: int) -> None:
+    if depth > MAX_DEPTH:
+        raise ConfigError(TOO_DEEP)
+    if nodes > MAX_NODES:
+        raise ConfigError(f"holds more than {MAX_NODES:,} values (aliases expanded), which is the limit")
+
+
+def check_tree(tree: object) -> None:
+    """Refuse data that is too large or too deep. A shared branch counts each time that it appears."""
+    pending, nodes = [(tree, 1)], 1
+    while pending:
+        node, depth = pending.pop()
+        if isinstance(node, Mapping | list | tuple):
+            nodes += len(node)
+            check_shape(depth, nodes)
+            pending += [(child, depth + 1) for child in (node.values() if isinstance(node, Mapping) else node)]
+
 
 Reader = Callable[[Any], Any]
 

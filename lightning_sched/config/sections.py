@@ -1,16 +1,15 @@
 """Finds a config within the file of a whole project, such as the `config.json` that Burn's examples save.
 
-A project may schedule its noise or its momentum too, so a section is never picked from among several.
+A section counts if it names its type, holds only fields of ours, or has a name that says what it is. A project may
+schedule its noise or its momentum too, so a section is never picked from among several.
 """
 
-import logging
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_sched.config.errors import ConfigError
-from lightning_sched.config.phrases import printable
+from lightning_sched.config.errors import ConfigError, Messages, printable
 from lightning_sched.config.readers import fold
 
 # The words in the name of a section. `lr_scheduler` is the rate's by its name, and `noise_schedule` is not.
@@ -19,7 +18,7 @@ _NEUTRAL_WORDS = r"lr|learning|rate|sched\w*|opt\w*|config|cfg|model|train\w*"
 _RATE_KEYS = re.compile(r"lr|learning_rate|.*(warm_?up|cool_?down).*")
 _TYPE_KEYS = ("type", "_target_", "class_path")
 
-Path = tuple[str, ...]
+_Path = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -45,9 +44,9 @@ def find_section(data: Any, family: Family) -> tuple[str | None, Any]:
     if len(sections) > 1:
         raise ConfigError(f"has several sections that could be meant ({names}); save one of them as a file of its own")
     if not sections:
-        if any(key in data for key in _TYPE_KEYS) or 2 * sum(key in family.any_fields for key in data) > len(data):
+        if any(key in _TYPE_KEYS or key in family.any_fields for key in data):  # so that parsing names the mistake
             return None, data
-        raise ConfigError(f"holds no {family.name}, and has no section for one")
+        raise ConfigError(f"holds no {family.name}, and has no section for one; name that section {family.name}")
     ((path, section),) = sections.items()
     if family.name == "schedule" and not _is_named(path, family):
         problem = f"has a schedule under {names}, whose name does not say that it is the learning rate's"
@@ -57,39 +56,31 @@ def find_section(data: Any, family: Family) -> tuple[str | None, Any]:
 
 
 def _is_one_config(data: Mapping[Any, Any], family: Family) -> bool:
-    """Whether the data is one config. A wrapper with a misspelt key must count as one, so that the typo is reported."""
-    wraps_a_child = "scheduler" in data and any(map(family.is_tag, data.values()))
+    """A wrapper that lacks its `type` is one config too, or its child would be taken for the whole."""
+    is_a_wrapper = "num_iters" in data or "period" in data or any(map(family.is_tag, data.values()))
     has_groups = "base" in data and "scheduler_groups" in data  # Burn's schedule with one for each group
-    return family.is_tagged(data) or wraps_a_child or has_groups or 3 * _count_fields(data, family) >= 2 * len(data)
+    wraps_a_child = family.name == "schedule" and "scheduler" in data and is_a_wrapper
+    return family.is_tagged(data) or wraps_a_child or has_groups
 
 
-def _sections(data: Mapping[Any, Any], family: Family, parents: Path) -> Iterator[tuple[Path, Any]]:
+def _sections(data: Mapping[Any, Any], family: Family, parents: _Path) -> Iterator[tuple[_Path, Any]]:
     for key, value in data.items():
-        path = (*parents, str(key))
         if not isinstance(value, Mapping):
             continue
-        is_untagged_config = len(value) > 2 and _count_fields(value, family) == len(value)
-        if family.is_tagged(value) or is_untagged_config:
-            yield path, value
-            continue
-        inner = list(_sections(value, family, path))
-        yield from (
-            [(path, value)] if _is_named(path, family) and (not inner or _is_one_config(value, family)) else inner
-        )
+        path = (*parents, str(key))
+        is_a_config = _is_one_config(value, family) or (len(value) > 2 and all(each in family.fields for each in value))
+        inner = [] if is_a_config else list(_sections(value, family, path))
+        yield from [(path, value)] if is_a_config or (_is_named(path, family) and not inner) else inner
 
 
-def _is_named(path: Path, family: Family) -> bool:
+def _is_named(path: _Path, family: Family) -> bool:
     """Whether the path says that the section is this family's, and says nothing else."""
     words = [re.findall(r"[a-z]+", key.lower()) for key in path]
     is_own = any(re.fullmatch(_OWN_WORDS[family.name], word) for word in words[-1])
     return is_own and all(re.fullmatch(_NEUTRAL_WORDS, word) for key in words for word in key)
 
 
-def _count_fields(data: Mapping[Any, Any], family: Family) -> int:
-    return sum(key in family.fields or key == "type" for key in data)
-
-
-def _announce_what_is_left_out(data: Mapping[Any, Any], path: Path, family: Family) -> None:
+def _announce_what_is_left_out(data: Mapping[Any, Any], path: _Path, family: Family) -> None:
     """Announce the keys beside the section that seem to belong to it, since they are not read."""
     keys = [str(key) for key, value in data.items() if value is not None and not isinstance(value, Mapping)]
     left_out = [
@@ -97,4 +88,4 @@ def _announce_what_is_left_out(data: Mapping[Any, Any], path: Path, family: Fami
     ]
     if left_out:
         message = f"Only the section {'.'.join(path)} of the file is read, and not {', '.join(left_out[:10])}."
-        logging.getLogger("lightning_sched").warning(printable(message))
+        Messages().announce(printable(message))

@@ -1,1 +1,1 @@
-"""Decides and writes every value of one optimizer, in any training loop. Start at `controller`."""
+"""`Engine` carries out a plan: it writes the values of every update, and checks that they arrive."""

@@ -1,56 +1,71 @@
-"""Reads an optimizer's parameter groups: their names, their settings and the ratios of their rates."""
+"""An optimizer's parameter groups as they were constructed: their names, their settings and the ratios of their rates.
+
+Groups can also join during the run, and an optimizer can serve several runs.
+"""
 
 import math
 import numbers
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from lightning_sched.config.errors import within
-from lightning_sched.config.phrases import printable
+from lightning_sched import integrations
+from lightning_sched.config.errors import ConfigError, Messages, printable, within
 from lightning_sched.config.readers import is_list, read_non_negative
-from lightning_sched.engine.inner import InnerOptimizers
-from lightning_sched.engine.optimizers import with_the_models_parameters
-from lightning_sched.engine.plan import GroupPlan
-from lightning_sched.engine.reuse import Claim, constructed_groups, constructed_rates
+from lightning_sched.engine.optimizers import check_group_keys, constructor_settings, is_plain, live_rates
+from lightning_sched.engine.wrappers import Wrapper
+from lightning_sched.integrations import Group
 from lightning_sched.optim import keys
-from lightning_sched.optim.assignment import unique_name
+from lightning_sched.plan.plan import GroupPlan, Plan
+from lightning_sched.plan.planner import peak_rates
+from lightning_sched.plan.state import OptimizerState
+from lightning_sched.schedules.durations import UPDATES, Position
 
-Group = dict[str, Any]
+_TOLERANCE = 0.01
 
 
-@dataclass(frozen=True)
 class Snapshot:
     """An optimizer's groups as they were constructed, before a checkpoint or a schedule wrote to them."""
 
-    optimizer: Optimizer
-    module: Module | None
-    groups: Sequence[Group]
-    names: Sequence[tuple[str, ...]]
-    defaults: Mapping[str, Any]
-    default_rate: float
-    rates: Sequence[float]
-    inner: InnerOptimizers
-    found_rate: float | None = None  # what a learning-rate finder has picked
-    unfreezing_ratio: float | None = None  # to the first group's rate, at which a finetuning callback adds groups
+    def __init__(self, optimizer: Optimizer, module: Module | None, holder: object = None) -> None:
+        """`holder` is the sharding wrapper around the optimizer, if the adapter has taken that off."""
+        self.optimizer, self.module, self.holder = optimizer, module, holder or optimizer
+        self.wrapper = None if is_plain(optimizer) else Wrapper(optimizer)
+        self.groups, self.rates = _constructed_groups(optimizer), _constructed_rates(optimizer)
+        self.names = parameter_names(module, integrations.with_the_models_parameters(self.holder, self.groups))
+        stack = [*self.sharing_its_groups[1:], optimizer]
+        self.defaults = {key: value for each in stack for key, value in getattr(each, "defaults", {}).items()}
+        self.default_rate = math.nan if self.defaults.get("lr") is None else float(self.defaults["lr"])
+        self.found_rate: float | None = None  # what a learning-rate finder has picked
+        self.unfreezing_ratio: float | None = None  # to the first group's rate, at which a callback adds groups
 
-    @classmethod
-    def take(cls, optimizer: Optimizer, module: Module | None) -> "Snapshot":
-        groups, inner = constructed_groups(optimizer), InnerOptimizers(optimizer)
-        holders = [*inner.with_the_same_groups, optimizer]
-        defaults = {key: value for each in holders for key, value in getattr(each, "defaults", {}).items()}
-        default_rate = math.nan if defaults.get("lr") is None else float(defaults["lr"])
-        names = parameter_names(module, with_the_models_parameters(optimizer, groups))
-        return cls(optimizer, module, groups, names, defaults, default_rate, constructed_rates(optimizer), inner)
+    @property
+    def reached(self) -> list[Optimizer]:
+        """The optimizer, and those inside it that get its rates."""
+        return [self.optimizer, *(self.wrapper.reached if self.wrapper else ())]
+
+    @property
+    def sharing_its_groups(self) -> list[Optimizer]:
+        return [self.optimizer, *(self.wrapper.with_the_same_groups if self.wrapper else ())]
+
+    @property
+    def wraps_others(self) -> bool:
+        return bool(self.wrapper and self.wrapper.all)
+
+    def reconnect(self) -> None:
+        """Call it after a load, which may have given a wrapper and the optimizers inside it different groups."""
+        if self.wrapper:
+            self.wrapper.reconnect()
 
     @property
     def top_rate(self) -> float:
         """The rate that has the ratio 1: a group that was constructed with it follows the schedule unscaled."""
-        rates = [rate for group, rate in zip(self.groups, self.rates) if rate_sets_ratio(group)]
+        rates = [rate for group, rate in zip(self.groups, self.rates) if _rate_sets_ratio(group)]
         return max(rates, default=self.default_rate)
 
     @property
@@ -58,35 +73,28 @@ class Snapshot:
         """The rate that a schedule multiplies under `relative=True`."""
         return self.top_rate if self.found_rate is None else self.found_rate
 
-    def with_live_scales(self) -> "Snapshot":
-        """Return a snapshot that includes each `lr_scale` that was set after construction."""
-        scales = [
-            {keys.LR_SCALE: live[keys.LR_SCALE]} if keys.LR_SCALE in live else {}
-            for live in self.optimizer.param_groups
-        ]
-        return replace(self, groups=[group | scale for group, scale in zip(self.groups, scales)])
-
-    def new_claim(self) -> Claim:
-        return Claim(
-            [{k: v for k, v in group.items() if k not in ("params", "lr")} for group in self.groups], self.rates
-        )
+    def take_in_live_scales(self) -> None:
+        """Count each `lr_scale` that was set since then as constructed."""
+        for group, live in zip(self.groups, self.optimizer.param_groups):
+            if keys.LR_SCALE in live:
+                group[keys.LR_SCALE] = live[keys.LR_SCALE]
 
     def plan_groups(self) -> list[GroupPlan]:
-        plans: list[GroupPlan] = []
-        top_rate = self.top_rate
-        for group, names, rate in zip(self.groups, self.names, self.rates):
-            plans.append(plan_group(group, names, rate / top_rate if top_rate > 0 else 1.0, plans))
-        return plans
+        top_rate, taken = self.top_rate, set[str]()
+        return [
+            _plan_group(group, names, rate / top_rate if top_rate > 0 else 1.0, taken)
+            for group, names, rate in zip(self.groups, self.names, self.rates)
+        ]
 
 
-def rate_sets_ratio(group: Group) -> bool:
+def _rate_sets_ratio(group: Group) -> bool:
     """Whether the group's rate decides its ratio. It does not if the group has an `lr_scale` or its own schedule."""
     return keys.LR_SCALE not in group and keys.SCHEDULE not in group
 
 
-def plan_group(group: Group, names: Sequence[str], ratio: float, earlier: Sequence[GroupPlan]) -> GroupPlan:
+def _plan_group(group: Group, names: Sequence[str], ratio: float, taken: set[str]) -> GroupPlan:
     """Make the plan for one group. `ratio` is the ratio that the group's rate implies."""
-    name = unique_name(printable(str(group.get(keys.NAME, f"group{len(earlier)}"))), [each.name for each in earlier])
+    name = keys.unique_name(printable(str(group.get(keys.NAME, f"group{len(taken)}"))), taken)
     schedule = keys.schedule_of(group)
     with within(f"group {name}", keys.LR_SCALE):
         ratio = read_non_negative(group.get(keys.LR_SCALE, 1.0 if schedule else ratio))
@@ -106,7 +114,11 @@ def parameter_names(module: Module | None, groups: Sequence[Group]) -> list[tupl
 
 
 def plain_settings(group: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: _plain(value) for key, value in group.items() if key not in ("params", "lr", *keys.IDENTITY)}
+    return {key: _plain(value) for key, value in _settings_of(group).items()}
+
+
+def _settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in ("params", "lr", *keys.IDENTITY)}
 
 
 def _plain(value: Any) -> Any:
@@ -120,3 +132,151 @@ def _plain(value: Any) -> Any:
     if is_list(value):
         return [_plain(item) for item in value]
     return str(value) if isinstance(value, str) else f"<{type(value).__name__}>"
+
+
+def with_added_groups(
+    plan: Plan, snapshot: Snapshot, position: Position, main_rate: float, saved: OptimizerState | None = None
+) -> Plan:
+    """Add the optimizer's groups that the plan lacks: as they were `saved`, or at their ratio to `main_rate`."""
+    groups = snapshot.optimizer.param_groups
+    if len(groups) < len(plan.groups):
+        raise ConfigError("a parameter group was removed from the optimizer mid-run; freeze its parameters instead")
+    names = parameter_names(snapshot.module, groups)
+    known = {group.parameters: group for group in saved.plan.groups if group.added} if saved else {}
+    if missing := set().union(*known).difference(*names):
+        raise ConfigError(
+            f"the checkpoint's optimizer gained a group mid-run, with {min(missing)!r}, which this one lacks; add "
+            "that group before the checkpoint is loaded"
+        )
+    for index in range(len(plan.groups), len(groups)):
+        old = known.get(names[index])
+        ratio = old.ratio if old else _ratio(groups[index], snapshot, position[UPDATES], main_rate)
+        group = replace(_plan_group(groups[index], names[index], ratio, set(plan.group_names)), added=True)
+        if old and saved:
+            # What the group had inherited from the optimizer follows the defaults as they are now.
+            defaults = plain_settings(snapshot.defaults)
+            inherited = {key: defaults[key] for key in defaults if old.settings.get(key) == saved.defaults.get(key)}
+            group = replace(group, settings={**old.settings, **inherited})
+        plan = plan.with_group(index, group, position)
+    return plan
+
+
+def _ratio(group: Group, snapshot: Snapshot, step: int, main_rate: float) -> float:
+    if not _rate_sets_ratio(group) or _inherits_its_rate(group, snapshot):
+        return 1.0
+    if not main_rate > 0:
+        problem = f"a group was added at step {step}, while the rate is 0, so its ratio is unknown"
+        raise ConfigError(f"{problem}; give the group an lr_scale key")
+    return float(group["lr"]) / main_rate
+
+
+def _inherits_its_rate(group: Group, snapshot: Snapshot) -> bool:
+    """Whether the group's rate equals the optimizer's default. We then assume that it was given none."""
+    inner_defaults = [getattr(each, "defaults", {}).get("lr") for each in snapshot.reached[1:]]
+    defaults = [snapshot.default_rate, snapshot.defaults.get("lr"), *inner_defaults]  # a tensor has changed since
+    rate, first_rate = float(group["lr"]), float(snapshot.optimizer.param_groups[0]["lr"])
+    if snapshot.unfreezing_ratio and math.isclose(rate, first_rate * snapshot.unfreezing_ratio):
+        return False
+    return math.isnan(rate) or any(default is not None and float(default) == rate for default in defaults)
+
+
+def report_added_group(
+    plan: Plan, index: int, live: Group, position: Position, plateau_scale: float, messages: Messages
+) -> None:
+    """Announce the new group's rates. Warn if its rate looks meant as a peak, and not as a ratio."""
+    check_group_keys(live, messages)
+    group, rates = plan.groups[index], plan.rates_at(position, plateau_scale)
+    rate, peak = rates.groups[index], peak_rates(plan, position, plateau_scale)[index]
+    follows = "its own schedule" if group.schedule else "the schedule"
+    is_inherited = _rate_sets_ratio(live) and group.ratio == 1 and float(live["lr"]) != rates.main
+    why = ", since its rate is the optimizer's default" if is_inherited else ""
+    messages.announce(
+        f"Group {group.name} was added at step {position[UPDATES]}, and follows {follows} at a ratio of "
+        f"{group.ratio:.4g}{why}. Its rate is {rate:.4g} now, and peaks at {peak:.4g}."
+    )
+    if _rate_sets_ratio(live) and group.ratio > 1 + _TOLERANCE and peak > rate * (1 + _TOLERANCE):
+        messages.warn(
+            f"Group {group.name} was added with a rate of {rate:.4g} while the schedule's is {rates.main:.4g}. It "
+            f"keeps that ratio, {group.ratio:.4g}, and so will reach {peak:.4g}. To peak at {rate:.4g}, set "
+            f'optimizer.param_groups[{index}]["lr_scale"] = {group.ratio * rate / peak:.4g}.'
+        )
+
+
+def unfrozen_parameters(plan: Plan, optimizer: Optimizer) -> list[str]:
+    added = [(group, live) for group, live in zip(plan.groups, optimizer.param_groups) if group.added]
+    return [name for group, live in added for name, p in zip(group.parameters, live["params"]) if p.requires_grad]
+
+
+@dataclass
+class Attachment:
+    """One run's hooks on an optimizer, and what the optimizer was constructed with. It keeps no parameter alive.
+
+    It outlives the run, so that a later one does not mistake scheduled values for the constructed ones.
+    """
+
+    settings: Sequence[Mapping[str, Any]] = ()  # for each group, as it was constructed
+    rates: Sequence[float] = ()  # likewise
+    last_rates: Sequence[float] = ()
+    last_hyperparameters: Sequence[Mapping[str, Any]] = ()
+    ratios: Sequence[float] = ()  # not the plan, whose schedules may be methods of the model
+    hooks: list[Any] = field(default_factory=list)  # each has a method `remove`
+    is_superseded: bool = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"hooks": []}  # a copy of the optimizer has none of them
+
+    def take(self, snapshot: Snapshot) -> None:
+        """Replace the optimizer's earlier run, and restore the hyperparameters that it had scheduled."""
+        optimizer, self.rates = snapshot.optimizer, snapshot.rates
+        self.settings = list(map(_settings_of, snapshot.groups))
+        earlier, _attachments[optimizer] = _attachments.get(optimizer), self
+        self.note_rates(optimizer)
+        if earlier and earlier is not self:
+            earlier.is_superseded = True
+            earlier.remove_hooks()
+            earlier.undo_hyperparameters(optimizer.param_groups)
+
+    def end(self, optimizer: Optimizer) -> None:
+        self.note_rates(optimizer)
+        self.remove_hooks()
+
+    def note_rates(self, optimizer: Optimizer) -> None:
+        self.last_rates = live_rates(optimizer)
+
+    def undo_hyperparameters(self, groups: Sequence[dict[str, Any]]) -> None:
+        """Restore the constructed hyperparameters. A value that the user has set since the last update stays."""
+        for group, settings, last in zip(groups, self.settings, self.last_hyperparameters):
+            group.update({key: settings[key] for key in last if key in settings and group.get(key) == last[key]})
+
+    def remove_hooks(self) -> None:
+        while self.hooks:
+            self.hooks.pop().remove()
+
+
+_attachments: WeakKeyDictionary[Optimizer, Attachment] = WeakKeyDictionary()
+
+
+def _constructed_groups(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """Copies of the groups, without an earlier run's scheduled hyperparameters and running state."""
+    groups, earlier = [dict(group) for group in optimizer.param_groups], _attachments.get(optimizer)
+    if earlier:
+        earlier.undo_hyperparameters(groups)
+        for group, settings in zip(groups, earlier.settings):
+            running_state = set(getattr(optimizer, "defaults", ())) - constructor_settings(optimizer, group)
+            group.update({key: settings[key] for key in running_state if key in settings})
+    return groups
+
+
+def _constructed_rates(optimizer: Optimizer) -> list[float]:
+    """Return the groups' rates. A rate that an earlier run has written is replaced by the rate from before that run."""
+    rates, earlier = live_rates(optimizer), _attachments.get(optimizer)
+    if earlier is None:
+        return rates
+    before = list(earlier.rates)
+    if len(earlier.ratios) > len(before):  # only a ratio is known of an added group
+        unit = max(before) if max(before) > 0 else 1.0
+        before = [ratio * unit for ratio in earlier.ratios]
+    for index, (rate, left, first) in enumerate(zip(rates, earlier.last_rates, before)):
+        if math.isclose(rate, left, rel_tol=1e-6):  # a float32 tensor rounds it
+            rates[index] = first
+    return rates

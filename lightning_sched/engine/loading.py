@@ -7,52 +7,48 @@ from typing import Any
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from lightning_sched.config.errors import ConfigError
-from lightning_sched.config.phrases import printable
-from lightning_sched.engine.added_groups import add_saved_groups
-from lightning_sched.engine.changes import ChangedSettings
+from lightning_sched import integrations
+from lightning_sched.config.errors import ConfigError, printable
 from lightning_sched.engine.groups import Snapshot, parameter_names, plain_settings
-from lightning_sched.engine.optimizers import constructor_settings, local_optimizer, type_name
-from lightning_sched.engine.state import OptimizerState
+from lightning_sched.engine.optimizers import constructor_settings, loads_in_its_own_way, local_optimizer, type_name
 from lightning_sched.optim import keys
-from lightning_sched.optim.flat import is_deepspeeds
 from lightning_sched.optim.state_matching import match_state, rule_of
+from lightning_sched.plan.resume import ChangedSettings
+from lightning_sched.plan.state import OptimizerState
 
 
-def refuse_another_type(optimizer: Optimizer, saved: OptimizerState) -> None:
+def fitted(saved: OptimizerState, snapshot: Snapshot, obstacle: str | None = None) -> OptimizerState:
+    """The saved state, once it is known that the optimizer's own state reaches the right parameters.
+
+    `obstacle` names anything of the adapter's that keeps moments from moving between groups.
+    """
+    optimizer, groups = snapshot.optimizer, saved.plan.groups
     # An optimizer with a known update rule is compared by that, group by group, as it loads.
     if saved.optimizer_type != type_name(optimizer) and rule_of(optimizer.param_groups[0]) is None:
         raise ConfigError(
             f"the optimizer was {printable(saved.optimizer_type)} in the checkpoint, and is {type_name(optimizer)} "
             "now. Its state does not carry over: keep the optimizer, or load only the weights and start a new run"
         )
-
-
-def with_names(saved: OptimizerState, snapshot: Snapshot) -> OptimizerState:
-    """Add parameter names to a format 1 state of DeepSpeed's flat groups.
-
-    They are paired by position, as DeepSpeed does.
-    """
-    groups = saved.plan.groups
-    has_names = any(not name.startswith("<tensor ") for group in groups for name in group.parameters)
-    if has_names or len(groups) != len(snapshot.names) or not is_deepspeeds(snapshot.optimizer):
-        return saved
-    named = [replace(group, parameters=names) for group, names in zip(groups, snapshot.names)]
-    return replace(saved, plan=replace(saved.plan, groups=named))
-
-
-def refuse_other_groups(snapshot: Snapshot, saved: OptimizerState, obstacle: str) -> None:
-    """Raise if the groups differ from the saved ones.
-
-    `obstacle` names what prevents moving the state between groups.
-    """
+    is_held = integrations.is_sharding_wrapper(snapshot.holder)
+    # Format 1 has no names for a sharding wrapper's groups. They are paired by position, as that wrapper does.
+    is_nameless = all(name.startswith("<tensor ") for group in groups for name in group.parameters)
+    if is_held and is_nameless and len(groups) == len(snapshot.names):
+        saved = with_names(saved, snapshot.names)
+    if is_held or loads_in_its_own_way(optimizer):
+        obstacle = obstacle or f"a wrapped optimizer, here {type(snapshot.holder).__name__}"
     every = [group.parameters for group in saved.plan.groups]
     constructed = [group.parameters for group in saved.plan.groups if not group.added]
-    if snapshot.names not in (every, constructed):
+    if obstacle and snapshot.names not in (every, constructed):
         raise ConfigError(
             f"the parameters are grouped differently than in the checkpoint. Their moments cannot be moved with "
             f"{obstacle}; resume with the saved groups"
         )
+    return saved
+
+
+def with_names(saved: OptimizerState, names: Sequence[tuple[str, ...]]) -> OptimizerState:
+    groups = [replace(group, parameters=parameters) for group, parameters in zip(saved.plan.groups, names)]
+    return replace(saved, plan=replace(saved.plan, groups=groups))
 
 
 def match_to_module(
@@ -62,9 +58,18 @@ def match_to_module(
     if saved is None:
         return match_state(loaded, optimizer.param_groups)
     if optimizer is local_optimizer(optimizer):
-        add_saved_groups(optimizer, module, saved, loaded)
+        _add_saved_groups(optimizer, module, saved, loaded)
     saved_names = [group.parameters for group in saved.plan.groups]
     return match_state(loaded, optimizer.param_groups, (saved_names, parameter_names(module, optimizer.param_groups)))
+
+
+def _add_saved_groups(optimizer: Optimizer, module: Module, saved: OptimizerState, loaded: Mapping[str, Any]) -> None:
+    """Give the optimizer the groups that the checkpoint's run had added, so that their state can be loaded."""
+    tensors = {keys.readable_name(name): tensor for name, tensor in module.named_parameters()}
+    held = set().union(*parameter_names(module, optimizer.param_groups))
+    for group, settings in zip(saved.plan.groups, loaded["param_groups"]):
+        if group.added and held.isdisjoint(group.parameters) and tensors.keys() >= set(group.parameters):
+            optimizer.add_param_group({**settings, "params": [tensors[name] for name in group.parameters]})
 
 
 def settings_unlike_loaded(snapshot: Snapshot, scheduled: Collection[str] = ()) -> ChangedSettings:
@@ -82,8 +87,14 @@ def overwrite_settings(
 ) -> None:
     """Give each group its constructed `forced` keys, the keys that say what it is, and those that a load dropped."""
     for group, settings, forced_keys in zip(optimizer.param_groups, constructed, forced):
-        for key in (*keys.IDENTITY, "initial_lr"):
+        for key in keys.IDENTITY:
             group.pop(key, None)
         for key, value in settings.items():
             if key in forced_keys or key not in group:
                 group[key] = tuple(value) if key == "betas" else value  # a saved tuple comes back as a list
+
+
+def forget_saved_scheduler(optimizer: Optimizer) -> None:
+    """Remove the mark that a torch scheduler has left in the loaded groups. That scheduler is not part of this run."""
+    for group in optimizer.param_groups:
+        group.pop("initial_lr", None)

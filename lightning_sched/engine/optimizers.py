@@ -1,14 +1,34 @@
-"""What the engine has to know of optimizer classes: their wrappers, their hooks and their quirks."""
+"""What kind an optimizer is, how its steps are seen, and whether it would make the updates that its rate asks for."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+import re
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from torch.optim import Optimizer
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.optim import ASGD, Optimizer, Rprop
 
-from lightning_sched.engine.wrappers import inner_optimizers
+from lightning_sched import integrations
+from lightning_sched.config.errors import ConfigError, Messages
 from lightning_sched.optim import keys
-from lightning_sched.optim.flat import deepspeeds_wrapper, real_shapes
+from lightning_sched.plan.plan import Plan
+from lightning_sched.plan.planner import peak_rates
+from lightning_sched.schedules.base import LrSchedulerConfig
+
+_FINDS_ITS_OWN_STEP = re.compile(r"Prodigy|D_?Adapt")
+_LOWEST_MULTIPLIER = 0.1
+_NEED_WHOLE_TENSORS = ("Adafactor", "Lamb", "Muon")  # of other libraries. Ours refuse flat pieces by themselves
+_KEEPS_SMALL_UPDATES = re.compile(r"kahan|stochastic|compensat|master", re.IGNORECASE)
+_MOST_STUCK_WEIGHTS = 0.25
+_SAMPLES_PER_TENSOR = 256
+
+_WITHOUT_A_SCHEDULER = {
+    "ScheduleCallback": "Return only the optimizer from configure_optimizers, and give the schedule to the callback",
+    "Scheduler": "Remove it. To resume its run, construct Scheduler first, and then load the checkpoint",
+}
 
 
 def takes_step_hooks(optimizer: Optimizer) -> bool:
@@ -28,27 +48,6 @@ def fires_step_hooks(optimizer: Optimizer) -> bool:
 def local_optimizer(optimizer: Optimizer) -> Optimizer:
     """The one that `ZeroRedundancyOptimizer` keeps for this rank, or else `optimizer`."""
     return getattr(optimizer, "optim", optimizer)
-
-
-def with_the_models_parameters(optimizer: Optimizer, groups: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """DeepSpeed's groups hold flat copies, or nothing. It keeps the parameters that they stand for beside them."""
-    if (wrapper := deepspeeds_wrapper(optimizer)) is None:
-        return list(groups)
-    own = vars(wrapper)
-    if "trainable_param_groups" in own:  # stage 3
-        held = [group["params"] for group in own["trainable_param_groups"]]
-    else:
-        held = next((own[name] for name in ("bit16_groups", "bf16_groups", "fp16_groups") if name in own), [])
-    if len(held) != len(groups):
-        return list(groups)
-    return [group | {"params": params} for group, params in zip(groups, held)]
-
-
-def steps_flat_pieces(optimizer: Optimizer) -> bool:
-    """Whether `FSDPStrategy` or DeepSpeed gives it tensors of other shapes than the model's."""
-    groups = optimizer.param_groups
-    parameters = [each for group in with_the_models_parameters(optimizer, groups) for each in group["params"]]
-    return real_shapes(parameters) != [tuple(each.shape) for group in groups for each in group["params"]]
 
 
 def loads_in_its_own_way(optimizer: Optimizer) -> bool:
@@ -75,3 +74,201 @@ def live_rates(optimizer: Optimizer) -> list[float]:
 
 def has_torch_scheduler(optimizer: Optimizer) -> bool:
     return any("initial_lr" in group for group in optimizer.param_groups)
+
+
+def is_plain(optimizer: object) -> bool:
+    """Whether it is known to step no other optimizer, whatever has been attached to it."""
+    return type(optimizer).__module__.startswith(("torch.optim.", "lightning_sched."))
+
+
+def inner_optimizers(optimizer: Any, names: Iterable[str] | None = None) -> list[Optimizer]:
+    """The optimizers in a wrapper's attributes, or in lists and dicts there, outermost first.
+
+    `names` limits the search to some of its own attributes.
+    """
+    if is_plain(optimizer):
+        return []
+    own = attributes_of(optimizer).values() if names is None else [getattr(optimizer, name, None) for name in names]
+    found: list[Any] = []
+    seen, pending = {id(optimizer)}, deque(own)
+    while pending:
+        value = pending.popleft()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, dict | list | tuple):
+            pending += value.values() if isinstance(value, dict) else value
+        elif _is_optimizer(value):
+            found.append(value)
+            pending += () if is_plain(value) else attributes_of(value).values()
+    return found
+
+
+def attributes_of(holder: object) -> dict[str, Any]:
+    """Return the attributes to search. An optimizer's state and groups are too large, and its hooks lead anywhere."""
+    slots = [name for cls in type(holder).__mro__ for name in getattr(cls, "__slots__", ())]
+    attributes = {name: getattr(holder, name, None) for name in slots} | getattr(holder, "__dict__", {})
+    return {
+        name: value
+        for name, value in attributes.items()
+        if name not in ("state", "param_groups", "defaults") and not name.endswith("_hooks")
+    }
+
+
+def _is_optimizer(value: object) -> bool:
+    """Recognise an optimizer by its members, since not every wrapper inherits from torch's class."""
+    return hasattr(type(value), "step") and isinstance(getattr(value, "param_groups", None), list)
+
+
+def check_optimizer(optimizer: Optimizer, messages: Messages, models_parameters: Sequence[Any]) -> None:
+    """Refuse an optimizer that cannot follow a schedule. The `models_parameters` are those that its own stand for."""
+    stepping = [optimizer, *inner_optimizers(optimizer)]
+    lacks_a_rate = not optimizer.param_groups or any(group.get("lr") is None for group in optimizer.param_groups)
+    if any(group.get("relative_step") and keys.RULE not in group for each in stepping for group in each.param_groups):
+        problem = (
+            "with relative_step=True, Adafactor computes its own rate and ignores the schedule; construct it with "
+            "relative_step=False, warmup_init=False and any lr"
+        )
+        if lacks_a_rate:
+            raise ConfigError(problem)
+        messages.warn(problem)
+    if lacks_a_rate:
+        raise ConfigError("the optimizer must have a learning rate, lr, in each parameter group")
+    for dtype in {group["lr"].dtype for group in optimizer.param_groups if isinstance(group["lr"], Tensor)}:
+        problem = f"the optimizer's lr is a tensor of {dtype}, which rounds the scheduled rates; make it float32"
+        if not dtype.is_floating_point:
+            raise ConfigError(problem)
+        if dtype.itemsize < 4:
+            messages.warn(problem)
+    for group in optimizer.param_groups:
+        check_group_keys(group, messages)
+    if has_torch_scheduler(optimizer):
+        raise second_scheduler_error(messages)
+    for name in {type(each).__name__ for each in stepping}.intersection(_NEED_WHOLE_TENSORS):
+        own_shapes = [each.shape for group in optimizer.param_groups for each in group["params"]]
+        if integrations.are_flat_pieces(models_parameters) or own_shapes != [each.shape for each in models_parameters]:
+            messages.warn(f"{name} {integrations.FLAT_PIECES}, or its updates will differ from those on one device.")
+    if any(isinstance(each, Rprop) for each in stepping):
+        messages.warn("Rprop reads its rate only at the first update, so the rest of the schedule has no effect.")
+    if any(isinstance(each, ASGD) for each in stepping):
+        messages.warn("ASGD applies each rate one update late: update t gets the schedule's rate of step t - 1.")
+
+
+def check_group_keys(group: Mapping[str, Any], messages: Messages) -> None:
+    if isinstance(group.get("schedule"), LrSchedulerConfig):
+        messages.warn(f"The key schedule has no effect in a parameter group. Name it {keys.SCHEDULE}.")
+
+
+def second_scheduler_error(messages: Messages, name: str | None = None) -> ConfigError:
+    scheduler = f"the scheduler {name}" if name else "a scheduler (its groups have the key initial_lr)"
+    return ConfigError(
+        f"the optimizer has {scheduler}, which would write the rate as {messages.owner} does. "
+        f"{_WITHOUT_A_SCHEDULER[messages.owner]}. To change over to it during the run, call release() on the "
+        f"{messages.owner}, and only then construct it"
+    )
+
+
+def check_rates(optimizer: Optimizer, plan: Plan) -> Iterator[str]:
+    """Warnings for a plan whose rates are too small for this optimizer."""
+    stepping = [optimizer, *inner_optimizers(optimizer)]
+    for each in filter(_finds_its_own_step, stepping):
+        if 0 < (peak := _peak_of(each, optimizer, plan)) < _LOWEST_MULTIPLIER:
+            yield (
+                f"{type(each).__name__} finds its own step size and multiplies it by the rate, so it expects a "
+                f"schedule with a peak near 1. This one peaks at {peak:.3g}, and the weights will barely move."
+            )
+    halves = [[p for p in group["params"] if _is_16_bit(p)] for group in optimizer.param_groups]
+    if any(halves) and not any(map(_keeps_small_updates, stepping)):
+        yield from _check_rounding(halves, peak_rates(plan))
+
+
+def _finds_its_own_step(optimizer: Optimizer) -> bool:
+    return any(_FINDS_ITS_OWN_STEP.search(cls.__name__) for cls in type(optimizer).__mro__)
+
+
+def _peak_of(inner: Optimizer, optimizer: Optimizer, plan: Plan) -> float:
+    """The highest rate of the groups that have parameters of `inner`."""
+    own = {id(p) for group in inner.param_groups for p in group["params"]}
+    pairs = zip(optimizer.param_groups, peak_rates(plan))
+    return max((peak for group, peak in pairs if any(id(p) in own for p in group["params"])), default=0.0)
+
+
+def _is_16_bit(tensor: Tensor) -> bool:
+    return tensor.requires_grad and tensor.is_floating_point() and tensor.element_size() == 2 and not tensor.is_meta
+
+
+def _keeps_small_updates(optimizer: Optimizer) -> bool:
+    """Whether it steps float32 copies, or names compensation or stochastic rounding as one of its settings."""
+    settings: list[Mapping[str, Any]] = [attributes_of(optimizer), *optimizer.param_groups]
+    names = [type(optimizer).__name__, *(key for each in settings for key, value in each.items() if value is not False)]
+    steps_copies = not any(_is_16_bit(p) for group in optimizer.param_groups for p in group["params"])
+    return steps_copies or any(_KEEPS_SMALL_UPDATES.search(name) for name in names)
+
+
+def _check_rounding(groups: Sequence[Sequence[Tensor]], peaks: Sequence[float]) -> Iterator[str]:
+    """Warn if an update as large as the peak rate rounds away. Adam's are about that large, and most others smaller."""
+    sized = [(tensor, peak) for tensors, peak in zip(groups, peaks) if peak > 0 for tensor in tensors]
+    total = sum(tensor.numel() for tensor, _ in sized)
+    stuck = sum(tensor.numel() * _share_stuck(tensor, peak) for tensor, peak in sized)
+    if stuck > _MOST_STUCK_WEIGHTS * total:
+        dtype = str(sized[0][0].dtype).removeprefix("torch.")
+        yield (
+            f"Even at the peak rate, {max(peak for _, peak in sized):.3g}, updates of that size round away for "
+            f"{stuck / total:.0%} of the {dtype} weights, which will never move. Keep the weights in float32, with "
+            "mixed precision, or use an optimizer that keeps small updates, as ours do with compensated=True."
+        )
+
+
+def _share_stuck(tensor: Tensor, rate: float) -> float:
+    weights = getattr(tensor, "_local_tensor", tensor).detach()  # of a sharded tensor, this rank's part
+    if type(weights) is not Tensor or not weights.numel():  # a quantized one has arithmetic of its own
+        return 0.0
+    sample = weights.flatten()[:: weights.numel() // _SAMPLES_PER_TENSOR | 1].abs()
+    return ((sample.float() + rate).to(sample.dtype) == sample).float().mean().item()
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def call_uncompiled(function: Callable[[], None]) -> None:
+    """Call a function outside `torch.compile`, which would compile it again for each step.
+
+    This is slow, so callers check `is_dynamo_compiling` first.
+    """
+    function()
+
+
+def is_dummy_step(optimizer: Optimizer) -> bool:
+    """Whether this is the step at rate 0 with which torch's distributed checkpoints create an optimizer's state."""
+    return not getattr(optimizer, "state", None) and not any(group["lr"] for group in optimizer.param_groups)
+
+
+class StepHooks:
+    """Calls `on_begin` and `on_end` around the outermost of nested steps, such as a subclass or a wrapper makes."""
+
+    def __init__(self, reached: Sequence[Optimizer], on_begin: Callable[[], None], on_end: Callable[[], None]) -> None:
+        self.depth = 0
+        self.hooks = []
+        self._on_begin, self._on_end = on_begin, on_end
+        # A wrapper such as SAM steps only its inner optimizer. If it has several, the first stands for all.
+        inner = [each for each in reached[1:] if fires_step_hooks(each)]
+        for each in filter(takes_step_hooks, [reached[0], *inner[:1]]):
+            self.hooks += [each.register_step_pre_hook(self.enter), each.register_step_post_hook(self.leave)]
+
+    def enter(self, *_: Any) -> None:
+        if is_dynamo_compiling():
+            call_uncompiled(self.enter)
+            return
+        if self.depth == 0:
+            self._on_begin()
+        self.depth += 1
+
+    def leave(self, *_: Any) -> None:
+        if is_dynamo_compiling():
+            call_uncompiled(self.leave)
+            return
+        self.depth -= 1
+        if self.depth == 0:
+            self._on_end()
+
+    def reset(self) -> None:
+        """Forget a step that raised an exception, and so never ended."""
+        self.depth = 0

@@ -1,38 +1,148 @@
-"""`Values`: what one update uses, and the keys under which that is logged."""
+"""Writes the scheduled values other than the rate: the settings of groups, and the attributes of the module."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from numbers import Real
+from typing import Any
 
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-@dataclass  # not frozen, which would double the cost of making one at each step
-class Values:
-    main: float  # the main schedule's learning rate
-    groups: Sequence[float]  # each parameter group's
-    hyperparameters: Sequence[tuple[str, float]] = ()
-    attributes: Sequence[tuple[str, float]] = ()  # the module's, which `values=` schedules
-    consumed: Sequence[tuple[str, float]] = ()  # before this update
-
-    def metrics(self, name: str, group_names: tuple[str, ...], optimizer_index: int = 0) -> dict[str, float]:
-        """`name` for the main rate, `name/<group>` if there are several groups, and each other value's key."""
-        name = numbered(name, optimizer_index)
-        metrics = {name: self.main}
-        if len(self.groups) > 1:
-            metrics.update(zip(_group_keys(name, group_names), self.groups))
-        for key, value in self.hyperparameters:
-            setting, slash, group = key.partition("/")
-            metrics[numbered(setting, optimizer_index) + slash + group] = value
-        for path, value in self.attributes:
-            metrics[f"values/{path}" if path in metrics else path] = value
-        metrics.update(self.consumed)
-        return metrics
+from lightning_sched.config.errors import ConfigError, Key, Messages, about, misspelt, printable, shown, within
+from lightning_sched.integrations import WRAPPED_MODULES
+from lightning_sched.plan.plan import BETAS, Plan
+from lightning_sched.plan.planner import check_beta
+from lightning_sched.schedules.durations import Position
+from lightning_sched.schedules.planned import PlannedSchedule
 
 
-def numbered(name: str, optimizer_index: int) -> str:
-    """The second optimizer's `lr` is `lr-1`."""
-    return f"{name}-{optimizer_index}" if optimizer_index else name
+def write_hyperparameters(plan: Plan, groups: Sequence[dict[str, Any]], position: Position) -> list[tuple[str, float]]:
+    """Return the schedules' values, by their keys in a log. A decay for all groups keeps the ratios between them."""
+    values = {place: schedule.at(position) for place, schedule in plan.hyperparameter_schedules.items()}
+    logged = []
+    for (name, index), value in values.items():  # those of single groups come last, and so win
+        if name in BETAS:
+            schedule = plan.hyperparameter_schedules[name, index]
+            check_beta(value, schedule, position[schedule.clock])
+        if index is not None:
+            _write(groups[index], name, value)
+        elif name == "weight_decay":
+            for group, group_plan in zip(groups, plan.groups):
+                _write(group, name, value * ((group_plan.settings.get(name) or 0) / plan.top_decay))
+        else:
+            for group in groups:
+                _write(group, name, value)
+        logged.append((name if index is None else f"{name}/{plan.groups[index].name}", value))
+    return logged
 
 
-@lru_cache(maxsize=16)
-def _group_keys(name: str, group_names: tuple[str, ...]) -> list[str]:
-    return [f"{name}/{group}" for group in group_names]
+def _write(group: dict[str, Any], name: str, value: float) -> None:
+    if name in group:
+        is_without_buffer = name == "momentum" and "centered" in group and value == 0
+        # At a momentum of exactly 0, RMSprop would keep no buffer for later.
+        group[name] = _like(group[name], sys.float_info.min if is_without_buffer else value)
+    if name in BETAS and len(group.get("betas", ())) > BETAS[name]:
+        group["betas"] = tuple(_like(old, value) if i == BETAS[name] else old for i, old in enumerate(group["betas"]))
+
+
+def _like(old: Any, value: float) -> Any:
+    """Give the new value the type of the old one. A tensor is replaced and not filled, since groups may share it."""
+    return old.new_full(old.shape, value) if hasattr(old, "new_full") else value
+
+
+class AttributeWriter:
+    """Looks each path up again at every write, since a submodule or a buffer may have been replaced."""
+
+    def __init__(self, module: Module | None, messages: Messages) -> None:
+        self._module, self._messages = module, messages
+        self.written: list[tuple[str, float]] = []
+        self._numbers: dict[str, Any] = {}  # as they were read back
+
+    def check(self, paths: Collection[str]) -> list[str]:
+        """Return the warnings, and raise `ConfigError` for an attribute that cannot be scheduled."""
+        warnings: list[str] = []
+        tensors: dict[int, str] = {}
+        for path in paths:
+            with within("values", path):
+                value = self._read(path)
+                if isinstance(value, bool) or not isinstance(value, Real | Tensor | None):
+                    raise ConfigError(f"is {shown(value)}; only a number or a tensor can be scheduled")
+                if not isinstance(value, Tensor):
+                    continue
+                if not value.is_floating_point():
+                    raise ConfigError(f"is a tensor of {value.dtype}, which would drop the fractions; make it float32")
+                if self._read(path) is not value:
+                    raise ConfigError("is computed anew each time, so it cannot be filled; schedule what it comes from")
+                if (other := tensors.setdefault(id(value), path)) != path:
+                    raise ConfigError(printable(f"is the same tensor as {other}; schedule only one of the two"))
+            if value.element_size() < 4:
+                problem = f"is a tensor of {value.dtype}, which rounds its values; make it a plain number"
+                warnings.append(about(Key(("values", path)), problem))
+        return warnings
+
+    def write(self, schedules: Mapping[str, PlannedSchedule], position: Position) -> None:
+        written = []
+        for path, schedule in schedules.items():
+            try:
+                written.append((path, schedule.at(position)))
+                self._set(*written[-1])
+            except ConfigError as error:
+                raise ConfigError(error.problem, "values", path) from None
+        self.written = written
+
+    def forget(self) -> None:
+        """Forget the last written values, since a checkpoint may have set the attributes."""
+        self.written, self._numbers = [], {}
+
+    def _read(self, path: str) -> Any:
+        return getattr(*self._place_of(path))
+
+    def _place_of(self, path: str) -> tuple[Any, str]:
+        if self._module is None:
+            raise ConfigError("is an attribute of the module; pass module= too")
+        return _owner_and_name(self._module, path)
+
+    def _set(self, path: str, value: float) -> None:
+        owner, name = self._place_of(path)
+        old = getattr(owner, name)
+        if isinstance(old, Tensor):  # it is not read, which would wait for its device
+            with torch.no_grad():
+                old.fill_(value)
+            return
+        if old != self._numbers.get(path, old):
+            problem = f"something else has set it to {shown(old)}, so batches may not get the values that are logged"
+            self._messages.warn(about(Key(("values", path)), f"{problem}; remove that"), f"values.{path}")
+        try:
+            setattr(owner, name, value)
+        except Exception as error:  # each kind of read-only object has its own
+            raise ConfigError(printable(f"cannot be set: {str(error).splitlines()[0]}")) from None
+        self._numbers[path] = getattr(owner, name)
+
+
+def _owner_and_name(module: Module, path: str) -> tuple[Any, str]:
+    *parents, name = path.split(".")
+    owner = module
+    for parent in parents:
+        owner = getattr(_holder_of(parent, owner), parent)
+    return _holder_of(name, owner), name
+
+
+def _holder_of(name: str, owner: Any) -> Any:
+    """Return the object on which to set the attribute.
+
+    A wrapper forwards reads but may keep writes to itself, so the module inside it is preferred.
+    """
+    children = owner._modules if isinstance(owner, Module) else {}
+    keys = ("module",) if isinstance(owner, DistributedDataParallel | DataParallel) else WRAPPED_MODULES
+    for key in keys:
+        if key in children and name != key and name not in vars(owner):
+            return _holder_of(name, children[key])
+    if not hasattr(owner, name):
+        near = misspelt(name, [*dir(owner), *children])
+        fix = f"did you mean {near}?" if near else "give it a first value when the module is constructed"
+        if isinstance(owner, dict | list) or "[" in name:
+            fix = "a path has only attributes and submodules, as in layers.0.p, and no entries of a dict or a list"
+        raise ConfigError(printable(f"{type(owner).__name__} has no attribute {name}; {fix}"))
+    return owner

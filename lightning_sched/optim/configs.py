@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from lightning_sched.config.base import NOT_IN_BURN, Config
+from lightning_sched.config.base import NOT_IN_BURN, Config, is_ours
 from lightning_sched.config.errors import ConfigError
 from lightning_sched.config.readers import BelowOne, Count, Negative, NonNegative, Positive, PositiveCount
-from lightning_sched.config.registry import is_ours
 from lightning_sched.optim import keys
 from lightning_sched.optim.parts import (
     MUON_MOMENTUM,
@@ -25,8 +24,8 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.optim import Optimizer
 
-    from lightning_sched.optim.assignment import Parameters
-    from lightning_sched.optim.groups import Groups
+    from lightning_sched.optim.groups.assignment import Parameters
+    from lightning_sched.optim.groups.rules import Groups
 
 
 class OptimizerConfig(Config, family="optimizer", union=True):
@@ -39,6 +38,8 @@ class OptimizerConfig(Config, family="optimizer", union=True):
         >>> OptimizerConfig.parse({"type": "adamw", "weight_decay": 0.1}) == AdamWConfig(weight_decay=0.1)
         True
     """
+
+    _takes_groups: ClassVar[bool] = True
 
     def init(
         self, module_or_parameters: Parameters, lr: float | Tensor | None = None, groups: Groups = ()
@@ -56,13 +57,9 @@ class OptimizerConfig(Config, family="optimizer", union=True):
             >>> [group["name"] for group in optimizer.param_groups]
             ['default', 'no_decay']
         """
-        from lightning_sched.optim.build import build_optimizer
+        from lightning_sched.optim.optimizer import build_optimizer  # which imports torch
 
         return build_optimizer(self, module_or_parameters, lr, groups)
-
-    def __call__(self, params: Parameters, lr: float | Tensor | None = None) -> Optimizer:
-        """`init`, for a module that expects `functools.partial(torch.optim.Adam, ...)`."""
-        return self.init(params, lr)
 
     def _settings(self) -> dict[str, Any]:
         """The keys of a parameter group, named as in torch so that its checkpoints and tools fit."""
@@ -540,6 +537,8 @@ class LBFGSConfig(OptimizerConfig):
     tolerance_change: NonNegative = 1e-9
     max_eval: PositiveCount | None = None
     line_search_fn: Literal["None", "StrongWolfe"] = "None"
+
+    _takes_groups = False
 
     def _settings(self) -> dict[str, Any]:
         settings: dict[str, Any] = self._body(burn=False)

@@ -1,30 +1,69 @@
-"""The torch optimizers that `OptimizerConfig.init` returns."""
+"""`OptimizerConfig.init`: from a config, parameters and rules to one torch optimizer."""
+
+from __future__ import annotations
 
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 from torch.optim import Optimizer
 
+from lightning_sched import integrations
 from lightning_sched.config.base import allow_in_checkpoints
-from lightning_sched.config.errors import ConfigError, ScheduleWarning
+from lightning_sched.config.errors import ConfigError, ScheduleWarning, within
+from lightning_sched.config.readers import read_non_negative
 from lightning_sched.optim import keys
-from lightning_sched.optim.batching import CheckedGroup
-from lightning_sched.optim.flat import has_flat_shards
-from lightning_sched.optim.frozen import FrozenWatch
-from lightning_sched.optim.half import HALF
-from lightning_sched.optim.rule import Scalar
+from lightning_sched.optim.groups.assignment import make_groups, members_of
+from lightning_sched.optim.groups.frozen import FrozenWatch
+from lightning_sched.optim.groups.rules import Groups, read_groups
 from lightning_sched.optim.rules import RULES
-from lightning_sched.optim.shards import is_sharded
 from lightning_sched.optim.state_matching import match_state
-from lightning_sched.optim.update import update
-from lightning_sched.optim.versions import increment_versions
+from lightning_sched.optim.step.batching import CheckedGroup, increment_versions
+from lightning_sched.optim.step.half import HALF
+from lightning_sched.optim.step.rule import Scalar
+from lightning_sched.optim.step.shards import is_sharded
+from lightning_sched.optim.step.update import update
+
+if TYPE_CHECKING:
+    from lightning_sched.optim.configs import OptimizerConfig
+    from lightning_sched.optim.groups.assignment import Parameters
 
 allow_in_checkpoints()
+
+
+def build_optimizer(
+    config: OptimizerConfig, source: Parameters, lr: float | Tensor | None, groups: Groups, module: Module | None = None
+) -> Optimizer:
+    """`module` holds the parameters, if `source` is not that module itself."""
+    with within("lr"):
+        rate = math.nan if lr is None else lr if isinstance(lr, Tensor) else read_non_negative(lr)
+    rules = read_groups(groups)
+    if isinstance(source, Tensor):
+        raise ConfigError("expected a module or a list of parameters, got one tensor")
+    given: Any = source if hasattr(source, "named_parameters") else list(source)
+
+    if isinstance(given, list) and given and isinstance(given[0], dict):
+        if rules:
+            raise ConfigError("cannot regroup dicts of parameters; pass the module", "groups")
+        if lr is None and len({"lr" in group for group in given}) > 1:
+            raise ConfigError("only some groups have a rate, so their ratio is unknown; give lr for the rest", "lr")
+        members, torch_groups = [], [dict(group) for group in given]
+    else:
+        members = members_of(given, module)
+        torch_groups = make_groups(members, rules, config)
+
+    if not config._takes_groups:
+        if rules or len(torch_groups) > 1:
+            raise ConfigError("lbfgs takes all parameters at once, so it cannot have groups", "groups")
+        return LBFGS(torch_groups, rate, config._settings())
+    optimizer = BurnOptimizer(torch_groups, {"lr": rate, **config._group_keys()})
+    optimizer.frozen = FrozenWatch(members)
+    return optimizer
 
 
 def rate_of(group: Mapping[str, Any]) -> Scalar:
@@ -50,6 +89,7 @@ class BurnOptimizer(Optimizer):
     def __init__(self, groups: list[dict[str, Any]], defaults: dict[str, Any]) -> None:
         super().__init__(groups, defaults)
         self.register_load_state_dict_pre_hook(_match_loaded_state)
+        self._refuse_flat_pieces()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for param, own in state["state"].items():
@@ -86,8 +126,9 @@ class BurnOptimizer(Optimizer):
             raise ConfigError(
                 "our optimizers cannot differentiate through a step; remove it, or use torch's", "differentiable"
             )
-        _refuse_flat_shards(param_group)
-        RULES[param_group[keys.RULE]].check_group(param_group)
+        self._has_updated = False  # so the next update looks for flat pieces again
+        if not integrations.are_flat_pieces(param_group["params"]):
+            RULES[param_group[keys.RULE]].check_group(param_group)
         self._added = [*self._added[: len(self.param_groups) - 1], list(param_group["params"])]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -109,9 +150,8 @@ class BurnOptimizer(Optimizer):
             )
         if self._check_replaced_parameters():
             return
-        if not self._has_updated:  # FSDP may have wrapped the model after the optimizer was built
-            for group in self.param_groups:
-                _refuse_flat_shards(group)
+        if not self._has_updated:  # the model may have been sharded after the optimizer was built
+            self._refuse_flat_pieces()
             self._has_updated = True
         self.frozen.check([self])
         rules, rates = [RULES[group[keys.RULE]] for group in self.param_groups], list(map(rate_of, self.param_groups))
@@ -125,15 +165,20 @@ class BurnOptimizer(Optimizer):
                         self._warn_once(rule.check_rate(batch, group, lr))
                     update(rule, batch, group, lr)
 
+    def _refuse_flat_pieces(self) -> None:
+        if integrations.are_flat_pieces([each for group in self.param_groups for each in group["params"]]):
+            for group in filter(_needs_whole_tensors, self.param_groups):
+                raise _flat_pieces_error(group)
+
     def _check_replaced_parameters(self) -> bool:
-        """DeepSpeed puts copies in their place. Return whether this is its trial step, before any rate is set."""
+        """A sharding wrapper puts copies in their place. Return whether this is its trial step, without a rate."""
         is_a_trial = False
         for group, added in zip(self.param_groups, self._added):
             params = group["params"]
             if not params or not added or any(params[0] is each for each in added):
                 continue
             if _needs_whole_tensors(group) and [each.shape for each in params] != [each.shape for each in added]:
-                raise _flat_shards_error(group)
+                raise _flat_pieces_error(group)
             has_no_rate = isinstance(group["lr"], float) and math.isnan(group["lr"])
             is_a_trial |= has_no_rate and not any(each.grad is not None and each.grad.any() for each in params)
         return is_a_trial
@@ -148,20 +193,12 @@ def _needs_whole_tensors(group: Mapping[str, Any]) -> bool:
     return group.get("clip_norm") is not None or not RULES[group[keys.RULE]].is_elementwise
 
 
-def _refuse_flat_shards(group: Mapping[str, Any]) -> None:
-    if _needs_whole_tensors(group) and has_flat_shards(group["params"]):
-        raise _flat_shards_error(group)
-
-
-def _flat_shards_error(group: Mapping[str, Any]) -> ConfigError:
+def _flat_pieces_error(group: Mapping[str, Any]) -> ConfigError:
     if RULES[group[keys.RULE]].is_elementwise:
         what, other = "clipping by each tensor's norm", "clipping by value, or by the norm of all gradients together"
     else:
         what, other = group[keys.RULE], "an elementwise optimizer, such as AdamWConfig"
-    return ConfigError(
-        f"{what} needs whole tensors, and FSDPStrategy or DeepSpeed's ZeRO has made flat pieces of them. Shard with "
-        f"FSDP2 (ModelParallelStrategy) instead, or choose {other}"
-    )
+    return ConfigError(f"{what} {integrations.FLAT_PIECES}, or choose {other}")
 
 
 class LBFGS(torch.optim.LBFGS):
@@ -174,7 +211,7 @@ class LBFGS(torch.optim.LBFGS):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         rate_of(self.param_groups[0])
         params = self.param_groups[0]["params"]
-        if any(is_sharded(each) or hasattr(each, "_fsdp_flattened") or not each.is_contiguous() for each in params):
+        if integrations.is_flattened(params) or any(is_sharded(each) or not each.is_contiguous() for each in params):
             raise ConfigError("lbfgs joins all tensors into one vector, so they cannot be sharded or channels-last")
         return super().step(closure)  # type: ignore[no-untyped-call]
 

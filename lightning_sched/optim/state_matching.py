@@ -6,18 +6,17 @@ torch pairs them by position alone, and checks only the size of each group.
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import chain, count
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
-from lightning_sched.config.errors import ConfigError
-from lightning_sched.config.phrases import printable
+from lightning_sched import integrations
+from lightning_sched.config.errors import ConfigError, printable
 from lightning_sched.optim import keys
-from lightning_sched.optim.flat import is_held_by_fsdp
-from lightning_sched.optim.rule import UpdateRule
 from lightning_sched.optim.rules import RULES
+from lightning_sched.optim.step.rule import UpdateRule
 
-Group = Mapping[str, Any]
+_Group = Mapping[str, Any]
 Names = Sequence[Sequence[str]]
 
 ANY_ADAM = "adamw or adam"  # before torch 2.6, their groups have the same keys
@@ -32,7 +31,7 @@ _TELLING_KEYS = {
 }
 
 
-def rule_of(group: Group) -> str | None:
+def rule_of(group: _Group) -> str | None:
     """Our name for a group's update rule, which torch's own optimizers show by their keys."""
     if keys.RULE in group:
         return str(group[keys.RULE])
@@ -43,7 +42,7 @@ def rule_of(group: Group) -> str | None:
 
 def match_state(
     saved: Mapping[str, Any],
-    groups: Sequence[Group],
+    groups: Sequence[_Group],
     names: tuple[Names, Names] | None = None,
     live_wins_if_regrouped: bool = False,
 ) -> dict[str, Any]:
@@ -84,15 +83,15 @@ def match_state(
     return {**saved, "state": state, "param_groups": aligned}
 
 
-def _pairing(saved: Sequence[Group], live: Sequence[Group], names: tuple[Names, Names] | None) -> tuple[Names, Names]:
+def _pairing(saved: Sequence[_Group], live: Sequence[_Group], names: tuple[Names, Names] | None) -> tuple[Names, Names]:
     """Names to pair the parameters by: their own, or else their positions."""
     if names is None:
         names = (list(map(keys.stored_names, saved)), list(map(keys.stored_names, live)))
-    if renumbered := _as_renumbered_by_fsdp(saved, live, names):
-        return renumbered
+    sizes = [[len(group["params"]) for group in groups] for groups in (saved, live)]
+    if renumbered := integrations.renumbered(saved, live, names, _positions(sizes[1])):
+        return cast(tuple[Names, Names], renumbered)
     # torch's distributed checkpoints arrive keyed by name and already in the live order.
     is_distributed = any(isinstance(index, str) for group in saved for index in group["params"])
-    sizes = [[len(group["params"]) for group in groups] for groups in (saved, live)]
     if not is_distributed and [[len(group) for group in side] for side in names] == sizes:
         return names
     if sizes[0] != sizes[1]:
@@ -107,29 +106,7 @@ def _positions(sizes: Sequence[int]) -> Names:
     return [[f"parameter {i} of group {g}" for i in range(size)] for g, size in enumerate(sizes)]
 
 
-def _as_renumbered_by_fsdp(
-    saved: Sequence[Group], live: Sequence[Group], names: tuple[Names, Names]
-) -> tuple[Names, Names] | None:
-    """Pair a state that `FSDP.optim_state_dict_to_load` has prepared, or return `None` for any other.
-
-    It keeps the saved groups, but numbers their parameters by their places in the live optimizer.
-    """
-    if not is_held_by_fsdp([tensor for group in live for tensor in group["params"]]):
-        return None
-    stored_names, live_names = names
-    if not all(live_names):
-        stored_names, live_names = [], _positions([len(group["params"]) for group in live])
-    by_number = dict(enumerate(chain(*live_names)))
-    if any(number not in by_number for group in saved for number in group["params"]):
-        return None
-    saved_names = [[by_number[number] for number in group["params"]] for group in saved]
-    # A state that a rank has saved by itself has the saved numbers, and then the stored names disagree.
-    if any(stored and set(stored) != set(found) for stored, found in zip(stored_names, saved_names)):
-        return None
-    return saved_names, live_names
-
-
-def _check_pair(name: str, tensor: Tensor, group: Group, source: Group, moments: Mapping[str, Any]) -> None:
+def _check_pair(name: str, tensor: Tensor, group: _Group, source: _Group, moments: Mapping[str, Any]) -> None:
     # torch's distributed loader leaves a group that is newly split off without any settings.
     source = source if "lr" in source else group
     name, old, new = printable(name), rule_of(source), rule_of(group)
@@ -144,7 +121,7 @@ def _check_pair(name: str, tensor: Tensor, group: Group, source: Group, moments:
 
 
 def _check_moments(
-    name: str, tensor: Tensor, rule: UpdateRule, group: Group, source: Group, moments: Mapping[str, Any]
+    name: str, tensor: Tensor, rule: UpdateRule, group: _Group, source: _Group, moments: Mapping[str, Any]
 ) -> None:
     # A foreign optimizer may have keys like torch's, and other state.
     names = rule.moments(defaultdict(bool, group), tensor.ndim)
@@ -156,7 +133,8 @@ def _check_moments(
             )
     for key in [] if tensor.is_complex() else names:
         saved = moments.get(key)
-        if isinstance(saved, Tensor) and saved.shape != rule.moment_shape(key, tensor.shape):
+        shape = rule.moment_shape(key, tensor.shape) if key in rule.reduced_moments else tensor.shape
+        if isinstance(saved, Tensor) and saved.shape != shape:
             raise ConfigError(
                 f"{name} has the shape {list(tensor.shape)}, and its saved {key} {list(saved.shape)}; "
                 "resume with the parameters and groups that the checkpoint was saved with"

@@ -1,9 +1,9 @@
 """`Scheduler`: the engine as a torch learning-rate scheduler."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from os import PathLike
-from typing import Any, Literal
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Any, cast
 
 import torch
 import torch.distributed as dist
@@ -12,31 +12,49 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from lightning_sched.config.errors import ConfigError, shown
+from lightning_sched import integrations
+from lightning_sched.config.errors import ConfigError, Messages, shown, within
 from lightning_sched.config.readers import is_list
-from lightning_sched.engine.controller import Controller
-from lightning_sched.engine.edits import Request
-from lightning_sched.engine.groups import Snapshot
-from lightning_sched.engine.messages import Messages
-from lightning_sched.engine.optimizer_checks import check_optimizer
-from lightning_sched.engine.options import Options
-from lightning_sched.engine.planner import make_plan
-from lightning_sched.engine.table import group_table
-from lightning_sched.engine.updates import call_uncompiled
-from lightning_sched.optim.flat import is_deepspeeds
-from lightning_sched.scheduler.guard import UpdateGuard
-from lightning_sched.scheduler.loader import Loader, write_ahead
-from lightning_sched.scheduler.meter import StepMeter
-from lightning_sched.scheduler.pace import PaceWatch
-from lightning_sched.scheduler.saved import saved_form
-from lightning_sched.scheduler.steering import Steering
-from lightning_sched.schedules.base import LrSchedulerConfig, ScheduleLike
+from lightning_sched.engine.control import Control, is_restarted
+from lightning_sched.engine.engine import Engine
+from lightning_sched.engine.meter import read_amount
+from lightning_sched.engine.optimizers import call_uncompiled
+from lightning_sched.engine.ranks import GroupRanks, Ranks
+from lightning_sched.plan.edits import Request
+from lightning_sched.plan.options import AnySchedule, Options, takes
+from lightning_sched.scheduler.loader import Loader, no_lengths, saved_form
+from lightning_sched.scheduler.updates import Pace, Updates
+from lightning_sched.schedules.base import LrSchedulerConfig
 from lightning_sched.schedules.combinators import CooldownShape
-from lightning_sched.schedules.phase import MissingLength
-from lightning_sched.schedules.plateau import Plateau
+from lightning_sched.schedules.durations import Clock, MissingLength
 
 _SUPERSEDED = "a newer Scheduler or ScheduleCallback has taken over this optimizer; use only that one"
-_SCHEDULER_FIX = "Remove it. To resume its run, construct Scheduler first, and then load the checkpoint"
+
+
+def _read_optimizer(value: Any) -> Any:
+    if not hasattr(value, "param_groups"):
+        raise ConfigError(f"expected one torch optimizer, got {shown(value)}")
+    return value
+
+
+def _read_module(value: Any) -> Any:
+    if value is not None and not isinstance(value, Module):
+        raise ConfigError(f"expected a torch module, got {shown(value)}")
+    return value
+
+
+@dataclass(frozen=True)
+class _SchedulerArguments(Options):
+    optimizer: Annotated[Optimizer, _read_optimizer]
+    schedule: Annotated[AnySchedule, LrSchedulerConfig._read_whole]
+    _: KW_ONLY
+    module: Annotated[Module | None, _read_module] = None
+    process_group: Any = None
+
+    def validate(self) -> None:
+        if is_list(self.total_steps) or is_list(self.steps_per_epoch) or is_list(self.hyperparameters):
+            raise ConfigError("a Scheduler has one optimizer, so it takes no lists; make one for each optimizer")
+        super().validate()
 
 
 class Scheduler(LRScheduler):
@@ -72,69 +90,27 @@ class Scheduler(LRScheduler):
         ({'lr': 1.0}, [0.75])
     """
 
-    def __init__(
-        self,
-        optimizer: Optimizer,
-        schedule: ScheduleLike,
-        *,
-        module: Module | None = None,
-        total_steps: int | None = None,
-        steps_per_epoch: int | None = None,
-        budget: str | None = None,
-        relative: bool = False,
-        hyperparameters: Mapping[str, ScheduleLike] | None = None,
-        values: Mapping[str, ScheduleLike] | None = None,
-        plateau: Plateau | Mapping[str, Any] | None = None,
-        on_resume: Literal["config", "checkpoint", "error"] = "config",
-        resume_ramp: int | str = 0,
-        cooldown_from_checkpoint: int | str | None = None,
-        log_name: str | None = "lr",
-        control: str | PathLike[str] | None = None,
-        process_group: "dist.ProcessGroup | None" = None,
-    ) -> None:
+    @takes(_SchedulerArguments)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         # The base class's constructor is left out: it would patch `optimizer.step` and add `initial_lr` to the groups.
-        if not hasattr(optimizer, "param_groups"):
-            raise ConfigError(f"expected one torch optimizer, got {shown(optimizer)}", "optimizer")
-        if module is not None and not isinstance(module, Module):
-            raise ConfigError(f"expected a torch module, got {shown(module)}", "module")
-        if is_list(total_steps) or is_list(steps_per_epoch) or is_list(hyperparameters):
-            raise ConfigError("a Scheduler has one optimizer, so it takes no lists; make one for each optimizer")
-        options = Options(
-            total_steps,
-            steps_per_epoch,
-            relative,
-            hyperparameters,
-            plateau,  # type: ignore[arg-type]
-            on_resume,
-            resume_ramp,
-            cooldown_from_checkpoint,
-            log_name,
-            budget,
-            values,
-            control,  # type: ignore[arg-type]
-        )
-        is_distributed = dist.is_available() and dist.is_initialized()
-        self.optimizer, self._log_name, self._process_group = optimizer, options.log_name, process_group
-        self._messages = Messages("Scheduler", not is_distributed or dist.get_rank(process_group) == 0)
+        arguments, is_distributed = _SchedulerArguments(*args, **kwargs), dist.is_available() and dist.is_initialized()
+        self.optimizer = arguments.optimizer
         self._step_count = 0  # Accelerate's wrapper adds to it
-        self._may_have_observed = False
+        self._may_have_observed = self._has_watched = False
+        self._folder_to_watch = arguments.control  # from the next step on, when any checkpoint has been loaded
 
-        check_optimizer(_unwrapped(optimizer), self._messages, _SCHEDULER_FIX)
-        snapshot = Snapshot.take(_unwrapped(optimizer), module)
+        ranks = GroupRanks(arguments.process_group) if is_distributed else Ranks()
+        messages, (*wrappers, optimizer) = Messages("Scheduler", ranks.is_first), _unwrapped(self.optimizer)
+        holder = next(filter(integrations.is_sharding_wrapper, wrappers), None)
+        engine = Engine(messages, arguments.shared(), arguments.schedule, [optimizer], arguments.module, ranks, holder)
         with _naming_the_argument():
-            parsed = LrSchedulerConfig.parse(schedule)
-            plan = make_plan(parsed, options, options.given_lengths(), snapshot.plan_groups(), snapshot.own_rate)
-        self._controller = Controller(snapshot, plan, options, self._messages)
-        warnings = self._controller.check()
-        if not options.cooldown_from_checkpoint:
-            for warning in warnings:
-                self._messages.warn(warning)
-        self._loader = Loader(self._controller, snapshot, options, self._messages)
-        pace = PaceWatch(self._messages, dist.get_world_size() if is_distributed else 1)
-        self._guard = UpdateGuard(self._controller, self._loader, pace, self._messages)
-        self._messages.inform(group_table({0: self._controller}))
-        self._meter = StepMeter(process_group, {})
-        self._steering = Steering(self._controller, options.control, process_group, self._messages)
+            engine.start(no_lengths)
+        warnings = engine.check()
+        for warning in [] if arguments.cooldown_from_checkpoint else warnings:
+            messages.warn(warning)
+        self._engine, self._loader = engine, Loader(engine)
+        self._updates = Updates(engine, self._loader, Pace(messages, dist.get_world_size() if is_distributed else 1))
+        messages.inform(engine.group_table())
 
     def step(self, *, tokens: Any = None, samples: Any = None) -> None:  # type: ignore[override]
         """Count one update, and set the rates of the next. With a time clock or `control`, call it on every rank.
@@ -146,28 +122,25 @@ class Scheduler(LRScheduler):
         if is_dynamo_compiling():
             call_uncompiled(lambda: self.step(tokens=tokens, samples=samples))
             return
-        controller = self._controller
-        if controller.claim.is_superseded:
+        engine, controller = self._engine, self._engine.first
+        if controller.attachment.is_superseded:
             raise ConfigError(_SUPERSEDED)
         if self._loader.is_pending:
             self._loader.finish()
+        has_counts = controller.consumed or tokens is not None or samples is not None
+        totals = self._read_counts(tokens=tokens, samples=samples) if has_counts else None
         was_finished = controller.is_finished
-        if controller.consumed or tokens is not None or samples is not None:
-            controller.consume(self._meter.measure(controller.plan.counted_clocks, tokens, samples))
-        self._guard.count_call()
-        controller.advance()
-        if self._steering.is_due:
-            self._steering.after_step()
-        if was_finished and controller.is_finished:
-            self._warn_past_the_end()
-        elif controller.is_finished:
-            write_ahead(controller)
-            controller.check_in_hindsight()
+        self._updates.count_call()
+        engine.count_update(0)
+        if self._folder_to_watch and not controller.is_finished:
+            self._start_watching()
+        engine.after_update(totals)
+        if controller.is_finished:
+            self._reach_the_end(was_finished)
             return
-        if controller.plan.values:
-            controller.set_attributes()
+        engine.set_attributes()
         controller.before_update()
-        if controller.plateau and not self._may_have_observed and controller.is_past(3 / 4):
+        if engine.plateau and not self._may_have_observed and controller.is_past(3 / 4):
             self._warn_if_never_observed()
 
     def observe(self, value: float | torch.Tensor) -> None:
@@ -176,22 +149,17 @@ class Scheduler(LRScheduler):
         Args:
             value: This rank's value. The plateau gets the mean over all ranks.
         """
-        controller = self._controller
-        if controller.claim.is_superseded:
-            raise ConfigError(_SUPERSEDED)
-        if controller.plateau is None:
+        engine = self._current_engine()
+        if engine.plateau is None:
             raise ConfigError("observe needs a plateau; construct Scheduler with plateau=Plateau(...)")
         try:
-            values = [float(value.detach() if isinstance(value, torch.Tensor) else value)]
+            own = float(value.detach() if isinstance(value, torch.Tensor) else value)
         except (TypeError, ValueError, RuntimeError):
             raise ConfigError(f"observe takes one number, got {shown(value)}") from None
-        if dist.is_available() and dist.is_initialized():
-            own, values = values[0], values * dist.get_world_size(self._process_group)
-            dist.all_gather_object(values, own, self._process_group)
-        scale, self._may_have_observed = controller.plateau.scale, True
-        controller.observe(sum(values) / len(values))
-        if controller.plateau.scale != scale:
-            controller.before_update()
+        scale, self._may_have_observed = engine.plateau.scale, True
+        engine.observe(cast(float, engine.ranks.mean(own)))
+        if engine.plateau.scale != scale:
+            engine.before_update()
 
     def scale(self, factor: float, over: int | str = 0) -> None:
         """Multiply the rate of every group by `factor`, from the next update on. Call it on every rank.
@@ -211,10 +179,21 @@ class Scheduler(LRScheduler):
         """
         self._edit(Request(cooldown=length, shape=shape))
 
+    def release(self) -> None:
+        """Hand the optimizer over, to another scheduler or to your own code. Call it on every rank.
+
+        The groups keep their present values. Nothing is written or checked any more, also after a resume.
+        """
+        engine = self._current_engine()
+        if self._loader.is_pending:
+            self._loader.finish()
+        engine.release()
+        self._updates.stop_counting()
+
     def get_last_lr(self) -> list[float]:  # type: ignore[override]
         """Return each group's rate for the next update, as torch's schedulers do."""
-        controller = self._controller
-        if controller.has_changes():
+        controller = self._engine.first
+        if controller.has_changes() or not controller.is_in_charge:
             controller.before_update()
         return list(controller.values.groups)
 
@@ -224,23 +203,23 @@ class Scheduler(LRScheduler):
     @property
     def last_epoch(self) -> int:  # type: ignore[override]
         """torch's name for the number of updates made."""
-        return self._controller.step
+        return self._engine.first.step
 
     @property
     def metrics(self) -> dict[str, float]:
         """What the last update used, under the keys that `ScheduleCallback` logs. Empty before the first."""
-        if self._guard.used is None or self._log_name is None:
+        if self._updates.used is None or self._engine.options.log_name is None:
             return {}
-        return self._guard.used.metrics(self._log_name, self._controller.plan.group_names)
+        return self._updates.used.metrics(self._engine.options.log_name, self._engine.first.plan.group_names)
 
     @property
     def finished(self) -> bool:
         """Whether `total_steps`, the budget or the cooldown is used up."""
-        return self._controller.is_finished
+        return self._engine.first.is_finished
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state to save. Its keys are always `format`, `last_epoch` and `state`, which is a JSON string."""
-        return saved_form(self._controller, self._meter.uncounted(self._controller.plan.counted_clocks))
+        return saved_form(self._engine)
 
     def load_state_dict(self, state_dict: dict[str, Any], step: int | None = None) -> None:
         """Resume from a saved state, as `on_resume` says.
@@ -249,49 +228,78 @@ class Scheduler(LRScheduler):
             state_dict: The state of a `Scheduler` or of a torch scheduler. With `step` it may be empty.
             step: The number of updates that were made, if the state's `last_epoch` is not that number.
         """
-        if self._controller.claim.is_superseded:
-            raise ConfigError(_SUPERSEDED)
+        engine = self._current_engine()
         with _naming_the_argument():
-            self._meter = StepMeter(self._process_group, self._loader.load(state_dict, step))
-        self._guard.restart()
-        self._steering.stop_watching()
-        if self.finished and self._controller.plan.budget and not self._controller.plan.cooldown:
-            self._messages.announce(f"The checkpoint has used up the budget of {self._controller.plan.budget}.")
-        self._may_have_observed = True  # in the run that was saved
-        for warning in self._controller.check():
-            self._messages.warn(warning)
+            self._loader.load(state_dict, step)
+        self._updates.restart()
+        self._may_have_observed, self._folder_to_watch = True, engine.options.control  # the saved run may have observed
+        if self.finished and engine.first.plan.budget and not engine.first.plan.cooldown:
+            engine.messages.announce(f"The checkpoint has used up the budget of {engine.first.plan.budget}.")
+        for warning in engine.check():
+            engine.messages.warn(warning)
+
+    def _current_engine(self) -> Engine:
+        if self._engine.first.attachment.is_superseded:
+            raise ConfigError(_SUPERSEDED)
+        return self._engine
 
     def _edit(self, request: Request) -> None:
-        if self._controller.claim.is_superseded:
-            raise ConfigError(_SUPERSEDED)
-        self._steering.edit(request, is_between_updates=self._guard.awaits_update)
+        self._current_engine().edit(request, is_too_late=not self._updates.is_awaited)
+        if self._updates.is_awaited:
+            self._engine.before_update()
 
-    def _warn_past_the_end(self) -> None:
-        plan = self._controller.plan
+    def _read_counts(self, **counts: Any) -> dict[Clock, int | None]:
+        """A count that no schedule needs is kept too, since a resume may need it."""
+        totals: dict[Any, int | None] = {}
+        for clock, value in counts.items():
+            if value is None and clock in self._engine.first.plan.counted_clocks:
+                raise ConfigError(
+                    f"the run is planned in {clock}, so each update must say how many it has consumed over all "
+                    f"ranks: call scheduler.step({clock}=...)"
+                )
+            with within(f"step({clock}=)"):
+                totals[clock] = None if value is None else read_amount(value)
+        return totals
+
+    def _start_watching(self) -> None:
+        self._engine.watch(Control(str(self._folder_to_watch), is_restarted() and not self._has_watched))
+        self._folder_to_watch, self._has_watched = None, True
+
+    def _reach_the_end(self, was_finished: bool) -> None:
+        engine, plan = self._engine, self._engine.first.plan
+        engine.stop_watching()
+        self._folder_to_watch = engine.options.control  # a cooldown from code can make the run go on
+        if not was_finished or engine.is_released:
+            engine.write()
+            engine.first.check_in_hindsight()
+            return
         if plan.cooldown:
             problem = f"The cooldown ended at {plan.cooldown.end_place}, and the run goes on at rate 0."
         elif plan.budget:
             problem = f"The schedule was planned for a budget of {plan.budget}, and the run has gone past it."
         else:
             problem = f"The schedule was planned for total_steps={plan.end} updates, and the run has gone past them."
-        self._messages.warn(f"{problem} If that is not meant, stop when scheduler.finished is true.", "length")
+        engine.messages.warn(f"{problem} If that is not meant, stop when scheduler.finished is true.", "length")
+        self._updates.goes_past_the_end = True
+        engine.set_attributes()
+        engine.before_update()
 
     def _warn_if_never_observed(self) -> None:
-        plateau = self._controller.plateau
-        if plateau:
-            self._messages.warn(
+        plateau = self._engine.plateau
+        if plateau and not self._engine.is_released:
+            self._engine.messages.warn(
                 "Three quarters of the run are over, and the plateau has had no value. Scheduler does not fetch "
                 f"{shown(plateau.config.monitor)}: call scheduler.observe(value) after each validation."
             )
 
 
-def _unwrapped(optimizer: Optimizer) -> Optimizer:
-    """The optimizer within the wrappers of Fabric, Accelerate and DeepSpeed, which share its groups."""
+def _unwrapped(optimizer: Optimizer) -> list[Optimizer]:
+    """A framework's wrappers, which only show the groups of the optimizer inside them, and then that optimizer."""
     inner: Any = getattr(optimizer, "optimizer", None)
     has_its_own = "param_groups" in getattr(optimizer, "__dict__", ())
-    holds_one = isinstance(inner, Optimizer) or is_deepspeeds(inner)
+    holds_one = isinstance(inner, Optimizer) or integrations.is_sharding_wrapper(inner)
     is_wrapped = holds_one and inner.param_groups is optimizer.param_groups and not has_its_own
-    return _unwrapped(inner) if is_wrapped else optimizer
+    return [optimizer, *_unwrapped(inner)] if is_wrapped else [optimizer]
 
 
 @contextmanager

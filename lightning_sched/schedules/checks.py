@@ -5,14 +5,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import islice
 
-from lightning_sched.config.errors import ConfigError
-from lightning_sched.config.phrases import Key, Phrase, about
+from lightning_sched.config.errors import ConfigError, Key, Phrase, about
 from lightning_sched.schedules.base import Constant, LrSchedulerConfig
 from lightning_sched.schedules.combinators import Composed, Cooldown, Repeat, Sequential, Warmup
-from lightning_sched.schedules.outline import sample_steps
-from lightning_sched.schedules.phase import Phase
-from lightning_sched.schedules.rate import LearningRate
-from lightning_sched.schedules.resolved import Node, ResolvedSchedule
+from lightning_sched.schedules.durations import Phase
+from lightning_sched.schedules.resolved import LearningRate, Node, ResolvedSchedule, sample_steps
 from lightning_sched.schedules.shapes import Anneal, Cosine, Linear, MultiStep, Noam, Piecewise, Step
 
 _LARGEST_FLOAT32 = 3.4e38

@@ -9,15 +9,23 @@ from itertools import accumulate
 from typing import Any, Literal
 
 from lightning_sched.config.base import field_names
-from lightning_sched.config.errors import ConfigError
+from lightning_sched.config.errors import ConfigError, Key
 from lightning_sched.config.readers import NonNegative, PositiveCount
-from lightning_sched.schedules.base import LrSchedulerConfig, ScheduleLike, as_schedule
-from lightning_sched.schedules.durations import Duration, DurationOrZero, Milestone, check_order, counts_back, split
-from lightning_sched.schedules.phase import Phase
-from lightning_sched.schedules.rate import Curve
+from lightning_sched.schedules.base import LrSchedulerConfig, ScheduleLike, Turns, as_schedule
+from lightning_sched.schedules.durations import (
+    Duration,
+    DurationOrZero,
+    Milestone,
+    Phase,
+    check_order,
+    counts_back,
+    split,
+)
+from lightning_sched.schedules.resolved import Curve
 from lightning_sched.schedules.shapes import between, half_cosine
 
 Parts = list[tuple[LrSchedulerConfig, Phase]]
+_MOST_SAMPLED_CYCLES = 500
 
 _REDUCTIONS: dict[str, Callable[[list[float]], float]] = {
     "prod": math.prod,
@@ -68,6 +76,10 @@ class Composed(LrSchedulerConfig):
     def _parts(self, phase: Phase) -> Parts:
         return [(as_schedule(child), phase._inner("schedulers", i)) for i, child in enumerate(self.schedulers)]
 
+    def _turns(self, phase: Phase) -> Turns:
+        children = [as_schedule(child)._tag for child in self.schedulers]
+        return [(0, f"{self.reduction}({', '.join(children[:3])}{', ...' * (len(children) > 3)})")]
+
     def _warms_up(self) -> bool:
         return any(as_schedule(child)._warms_up() for child in self.schedulers)
 
@@ -91,7 +103,7 @@ class Sequential(LrSchedulerConfig):
     schedulers: Sequence[ScheduleLike]
     milestones: Sequence[Milestone]
 
-    any_clock = True
+    any_clock = _runs_its_parts_in_turn = True
 
     def validate(self) -> None:
         if not self.schedulers:
@@ -126,6 +138,15 @@ class Sequential(LrSchedulerConfig):
             parts.append((as_schedule(child), inner))
         return parts
 
+    def _turns(self, phase: Phase) -> Turns:
+        return []
+
+    def _turns_passed(self, phase: Phase, step: int) -> int:
+        return sum(inner._start <= step for _, inner in self._parts(phase))
+
+    def _ends_with(self, index: int | None) -> bool:
+        return index == len(self.schedulers) - 1
+
     def _warms_up(self) -> bool:
         return as_schedule(self.schedulers[0])._warms_up()
 
@@ -151,7 +172,7 @@ class Warmup(LrSchedulerConfig):
     num_iters: DurationOrZero
     initial_lr: NonNegative | None = None
 
-    any_clock = True
+    any_clock = _runs_its_parts_in_turn = True
 
     def validate(self) -> None:
         child = as_schedule(self.scheduler)
@@ -178,6 +199,12 @@ class Warmup(LrSchedulerConfig):
         length = None if phase.length is None else max(phase.length - n, 0)
         inner = phase._inner("scheduler", begin=n, length=length, _warmed=phase._warmed + n)
         return [(as_schedule(self.scheduler), inner)]
+
+    def _turns(self, phase: Phase) -> Turns:
+        return [(0, self._tag), (self._length(phase), None)]
+
+    def _opening(self, key: Key) -> tuple[Any, Key] | None:
+        return self, key
 
     def _warms_up(self) -> bool:
         return split(self.num_iters)[0] > 0 or as_schedule(self.scheduler)._warms_up()
@@ -206,7 +233,7 @@ class Cooldown(LrSchedulerConfig):
     final_lr: NonNegative = 0.0
     shape: CooldownShape = "linear"
 
-    any_clock = True
+    any_clock = _runs_its_parts_in_turn = _lengths_count_back = True
 
     def curve(self, phase: Phase) -> Curve:
         (child,), span, fall = _curves(self._parts(phase)), self._span(phase), COOLDOWN_SHAPES[self.shape]
@@ -224,6 +251,13 @@ class Cooldown(LrSchedulerConfig):
     def _parts(self, phase: Phase) -> Parts:
         span = self._span(phase)
         return [(as_schedule(self.scheduler), phase._inner("scheduler", end=span[0] if span else None))]
+
+    def _turns(self, phase: Phase) -> Turns:
+        span = self._span(phase)
+        return [(span[0], f"cooldown ({self.shape})")] if span else []
+
+    def _opening(self, key: Key) -> tuple[Any, Key] | None:
+        return as_schedule(self.scheduler)._opening(key / "scheduler")
 
     def _warms_up(self) -> bool:
         return as_schedule(self.scheduler)._warms_up()
@@ -290,6 +324,20 @@ class Repeat(LrSchedulerConfig):
         first, second = self._cycle_phase(phase, 0), self._cycle_phase(phase, 1)
         grows = self.period_mult > 1 and phase._stop is not None and second._start < phase._stop
         return [(as_schedule(self.scheduler), cycle) for cycle in ([first, second] if grows else [first])]
+
+    def _turns(self, phase: Phase) -> Turns:
+        return [(0, f"repeat({as_schedule(self.scheduler)._tag})")]
+
+    def _turns_passed(self, phase: Phase, step: int) -> int:
+        return self._cycle_at(phase.steps(self.period, "period"), max(step - phase._start, 0))
+
+    def _restarts(self, phase: Phase, stop: int) -> list[int]:
+        period = phase.steps(self.period, "period")
+        cycles = min(self._cycle_at(period, stop), _MOST_SAMPLED_CYCLES)
+        return [phase._start + self._cycle_start(period, i + 1) for i in range(cycles)]
+
+    def _ends_with(self, index: int | None) -> bool:
+        return False
 
     def _warms_up(self) -> bool:
         return as_schedule(self.scheduler)._warms_up()

@@ -1,19 +1,43 @@
-"""A schedule as a matplotlib figure."""
+"""What is drawn of a schedule, and that drawing as a matplotlib figure."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
-from lightning_sched.schedules.clocks import TIME, TIME_UNITS, UPDATES
-from lightning_sched.schedules.outline import Drawing
-from lightning_sched.schedules.resolved import ResolvedSchedule
+from lightning_sched.schedules.durations import TIME, TIME_UNITS, UPDATES, Amount, Clock
+from lightning_sched.schedules.resolved import ResolvedSchedule, Stretch, sample_steps, short_opening
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _FEW_STEPS = 100  # up to here, each update is drawn as a stair of its own
+
+
+@dataclass(frozen=True)
+class Drawing:
+    """What the terminal, a picture and a table show of a curve, from 0 up to `end` on its `clock`."""
+
+    clock: Clock
+    end: int
+    at: Callable[[int], float]
+    stretches: Sequence[Stretch]
+    samples: Callable[[int], list[int]]  # below a place
+    zoom: int | None  # the length of an opening that is too short to see
+
+    @classmethod
+    def of(cls, resolved: ResolvedSchedule) -> Drawing:
+        assert resolved.total_steps is not None
+        found, samples = resolved.stretches, partial(sample_steps, resolved)
+        return cls(resolved.clock, resolved.total_steps, resolved.rate.at, found, samples, short_opening(resolved))
+
+    @property
+    def zoom_title(self) -> str:
+        zoom = self.zoom or 0
+        return f"first {zoom:,} updates" if self.clock == UPDATES else f"first {Amount(zoom, self.clock)}"
 
 
 def new_figure(width: float, height: float) -> Figure:

@@ -1,47 +1,80 @@
-"""`PlannedSchedule`: a schedule in a run that may count tokens, samples or time beside its updates."""
+"""`PlannedSchedule`: a schedule in a run that may count tokens, samples or time beside its updates.
+
+Its opening warmup may have a unit of its own: 2,000 updates, say, before a cosine in tokens.
+"""
 
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
-from lightning_sched.config.errors import ConfigError, within
-from lightning_sched.config.phrases import Key
-from lightning_sched.schedules.base import Constant, LrSchedulerConfig
-from lightning_sched.schedules.clocks import UPDATES, Amount, Clock, Position, name_of
-from lightning_sched.schedules.durations import amount_of, clock_of, read_budget
-from lightning_sched.schedules.opening import Opening, find_opening, without_opening
-from lightning_sched.schedules.resolved import ResolvedSchedule
-from lightning_sched.schedules.units import one_clock, uses_in
+from lightning_sched.config.errors import Key
+from lightning_sched.schedules.base import LrSchedulerConfig, as_schedule
+from lightning_sched.schedules.combinators import Cooldown, Warmup
+from lightning_sched.schedules.durations import Amount, Clock, Position, clock_of
+from lightning_sched.schedules.resolved import Curve, LearningRate, ResolvedSchedule, RunLength
 
-BUDGET_AND_STEPS = "is the run's length, and so is total_steps; keep one of the two"
+
+def _without_opening(schedule: LrSchedulerConfig) -> LrSchedulerConfig:
+    if isinstance(schedule, Cooldown):
+        return replace(schedule, scheduler=_without_opening(as_schedule(schedule.scheduler)))
+    assert isinstance(schedule, Warmup)
+    return replace(schedule, num_iters=0)
 
 
 @dataclass(frozen=True)
-class RunLength:
-    """A run has `total_steps` or a `budget`, or its length is unknown."""
+class OpeningWarmup:
+    """An opening warmup with its own clock.
 
-    total_steps: int | None = None
-    steps_per_epoch: int | None = None
-    budget: str | None = None
+    Where it ends on the schedule's clock is known only during the run. From there on, the schedule has one clock.
+    """
+
+    warmup: Warmup
+    key: Key
+    length: Amount
+    rest: ResolvedSchedule  # the whole schedule, with a warmup of length 0
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return OpeningWarmup, (self.warmup, self.key, self.length, self.rest)  # without the curve
 
     @cached_property
-    def total(self) -> Amount | None:
-        if self.budget:
-            return amount_of(self.budget)
-        return None if self.total_steps is None else Amount(self.total_steps, UPDATES)
+    def rate(self) -> LearningRate:
+        """The warmup's curve on its own clock. It rises to the first value that its child would have without it."""
+        child = LearningRate(as_schedule(self.warmup.scheduler).curve(self.rest.phase))
+        return Warmup(child.at(0), self.length.size, self.warmup.initial_lr).init()
 
-    @property
-    def clock(self) -> Clock | None:
-        return self.total.clock if self.total else None
+    def is_over(self, position: Position) -> bool:
+        """Whether the warmup has run its length, or a cooldown around it has begun."""
+        return position[self.length.clock] >= self.length.size or self.is_cut_short(position)
 
-    def resolve(self, schedule: LrSchedulerConfig, key: str, clock: Clock) -> ResolvedSchedule:
-        total = self.total.size if self.total and self.total.clock == clock else None
-        return ResolvedSchedule(schedule, total, self.steps_per_epoch if clock == UPDATES else None, key, clock)
+    def is_cut_short(self, position: Position) -> bool:
+        """Whether a cooldown takes over, if the warmup ends at this position."""
+        return self._cooldown_is_due(position) and position[self.length.clock] < self.length.size
 
-    def measure(self, duration: float | str, key: Key) -> Amount:
-        """A duration on its own clock, which for a share is the run's."""
-        clock = clock_of(duration) or self.clock or UPDATES
-        phase = replace(self.resolve(Constant(0), "", clock).phase, _key=key.path[:-1])
-        return Amount(phase.steps(duration, str(key.path[-1])), clock)
+    def ended_at(self, position: Position) -> ResolvedSchedule:
+        """The schedule on one clock that has the same values from `position` on."""
+        return replace(self.rest, schedule=self._rewritten(self.rest.schedule, position))
+
+    def _cooldown_is_due(self, position: Position) -> bool:
+        return any(position[self.rest.clock] >= start for start in self._cooldown_starts)
+
+    @cached_property
+    def _cooldown_starts(self) -> list[int]:
+        starts, schedule = [], self.rest.schedule
+        while isinstance(schedule, Cooldown):
+            if span := schedule._span(self.rest.phase):
+                starts.append(span[0])
+            schedule = as_schedule(schedule.scheduler)
+        return starts
+
+    def _rewritten(self, schedule: LrSchedulerConfig, end: Position) -> LrSchedulerConfig:
+        clock, t = self.rest.clock, end[self.rest.clock]
+        warmup = replace(self.warmup, num_iters=Amount(t, clock).as_duration())
+        if not isinstance(schedule, Cooldown):
+            return warmup
+        span = schedule._span(self.rest.phase)
+        if span and t >= span[0] and self.is_cut_short(end):
+            rise = replace(warmup, scheduler=self.rate.at(end[self.length.clock]))
+            return replace(schedule, scheduler=rise, num_iters=Amount(max(sum(span) - t, 1), clock).as_duration())
+        return replace(schedule, scheduler=self._rewritten(as_schedule(schedule.scheduler), end))
 
 
 @dataclass(frozen=True)
@@ -64,6 +97,12 @@ class PlannedSchedule:
             return opening.ended_at(position).rate.at(position[self.clock])
         return opening.rate.at(position[opening.length.clock])
 
+    @property
+    def curve(self) -> Curve | None:
+        """The unchecked curve on `clock`, once there is just one."""
+        is_opening = self.opening is not None and self.warmup_end is None
+        return None if is_opening else self.resolved.schedule.curve(self.resolved.phase)
+
     @cached_property
     def clock(self) -> Clock:
         return self._clocks[0]
@@ -73,14 +112,14 @@ class PlannedSchedule:
         return set(self._clocks)
 
     @cached_property
-    def opening(self) -> Opening | None:
+    def opening(self) -> OpeningWarmup | None:
         """The opening warmup, if it has another clock than the rest."""
-        found = find_opening(self.schedule, Key(self.path))
+        found = self.schedule._opening(Key(self.path))
         if found is None or len(self.clocks) == 1:
             return None
         warmup, key = found
-        rest = self.run.resolve(without_opening(self.schedule), self.key, self.clock)
-        return Opening(warmup, key, self.run.measure(warmup.num_iters, key / "num_iters"), rest)
+        rest = self.run.resolve(_without_opening(self.schedule), self.key, self.clock)
+        return OpeningWarmup(warmup, key, self.run.measure(warmup.num_iters, key / "num_iters"), rest)
 
     @cached_property
     def resolved(self) -> ResolvedSchedule:
@@ -103,33 +142,4 @@ class PlannedSchedule:
 
     @cached_property
     def _clocks(self) -> tuple[Clock, Clock]:
-        """The schedule's, and its opening warmup's. One that has no duration, like a constant, takes the run's."""
-        found, uses = find_opening(self.schedule, Key(self.path)), list(uses_in(self.schedule, Key(self.path)))
-        of_the_warmup = [use for use in uses if found and use.key == found[1] / "num_iters"]
-        of_the_rest = [use for use in uses if use not in of_the_warmup]
-        own = one_clock(of_the_warmup, self.run.clock)
-        # In a run of unknown length, the rest may fill it and so have no clock. It then lacks a length on the warmup's.
-        clock = one_clock(of_the_rest, self.run.clock) or own or self.run.clock or UPDATES
-        return clock, own or clock
-
-
-def _read_run_length(total_steps: int | None, steps_per_epoch: int | None, budget: str | None) -> RunLength:
-    with within("budget"):
-        if budget is not None and total_steps is not None:
-            raise ConfigError(BUDGET_AND_STEPS)
-        return RunLength(total_steps, steps_per_epoch, read_budget(budget))
-
-
-def on_one_clock(
-    schedule: LrSchedulerConfig, total_steps: int | None, steps_per_epoch: int | None, budget: str | None
-) -> ResolvedSchedule:
-    """Resolve a schedule outside a run. Two clocks are refused, since only a run tells where the warmup ends."""
-    planned = PlannedSchedule(schedule, _read_run_length(total_steps, steps_per_epoch, budget))
-    if opening := planned.opening:
-        raise ConfigError(
-            f"is in {name_of(opening.length.clock)}, and the rest of the schedule in {name_of(planned.clock)}. Only a "
-            "run has a position on both; use one unit here, or draw it with lightning-sched show and per_update=",
-            *opening.key.path,
-            "num_iters",
-        )
-    return planned.resolved
+        return self.schedule._clocks(Key(self.path), self.run.clock)

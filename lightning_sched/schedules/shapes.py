@@ -10,10 +10,9 @@ from typing import Annotated, Literal
 from lightning_sched.config.base import NOT_IN_BURN
 from lightning_sched.config.errors import ConfigError
 from lightning_sched.config.readers import Bounded, NonNegative, Positive, PositiveCount, Share
-from lightning_sched.schedules.base import LrSchedulerConfig
-from lightning_sched.schedules.durations import Duration, Milestone, check_order
-from lightning_sched.schedules.phase import Phase
-from lightning_sched.schedules.rate import Curve
+from lightning_sched.schedules.base import LrSchedulerConfig, Turns
+from lightning_sched.schedules.durations import Duration, Milestone, Phase, check_order
+from lightning_sched.schedules.resolved import Curve
 
 
 def between(start: float, end: float, remaining: float) -> float:
@@ -52,6 +51,9 @@ class Linear(LrSchedulerConfig):
     def curve(self, phase: Phase) -> Curve:
         n = phase.steps(self.num_iters, "num_iters")
         return lambda t: between(self.initial_lr, self.final_lr, max(n - t, 0) / n)
+
+    def _turns(self, phase: Phase) -> Turns:
+        return [(0, self._tag), (phase.steps(self.num_iters, "num_iters"), "hold")]
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,12 @@ class Cosine(LrSchedulerConfig):
 
         return rate
 
+    def _turns(self, phase: Phase) -> Turns:
+        return [
+            (0, self._tag),
+            (phase.steps(self.num_iters, "num_iters"), "cosine, swinging" if self._swings else "hold"),
+        ]
+
 
 @dataclass(frozen=True)
 class Anneal(LrSchedulerConfig):
@@ -141,6 +149,9 @@ class Anneal(LrSchedulerConfig):
             return between(self.start, self.end, half_cosine(p))
 
         return value
+
+    def _turns(self, phase: Phase) -> Turns:
+        return [(0, self._tag), (phase.steps(self.num_iters, "num_iters"), "hold")]
 
 
 @dataclass(frozen=True)
@@ -192,6 +203,9 @@ class Noam(LrSchedulerConfig):
         scale = self.factor / math.sqrt(self.model_size)
         return lambda t: scale * min(1 / math.sqrt(t + 1), (t + 1) * slope)
 
+    def _turns(self, phase: Phase) -> Turns:
+        return [(0, "noam, rising"), (phase.steps(self.warmup_steps, "warmup_steps"), "noam, falling")]
+
     def _warms_up(self) -> bool:
         return True
 
@@ -220,6 +234,9 @@ class Step(LrSchedulerConfig):
     def curve(self, phase: Phase) -> Curve:
         size = phase.steps(self.step_size, "step_size")
         return lambda t: self.initial_lr * self.gamma ** (t // size)
+
+    def _turns_passed(self, phase: Phase, step: int) -> int:
+        return max(step - phase._start, 0) // phase.steps(self.step_size, "step_size")
 
 
 @dataclass(frozen=True)
@@ -250,6 +267,9 @@ class Polynomial(LrSchedulerConfig):
     def curve(self, phase: Phase) -> Curve:
         n = phase.steps(self.num_iters, "num_iters")
         return lambda t: between(self.initial_lr, self.final_lr, (max(n - t, 0) / n) ** self.power)
+
+    def _turns(self, phase: Phase) -> Turns:
+        return [(0, self._tag), (phase.steps(self.num_iters, "num_iters"), "hold")]
 
 
 @dataclass(frozen=True)
@@ -304,6 +324,9 @@ class MultiStep(LrSchedulerConfig):
         drops = sorted(phase._milestones(self.milestones))
         return lambda t: self.initial_lr * self.gamma ** bisect_right(drops, t)
 
+    def _turns(self, phase: Phase) -> Turns:
+        return [(step, self._tag) for step in (0, *sorted(phase._milestones(self.milestones)))]
+
 
 @dataclass(frozen=True)
 class OneCycle(LrSchedulerConfig):
@@ -346,6 +369,10 @@ class OneCycle(LrSchedulerConfig):
 
         return rate
 
+    def _turns(self, phase: Phase) -> Turns:
+        n = phase.steps(self.num_iters, "num_iters")
+        return [(0, f"{self._tag}, rising"), (int(self.pct_start * n), f"{self._tag}, falling"), (n, "hold")]
+
     def _warms_up(self) -> bool:
         return True
 
@@ -385,3 +412,7 @@ class Piecewise(LrSchedulerConfig):
             return between(self.lrs[i - 1], self.lrs[i], (steps[i] - t) / (steps[i] - steps[i - 1]))
 
         return rate
+
+    def _turns(self, phase: Phase) -> Turns:
+        *points, last = accumulate(phase._milestones(self.milestones), max)
+        return [(0, "hold"), *((step, self._tag) for step in points), (last, "hold")]

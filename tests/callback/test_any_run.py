@@ -1,9 +1,10 @@
-"""The promise, on drawn runs: each update gets the rate of an independent model of the run, or the user is told.
+"""The promise, on drawn runs: each update gets the rate of an independent model of the run, whatever is said.
 
 `make test-long` draws thousands. To look at one: `drawn_runs.draw(seed)`, and `pytest -k "[seed]"`.
 """
 
 import os
+import re
 import signal
 import warnings
 from collections import Counter
@@ -17,9 +18,9 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_sched import Plateau, ScheduleCallback, ScheduleWarning
 
-from drawn_runs import BATCH_HOOKS, OTHER_HOOKS, VALIDATION_HOOKS, draw, expected_rates, unbroken_events
-from harness import Overstated, close, make_trainer, messages, stream
-from wrappers import WRAPPERS
+from support.drawn_runs import BATCH_HOOKS, OTHER_HOOKS, VALIDATION_HOOKS, draw, expected_rates, unbroken_events
+from support.harness import Overstated, close, make_trainer, messages, stream
+from support.wrappers import WRAPPERS
 
 
 class Crash(Exception):
@@ -72,6 +73,10 @@ class Subject(L.LightningModule):
         return self.case.size(self.current_epoch, self.trainer.fit_loop.batch_idx)
 
     count_samples = count_tokens
+
+    def on_train_start(self):
+        """Lightning may lose batches at a resume, and the length that is announced then is the one to follow."""
+        self.events += [("total", int(total)) for total in re.findall(r"total_steps: \d+ -> (\d+)", self.read_log())]
 
     def on_train_batch_start(self, batch, batch_idx):
         optimizer = self.trainer.optimizers[0]
@@ -182,12 +187,20 @@ def is_ordinary(case, events):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("DRAWN_RUNS", "150"))))
-def test_each_update_gets_its_rate_or_the_user_is_told(seed, caplog, clock, monkeypatch):
+def test_each_update_gets_its_rate(seed, caplog, clock, monkeypatch):
     monkeypatch.setattr(Subject, "wait", clock.wait, raising=False)
-    case = draw(seed)
+    case, log = draw(seed), []
+
+    def read_log(_):
+        unread = messages(caplog)[len(log) :]
+        log.extend(unread)
+        return "".join(unread)
+
+    monkeypatch.setattr(Subject, "read_log", read_log, raising=False)
 
     def check(run):
         caplog.clear()
+        log.clear()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             models, callback = run()
@@ -200,7 +213,9 @@ def test_each_update_gets_its_rate_or_the_user_is_told(seed, caplog, clock, monk
         if is_ordinary(case, events):
             assert not told, case
             assert expected_rates(case, unbroken_events(case)) == rates, case
-        assert told or expected_rates(case, events) == rates, case
+        assert expected_rates(case, events) == rates, case
+        totals = [event[1] for event in events if event[0] == "total"]
+        assert case.data == "overstated" or totals[-1:] in ([], [len(rates)]), "the new length is the real one"
         return models[-1].trainer, callback
 
     trainer, callback = check(lambda: run_with_interruptions(case))

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 import lightning_sched as ls
 from lightning_sched import ConfigError, Cooldown, Cosine, Linear, ScheduleCallback, ScheduleWarning, Warmup
 
-from harness import ManualProbe, Memory, Probe, RaisesAt, close, fit, make_trainer, messages, stream
+from support.harness import ManualProbe, Memory, Probe, RaisesAt, close, fit, make_trainer, messages, stream
 
 LINE = Linear(0.1, 0.0)
 
@@ -64,7 +64,7 @@ def test_the_modules_method_counts_and_the_argument_wins():
 def test_a_run_that_uses_no_other_clock_counts_nothing(monkeypatch):
     model, logger = Probe(), Memory()
     model.count_tokens = model.count_samples = pytest.fail
-    monkeypatch.setattr("lightning_sched.engine.measuring.time", None)
+    monkeypatch.setattr("lightning_sched.engine.meter.time", None)
     fit(LINE, model, max_steps=3, logger=logger, log_every_n_steps=1)
     assert set(logger.series) == {"lr", "loss", "epoch"}
 

@@ -7,9 +7,10 @@ import pytest
 
 from lightning_sched import Cosine, Linear, ScheduleCallback
 
-import two_ranks
-from harness import close, cosine, fit, needs, run
-from two_ranks import Network, train_network
+from support import two_ranks
+from support.commands import fork
+from support.harness import close, cosine, fit, needs
+from support.two_ranks import Network, train_network
 
 
 def on_both_ranks(name):
@@ -26,7 +27,7 @@ def assert_like_one_process(name, model):
 
 
 def test_ddp_and_zero():
-    output = run(sys.executable, two_ranks.__file__, "ddp").stderr
+    output = fork(sys.executable, two_ranks.__file__, "ddp").stderr
     assert_rates_and_resume("ddp")
     assert_rates_and_resume("zero")
     assert on_both_ranks("plateau") == on_both_ranks("training_plateau") == [close([0.1, 0.1, 0.05, 0.025])] * 2
@@ -45,13 +46,13 @@ def test_ddp_and_zero():
 
 
 def test_ddp_spawn():
-    run(sys.executable, two_ranks.__file__, "spawn")
+    fork(sys.executable, two_ranks.__file__, "spawn")
     assert_rates_and_resume("spawn")
 
 
 @needs(torch="2.6")
 def test_fsdp2():
-    run(sys.executable, two_ranks.__file__, "fsdp")
+    fork(sys.executable, two_ranks.__file__, "fsdp")
     for name in two_ranks.OPTIMIZERS.keys() - {"lbfgs"}:
         assert_like_one_process(f"fsdp_{name}", train_network(Network(name), save=f"single_{name}"))
         assert on_both_ranks(f"fsdp_{name}_resumed") == on_both_ranks(f"fsdp_{name}")
@@ -69,7 +70,7 @@ def test_fsdp2():
 
 
 def test_budgets():
-    run(sys.executable, two_ranks.__file__, "budgets")
+    fork(sys.executable, two_ranks.__file__, "budgets")
     sizes = [sum(two_ranks.uneven_tokens(rank, 2 * step + i) for rank in (0, 1) for i in (0, 1)) for step in range(9)]
     before = [tokens for tokens in accumulate(sizes, initial=0) if tokens < 400]
     rates = [0.1 * (1 - tokens / 400) for tokens in before]

@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import OnExceptionCheckpoint
 import lightning_sched as ls
 from lightning_sched import ConfigError, Linear, Plateau, ScheduleCallback, ScheduleWarning
 
-from harness import Probe, RaisesAt, close, fit, messages, stream
+from support.harness import Probe, RaisesAt, close, fit, messages, stream
 
 
 def crash_and_resume(make_callback, hook, step, **arguments):

@@ -5,7 +5,7 @@ from torch.utils.data import DataLoader
 
 from lightning_sched import ConfigError, Cosine, MultiStep, ScheduleCallback, ScheduleWarning, Warmup
 
-from harness import Overstated, Probe, close, cosine, fit, make_trainer, stream
+from support.harness import Overstated, Probe, close, cosine, fit, make_trainer, stream
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from lightning_sched import Cosine, Linear, Plateau, ScheduleCallback
 
-from harness import ManualProbe, Probe, RaisesAt, close, cosine, fit, make_trainer, messages
+from support.harness import ManualProbe, Probe, RaisesAt, close, cosine, fit, make_trainer, messages
 
 HALVES = Plateau("metric", factor=0.5, patience=0)
 

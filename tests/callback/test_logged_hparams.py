@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader
 
 import lightning_sched as ls
 
-from harness import Probe, fit, make_trainer, run
+from support.commands import run
+from support.harness import Probe, fit, make_trainer
 
 CONFIG = ls.SgdConfig(weight_decay=0.25)
 

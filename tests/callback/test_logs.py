@@ -7,7 +7,7 @@ from lightning.pytorch.callbacks import LearningRateMonitor, RichProgressBar, TQ
 
 from lightning_sched import Cosine, ParamGroup, ScheduleCallback, ScheduleWarning, SgdConfig
 
-from harness import Memory, Probe, close, cosine, fit
+from support.harness import Memory, Probe, close, cosine, fit
 
 
 def grouped():
@@ -72,11 +72,12 @@ def test_memory_does_not_grow_with_the_run():
 
     class Measures(L.Callback):
         def on_train_batch_end(self, trainer, *_):
-            if trainer.global_step in (1200, 1700):  # Python 3.10 adds caches to a function at its 1024th call
+            if trainer.global_step == 1100:  # Python 3.10 adds caches to a function at its 1024th call
+                tracemalloc.start()
+            if trainer.global_step in (1200, 1700):
                 ours = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/lightning_sched/*")])
                 held.append(sum(trace.size for trace in ours.traces))
 
-    tracemalloc.start()
     fit(Cosine(0.1), grouped(), max_steps=1700, callbacks=[Measures()])
     tracemalloc.stop()
     assert held[1] - held[0] < 2000

@@ -5,7 +5,7 @@ from lightning.pytorch.plugins import MixedPrecision
 
 from lightning_sched import ConfigError, Cosine, Linear, ScheduleCallback, ScheduleWarning, SgdConfig, Warmup
 
-from harness import ManualProbe, Memory, close, cosine, fit
+from support.harness import ManualProbe, Memory, close, cosine, fit
 
 
 @pytest.mark.parametrize("limit", [{"max_steps": 20}, {"max_steps": 19}, {"max_epochs": 2, "data": 5}])

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from lightning_sched import ConfigError, Cosine, ScheduleCallback, ScheduleWarning, SgdConfig, Warmup
 
-from harness import Probe, Probing, close, cosine, fit, make_trainer, messages, needs
+from support.harness import Probe, Probing, close, cosine, fit, make_trainer, messages, needs
 
 
 def tunable():

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_sched import ConfigError, Linear, Plateau, ScheduleCallback, SgdConfig, Warmup
-from lightning_sched.engine.plateau import PlateauProgress
+from lightning_sched.plan.plateau import PlateauProgress
 
-from harness import ManualProbe, Probe, close, fit, messages
+from support.harness import ManualProbe, Probe, close, fit, messages
 
 HALVES = Plateau("metric", factor=0.5, patience=1)
 

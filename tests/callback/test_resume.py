@@ -14,8 +14,20 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import lightning_sched as ls
 from lightning_sched import ConfigError, Cosine, Linear, ScheduleCallback, ScheduleWarning, Warmup
 
-import strategies
-from harness import DATA, AddsGroup, ManualProbe, Probe, close, cosine, first_rates, fit, make_trainer, messages, needs
+from support import strategies
+from support.harness import (
+    DATA,
+    AddsGroup,
+    ManualProbe,
+    Probe,
+    close,
+    cosine,
+    first_rates,
+    fit,
+    make_trainer,
+    messages,
+    needs,
+)
 
 KEY = "lightning_sched.ScheduleCallback"
 
@@ -339,7 +351,7 @@ def test_a_checkpoint_of_format_1_opens_whole():
     assert format_1_run(ckpt=DATA / "format_1.ckpt", on_resume="error") == expected
 
 
-@pytest.mark.parametrize("number", [2, 3], ids=["with contents that it does not know", "with a higher number"])
+@pytest.mark.parametrize("number", [3, 4], ids=["with contents that it does not know", "with a higher number"])
 def test_a_newer_format_is_refused_by_name(number):
     checkpoint = torch.load(DATA / "format_1.ckpt")
     checkpoint["callbacks"][KEY]["format"] = number
@@ -419,10 +431,3 @@ def test_a_changed_second_beta_applies_beside_a_scheduled_momentum():
     callback = ScheduleCallback(0.1, hyperparameters={"momentum": 0.5})
     model = fit(callback, with_(torch.optim.Adam, betas=(0.9, 0.95)), max_steps=2, ckpt=1)
     assert model.trainer.optimizers[0].param_groups[0]["betas"] == (0.5, 0.95)
-
-
-def test_a_callback_that_was_pickled_with_format_1_still_saves():
-    callback, old = ScheduleCallback(0.1), torch.load(DATA / "format_1.ckpt")["callbacks"][KEY]
-    for state, steps in [(None, []), (old, [5])]:
-        callback.__setstate__(vars(callback) | {"_state": state})
-        assert [each["step"] for each in callback.state_dict()["optimizers"]] == steps

@@ -11,10 +11,10 @@ import torch
 
 import lightning_sched as ls
 from lightning_sched import ConfigError, Linear, ScheduleCallback, ScheduleWarning
-from lightning_sched.engine.edits import Request
-from lightning_sched.engine.requests import RequestFolder
+from lightning_sched.plan.edits import Request
+from lightning_sched.plan.requests import RequestFolder
 
-from harness import ManualProbe, Memory, Probe, close, fit, messages
+from support.harness import ManualProbe, Memory, Probe, close, fit, messages
 
 pytestmark = pytest.mark.usefixtures("eager_watch")
 

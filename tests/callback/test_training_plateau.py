@@ -8,7 +8,7 @@ from torchmetrics import MeanMetric
 
 from lightning_sched import ConfigError, Plateau, ScheduleCallback, ScheduleWarning
 
-from harness import Overstated, Probe, RaisesAt, close, fit, messages, stream
+from support.harness import Overstated, Probe, RaisesAt, close, fit, messages, stream
 
 # The mean stops improving after the third epoch. The last batch is worse in every epoch.
 LOSSES = [[9, 1], [6, 2], [3, 3], [3, 4], [2, 5], [1, 6]]

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 import lightning_sched as ls
 from lightning_sched import ConfigError, Cosine, Linear, ScheduleCallback, ScheduleWarning, Warmup
 
-from harness import WEIGHTS_ONLY, AddsGroup, Memory, Probe, close, cosine, fit, make_trainer
+from support.harness import WEIGHTS_ONLY, AddsGroup, Memory, Probe, close, cosine, fit, make_trainer
 
 
 def two_groups(first, second, **defaults):
@@ -86,7 +86,7 @@ def test_an_unfrozen_parameter_that_joins_no_optimizer_gets_a_warning():
 
 
 @pytest.mark.parametrize(
-    "optimizer", [partial(torch.optim.LBFGS, max_iter=3, max_eval=9), ls.LBFGSConfig(max_iter=3, max_eval=9)]
+    "optimizer", [partial(torch.optim.LBFGS, max_iter=3, max_eval=9), ls.LBFGSConfig(max_iter=3, max_eval=9).init]
 )
 def test_a_closure_optimizer_gets_this_updates_rate(optimizer):
     def make(module):
@@ -154,10 +154,18 @@ def test_a_rate_overwritten_between_updates_is_put_back_with_one_warning():
     assert model.rates == close(cosine(0.1, 4))
 
 
-@pytest.mark.parametrize("hook", ["on_train_batch_start", "on_before_optimizer_step"])
-def test_a_rate_overwritten_during_an_update_stops_the_run(hook):
+def test_a_rate_overwritten_within_the_batch_is_put_back_before_the_update():
+    with pytest.warns(ScheduleWarning, match=r"At step 0 .* overwrote .* put back.* release\(\)"):
+        model = fit(Cosine(0.1), max_steps=4, callbacks=[Overwrites("on_train_batch_start")])
+    assert model.rates == close(cosine(0.1, 4))
+
+
+@pytest.mark.parametrize(
+    ("hook", "optimizer"), [("on_before_optimizer_step", torch.optim.SGD), ("on_train_batch_start", torch.optim.LBFGS)]
+)
+def test_a_rate_overwritten_too_late_to_be_put_back_stops_the_run(hook, optimizer):
     with pytest.raises(ConfigError, match=r"At step 0 .* overwrote"):
-        fit(Cosine(0.1), max_steps=4, callbacks=[Overwrites(hook)])
+        fit(Cosine(0.1), Probe(lambda module: optimizer([module.w])), max_steps=4, callbacks=[Overwrites(hook)])
 
 
 @pytest.mark.parametrize("is_returned", [True, False])
@@ -329,7 +337,7 @@ def test_a_rate_from_before_training_counts_as_constructed(is_added):
     assert fit(Warmup(0.1, 2), model, max_steps=3).moves["v"] == close([0.005, 0.01, 0.01])
 
 
-@pytest.mark.parametrize("make", [ls.RmsPropConfig(), partial(torch.optim.RMSprop, momentum=0.9)])
+@pytest.mark.parametrize("make", [ls.RmsPropConfig().init, partial(torch.optim.RMSprop, momentum=0.9)])
 def test_rmsprops_momentum_can_start_at_zero(make):
     def run(**arguments):
         callback = ScheduleCallback(0.1, hyperparameters={"momentum": ls.Piecewise([2, 4], [0, 0.9])})
@@ -354,7 +362,7 @@ def test_a_tensor_rate_that_is_overwritten_in_place_is_noticed():
         model = fit(Cosine(0.1), tensor_rate(), max_steps=4, callbacks=[Fills("on_train_batch_end")])
     assert model.rates == close(cosine(0.1, 4))
     with pytest.raises(ConfigError, match=r"At step 0 .* overwrote"):
-        fit(Cosine(0.1), tensor_rate(), max_steps=4, callbacks=[Fills("on_train_batch_start")])
+        fit(Cosine(0.1), tensor_rate(), max_steps=4, callbacks=[Fills("on_before_optimizer_step")])
 
 
 def test_a_removed_group_stops_the_run():

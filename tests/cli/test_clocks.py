@@ -7,7 +7,8 @@ import pytest
 
 from lightning_sched import Cooldown, LrSchedulerConfig, Warmup
 
-from harness import close, column, command, logged_rates, train
+from support.commands import command, train
+from support.harness import close, column, logged_rates
 
 
 def phases(line):
@@ -17,7 +18,7 @@ def phases(line):
 
 def test_a_budget_in_tokens_and_a_resume_with_twice_the_batch():
     line = "schedule=linear lr=0.1 warmup=2 budget=160tok"
-    assert "the run ended after 64 tokens" in train(f"{line} trainer.max_steps=4").stderr
+    train(f"{line} trainer.max_steps=4", warns="the run ended after 64 tokens")
     assert logged_rates() == close([0.05, 0.1, 0.1, 0.1 * 112 / 128])
 
     shown = command(f"show ckpt_path=run/last.ckpt {line} callback.cooldown_from_checkpoint=32tok output=a.svg").stdout
@@ -93,4 +94,4 @@ def test_wsd(line, expected):
     ],
 )
 def test_mistakes(line, message):
-    assert message in command(line, check=False).stderr
+    assert message in command(line, check=False, warns=message.partition("warning: ")[2]).stderr

@@ -8,7 +8,8 @@ import pytest
 
 from lightning_sched import Cooldown, Cosine, LrSchedulerConfig, Warmup
 
-from harness import BURN, command, logged_rates, needs, train
+from support.commands import command, train
+from support.harness import BURN, logged_rates, needs
 
 
 def refusal(line):
@@ -42,7 +43,9 @@ def test_a_length_that_the_message_asks_for_is_a_key_of_the_command():
 def test_a_warmup_that_a_longer_run_enters_again():
     train("warmup=25% trainer.max_steps=4 schedule=constant")
     line = "show schedule=constant trainer.max_steps=100 ckpt_path=run/last.ckpt"
-    hint = re.search(r"write it in updates: (\S+)", command(f"{line} warmup=25%").stderr)[1]
+    hint = re.search(r"write it in updates: (\S+)", command(f"{line} warmup=25%", warns="enters a phase again").stderr)[
+        1
+    ]
     assert hint == "warmup=1"
     assert command(f"{line} {hint}").stderr == ""
 

@@ -8,10 +8,11 @@ import pytest
 import yaml
 
 import lightning_sched as ls
-from lightning_sched.cli.hydra_glue.overrides import HYDRA_ARGUMENTS, rewrite
+from lightning_sched.cli.overrides import HYDRA_ARGUMENTS, rewrite
 from lightning_sched.config.base import variants_of
 
-from harness import COMMAND, ROOT, command, run
+from support.commands import COMMAND, command, run
+from support.harness import ROOT
 
 NESTEROV = ls.SgdConfig(momentum=ls.MomentumConfig(0.8, dampening=0, nesterov=True))
 

@@ -13,13 +13,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-import steered
 import torch
 import yaml
 
-from lightning_sched.cli.hydra_glue.overrides import IS_HYDRA_1_3
+from lightning_sched.cli.overrides import IS_HYDRA_1_3
 
-from harness import COMMAND, DATA, TINY, close, column, command, logged_rates, train
+from support import steered
+from support.commands import COMMAND, TINY, command, fork, start, train
+from support.harness import DATA, close, column, logged_rates
 
 QUIET = f"{TINY} trainer.accelerator=cpu trainer.enable_progress_bar=false"
 
@@ -60,7 +61,8 @@ def with_callback(name, arguments=""):
 
 @contextmanager
 def running(*arguments, until):
-    with Path("log").open("w") as log, subprocess.Popen(arguments, stdout=log, stderr=log) as process:
+    with Path("log").open("w") as log:
+        process = start(*arguments, stdout=log, stderr=log)
         try:
             deadline = time.monotonic() + 120
             while not Path(until).exists():
@@ -137,7 +139,7 @@ def test_sigterm_within_an_accumulation_on_two_ranks():
     stopped = train(f"{SIGNALLED} trainer.devices=2", check=False, env=os.environ | {"SIGNAL": "SIGTERM"})
     assert (stopped.returncode, torch.load("run/last.ckpt")["global_step"]) == (128 + signal.SIGTERM, 8)
     advice = re.search("To go on, run: lightning-sched (.*)", stopped.stderr)[1]
-    command(advice)
+    fork(*COMMAND, *advice.split())
     train(f"{SIGNALLED} trainer.devices=2", "whole")
     assert_same_run("run", "whole")
 
@@ -148,7 +150,7 @@ def test_a_requeued_job_goes_on_in_its_folder_and_from_its_own_checkpoint():
     slurm = {"SLURM_JOB_ID": "77", "SLURM_NTASKS": "1", "SLURM_JOB_NAME": "job", "SLURM_NODELIST": "127.0.0.1"}
     slurm |= dict.fromkeys(["SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID"], "0")
     slurm |= os.environ | {"PATH": f"{Path.cwd()}{os.pathsep}{os.environ['PATH']}"}
-    train(f"{SIGNALLED} callback.total_steps=12 trainer.max_steps=2", "trunk")
+    train(f"{SIGNALLED} callback.total_steps=12 trainer.max_steps=2", "trunk", warns="set to make 2")
     line = f"train {QUIET} {SIGNALLED} ckpt_path=trunk/last.ckpt"
 
     assert command(line, check=False, env=slurm | {"SIGNAL": "SIGUSR1"}).returncode == 128 + signal.SIGUSR1
@@ -172,9 +174,9 @@ def test_overrides_become_part_of_the_config_unless_they_are_refused():
     assert {path: path.read_bytes() for path in before} == before
 
     overrides = "trainer.max_steps=8 schedule.lr=0.02 cooldown.shape=sqrt optimizer.grad_clipping.norm=1"
-    preview = command(f"show run {overrides} output=preview.csv").stdout
+    preview = command(f"show run {overrides} output=preview.csv", warns="enters a phase again").stdout
     assert "schedule.lr: 0.01 -> 0.02" in preview
-    command(f"resume run {overrides}")
+    command(f"resume run {overrides}", warns="enters a phase again")
     assert logged_rates() == close([0.01, 0.01, 0.01, 0.005, 0.02, 0.02, 0.02, 0.02 * (1 - 0.5**0.5)])
     assert column("preview.csv", "lr") == close(column("run/metrics.csv", "lr"))
     assert [row["step"] for row in rows("run") if row["lr"] and row["train_loss"]] == list("01234567")
@@ -220,7 +222,7 @@ def test_an_extension_is_previewed_and_goes_on_in_the_rows_of_the_users_own_logg
 
 
 def test_a_time_limit_that_is_used_up_names_its_key():
-    stopped = train("trainer.max_time=00:00:00:01 trainer.max_steps=1000000")
+    stopped = train("trainer.max_time=00:00:00:01 trainer.max_steps=1000000", warns="max_time is used up")
     assert "max_time is used up; resume it with a larger one" in stopped.stderr
     assert "A larger trainer.max_time= gives more" in command("resume run").stdout
 
@@ -266,11 +268,11 @@ def test_a_full_disk_is_one_line():
 
 @pytest.mark.skipif(not IS_HYDRA_1_3, reason="Hydra 1.4 cannot save such arguments")
 def test_an_ascii_locale():
-    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    ascii_only = (("LC_ALL", "C"), ("PYTHONUTF8", "0"), ("PYTHONCOERCECLOCALE", "0"))
     Path("téxt.bin").write_bytes(bytes(range(256)))
-    train("trainer.max_steps=2 data.path='téxt.bin'", "'rün'", env=ascii_only)
-    for line in ("resume rün trainer.max_steps=3", "show rün"):
-        assert "Traceback" not in command(line, env=ascii_only).stderr
+    first = f"train {QUIET} hydra.run.dir='rün' trainer.max_steps=2 data.path='téxt.bin'"
+    for line in (first, "resume rün trainer.max_steps=3", "show rün"):
+        assert "Traceback" not in command(line, locale=ascii_only).stderr
     assert len(logged_rates("rün")) == 3
 
 

@@ -1,9 +1,7 @@
-import os
-from pathlib import Path
-
 import pytest
 
-from harness import BURN, command
+from support.commands import command_without_torch
+from support.harness import BURN
 
 
 @pytest.mark.parametrize(
@@ -69,9 +67,7 @@ from harness import BURN, command
     ids=lambda value: value.replace(str(BURN), "")[:40],
 )
 def test_a_mistake_is_one_line_before_lightning_is_imported(line, message):
-    for heavy in ("torch", "lightning"):
-        Path(f"{heavy}.py").write_text("raise SystemExit('imported too early')")
-    result = command(line, check=False, env=os.environ | {"PYTHONPATH": "."})
+    result = command_without_torch(line, check=False)
     assert result.returncode == 1
     (error,) = result.stderr.splitlines()
     assert error.startswith("error: ")

@@ -9,12 +9,13 @@ import pytest
 import torch
 from hydra.core.hydra_config import HydraConfig
 
-from lightning_sched import Constant, RmsPropConfig
-from lightning_sched.cli.hydra_glue.overrides import IS_HYDRA_1_3, options_of
+from lightning_sched import Constant
+from lightning_sched.cli.overrides import IS_HYDRA_1_3, options_of
 
-from harness import DATA, ROOT, close, cosine, logged_rates, messages
+from support.harness import DATA, ROOT, close, cosine, logged_rates, messages
 
 WITHOUT_ONE_PEAK = ["composed", "noam", "piecewise", "sequential"]
+SWITCHED_OFF = "model.scheduler is unused, since lightning_sched sets the rate."
 WITH_PLAIN_PARTIALS = (
     "self.hparams.update({k: partial(v.func, **v.keywords) for k, v in self.hparams.items() if isinstance(v, partial)})"
 )
@@ -159,7 +160,7 @@ def test_a_checkpoint_from_before_the_opt_in_resumes(line):
         ("schedule=wsd schedule.scheduler.scheduler.lr=0.1 lr=0.2", "given too"),
         ("~callbacks.schedule lr=0.5", "list_lightning_sched_callback_last"),
         ("+callbacks.schedule.on_resume=error", "write callback.on_resume"),
-        ("+callback.relative=true", "callback.relative: is not needed"),
+        ("callback.relative=true", "callback.relative: is not needed"),
         ("budget=80samples trainer.min_epochs=2", "min_steps or min_epochs"),
         ("groups=[{match:nothing}]", "matches no parameter"),
     ],
@@ -172,27 +173,36 @@ def test_an_override_without_effect_is_an_error(line, message):
 @pytest.mark.parametrize(
     ("text", "line", "message"),
     [
-        ("defaults: [override /optimizer: sgd]\nmodel: {optimizer: {eps: 0.1}}", "", "model.optimizer.eps: has no"),
-        ("schedule_file: mine.json\nschedule: {min_lr: 0.0001}", "", "schedule.min_lr: has no effect"),
-        ("lr: 0.1", "model.optimizer.lr=0.2", "since lr in experiment/mine.yaml sets the rate"),
+        ("lr: 0.1", "model.optimizer.lr=0.2", "model.optimizer.lr: has no effect, since lr sets the rate"),
         ("optimizer: muon", "", "override /optimizer: muon"),
-        ("{lr: 0.1, schedule: {initial_lr: 0.2}}", "", "schedule.initial_lr: has no effect, since lr="),
-        ("{cooldown: 20%, schedule: {num_iters: 50%}}", "schedule=wsd", "schedule.num_iters: has no effect"),
+        ("lr: 0.1", "schedule.initial_lr=0.2", "given too"),
+        ("cooldown: 20%", "schedule=wsd schedule.num_iters=50%", "given too"),
+        ("{}", "schedule=wsd cooldown=null", "write cooldown=0"),
+        ("{}", "cooldown=20% +cooldown.shape=sqrt", "cooldown.num_iters: is lost.*as cooldown.num_iters"),
+        ("cooldown: {num_iters: 50%, shape: sqrt}", "cooldown=20%", "cooldown.shape: is lost.*as cooldown.num_iters"),
         ("cooldown: {num_iters: 5, final_lr: '${model.optimizer.lr}'}", "cooldown=9", "as cooldown.num_iters"),
     ],
 )
 def test_an_experiments_setting_without_effect_is_an_error(text, line, message):
-    Constant(0.1).save("mine.json")
     with pytest.raises(Exception, match=message):
         train(f"{experiment(text)} {line}")
 
 
-def test_what_the_command_line_replaces_of_an_experiment_is_announced(caplog):
-    train(experiment("model: {optimizer: {eps: 0.1, lr: 0.02}}") + " optimizer=sgd lr=0.01")
-    assert messages(caplog) == [
-        "model.optimizer.eps from experiment/mine.yaml is unused, since optimizer= replaces it.",
-        "model.optimizer.lr is unused, since lr sets the rate.",
-    ]
+@pytest.mark.parametrize(
+    ("text", "line", "note"),
+    [
+        ("model: {optimizer: {eps: 0.1}}", "optimizer=sgd", "model.optimizer is unused apart from its lr"),
+        ("model: {optimizer: {lr: 0.02}}", "lr=0.01", "model.optimizer.lr is unused, since lr sets"),
+        ("model: {scheduler: {step_size: 5}}", "", SWITCHED_OFF),
+        ("schedule_file: mine.json\nschedule: {min_lr: 0.0001}", "", "schedule=cosine is unused"),
+        ("{lr: 0.1, schedule: {initial_lr: 0.2}}", "", "schedule.initial_lr is unused, since lr sets"),
+        ("{cooldown: 20%, schedule: {num_iters: 50%}}", "schedule=wsd", "schedule.num_iters is unused, since cooldown"),
+    ],
+)
+def test_what_another_key_replaces_is_announced(text, line, note, caplog):
+    Constant(0.1).save("mine.json")
+    train(f"{experiment(text)} {line}")
+    assert any(each.startswith(note) for each in messages(caplog))
 
 
 def test_keys_in_the_main_config_are_used_or_refused():
@@ -204,7 +214,9 @@ def test_keys_in_the_main_config_are_used_or_refused():
     assert train("") == close(cosine(0.03, 30))
 
 
-@pytest.mark.parametrize("line", ["cooldown=20% +cooldown.shape=sqrt", "experiment=mine cooldown=20%"])
+@pytest.mark.parametrize(
+    "line", ["+cooldown.num_iters=20% +cooldown.shape=sqrt", "experiment=mine cooldown.num_iters=20%"]
+)
 def test_a_length_and_other_fields_add_up(line):
     experiment("cooldown: {num_iters: 50%, shape: sqrt}")
     expected = [0.03] * 24 + [0.03 * (1 - (t / 6) ** 0.5) for t in range(6)]
@@ -244,7 +256,7 @@ def test_the_apps_own_presets(caplog):
     for name in ("linear", "mine"):
         Path(f"app/configs/schedule/{name}.yaml").write_text("{type: linear, initial_lr: 0.3, final_lr: 0}")
     assert train("schedule=mine") == close([0.3 - 0.01 * t for t in range(30)])
-    assert messages(caplog) == ["model.optimizer.lr is unused, since schedule sets the rate."]
+    assert messages(caplog) == [SWITCHED_OFF, "model.optimizer.lr is unused, since schedule.initial_lr sets the rate."]
     with pytest.raises(Exception, match=r"schedule/linear\.yaml.*rename the file"):
         train("schedule=linear")
 
@@ -263,7 +275,7 @@ def test_an_experiments_keys_can_be_removed():
 def test_an_experiment_may_override_the_one_that_it_extends(caplog):
     Path("app/configs/experiment/base.yaml").write_text("# @package _global_\nschedule: {initial_lr: 0.05}")
     assert train(experiment("defaults: [base, _self_]\nlr: 0.02")) == close(cosine(0.02, 30))
-    assert messages(caplog) == ["schedule.initial_lr from experiment/base.yaml is unused, since lr= replaces it."]
+    assert "schedule.initial_lr is unused, since lr sets the rate." in messages(caplog)
 
 
 def test_a_file_replaces_all_of_a_preset(caplog):
@@ -276,12 +288,24 @@ def test_other_fields_are_checked_against_the_rate_that_is_given():
     assert train("lr=0.05 schedule.min_lr=0.005") == close([0.005 + each for each in cosine(0.045, 30)])
 
 
-def test_a_run_is_repeated_from_its_saved_config():
-    rates = train("model.optimizer.lr=0.05 warmup=3 schedule=linear")
+@pytest.mark.parametrize(
+    "line",
+    [
+        "model.optimizer.lr=0.05 warmup=3 schedule=linear",
+        "experiment=mine cooldown.num_iters=30% optimizer=lion groups=no_decay",
+        "schedule=wsd warmup=0 cooldown={shape:sqrt} schedule.scheduler.scheduler.lr=0.02",
+        "schedule=cooldown +schedule.scheduler={type:cosine,initial_lr:0.1} budget=80samples",
+    ],
+)
+def test_a_run_is_repeated_from_its_saved_config(line):
+    experiment("{lr: 0.02, cooldown: {num_iters: 50%, shape: sqrt}}")
+    rates = train(line)
     sys.argv = ["train.py", "--config-path", str(Path("run/.hydra").absolute()), "--config-name", "config"]
     sys.argv += ["hydra/job_logging=none", "hydra/hydra_logging=none", "hydra.run.dir=again"]
     runpy.run_path("app/train.py", run_name="__main__")
     assert logged_rates("again/lightning_logs/version_0") == rates
+    first, again = (saved(f"{run}/0.ckpt")["optimizer_states"][0]["param_groups"] for run in ("run", "again"))
+    assert first == again
 
 
 def test_an_entry_may_have_its_files_extension():
@@ -293,7 +317,7 @@ def test_a_rate_for_a_module_with_a_faster_group_is_explained(caplog):
     groups = '[{"params": self.net[0].parameters()}, {"params": self.net[1].parameters(), "lr": 0.01}]'
     edit_module("self.trainer.model.parameters()", groups)
     assert train("lr=0.05") == close(cosine(0.05, 30))
-    assert "sets the rate of the highest group" in messages(caplog)[0]
+    assert "sets the rate of the highest group" in messages(caplog)[-1]
 
 
 def test_a_module_that_always_builds_its_scheduler_is_told_what_to_change():
@@ -323,7 +347,7 @@ def test_a_model_needs_neither_a_rate_nor_a_scheduler():
 def test_a_module_that_builds_its_own_optimizer_keeps_its_rate_and_refuses_ours(caplog):
     edit_module("self.hparams.optimizer(", "torch.optim.SGD(lr=0.05, ")
     assert train("") == close(cosine(0.05, 30))
-    assert "other rates than model.optimizer.lr" in messages(caplog)[0]
+    assert "other rates than model.optimizer.lr" in messages(caplog)[-1]
     with pytest.raises(ValueError, match="optimizer: has no effect"):
         train("optimizer=lion")
 
@@ -334,9 +358,12 @@ def test_the_keys_without_the_callback_are_an_error():
         train("warmup=5")
 
 
-def test_an_app_with_the_released_opt_in_keeps_its_rates():
+def test_an_app_with_the_single_entry_is_told_the_upgrade_step_which_keeps_its_rates():
     shutil.copy(DATA / "released_app.yaml", "app/configs/train.yaml")
-    assert train("+lr=0.05 +warmup=50%", "plain") == close(cosine(0.001, 30))
+    with pytest.raises(Exception, match="replace this entry with lightning_sched_keys and lightning_sched_callback"):
+        train("")
+    edit_defaults("- lightning_sched ", "- lightning_sched_keys\n  - lightning_sched_callback ")
+    assert train("optimizer=adamw lr=1e-3", "plain") == close(cosine(0.001, 30))
     line = "schedule=linear schedule.initial_lr=0.3 optimizer=rmsprop optimizer.centered=true"
     assert train(line) == close([0.3 - 0.01 * t for t in range(30)])
-    assert torch.load("run/1.ckpt", weights_only=True)["hyper_parameters"]["optimizer"] == RmsPropConfig(centered=True)
+    assert saved()["optimizer_states"][0]["param_groups"][0]["centered"]

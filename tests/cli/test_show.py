@@ -7,7 +7,8 @@ import torch
 
 from lightning_sched import Cooldown, Cosine, LrSchedulerConfig, Warmup
 
-from harness import close, column, command, cosine, logged_rates, train
+from support.commands import COMMAND, command, command_without_torch, run, train
+from support.harness import close, column, cosine, logged_rates
 
 
 def phases(output):
@@ -15,9 +16,8 @@ def phases(output):
 
 
 def test_a_long_run_is_drawn_without_torch_and_leaves_no_folder():
-    Path("torch.py").write_text("raise SystemExit('imported')")
     line = "show schedule=constant warmup=100 cooldown=20% trainer.max_steps=1e9"
-    result = command(line, env=os.environ | {"PYTHONPATH": "."})
+    result = command_without_torch(line)
     assert phases(result.stdout) == [
         ["0 - 99", "warmup", "1e-05", "0.001"],
         ["100 - 799,999,999", "constant", "0.001", "0.001"],
@@ -25,7 +25,7 @@ def test_a_long_run_is_drawn_without_torch_and_leaves_no_folder():
     ]
     assert "The first 200 updates" in result.stdout
     assert re.search("[\u2801-\u28ff]", result.stdout)
-    assert (result.stderr, list(Path().iterdir())) == ("", [Path("torch.py")])
+    assert (result.stderr, list(Path().iterdir())) == ("", [])
 
 
 def test_other_fields_are_checked_against_the_rate_that_is_given():
@@ -34,13 +34,15 @@ def test_other_fields_are_checked_against_the_rate_that_is_given():
 
 
 def test_a_terminal_without_unicode_gets_the_table():
-    assert phases(command("show", env=os.environ | {"PYTHONIOENCODING": "ascii"}).stdout)[0][0] == "0 - 599"
+    assert phases(run(*COMMAND, "show", env=os.environ | {"PYTHONIOENCODING": "ascii"}).stdout)[0][0] == "0 - 599"
 
 
 def test_warnings_name_the_commands_keys():
-    warnings = command("show lr=1e3 warmup=10 cooldown=10 schedule.num_iters=100").stderr.splitlines()
+    warnings = command(
+        "show lr=1e3 warmup=10 cooldown=10 schedule.num_iters=100", warns="rise again|above 1"
+    ).stderr.splitlines()
     assert [warning.split(": ")[1] for warning in warnings] == ["schedule.num_iters", "schedule.initial_lr"]
-    assert command("show warmup=700").stderr.startswith("warning: warmup: ")
+    assert command("show warmup=700", warns="whole run is warmup").stderr.startswith("warning: warmup: ")
 
 
 @pytest.mark.parametrize("suffix", ["png", "svg", "csv", "json", "yaml"])

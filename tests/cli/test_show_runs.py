@@ -9,10 +9,10 @@ from lightning.pytorch.loggers import CSVLogger
 
 import lightning_sched as ls
 from lightning_sched.cli.runs.metrics import MetricsFile, read_rows
-from lightning_sched.cli.show.logged import LoggedRun
-from lightning_sched.cli.show.runs import _figure
+from lightning_sched.cli.show.runs import LoggedRun, _figure
 
-from harness import TINY, close, column, command, fit
+from support.commands import TINY, command
+from support.harness import close, column, fit
 
 
 def laid_out(figure):
@@ -96,7 +96,7 @@ def test_zeros_that_a_crash_leaves_around_whole_rows_are_skipped():
 
 
 def test_a_checkpoint_beside_the_log_gives_the_rest_of_the_plan():
-    command(f"train {TINY} trainer.max_steps=5 callback.total_steps=20 hydra.run.dir=run")
+    command(f"train {TINY} trainer.max_steps=5 callback.total_steps=20 hydra.run.dir=run", warns="set to make 5")
     Path("mine").mkdir()
     Path("run/metrics.csv").rename("mine/metrics.csv")
     Path("run/last.ckpt").rename("mine/step=5.ckpt")

@@ -1,5 +1,4 @@
 import signal
-import subprocess
 import time
 from pathlib import Path
 
@@ -8,10 +7,11 @@ import torch
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from lightning_sched import OptimizerConfig, RmsPropConfig
-from lightning_sched.cli.job.job import Job
+from lightning_sched import Linear, OptimizerConfig, RmsPropConfig
+from lightning_sched.cli.job import Job
 
-from harness import BURN, COMMAND, ROOT, TINY, close, column, command, cosine, first_rates, logged_rates, train
+from support.commands import COMMAND, TINY, command, start, train
+from support.harness import BURN, ROOT, close, column, cosine, first_rates, logged_rates
 
 
 def options(group):
@@ -68,10 +68,38 @@ def test_epochs_of_a_file_of_ones_own_with_a_plateau():
 
 def test_burns_files():
     files = f"schedule_file={BURN}/saved/warmup_cosine.json,{BURN}/saved/groups.json"
-    train(f"--multirun {files} optimizer=rmsprop optimizer_file={BURN}/saved/rmsprop.json trainer.max_steps=2")
+    train(
+        f"--multirun {files} optimizer=rmsprop optimizer_file={BURN}/saved/rmsprop.json trainer.max_steps=2",
+        warns="never reached|whole run is warmup",
+    )
     assert logged_rates("run/0") == close([1e-5, 1e-5 + (0.01 - 1e-5) / 100])
     assert logged_rates("run/1", "lr/group0") == [1e-5, 1e-5]
     assert (groups_in("run/0")[0]["clip_norm"], groups_in("run/0")[0]["weight_decay"]) == (2.5, 0.1)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "schedule=wsd lr=0.01 warmup=0 cooldown.shape=sqrt",
+        f"schedule_file=mine.json optimizer=rmsprop optimizer_file={BURN}/saved/rmsprop.json",
+        "schedule=warmup schedule.scheduler={type:linear,initial_lr:0.1,final_lr:0} optimizer=muon groups=no_decay",
+    ],
+)
+def test_a_runs_config_alone_reproduces_it(line):
+    Linear(0.01, 0).save("mine.json")
+    train(f"{line} trainer.max_steps=8")
+    Path("mine.json").unlink()
+    Path("again").mkdir()
+    Path("again/config.yaml").write_bytes(Path("run/config.yaml").read_bytes())
+    command("resume again")
+    assert Path("again/metrics.csv").read_text() == Path("run/metrics.csv").read_text()
+
+
+def test_a_callback_that_lacks_an_option_is_told_what_to_change():
+    Path("old.py").write_text(
+        "import lightning_sched as ls\nclass Mine(ls.ScheduleCallback):\n  def __init__(self, schedule): ..."
+    )
+    assert "take **options" in train("callback._target_=old.Mine", check=False).stderr
 
 
 def test_any_other_optimizer_with_groups():
@@ -135,10 +163,10 @@ def test_two_devices_in_a_sweep():
 def test_a_killed_run_resumes_to_the_same_rates_and_weights():
     line = "warmup=10% optimizer=rmsprop trainer.max_steps=500 trainer.limit_train_batches=70 checkpoint_every=90"
     arguments = [*COMMAND, *f"train {TINY} {line} trainer.accelerator=cpu hydra.run.dir=killed".split()]
-    with subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        while process.poll() is None and not Path("killed/last.ckpt").exists():
-            time.sleep(0.01)
-        process.kill()
+    process = start(*arguments)
+    while process.poll() is None and not Path("killed/last.ckpt").exists():
+        time.sleep(0.01)
+    process.kill()
     assert process.returncode == -signal.SIGKILL
     step = torch.load("killed/last.ckpt")["global_step"]
     assert step < 500

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import lightning_sched as ls
 from lightning_sched import ConfigError, Cosine, LrSchedulerConfig
 
-import strategies
-from harness import BURN
+from support import strategies
+from support.harness import BURN
 
 CLEAN = Cosine(0.001, 10)
 JSON = '{\n  "Cosine": {\n    "initial_lr": 0.001,\n    "num_iters": 10\n  }\n}\n'

@@ -19,7 +19,8 @@ import lightning_sched as ls
 from lightning_sched import ConfigError, LrSchedulerConfig, OptimizerConfig, ScheduleCallback
 from lightning_sched.schedules.foreign import EQUIVALENTS
 
-from harness import BURN, ROOT, close, first_rates, fit, messages, run
+from support.commands import run
+from support.harness import BURN, ROOT, close, first_rates, fit, messages
 
 
 def refusal(function, *arguments, **keywords):

@@ -9,10 +9,11 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-import scenarios
 import torch
 
-from harness import ROOT, TINY, close, command, cosine, logged_rates, run
+from support import scenarios
+from support.commands import TINY, command, run
+from support.harness import ROOT, close, cosine, logged_rates
 
 DEEPSPEED = [f"deepspeed_{stage}" for stage in range(4)]
 FAMILIES = ["ddp", "two_nodes", "fsdp2", "fsdp", *DEEPSPEED, "xla"]
@@ -130,7 +131,7 @@ def test_deepspeeds_own_parts(outcomes):
 
 
 def test_scheduler_in_a_plain_deepspeed_loop():
-    run(sys.executable, ROOT / "tests" / "deepspeed_loop.py")
+    run(sys.executable, "-m", "support.deepspeed_loop")
     stages = json.loads(Path("outcomes.json").read_text())
     expected = stages.pop("plain")["outputs"]
     for runs in stages.values():

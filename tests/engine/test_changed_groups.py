@@ -9,13 +9,25 @@ import torch
 from lightning.pytorch.callbacks import BaseFinetuning
 from torch.optim import SGD
 
-from lightning_sched import ConfigError, Cosine, LayerDecay, ScheduleCallback, Scheduler, ScheduleWarning, Warmup
+from lightning_sched import (
+    ConfigError,
+    Constant,
+    Cosine,
+    LayerDecay,
+    ScheduleCallback,
+    Scheduler,
+    ScheduleWarning,
+    Warmup,
+)
 from lightning_sched import param_groups as grouped
-from lightning_sched.engine.table import group_table
+from lightning_sched.config.errors import Messages
+from lightning_sched.engine.engine import Engine
+from lightning_sched.engine.ranks import Ranks
+from lightning_sched.plan.options import Options
 
-from harness import AddsGroup, Probe, close, cosine, fit, messages
-from loops import Weights, load, loop, save
-from wrappers import Chain
+from support.harness import AddsGroup, Probe, close, cosine, fit, messages
+from support.loops import Weights, load, loop, save
+from support.wrappers import Chain
 
 
 class Rescales(L.Callback):
@@ -259,5 +271,6 @@ def test_a_group_that_is_added_at_rate_0_is_refused_with_its_step():
 
 def test_the_table_names_a_foreign_optimizer_by_its_class_and_number():
     optimizers = [torch.optim.NAdam([torch.zeros(1)]) for _ in range(2)]
-    controllers = {index: Scheduler(each, 0.1)._controller for index, each in enumerate(optimizers)}
-    assert [line.split()[1] for line in group_table(controllers).splitlines()[1:]] == ["optimizer", "NAdam", "NAdam-1"]
+    engine = Engine(Messages(), Options(), Constant(0.1), optimizers, None, Ranks())
+    engine.start(lambda *_: {})
+    assert [line.split()[1] for line in engine.group_table().splitlines()[1:]] == ["optimizer", "NAdam", "NAdam-1"]

@@ -7,8 +7,8 @@ from torch.optim import SGD
 import lightning_sched as ls
 from lightning_sched import ConfigError, Cosine, Linear, Plateau, Scheduler
 
-from harness import close, messages
-from loops import Weights, load, loop, save
+from support.harness import close, messages
+from support.loops import Weights, load, loop, save
 
 HALVES = Plateau("metric", factor=0.5, patience=0)
 

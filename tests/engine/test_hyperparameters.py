@@ -3,7 +3,7 @@ import torch
 
 from lightning_sched import ConfigError, Linear, ScheduleCallback, Scheduler
 
-from harness import ManualProbe, Memory, close, fit
+from support.harness import ManualProbe, Memory, close, fit
 
 
 def test_a_setting_that_is_a_tensor_stays_one():

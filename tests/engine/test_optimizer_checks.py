@@ -10,9 +10,9 @@ from transformers.optimization import Adafactor
 
 from lightning_sched import AdamWConfig, ConfigError, Cosine, ScheduleCallback, Scheduler, ScheduleWarning, Warmup
 
-from harness import Probe, close, cosine, fit
-from loops import Weights, loop
-from wrappers import Plain
+from support.harness import Probe, close, cosine, fit
+from support.loops import Weights, loop
+from support.wrappers import Plain
 
 
 def under_the_callback(make_optimizer, schedule):
@@ -113,11 +113,11 @@ def test_kahan_summation_that_is_switched_off_does_not_count():
         Scheduler(pytorch_optimizer.StableAdamW([in_16_bits()], kahan_sum=False), 2e-5)
 
 
-def test_the_callback_under_fabric_is_told_once_to_use_a_scheduler():
+def test_the_callback_under_fabric_is_refused_and_a_scheduler_works_there():
     fabric, model = L.Fabric(accelerator="cpu", callbacks=[ScheduleCallback(0.1)]), Weights()
-    optimizer = fabric.setup_optimizers(torch.optim.SGD(model.parameters()))
-    with pytest.warns(ScheduleWarning, match=r"schedules nothing under Fabric. Use lightning_sched.Scheduler\("):
-        optimizer.step()
+    with pytest.raises(ConfigError, match=r"schedules nothing under Fabric. Use lightning_sched.Scheduler\("):
+        fabric.setup_optimizers(torch.optim.SGD(model.parameters())).step()
+    optimizer = L.Fabric(accelerator="cpu").setup_optimizers(torch.optim.SGD(model.parameters()))
     assert loop(model, optimizer, Scheduler(optimizer, Cosine(0.1), total_steps=4), 4)["w"] == close(cosine(0.1, 4))
 
 

@@ -8,8 +8,8 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 import lightning_sched as ls
 from lightning_sched import ConfigError, Linear, ParamGroup, ScheduleCallback, Scheduler, ScheduleWarning
 
-from harness import ManualProbe, Memory, Probe, close, fit, messages
-from loops import Weights, load, loop, save
+from support.harness import ManualProbe, Memory, Probe, close, fit, messages
+from support.loops import Weights, load, loop, save
 
 
 class WithValues(Probe):

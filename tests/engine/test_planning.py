@@ -8,16 +8,15 @@ import torch
 from hypothesis import given
 
 from lightning_sched import ConfigError, Constant, Cosine, Linear, Plateau
-from lightning_sched.engine.history import History
-from lightning_sched.engine.options import Options
-from lightning_sched.engine.plan import GroupPlan
-from lightning_sched.engine.planner import check_plan, make_plan
-from lightning_sched.engine.plateau import PlateauProgress
-from lightning_sched.engine.resume import ResumePoint, reconcile
-from lightning_sched.engine.state import CALLBACK_KEY, OptimizerState, State, read_state, write_state
+from lightning_sched.plan.options import Options
+from lightning_sched.plan.plan import GroupPlan
+from lightning_sched.plan.planner import check_plan, make_plan
+from lightning_sched.plan.plateau import PlateauProgress
+from lightning_sched.plan.resume import ResumePoint, reconcile
+from lightning_sched.plan.state import CALLBACK_KEY, History, OptimizerState, State, read_state, write_state
 
-import strategies
-from harness import DATA, close
+from support import strategies
+from support.harness import DATA, close
 
 GROUPS = (GroupPlan("a", ("w",), {"momentum": 0.5}), GroupPlan("b", ("v",), {"momentum": 0.5}, 0.5, Linear(1, 0)))
 
@@ -81,7 +80,7 @@ def test_a_length_that_only_a_hyperparameter_uses_is_reported_and_starts_no_ramp
 @given(strategies.schedules)
 def test_a_state_comes_back_from_json_as_it_was(schedule):
     plan = resume(saved_at(4, plan_of(Constant(0.1))), plan_of(schedule), cooldown_from_checkpoint=3)[0]
-    state = State((None, saved_at(5, plan)), PlateauProgress(Plateau("loss"), 0.5, 2.0, 1, 1), 7, True)
+    state = State((None, saved_at(5, plan)), PlateauProgress(Plateau("loss"), 0.5, 2.0, 1, 1), True, {}, 7, True)
     data = json.loads(json.dumps(write_state(state)))
     assert write_state(read_state(data)) == data
     assert read_state(data).optimizers[1].plan.schedule == schedule

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lightning_sched import Linear, Plateau, Scheduler, Warmup
-from lightning_sched.engine.plateau import EpochValue, PlateauProgress
+from lightning_sched.plan.plateau import EpochValue, PlateauProgress
 
 
 @pytest.mark.parametrize(

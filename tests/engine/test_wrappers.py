@@ -1,5 +1,7 @@
 """The rate must reach the optimizer that really steps, under the callback and under `Scheduler`."""
 
+from types import SimpleNamespace
+
 import pytest
 import pytorch_optimizer
 import torch
@@ -7,11 +9,11 @@ from torch.optim import SGD
 from torch.optim.lr_scheduler import LambdaLR
 
 from lightning_sched import ConfigError, Cosine, Linear, ScheduleCallback, Scheduler, ScheduleWarning
-from lightning_sched.engine.wrappers import inner_optimizers
+from lightning_sched.engine.optimizers import inner_optimizers
 
-from harness import ManualProbe, Probe, close, cosine, fit
-from loops import Weights, load, loop, save, update
-from wrappers import WRAPPERS, Copies, Plain, Subclass
+from support.harness import ManualProbe, Probe, close, cosine, fit
+from support.loops import Weights, load, loop, save, update
+from support.wrappers import WRAPPERS, Copies, InClosure, Plain, Subclass
 
 COSINE = cosine(0.1, 10)
 
@@ -163,10 +165,11 @@ class OwnRate(Copies):
         self.base = inner
 
 
-def test_an_inner_optimizer_that_keeps_a_rate_of_its_own_gets_one_warning():
-    with pytest.warns(ScheduleWarning, match="The SGD inside OwnRate still steps at its own rate, 0.7. ") as caught:
-        fit(Cosine(0.1), Probe(lambda model: OwnRate(SGD([model.w], lr=0.7))), max_steps=4)
-    assert len(caught.list) - sum(each.category is not ScheduleWarning for each in caught) == 1
+def test_an_inner_optimizer_that_keeps_a_rate_of_its_own_is_refused():
+    model = Probe(lambda model: OwnRate(SGD([model.w], lr=0.7)))
+    with pytest.raises(ConfigError, match=r"the SGD inside OwnRate still steps at its own rate, 0\.7, "):
+        fit(Cosine(0.1), model, max_steps=40)
+    assert len(model.rates) == 1
 
 
 class Lazy(torch.optim.Optimizer):
@@ -194,8 +197,8 @@ class Flattens(OwnRate):
         lambda model: OwnRate(SGD([model.w], lr=2)),
     ],
 )
-def test_any_inner_optimizer_that_the_schedule_misses_is_told(make):
-    with pytest.warns(ScheduleWarning, match="still steps at its own rate"):
+def test_any_inner_optimizer_that_the_schedule_misses_is_refused(make):
+    with pytest.raises(ConfigError, match="still steps at its own rate"):
         fit(Cosine(0.1), Probe(make, "wv"), max_steps=4)
 
 
@@ -207,10 +210,15 @@ def test_a_wrapper_that_scales_the_inner_steps_is_not_scheduled_twice():
             self.base.step(closure)
             weight.data = before.lerp(weight.data, self.param_groups[0]["lr"])
 
-    with pytest.warns(ScheduleWarning, match="Unless the wrapper scales those steps"):
-        assert fit(Cosine(0.1), Probe(lambda model: Scales(SGD([model.w], lr=3.0))), max_steps=4).rates == close(
-            cosine(0.3, 4)
+    class KeepsItToItself(Scales):
+        base = property(
+            lambda self: self.step_of_base.__self__, lambda self, it: vars(self).update(step_of_base=it.step)
         )
+
+    with pytest.raises(ConfigError, match="If the wrapper scales those steps, hold only their step method"):
+        fit(Cosine(0.1), Probe(lambda model: Scales(SGD([model.w], lr=3.0))), max_steps=4)
+    model = Probe(lambda model: KeepsItToItself(SGD([model.w], lr=3.0)))
+    assert fit(Cosine(0.1), model, max_steps=4).rates == close(cosine(0.3, 4))
 
 
 def test_an_optimizer_that_only_refers_to_another_is_no_wrapper():
@@ -258,19 +266,41 @@ def test_a_wrapper_that_knows_the_trainer_does_not_get_the_other_optimizers():
     assert len(inner_optimizers(model.trainer.optimizers[0])) == 1
 
 
-def test_the_search_finds_an_optimizer_behind_any_common_holder():
-    from functools import partial
-
-    class Slotted:
-        __slots__ = ("optimizer",)
-
-    inner, slotted = SGD([torch.zeros(1)]), Slotted()
-    slotted.optimizer = inner
-    holders = [inner.step, partial(print, inner), partial(print, end=inner), partial(inner.step), lambda x=inner: x]
-    for holder in [*holders, slotted, {inner}, (inner, inner)]:
+def test_the_search_covers_attributes_and_the_lists_and_dicts_in_them():
+    inner = SGD([torch.zeros(1)])
+    found = [inner, [inner], (inner, inner), {"a": [inner]}]
+    for holder in [*found, inner.step, lambda: inner, SimpleNamespace(optimizer=inner)]:
         wrapper = Plain(inner)
         wrapper.held = holder
-        assert inner_optimizers(wrapper) == [inner], holder
+        assert inner_optimizers(wrapper) == ([inner] if holder in found else []), holder
+
+
+def test_an_optimizer_that_knows_a_loop_with_another_optimizer_is_no_wrapper():
+    class Knows(SGD):
+        pass
+
+    model = Weights("wv")
+    optimizer, other = Knows([model.w]), SGD([model.v], lr=0.5)
+    optimizer.loop, scheduler = SimpleNamespace(other=other), Scheduler(optimizer, Cosine(0.1), total_steps=10)
+    optimizer.register_step_post_hook(lambda *_: other.step())
+    assert loop(model, optimizer, scheduler, 10) == {"w": close(COSINE), "v": close([0.5] * 10)}
+
+
+@pytest.mark.parametrize("wrap", [InClosure, lambda inner: Plain(InClosure(inner))], ids=["alone", "nested"])
+def test_a_hidden_optimizer_is_refused_once_a_load_has_put_it_out_of_reach(wrap):
+    def probe():
+        return Probe(lambda model: wrap(two_groups(model)), "wv")
+
+    assert fit(Cosine(0.1), probe(), 20, max_steps=10, save=True).rates == close(COSINE)
+    with pytest.raises(ConfigError, match=r"InClosure steps an optimizer that the schedule does not reach\. Hold"):
+        fit(Cosine(0.1), probe(), 20, max_steps=10, ckpt=4)
+    first = scheduled(wrap)
+    assert loop(*first, 4)["w"] == close(COSINE[:4])
+    for scheduler_first in (False, True):
+        second = scheduled(wrap)
+        with pytest.raises(ConfigError, match="does not reach"):
+            load(second, save(*first), scheduler_first)
+            loop(*second, 1)
 
 
 def test_other_groups_are_refused_where_the_wrapper_loads_in_its_own_way():

@@ -9,7 +9,7 @@ from lightning.pytorch import loggers
 
 import lightning_sched as ls
 
-from harness import Probe, fit
+from support.harness import Probe, fit
 
 
 class WithConfigs(Probe):

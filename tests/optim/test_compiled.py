@@ -8,9 +8,10 @@ from torch import nn
 
 import lightning_sched as ls
 
-from harness import needs, run
-from loops import save
-from optimizers import ALL, name
+from support.commands import run
+from support.harness import needs
+from support.loops import save
+from support.optimizers import ALL, name
 
 pytestmark = needs(torch="2.6")
 needs_a_compiler = pytest.mark.skipif(not shutil.which(os.environ.get("CXX", "c++")), reason="no C++ compiler")

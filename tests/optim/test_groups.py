@@ -20,7 +20,7 @@ from lightning_sched import (
     param_groups,
 )
 
-from harness import Probe, burn_lines, close, fit
+from support.harness import Probe, burn_lines, close, fit
 
 
 def network():

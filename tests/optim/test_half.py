@@ -11,9 +11,9 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 import lightning_sched as ls
 from lightning_sched import AdamWConfig, Scheduler, ScheduleWarning
 
-from harness import Probe, fit, messages, needs
-from loops import save
-from optimizers import ALL, name
+from support.harness import Probe, fit, messages, needs
+from support.loops import save
+from support.optimizers import ALL, name
 
 ON_EACH_DEVICE = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 

@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 
 from lightning_sched import ConfigError, LayerDecay, ScheduleWarning, param_groups
-from lightning_sched.optim.groups import read_groups
+from lightning_sched.optim.groups.rules import read_groups
 
 
 def module(**children):

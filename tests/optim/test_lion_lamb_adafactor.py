@@ -57,7 +57,7 @@ def test_burns_figures(config, lr, grads, weights):
 def train(make, lr=0.01):
     generator = torch.Generator().manual_seed(0)
     params = [nn.Parameter(torch.randn(shape, generator=generator)) for shape in [(5,), (6, 4), (2, 3, 4)]]
-    optimizer = make(params, lr=lr)
+    optimizer = getattr(make, "init", make)(params, lr=lr)
     for _ in range(20):
         for param in params:
             param.grad = torch.randn(param.shape, generator=generator)
@@ -78,8 +78,8 @@ def timms(name, **settings):
     ("config", "peer"),
     [
         (LionConfig(weight_decay=0.1), partial(pytorch_optimizer.Lion, weight_decay=0.1)),
-        (LionConfig(weight_decay=0.1), timms("Lion", weight_decay=0.1)),
-        (LambConfig(weight_decay=0.1), timms("Lamb", weight_decay=0.1, max_grad_norm=None)),
+        pytest.param(LionConfig(weight_decay=0.1), timms("Lion", weight_decay=0.1), id="timm"),
+        pytest.param(LambConfig(weight_decay=0.1), timms("Lamb", weight_decay=0.1, max_grad_norm=None), id="timm"),
         (LambConfig(weight_decay=0.1, use_trust_ratio=False), partial(torch.optim.AdamW, weight_decay=0.1, eps=1e-6)),
         (AdafactorConfig(weight_decay=0.1), partial(torchs_adafactor, weight_decay=0.1)),
         (AdafactorConfig(relative_step=False), partial(transformers.optimization.Adafactor, relative_step=False)),

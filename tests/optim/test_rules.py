@@ -16,11 +16,11 @@ from lightning_sched import (
     RmsPropMomentum,
     SgdConfig,
 )
-from lightning_sched.optim import batch, batching
 from lightning_sched.optim.rules import muon
+from lightning_sched.optim.step import batch, batching
 
-from harness import BURN, burn_lines
-from optimizers import ALL, ANY_SHAPE, name
+from support.harness import BURN, burn_lines
+from support.optimizers import ALL, ANY_SHAPE, name
 
 PROBLEM = json.loads((BURN / "optimizer_problem.json").read_text())
 
@@ -29,7 +29,7 @@ def use_path(monkeypatch, path):
     if path == "blocks":
         monkeypatch.setattr(batch, "CPU_BLOCK", 5)
     elif path != "fused":  # an accelerator's code runs on the CPU too
-        monkeypatch.setattr(batching, "_path", lambda row: batch.Path[path.upper()])
+        monkeypatch.setattr(batching, "_route", lambda row: batch.Route[path.upper()])
 
 
 def solve_burns_problem(config, device="cpu", dtype=torch.float32, before_step=None):

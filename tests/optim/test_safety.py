@@ -10,7 +10,7 @@ from torch import nn
 import lightning_sched as ls
 from lightning_sched import AdamWConfig, ConfigError
 
-from optimizers import ALL, name
+from support.optimizers import ALL, name
 
 
 def step(model, optimizer):

@@ -4,7 +4,7 @@ from torch import nn
 
 from lightning_sched import AdaGradConfig, GradientClippingConfig, SgdConfig
 
-from optimizers import NORM, name
+from support.optimizers import NORM, name
 
 LEAVE_OTHER_ROWS = [
     SgdConfig(),

@@ -13,7 +13,8 @@ from torch import nn
 
 import lightning_sched as ls
 
-from harness import COMMAND, ROOT, TINY, close, cosine, logged_rates, run
+from support.commands import TINY, command, fork
+from support.harness import ROOT, close, cosine, logged_rates
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TUTORIAL, RECIPES, HYDRA_APP = (ROOT / "docs" / f"{name}.md" for name in ("tutorial", "recipes", "hydra-app"))
@@ -67,7 +68,7 @@ def test_a_recipe_runs_on_its_own(recipe):
 
 
 def test_the_tutorial_shows_its_real_output():
-    result = run(sys.executable, "-c", "\n".join(blocks(TUTORIAL, "python")))
+    result = fork(sys.executable, "-c", "\n".join(blocks(TUTORIAL, "python")))
     printed = " ".join((result.stdout + result.stderr).split())
     for line in "".join(blocks(TUTORIAL, "text")).splitlines():
         assert " ".join(line.split()) in printed
@@ -77,7 +78,7 @@ def test_a_hydra_app_of_another_layout():
     Path("config.yaml").write_text(blocks(HYDRA_APP, "yaml")[-1])
     Path("app.py").write_text(blocks(HYDRA_APP, "python")[0])
     Path("mine.py").write_text(MINE)
-    run(sys.executable, "app.py", "schedule.initial_lr=0.1", "optimizer=lion")
+    fork(sys.executable, "app.py", "schedule.initial_lr=0.1", "optimizer=lion")
     assert logged_rates("logs/version_0") == close(cosine(0.1, 4))
 
 
@@ -138,9 +139,9 @@ COMMANDS = [
 @pytest.mark.parametrize("line", COMMANDS)
 def test_commands_run_without_a_warning(line):
     arguments = shlex.split(line)[1:]
-    length = "budget=3s" if "budget=" in line else "trainer.max_steps=20"
+    length = "budget=1s" if "budget=" in line else "trainer.max_steps=20"
     smaller = [*TINY.split(), length] if arguments[0] == "train" else []
-    result = run(*COMMAND, *arguments, *smaller)
+    result = command("", *arguments, *smaller)
     assert result.stdout
     assert "warning:" not in result.stderr
 

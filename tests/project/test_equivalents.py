@@ -9,7 +9,7 @@ from torch.optim import lr_scheduler, swa_utils
 
 import lightning_sched as ls
 
-from harness import ROOT, first_rates
+from support.harness import ROOT, first_rates
 
 MODULES = {
     "transformers": "transformers.optimization",
@@ -18,7 +18,7 @@ MODULES = {
 }
 PAGE = (ROOT / "docs" / "from-torch.md").read_text()
 ROWS = [
-    pytest.param(section.split()[0], theirs, ours, id=theirs)
+    pytest.param(section.split()[0], theirs, ours, id=f"{section.split()[0]} {theirs}")
     for section in PAGE.split("\n## ")[1:]
     for theirs, ours in re.findall(r"^\| `(.*)` \| `(.*)` \|$", section, re.MULTILINE)
 ]
@@ -52,4 +52,4 @@ def test_no_peer_with_a_formula_is_missing():
     without_formula = {"LRScheduler", "ReduceLROnPlateau", "get_scheduler", "get_adafactor_schedule"}
     without_formula |= {"get_reduce_on_plateau_schedule", "get_greedy_schedule"}
     peers = {*lr_scheduler.__all__, *(name for name in names_of("transformers") if re.match("get_.*schedule", name))}
-    assert peers - without_formula <= {row.id.partition("(")[0] for row in ROWS}
+    assert peers - without_formula <= {row.values[1].partition("(")[0] for row in ROWS}

@@ -1,4 +1,3 @@
-import os
 import sys
 from pathlib import Path
 
@@ -6,16 +5,17 @@ import pytest
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from lightning_sched.cli.hydra_glue.overrides import IS_HYDRA_1_3
+from lightning_sched.cli.overrides import IS_HYDRA_1_3
 
-from harness import ROOT, TINY, close, column, cosine, logged_rates, run
+from support.commands import TINY, fork, run, with_the_command_on_the_path
+from support.harness import ROOT, close, column, cosine, logged_rates
 
 EXAMPLES = ROOT / "examples"
 SMALL = [*TINY.split(), "trainer.enable_progress_bar=false"]
 
 
 def example(name, *arguments):
-    return run(sys.executable, EXAMPLES / name, *arguments)
+    return fork(sys.executable, EXAMPLES / name, *arguments)
 
 
 def logged(name):
@@ -81,8 +81,7 @@ def test_cooldowns():
 
 
 def test_sweeps():
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    run(EXAMPLES / "sweep.sh", *SMALL, "trainer.max_steps=5", env=os.environ | {"PATH": path})
+    run(EXAMPLES / "sweep.sh", *SMALL, "trainer.max_steps=5", env=with_the_command_on_the_path())
     assert [logged_rates(f"multirun/grid/{job}")[0] for job in range(4)] == [1e-3, 1e-2, 1e-3, 1e-2]
     losses = [column(f"multirun/optuna/{job}/metrics.csv", "val_loss")[4] for job in range(3)]
     assert yaml.safe_load(Path("multirun/optuna/optimization_results.yaml").read_text())["best_value"] == min(losses)

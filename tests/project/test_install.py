@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import ROOT, TINY, logged_rates, run
+from support.commands import TINY, run
+from support.harness import ROOT, logged_rates
 
 NO_DEPENDENCIES = ["--no-deps", "--no-build-isolation", "--no-index"]
 

@@ -1,5 +1,8 @@
 """A torch or a Lightning whose private names are gone, or have changed."""
 
+import ast
+import inspect
+import re
 import sys
 
 import hydra
@@ -9,12 +12,13 @@ from torch import nn
 from torch._subclasses import FakeTensor, FakeTensorMode
 
 import lightning_sched as ls
-from lightning_sched.callback import fallback, internals, repairs
-from lightning_sched.optim import batching, trial
-from lightning_sched.optim.batch import Path
+from lightning_sched.callback import internals
+from lightning_sched.optim.step import batching, update
+from lightning_sched.optim.step.batch import Route
 
-from harness import Memory, close, command, cosine, fit, run
-from optimizers import ALL, name
+from support.commands import command, run
+from support.harness import Probe, fit
+from support.optimizers import ALL, name
 
 KERNELS = ["_fused_sgd_", "_fused_adagrad_", "_fused_adam_", "_fused_adamw_"]
 
@@ -31,10 +35,10 @@ def trained(config):
 @pytest.mark.parametrize("change", ["gone", "other arguments", "another result"])
 @pytest.mark.parametrize("config", ALL, ids=name)
 def test_a_kernel_that_has_changed_is_not_used(config, change, monkeypatch):
-    monkeypatch.setattr(trial, "_verdicts", {})
+    monkeypatch.setattr(update, "_verdicts", {})
     expected = trained(config)
-    assert all(trial._verdicts.values()), "the installed torch's kernels pass"
-    monkeypatch.setattr(trial, "_verdicts", {})
+    assert all(update._verdicts.values()), "the installed torch's kernels pass"
+    monkeypatch.setattr(update, "_verdicts", {})
     stand_ins = {"other arguments": lambda: None, "another result": lambda weights, *_, **__: weights[0].add_(1)}
     for kernel in KERNELS:
         if change == "gone":
@@ -47,37 +51,45 @@ def test_a_kernel_that_has_changed_is_not_used(config, change, monkeypatch):
 def test_a_group_without_decay_does_not_vouch_for_a_kernel_that_drops_it(monkeypatch):
     config, kernel = ls.AdamWConfig(weight_decay=0.004), torch._fused_adamw_
     expected = trained(config)
-    monkeypatch.setattr(trial, "_verdicts", {})
+    monkeypatch.setattr(update, "_verdicts", {})
     monkeypatch.setattr(torch, "_fused_adamw_", lambda *lists, **rest: kernel(*lists, **rest | {"weight_decay": 0.0}))
     trained(config.with_weight_decay(0))
     torch.testing.assert_close(trained(config), expected, rtol=0, atol=1e-5)
 
 
-def test_a_run_goes_on_without_lightnings_private_names(monkeypatch):
-    def gone(*_):
-        raise AttributeError("no _such_name")
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        ("lightning.pytorch.loops.fit_loop._FitLoop", "_should_accumulate"),
+        ("lightning.pytorch.loops.training_epoch_loop._TrainingEpochLoop", "restarted_on_train_batch_end"),
+        ("lightning.pytorch.trainer.connectors.logger_connector.result._Metadata", "forked_name"),
+    ],
+)
+def test_a_lightning_without_one_of_its_private_names_is_refused_at_the_start(owner, name, monkeypatch):
+    monkeypatch.delattr(f"{owner}.{name}")
+    model = Probe()
+    with pytest.raises(ls.ConfigError, match=f'lacks something .*{name}.*"lightning=='):
+        fit(ls.Cosine(0.1), model, max_steps=2)
+    assert model.rates == []
 
-    monkeypatch.setattr(fallback, "_missing", [])
-    for function in [*vars(internals).values(), *vars(repairs).values()]:
-        if getattr(function, "__code__", None) is internals.logging_step.__code__:
-            monkeypatch.setattr(function, "__wrapped__", gone)
-    logger, setup = Memory(), {"max_epochs": 2, "data": 5, "accumulate_grad_batches": 2, "validate": True}
-    with pytest.warns(ls.ScheduleWarning, match="lacks something .*no _such_name") as caught:
-        model = fit(ls.Cosine(0.1), logger=logger, log_every_n_steps=1, **setup)
-    assert [each.category for each in caught].count(ls.ScheduleWarning) == 1
-    assert model.rates == close(cosine(0.1, 6))
-    assert logger.series["lr"] == close(dict(enumerate(cosine(0.1, 6))))
+
+def test_the_probe_lists_each_private_name_that_is_read():
+    nodes = list(ast.walk(ast.parse(inspect.getsource(internals))))
+    read = {node.attr for node in nodes if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr)}
+    listed = " ".join(str(node.value) for node in nodes if isinstance(node, ast.Constant)).split()
+    # The first is called by the probe. The second is only set.
+    assert read.difference(listed) == {"_parse_loop_limits", "_experiment"}
 
 
 @pytest.mark.parametrize(
     ("device", "path"),
-    [("cuda", Path.ACCELERATOR), ("mps", Path.ACCELERATOR), ("xpu", Path.ACCELERATOR), ("meta", Path.PLAIN)],
+    [("cuda", Route.ACCELERATOR), ("mps", Route.ACCELERATOR), ("xpu", Route.ACCELERATOR), ("meta", Route.PLAIN)],
 )
 def test_devices_with_fused_kernels_get_them(device, path, monkeypatch):
     monkeypatch.setattr(batching, "_ORDINARY", {FakeTensor})
     mode = FakeTensorMode()
     row = [FakeTensor(mode, torch.empty(2, 3, device="meta"), torch.device(device, 0)) for _ in range(3)]
-    assert batching._path(row) is path
+    assert batching._route(row) is path
 
 
 def test_on_python_3_14_the_command_works_or_says_what_to_install():

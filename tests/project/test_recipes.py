@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 import torch
 
-from harness import ROOT, close, column, run
+from support.commands import fork
+from support.harness import ROOT, close, column
 
 ON_THE_CPU = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def logs_of(name, *arguments):
-    run(sys.executable, ROOT / "examples" / "recipes" / f"{name}.py", *arguments, env=ON_THE_CPU)
+    fork(sys.executable, ROOT / "examples" / "recipes" / f"{name}.py", *arguments, env=ON_THE_CPU)
     return lambda key: list(column(f"outputs/{name}/version_0/metrics.csv", key).values())
 
 

@@ -9,10 +9,11 @@ import pytest
 import torch
 import yaml
 
-from lightning_sched.cli.hydra_glue.targets import instantiate
+from lightning_sched.cli.hydra_job import instantiate
 
-import released_runs
-from harness import DATA, close, command, logged_rates, messages, run
+from support import released_runs
+from support.commands import command, run
+from support.harness import DATA, close, logged_rates, messages
 
 FORMATS = [DATA / "format_1", DATA / "format_2"]
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from lightning_sched import ConfigError, Cooldown, Linear, Plateau, Scheduler, ScheduleWarning, Warmup
 
-from harness import close, messages
-from loops import Weights, load, loop, save, update
+from support.harness import close, messages
+from support.loops import Weights, load, loop, save, update
 
 LINE = Linear(0.1, 0.0)
 

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_sched import Linear, Scheduler, ScheduleWarning
-from lightning_sched.engine.edits import Request
-from lightning_sched.engine.requests import RequestFolder
+from lightning_sched.plan.edits import Request
+from lightning_sched.plan.requests import RequestFolder
 
-from harness import close
-from loops import Weights, load, loop, save, update
+from support.harness import close
+from support.loops import Weights, load, loop, save, update
 
 EDITS = st.one_of(
     st.none(),

@@ -11,8 +11,9 @@ from torch.optim import SGD
 
 from lightning_sched import Cosine, Scheduler
 
-import framework_loops
-from harness import close, cosine, messages, needs, run
+from support import framework_loops
+from support.commands import fork
+from support.harness import close, cosine, messages, needs
 
 EXPECTED = {"whole": close(cosine(0.1, 8)), "resumed": close(cosine(0.1, 8, 3))}
 
@@ -25,13 +26,13 @@ def test_on_one_process(name, optimizer, caplog):
 
 
 def test_on_two_processes():
-    output = run(sys.executable, framework_loops.__file__).stderr
+    output = fork(sys.executable, framework_loops.__file__).stderr
     for rank in (0, 1):
         report = json.loads(Path(f"{rank}.json").read_text())
         assert report.pop("plateau") == close([0.1, 0.1, 0.05, 0.025])
+        assert "once for each process, as after Accelerate's" in report.pop("prepared")
         assert report.pop("zero") == close(cosine(0.01, 8, 3))
         assert list(report.values()) == [EXPECTED] * 6
-    assert output.count("once for each process, as after Accelerate's") == 1
     assert output.count("Scheduler resumes") == 1, "rank 0 alone speaks"
 
 

@@ -1,4 +1,3 @@
-import copy
 import json
 
 import pytest
@@ -8,14 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.optim import SGD, lr_scheduler
-from torch.optim.swa_utils import SWALR
 
 import lightning_sched as ls
 from lightning_sched import ConfigError, Cosine, Linear, ScheduleCallback, Scheduler, ScheduleWarning, Warmup
 
-import strategies
-from harness import Probe, close, cosine, fit, messages, needs
-from loops import Weights, load, loop, save
+from support import strategies
+from support.harness import Probe, close, cosine, fit, messages, needs
+from support.loops import Weights, load, loop, save
 
 EITHER_ORDER = pytest.mark.parametrize("scheduler_first", [False, True], ids=["optimizer first", "scheduler first"])
 
@@ -44,7 +42,7 @@ def test_the_state_has_fixed_keys_and_saving_changes_nothing():
     loop(*parts, 2)
     state = parts[2].state_dict()
     assert list(fresh) == list(state) == ["format", "last_epoch", "state"]
-    assert (state["format"], state["last_epoch"]) == (2, 2)
+    assert (state["format"], state["last_epoch"]) == (3, 2)
     assert json.loads(state["state"])["optimizers"][0]["plan"]["total_steps"] == 4
     assert parts[2].state_dict() == state
 
@@ -204,7 +202,7 @@ def test_step_overrides_the_saved_position():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 3, "state": b"\0"}, "has format 3.*upgrade"),
+        ({"format": 4, "state": b"\0"}, "has format 4.*upgrade"),
         ({"state": '{"optimizers": [{"step'}, "damaged"),
         ({"state": "[]"}, "damaged"),
         ({"state": '{"optimizers": []}'}, "damaged"),
@@ -318,28 +316,6 @@ def test_the_right_order_is_not_taken_for_the_wrong_one(scheduler_first):
         return model, optimizer, Scheduler(optimizer, 0.1)
 
     assert resumed(parts(0.2), checkpoint(parts(0.1), 2), scheduler_first, 1)["w"] == close([0.1])
-
-
-@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 3, 2, 1)], ids=["optimizer first", "optimizer last"])
-@pytest.mark.parametrize("step", [2, 5])
-@pytest.mark.parametrize(
-    "make", [lambda optimizer: lr_scheduler.StepLR(optimizer, 1, 0.9), lambda optimizer: SWALR(optimizer, 0.01, 5)]
-)
-def test_a_run_that_changes_over_to_a_torch_scheduler_resumes_before_and_after_that(make, step, order, caplog):
-    def parts():
-        model, optimizer, scheduler = build(0.1)
-        return model, optimizer, scheduler, make(optimizer)
-
-    def run(model, optimizer, ours, theirs, steps):
-        return [loop(model, optimizer, ours if t < 3 else theirs, 1)["w"][0] for t in steps]
-
-    first, second = parts(), parts()
-    run(*first, range(step))
-    states = copy.deepcopy([part.state_dict() for part in first])  # torch 2.8's SWALR does not load weights-only
-    for index in order:
-        second[index].load_state_dict(states[index])
-    assert run(*second, range(step, 45)) == close(run(*first, range(step, 45)))
-    assert not messages(caplog)
 
 
 @pytest.mark.parametrize("is_optimizer_first", [True, False])

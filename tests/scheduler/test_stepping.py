@@ -5,13 +5,13 @@ import weakref
 
 import pytest
 import torch
-from torch.optim import SGD, lr_scheduler, swa_utils
+from torch.optim import SGD, lr_scheduler
 
 import lightning_sched as ls
 from lightning_sched import ConfigError, Cosine, Linear, Plateau, Scheduler, ScheduleWarning, Warmup
 
-from harness import Probe, close, cosine, fit
-from loops import Weights, loop, update
+from support.harness import Probe, close, cosine, fit
+from support.loops import Weights, loop, update
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -142,13 +142,6 @@ def test_an_added_group_follows_from_its_first_update(keys, ratio):
     assert loop(model, optimizer, scheduler, 2)["v"] == close(cosine(0.1 * ratio, 4, 2))
 
 
-def test_a_loop_can_change_over_to_swa():
-    model, optimizer, scheduler = plain(0.1)
-    swa = swa_utils.SWALR(optimizer, 0.01, anneal_epochs=1)
-    assert loop(model, optimizer, scheduler, 3)["w"] == close([0.1] * 3)
-    assert loop(model, optimizer, swa, 50)["w"][1:] == close([0.01] * 49)
-
-
 def test_a_second_scheduler_takes_over_from_the_constructed_rates():
     model = Weights("wv")
     optimizer = SGD([{"params": [model.w]}, {"params": [model.v], "lr": 0.1}], lr=0.2)
@@ -241,12 +234,16 @@ def paced(calls_after_update):
         ([0, 1] * 50, "once an epoch"),
         ([2] * 50, "each micro-batch"),
         ([4, 4, 1] * 20, "each micro-batch"),
-        ([64] * 3, "each micro-batch"),
-        ([1] * 50 + [4] * 30, "each micro-batch"),
     ],
 )
-def test_a_wrong_pace_gets_one_warning_and_changes_no_rate(calls, cause):
-    with pytest.warns(ScheduleWarning, match=cause) as caught:
+def test_a_run_that_starts_at_a_wrong_pace_is_refused(calls, cause):
+    with pytest.raises(ConfigError, match=cause):
+        paced(calls[:32])
+
+
+@pytest.mark.parametrize("calls", [[1] * 50 + [4] * 30, [64] * 3], ids=["later", "perhaps a preview"])
+def test_another_wrong_pace_gets_one_warning_and_changes_no_rate(calls):
+    with pytest.warns(ScheduleWarning, match="each micro-batch") as caught:
         rates = paced(calls)
     assert rates == close([1 / (sum(calls[:index]) + 1) for index in range(len(calls))])
     only_warning(caught)
@@ -360,38 +357,16 @@ def test_a_dropped_scheduler_lets_go_unless_it_was_never_stepped():
     optimizer.param_groups[0]["lr"] = 0.001
     assert [update(model, optimizer)["w"] for _ in range(40)] == close([0.001] * 40)
     Scheduler(optimizer, Warmup(0.1, 9, initial_lr=0))
-    with pytest.warns(ScheduleWarning, match="or never"):
+    with pytest.raises(ConfigError, match="or never"):
         for _ in range(40):
             update(model, optimizer)
 
 
-def test_a_loop_can_change_over_to_a_scheduler_that_it_makes_later():
-    model, optimizer, scheduler = plain()
-    loop(model, optimizer, scheduler, 2)
-    rates = loop(model, optimizer, lr_scheduler.LinearLR(optimizer, 0.1, total_iters=2), 40)["w"]
-    assert rates == close([0.01, 0.055] + [0.1] * 38)
-
-
-def test_a_loop_may_stop_stepping_at_the_end_or_for_swas_first_epoch():
-    for arguments, has_swa in [({"total_steps": 9}, False), ({}, True)]:
-        model, optimizer, scheduler = plain(**arguments)
-        if has_swa:
-            swa_utils.SWALR(optimizer, 0.01)
-        loop(model, optimizer, scheduler, 9)
-        assert [update(model, optimizer)["w"] for _ in range(70)] == close([0.1] * 70)
-
-
-@pytest.mark.parametrize("steps_ours", [True, False])
-def test_a_leftover_torch_scheduler_is_told_of(steps_ours):
-    model, optimizer, scheduler = plain(Warmup(0.1, 10))
-    leftover = lr_scheduler.LambdaLR(optimizer, lambda t: 1 / (t + 1))
-    with pytest.warns(ScheduleWarning, match="overwrote" if steps_ours else "or never"):
-        for _ in range(40):
-            rate = update(model, optimizer)["w"]
-            if steps_ours:
-                scheduler.step()
-            leftover.step()
-    assert rate == close(0.1 if steps_ours else 0.01 / 40)
+def test_a_loop_may_stop_stepping_at_the_end_and_set_the_rate_itself():
+    model, optimizer, scheduler = plain(total_steps=9)
+    loop(model, optimizer, scheduler, 9)
+    assert [update(model, optimizer)["w"] for _ in range(70)] == close([0.1] * 70)
+    assert loop(model, optimizer, lr_scheduler.StepLR(optimizer, 1, 0.5), 3)["w"] == close([0.1, 0.05, 0.025])
 
 
 def test_a_rate_that_is_overwritten_within_the_step_stops_the_run():

@@ -22,10 +22,9 @@ from lightning_sched import (
     Warmup,
 )
 from lightning_sched.schedules.checks import check_schedule
-from lightning_sched.schedules.outline import stretches
 from lightning_sched.schedules.resolved import ResolvedSchedule
 
-import strategies
+from support import strategies
 
 
 @pytest.mark.parametrize(
@@ -103,7 +102,7 @@ def test_a_run_of_unknown_length_is_checked_as_far_as_it_can_be():
 def test_the_stretches_of_any_plan_tile_its_run(schedule, total):
     plan = ResolvedSchedule(schedule, total, steps_per_epoch=4)
     check_schedule(plan)
-    found = list(stretches(schedule, plan.phase))
+    found = plan.stretches
     assert [0, *(each.stop for each in found)] == [*(each.start for each in found), total]
 
 

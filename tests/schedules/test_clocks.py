@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 import lightning_sched as ls
 from lightning_sched import Anneal, ConfigError, Cooldown, Cosine, Duration, Linear, LrSchedulerConfig, Warmup
+from lightning_sched.config.base import _unpickle
 
-from harness import close
+from support.harness import close
 
 
 @pytest.mark.parametrize(
@@ -142,12 +143,19 @@ def test_a_users_shape_runs_on_updates_unless_it_says_otherwise(own_configs):
             shape.init(budget="1k samples")
 
 
-def test_a_program_keeps_its_own_class_named_anneal(own_configs):
+def test_a_class_with_the_name_of_ours_works_and_unpickles_until_a_file_names_it(own_configs):
     @dataclass(frozen=True)
     class Anneal(LrSchedulerConfig):
         height: float
 
-    assert LrSchedulerConfig.parse({"type": "anneal", "height": 2}) == Anneal(2)
+        def curve(self, phase):
+            return lambda t: self.height
+
+    both = [Anneal(2), ls.Anneal(1, 2)]
+    assert (pickle.loads(pickle.dumps(both)), both[0].init().at(0)) == (both, 2)
+    assert _unpickle("schedule", "anneal", {"height": 2}) == both[0], "format 1 saved no module"
+    with pytest.raises(ConfigError, match="each define the type anneal; give your class another name"):
+        LrSchedulerConfig.parse({"type": "anneal", "height": 2})
 
 
 def test_anneal():

@@ -26,8 +26,8 @@ from lightning_sched import (
     Warmup,
 )
 
-import strategies
-from harness import burn_lines, close, first_rates
+from support import strategies
+from support.harness import burn_lines, close, first_rates
 
 
 @pytest.mark.parametrize("line", burn_lines("schedules.jsonl"))

@@ -1,12 +1,14 @@
-"""Builds a job's model, data and Trainer, and runs them."""
+"""Builds a job's model, data and Trainer, runs them, and says how that has ended."""
 
 import importlib
 import inspect
 import logging
+import shlex
 import signal
 import sys
+import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -16,30 +18,34 @@ from typing import Any
 import lightning.pytorch
 import pytorch_lightning
 from lightning_utilities.core.overrides import is_overridden
+from torch import nn
 from torch.multiprocessing.spawn import ProcessExitedException
 
-from lightning_sched.callback import internals
+from lightning_sched import integrations
+from lightning_sched.callback import budget, internals
 from lightning_sched.callback.hooks import ScheduleCallback
-from lightning_sched.cli.commands.endings import report_end, report_stop
-from lightning_sched.cli.commands.optimizers import configure_optimizers
-from lightning_sched.cli.commands.run_callbacks import KeepLatest, TakeUpFolder, ValidateAtEnd
-from lightning_sched.cli.commands.signals import StopOnSignal, Stopped
-from lightning_sched.cli.hydra_glue.targets import instantiate
-from lightning_sched.cli.job.job import Job
-from lightning_sched.cli.job.selection import given_under
-from lightning_sched.cli.job.settings import BUILT_IN_DATA
+from lightning_sched.cli.commands.callbacks import KeepLatest, StopOnSignal, Stopped, ValidateAtEnd, WriteToFolder
+from lightning_sched.cli.hydra_job import instantiate
+from lightning_sched.cli.job import Job
+from lightning_sched.cli.runs import slurm
 from lightning_sched.cli.runs.checkpoints import read_checkpoint
+from lightning_sched.cli.runs.folder import RunFolder
 from lightning_sched.cli.runs.metrics import MetricsFile
-from lightning_sched.cli.runs.start import Kind, Start
+from lightning_sched.cli.runs.start import Start, StartKind
+from lightning_sched.cli.selection import beside_muon, given_under
+from lightning_sched.cli.settings import BUILT_IN_DATA
 from lightning_sched.config.base import field_values
-from lightning_sched.config.errors import ConfigError
-from lightning_sched.config.phrases import printable
-from lightning_sched.engine.watch import Control
+from lightning_sched.config.errors import ConfigError, printable
+from lightning_sched.engine.control import Control
+from lightning_sched.integrations import is_a
+from lightning_sched.optim.configs import MuonConfig, OptimizerConfig
+from lightning_sched.optim.groups.assignment import param_groups
+from lightning_sched.optim.groups.rules import GroupRule
+from lightning_sched.plan.state import position_at
 
-_NEWER_OPTIONS = ("budget", "values", "control")
 
-
-def fit(job: Job, start: Start) -> float | None:
+def fit(job: Job, start: Start, rank_command: Sequence[str] = ()) -> float | None:
+    """`rank_command` starts each other process of this machine, if the Trainer wants any."""
     for handler in logging.getLogger().handlers:
         if isinstance(handler, logging.FileHandler) and handler.stream:  # Hydra's, in the locale's encoding
             handler.stream.reconfigure(errors="backslashreplace")
@@ -57,8 +63,8 @@ def fit(job: Job, start: Start) -> float | None:
         data = None
     _give_optimizer(job, model, pl)
     trainer = _make_trainer(job, start, pl)
-    # DeepSpeed's checkpoints hold its own classes, and it loads them by itself.
-    if job.ckpt_path and "://" not in job.ckpt_path and not internals.is_a(trainer.strategy, "DeepSpeedStrategy"):
+    internals.start_ranks_with(trainer, rank_command)
+    if job.ckpt_path and "://" not in job.ckpt_path and not integrations.own_loop(trainer):  # which loads by itself
         read_checkpoint(job.ckpt_path)
     takes_weights_only = "weights_only" in inspect.signature(trainer.fit).parameters  # from Lightning 2.6 on
     safely = {"weights_only": True} if takes_weights_only else {}
@@ -72,14 +78,14 @@ def fit(job: Job, start: Start) -> float | None:
         if status not in (128 + signal.SIGTERM, 128 + (internals.requeue_signal(trainer) or signal.SIGTERM)):
             raise
         _wait_for_the_other_ranks(trainer)
-        report_stop(trainer, int(status), start.folder)
+        _report_stop(trainer, int(status), start.folder)
         return None
     except SystemExit as stop:  # Lightning's own answer to a SIGTERM that came before training has the status 0
         sys.exit(128 + signal.SIGTERM if trainer.received_sigterm else stop.code)
     _wait_for_the_other_ranks(trainer)
     loss = trainer.callback_metrics.get("val_loss")
     if trainer.is_global_zero:
-        report_end(trainer, loss, start.folder)
+        _report_end(trainer, loss, start.folder)
         if internals.find_callback(trainer, "StopOnSignal").received == signal.SIGTERM:  # a sweep must not go on
             sys.exit(128 + signal.SIGTERM)
     return None if loss is None else float(loss)
@@ -91,12 +97,15 @@ def _reporting_lightnings_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        lines = [line.strip() for line in str(error).splitlines()]
-        if type(error).__name__ == "MisconfigurationException" or "`val_check_interval`" in str(error):
-            raise ConfigError(printable(" ".join(lines)), "trainer") from None
-        if len(lines) > 1 and lines[0].startswith("Error(s) in loading state_dict"):
-            problem = f"the checkpoint is of another model; give the model keys of its run. {lines[1][:300]}"
-            raise ConfigError(printable(problem), "model") from None
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        package, function = frame.f_globals["__name__"].partition(".")[0], frame.f_code.co_name
+        text = printable(" ".join(str(error).split()))
+        is_about_the_data = package in ("lightning", "pytorch_lightning") and function == "setup_data"
+        if is_a(error, "MisconfigurationException") or is_about_the_data:
+            raise ConfigError(text, "trainer") from None
+        if frame.f_code is nn.Module.load_state_dict.__code__:
+            problem = f"the checkpoint is of another model; give the model keys of its run. {text[:350]}"
+            raise ConfigError(problem, "model") from None
         raise
 
 
@@ -108,7 +117,7 @@ def _wait_for_the_other_ranks(trainer: Any) -> None:
 
 def _give_optimizer(job: Job, model: Any, pl: ModuleType) -> None:
     if not is_overridden("configure_optimizers", model, pl.LightningModule):
-        model.configure_optimizers = partial(configure_optimizers, model, job.optimizer, job.groups)
+        model.configure_optimizers = partial(_configure_optimizers, model, job.optimizer, job.groups)
         return
     others = {"optimizer_file": job.config["optimizer_file"], "groups": job.groups}
     if unused := given_under("optimizer", job.given) + [key for key, value in others.items() if value]:
@@ -125,13 +134,13 @@ def _make_trainer(job: Job, start: Start, pl: ModuleType) -> Any:
         raise ConfigError("has no effect beside trainer.logger or trainer.barebones; keep one of the two", "logger")
     loggers = arguments["logger"] if isinstance(arguments["logger"], list) else [arguments["logger"]]
     into_the_folder = [
-        each for each in loggers if internals.is_a(each, "CSVLogger") and Path(each.log_dir).resolve() == folder.path
+        each for each in loggers if is_a(each, "CSVLogger") and Path(each.log_dir).resolve() == folder.path
     ]
     for logger in into_the_folder:  # the user's own too, which would delete the rows so far
         internals.set_writer(logger, metrics)
     saves = arguments.get("enable_checkpointing", True) and not arguments.get("fast_dev_run")
     saver = KeepLatest(folder, job.checkpoint_every, metrics if into_the_folder else None) if saves else None
-    ours = [TakeUpFolder(start, metrics), ValidateAtEnd(), StopOnSignal(saver), *filter(None, [saver])]
+    ours = [WriteToFolder(start, metrics), ValidateAtEnd(), StopOnSignal(saver), *filter(None, [saver])]
     arguments["callbacks"] = [_make_schedule_callback(job, start), *arguments.get("callbacks", []), *ours]
     has_bar = any(isinstance(callback, pl.callbacks.ProgressBar) for callback in arguments["callbacks"])
     if arguments.get("enable_progress_bar", True) and not has_bar:
@@ -145,13 +154,17 @@ def _make_trainer(job: Job, start: Start, pl: ModuleType) -> Any:
 
 def _make_schedule_callback(job: Job, start: Start) -> Any:
     make = instantiate({"_target_": job.callback_target, "_partial_": True}, "callback")
-    # A subclass that was written for the first release may not take the newer options.
-    options = {key: value for key, value in field_values(job.options).items() if value or key not in _NEWER_OPTIONS}
+    options = field_values(job.options)
+    try:
+        inspect.signature(make).bind(job.schedule, **options)
+    except TypeError as error:
+        problem = f"{error}; let its __init__ take **options, and pass them on to ScheduleCallback"
+        raise ConfigError(printable(problem), "callback", "_target_") from None
     callback = make(job.schedule, **options)
     if isinstance(callback, ScheduleCallback):
         watched = Path(job.options.control or start.folder.path)
         is_locked = watched.resolve() == start.folder.path.resolve()
-        callback._control = Control(str(watched), goes_on=start.kind is Kind.GOES_ON, is_locked=is_locked)
+        callback._control = Control(str(watched), replays_requests=start.kind is StartKind.RESUME, is_locked=is_locked)
     return callback
 
 
@@ -163,3 +176,61 @@ def _make_loggers(job: Job, folder: Path, pl: ModuleType) -> list[Any]:
     elif isinstance(job.logger, dict):
         loggers.append(instantiate(job.logger, "logger"))
     return loggers
+
+
+def _configure_optimizers(
+    module: nn.Module, optimizer: OptimizerConfig | dict[str, Any], groups: Sequence[GroupRule]
+) -> Any:
+    if isinstance(optimizer, MuonConfig):
+        return optimizer.init(module, groups=[*beside_muon(module, module), *groups])
+    if isinstance(optimizer, OptimizerConfig):
+        return optimizer.init(module, groups=groups)
+    make, torch_groups = (instantiate(optimizer | {"_partial_": True}, "optimizer"), param_groups(module, groups))
+    try:
+        return make(torch_groups)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(printable(str(error)), "optimizer") from None
+
+
+def _report_stop(trainer: Any, status: int, folder: RunFolder) -> None:
+    """Report a stop by a signal, on rank 0. The other ranks end quietly, since Lightning kills rank 0 if one fails."""
+    if not trainer.is_global_zero:
+        return
+    if status != 128 + signal.SIGTERM:
+        print(printable(slurm.requeue()), file=sys.stderr)
+    elif folder.newest_checkpoint():
+        print(
+            printable(f"To go on, run: {shlex.join(['lightning-sched', 'resume', str(folder.path)])}"), file=sys.stderr
+        )
+    sys.exit(status)
+
+
+def _report_end(trainer: Any, loss: Any, folder: RunFolder) -> None:
+    has_trained = trainer.global_step > 0 and (
+        internals.spawns_its_ranks(trainer)  # so its callbacks ran in other processes
+        or internals.find_callback(trainer, "WriteToFolder").has_trained
+    )
+    if trainer.global_step > 0 and not has_trained:
+        print(f"\nNo update was made: {_why_no_update(trainer)}.")
+        return
+    print("\nDone." if loss is None else f"\nDone, with val_loss {float(loss):.4f}.")
+    written = {
+        "metrics": folder.metrics,
+        "checkpoint": folder.checkpoint,
+        "config": folder.config,
+        "tensorboard": folder.path / "tensorboard",
+    }
+    for label, path in written.items():
+        if path.exists():
+            print(f"  {label + ':':12} {printable(str(path))}")
+
+
+def _why_no_update(trainer: Any) -> str:
+    state = internals.find_callback(trainer, "ScheduleCallback")._fits.latest_state().first_optimizer
+    cooldown = state and state.plan.cooldown
+    if cooldown and cooldown.is_over(position_at(state.step, state.consumed)):
+        return "the run has cooled down to 0. To go on, branch from an earlier checkpoint with ckpt_path="
+    name = budget.limit_reached(trainer)
+    used_up = {"max_time": "time, summed over its resumes", "max_steps": "updates", "max_epochs": "epochs"}
+    what, key = (used_up[name], f"trainer.{name}") if name else ("budget", "budget")
+    return f"the run has used up its {what}. A larger {key}= gives more"

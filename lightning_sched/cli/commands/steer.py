@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from lightning_sched.cli.runs.folder import RunFolder
-from lightning_sched.config.errors import ConfigError, shown, within
-from lightning_sched.config.phrases import printable
+from lightning_sched.config.errors import ConfigError, printable, shown, within
 from lightning_sched.config.readers import read_non_negative
-from lightning_sched.engine.edits import Request
-from lightning_sched.engine.requests import LEFT_BEFORE_THE_START, RequestFolder
+from lightning_sched.plan.edits import Request
+from lightning_sched.plan.requests import LEFT_BEFORE_THE_START, RequestFolder
 
 # All in seconds.
 _DEFAULT_WAIT = 600  # for a live run, which may be validating or saving

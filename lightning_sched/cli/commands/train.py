@@ -8,24 +8,18 @@ from pathlib import Path
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from lightning_sched.cli.hydra_glue.running import (
-    as_plain,
-    overridden_keys,
-    overrides,
-    reporting_mistakes,
-    selected_option,
-)
-from lightning_sched.cli.job.job import Job, refuse_missing_module
-from lightning_sched.cli.job.settings import max_time_as_budget
+from lightning_sched.cli.hydra_job import as_plain, overridden_keys, overrides, reporting_mistakes, selected_option
+from lightning_sched.cli.job import Job, refuse_missing_module
 from lightning_sched.cli.runs import slurm
 from lightning_sched.cli.runs.folder import RunFolder
-from lightning_sched.cli.runs.start import Kind, Start
-from lightning_sched.config.errors import ConfigError
-from lightning_sched.config.phrases import printable
-from lightning_sched.engine.requests import RequestFolder
+from lightning_sched.cli.runs.start import Start, StartKind
+from lightning_sched.cli.settings import max_time_as_budget
+from lightning_sched.config.errors import ConfigError, printable
+from lightning_sched.plan.requests import RequestFolder
 from lightning_sched.schedules.checks import check_schedule
-from lightning_sched.schedules.phase import MissingLength
-from lightning_sched.schedules.planned import PlannedSchedule, RunLength
+from lightning_sched.schedules.durations import MissingLength
+from lightning_sched.schedules.planned import PlannedSchedule
+from lightning_sched.schedules.resolved import RunLength
 
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "SLURM_PROCID")
 
@@ -35,17 +29,17 @@ def train(config: DictConfig, resumed: RunFolder | None = None) -> float | None:
     """Return the last `val_loss`, for a sweeper to minimise. If a folder is `resumed`, the config is its run's."""
     settings, given = as_plain(config), overridden_keys()
     folder = resumed or RunFolder(HydraConfig.get().runtime.output_dir)
-    key = slurm.key_of([str(resumed and resumed.path), *overrides()])
-    kind = Kind.NEW
+    key = slurm.job_key([str(resumed and resumed.path), *overrides()])
+    kind = StartKind.NEW
     if resumed:
-        kind = Kind.ROLLBACK if "ckpt_path" in given else Kind.GOES_ON
+        kind = StartKind.ROLLBACK if "ckpt_path" in given else StartKind.RESUME
     if requeued := slurm.folder_before_the_requeue(key, folder):
-        folder, kind = requeued, Kind.GOES_ON
+        folder, kind = requeued, StartKind.RESUME
 
     is_first_process = all(os.environ.get(name, "0") == "0" for name in _RANK_VARIABLES)
     with RequestFolder(folder.path).locked() if is_first_process else nullcontext():
-        began_from = folder.starting_checkpoint() if kind is Kind.GOES_ON else settings.get("ckpt_path")
-        if kind is Kind.GOES_ON:
+        began_from = folder.starting_checkpoint() if kind is StartKind.RESUME else settings.get("ckpt_path")
+        if kind is StartKind.RESUME:
             settings["ckpt_path"] = folder.checkpoint_to_resume()
         job = Job(settings, given, selected_option("schedule"))
         with job.terms.reporting():
@@ -53,15 +47,15 @@ def train(config: DictConfig, resumed: RunFolder | None = None) -> float | None:
             start = Start(folder, kind, job.resolved() | {"ckpt_path": _absolute(began_from)}, key)
             if is_first_process:
                 start.claim_if_empty()
-            if is_first_process and kind is Kind.GOES_ON:
+            if is_first_process and kind is StartKind.RESUME:
                 origin = job.ckpt_path or "its start, since it has no checkpoint yet"
                 print(printable(f"The run in {folder.path} goes on from {origin}."), flush=True)
 
             from lightning_sched.cli.commands.fit import fit
-            from lightning_sched.cli.commands.rank import launching_ranks
+            from lightning_sched.cli.commands.rank import rank_command
 
-            with launching_ranks(job, folder):
-                return fit(job, start)
+            with rank_command(job, folder) as command:
+                return fit(job, start, command)
 
 
 def _absolute(checkpoint: str | None) -> str | None:

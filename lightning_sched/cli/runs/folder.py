@@ -7,14 +7,13 @@ from typing import Any
 import yaml
 
 from lightning_sched.cli.runs.metrics import Row, read_columns, read_rows, write_rows
-from lightning_sched.config import files, limits
-from lightning_sched.config.errors import ConfigError, in_file, shown
-from lightning_sched.config.phrases import printable
-from lightning_sched.config.readers import read_mapping
-from lightning_sched.engine.requests import Accepted, RequestFolder
+from lightning_sched.config import files
+from lightning_sched.config.errors import ConfigError, in_file, printable, shown
+from lightning_sched.config.readers import check_tree, read_mapping
+from lightning_sched.plan.requests import Accepted, RequestFolder
 
 
-def numbered(path: Path, number: int) -> Path:
+def _numbered(path: Path, number: int) -> Path:
     """`last.ckpt` becomes `last.1.ckpt`."""
     return path.with_stem(f"{path.stem}.{number}")
 
@@ -47,7 +46,7 @@ class RunFolder:
                 config = yaml.safe_load(self.config.read_bytes())
             except (yaml.YAMLError, RecursionError) as error:
                 raise ConfigError(printable(f"is not valid YAML: {' '.join(str(error).split())[:200]}")) from None
-            limits.check_tree(config)
+            check_tree(config)
             return read_mapping(config)
 
     def write_config(self, config: dict[str, Any]) -> None:
@@ -55,7 +54,7 @@ class RunFolder:
         with files.replacing(self.config) as scratch:
             scratch.write_bytes(text)
             if self.config.exists() and (old := self.config.read_bytes()) != text:
-                numbered(self.config, free_number(self.config)).write_bytes(old)
+                _numbered(self.config, free_number(self.config)).write_bytes(old)
 
     def newest_checkpoint(self) -> Path | None:
         own = [path for path in (self.checkpoint, self.previous_checkpoint) if path.exists()]
@@ -123,7 +122,7 @@ class RunFolder:
         if self.metrics.exists():
             columns, replaced = self.columns(), self.path / "metrics.replaced.csv"
             if later := [each for each in read_rows(self.metrics) if each[0] >= step]:
-                write_rows(numbered(replaced, free_number(replaced)), columns, later)
+                write_rows(_numbered(replaced, free_number(replaced)), columns, later)
             write_rows(self.metrics, columns, (each for each in self.rows() if each[0] < step))
 
     def roll_back(self, step: int, checkpoint: Path) -> dict[Path, Path]:
@@ -154,7 +153,7 @@ class RunFolder:
     def keep(self, *paths: Path) -> dict[Path, Path]:
         """Rename those of these files that exist, all with one number. Return their new names."""
         number = free_number(*paths)
-        return {path: path.rename(numbered(path, number)) for path in paths if path.exists()}
+        return {path: path.rename(_numbered(path, number)) for path in paths if path.exists()}
 
     def _began_from_its_own_checkpoint(self) -> bool:
         """Whether `ckpt_path` lay in this folder. Format 1 saved that path as typed, relative to an unknown folder."""

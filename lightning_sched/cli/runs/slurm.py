@@ -20,7 +20,7 @@ def job_id() -> str | None:
     return os.environ.get("SLURM_JOB_ID")
 
 
-def key_of(arguments: Sequence[str]) -> str | None:
+def job_key(arguments: Sequence[str]) -> str | None:
     """One for each command within a job, and `None` outside Slurm."""
     digest = hashlib.sha256(repr([job_id(), *arguments]).encode(errors="backslashreplace"))
     return digest.hexdigest()[:24] if job_id() else None

@@ -7,34 +7,34 @@ from typing import Any
 
 from lightning_sched.cli.runs import slurm
 from lightning_sched.cli.runs.folder import RunFolder
-from lightning_sched.config.phrases import printable
+from lightning_sched.config.errors import printable
 
 
-class Kind(Enum):
+class StartKind(Enum):
     NEW = auto()  # a run of its own, perhaps in the folder of an earlier one
-    GOES_ON = auto()  # from the folder's newest checkpoint
+    RESUME = auto()  # from the folder's newest checkpoint
     ROLLBACK = auto()  # in the same run, from a checkpoint that the user has named
 
 
 @dataclass(frozen=True)
 class Start:
     folder: RunFolder
-    kind: Kind
+    kind: StartKind
     config: dict[str, Any]  # what `config.yaml` is to hold
     slurm_key: str | None = None
 
     def claim_if_empty(self) -> None:
         """A job that is killed while it starts can then be resumed too."""
-        if self.kind is Kind.NEW and not any(path.exists() for path in self._earlier_files()):
+        if self.kind is StartKind.NEW and not any(path.exists() for path in self._earlier_files()):
             self._write_config(self.config)
 
     def commit(self, step: int) -> None:
         """`step` is that of the first row that the job logs."""
         folder, moved = self.folder, {}
         began_from = Path(self.config["ckpt_path"] or "").resolve()
-        if self.kind is Kind.GOES_ON:
+        if self.kind is StartKind.RESUME:
             folder.go_on_from(step)
-        elif self.kind is Kind.ROLLBACK:
+        elif self.kind is StartKind.ROLLBACK:
             moved = folder.roll_back(step, began_from)
         elif any(path.exists() for path in self._earlier_files() if path != folder.config):
             moved = folder.keep(*self._earlier_files())
@@ -48,4 +48,4 @@ class Start:
     def _write_config(self, config: dict[str, Any]) -> None:
         self.folder.write_config(config)
         if self.slurm_key:
-            slurm.remember(self.slurm_key, self.folder, is_a_new_run=self.kind is Kind.NEW)
+            slurm.remember(self.slurm_key, self.folder, is_a_new_run=self.kind is StartKind.NEW)

@@ -7,41 +7,26 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
-from lightning_sched.cli.hydra_glue.running import (
-    as_plain,
-    job_number,
-    overridden_keys,
-    reporting_mistakes,
-    selected_option,
-)
-from lightning_sched.cli.job.job import Job
-from lightning_sched.cli.job.selection import path_at
-from lightning_sched.cli.job.settings import max_time_as_budget
+from lightning_sched.cli.hydra_job import as_plain, job_number, overridden_keys, reporting_mistakes, selected_option
+from lightning_sched.cli.job import Job
 from lightning_sched.cli.runs.folder import RunFolder
-from lightning_sched.cli.show.export import check_output, write_output
-from lightning_sched.cli.show.pace import Pace, with_warmup_end
-from lightning_sched.cli.show.saved import SavedRun
-from lightning_sched.cli.show.terminal import phases, print_schedule
-from lightning_sched.cli.show.timeline import drawing_of
-from lightning_sched.config.errors import ConfigError, within
-from lightning_sched.config.phrases import Key, Pass, Phrase, about, printable
-from lightning_sched.engine.changes import differences
-from lightning_sched.engine.hindsight import check_other_clocks
-from lightning_sched.engine.options import Options
-from lightning_sched.engine.plan import GroupPlan, Plan
-from lightning_sched.engine.planner import Lengths, check_plan, make_plan, run_lengths
-from lightning_sched.engine.plateau import scale_of
-from lightning_sched.engine.reentry import reentered_phases
-from lightning_sched.engine.requests import Accepted
-from lightning_sched.engine.resume import ResumePoint, history_after, reconcile
-from lightning_sched.engine.state import as_data
+from lightning_sched.cli.selection import path_at
+from lightning_sched.cli.settings import max_time_as_budget
+from lightning_sched.cli.show.output import check_output, phases, print_schedule, write_output
+from lightning_sched.cli.show.timeline import Pace, SavedRun, drawing_of, with_warmup_end
+from lightning_sched.config.errors import ConfigError, Key, Pass, Phrase, about, printable, within
 from lightning_sched.optim.configs import OptimizerConfig
-from lightning_sched.optim.groups import ParamGroup
+from lightning_sched.optim.groups.rules import ParamGroup
+from lightning_sched.plan.hindsight import check_other_clocks
+from lightning_sched.plan.options import Options
+from lightning_sched.plan.plan import GroupPlan, Plan
+from lightning_sched.plan.planner import Lengths, check_plan, given_lengths, make_plan, options_for, run_lengths
+from lightning_sched.plan.requests import Accepted
+from lightning_sched.plan.resume import ResumePoint, differences, history_after, reconcile, reentered_phases
+from lightning_sched.plan.state import as_data, scale_of
 from lightning_sched.schedules.base import LrSchedulerConfig, read_named_schedules
-from lightning_sched.schedules.clocks import UPDATES, Amount
-from lightning_sched.schedules.durations import amount_of, read_budget
-from lightning_sched.schedules.outline import Drawing
-from lightning_sched.schedules.phase import MissingLength
+from lightning_sched.schedules.durations import UPDATES, Amount, MissingLength, amount_of, read_budget
+from lightning_sched.schedules.figure import Drawing
 
 _OWN_KEYS = ("output", "per_update")
 _EPOCH_KEYS = ("data.", "trainer.limit_train_batches", "trainer.accumulate_grad_batches", "trainer.devices")
@@ -135,7 +120,7 @@ def _show_resume(job: Job, saved: SavedRun, accepted: list[Accepted]) -> tuple[D
     if end.size <= point.position[end.clock] and not is_overruled:
         print(f"\nThese overrides end the run at {end.as_place()}, so it would make no update.")
         return None
-    lengths = run_lengths(lengths, options.given_lengths(), state, options)
+    lengths = run_lengths(lengths, given_lengths(options), state, options)
     configured = make_plan(job.schedule, options, lengths, old.groups, old.base_rate)
     plan, plateau, lines = reconcile(point, configured, options, _optimizer_changes(job, old))
     with_rules = replace(plan, groups=_groups_with_schedules(job))
@@ -182,7 +167,7 @@ def _print_other_schedules(job: Job, plan: Plan, pace: Pace, end: Amount) -> Non
 
 def _first_options(job: Job) -> Options:
     with within("callback"):
-        return job.options.for_optimizer(0, 1, sets_values=True)
+        return options_for(job.options)
 
 
 def _groups_with_schedules(job: Job) -> list[GroupPlan]:
@@ -199,7 +184,7 @@ def _groups_with_schedules(job: Job) -> list[GroupPlan]:
 def _lengths(job: Job, saved_per_epoch: int | None) -> Lengths:
     """The run's lengths, as far as its budget or the Trainer's limits give them without the data."""
     with within("callback"):
-        given = job.options.given_lengths()
+        given = given_lengths(job.options)
     total, per_epoch = given.get("total_steps"), given.get("steps_per_epoch", saved_per_epoch)
     if total is None and (budget := job.options.budget or read_budget(max_time_as_budget(job.trainer))):
         return {"budget": budget, "steps_per_epoch": per_epoch}

@@ -1,21 +1,85 @@
-"""The main rate over a whole run: the past by its history, and the rest by its plan."""
+"""The main rate over a whole run: the past by a checkpoint's history, and the rest by its plan and its pace."""
 
-from bisect import bisect_right
-from collections.abc import Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
-from lightning_sched.cli.show.pace import Pace, with_warmup_end
-from lightning_sched.config.errors import ConfigError
-from lightning_sched.engine.counts import on_every_clock
-from lightning_sched.engine.history import History, Stage, main_part
-from lightning_sched.engine.plan import Plan
-from lightning_sched.schedules.clocks import UPDATES, Amount, Clock, Position
-from lightning_sched.schedules.outline import Drawing, Stretch, sample_steps, short_opening, stretches
-from lightning_sched.schedules.resolved import ResolvedSchedule
+from lightning_sched.config.errors import ConfigError, in_file, within
+from lightning_sched.config.readers import is_list, read_list
+from lightning_sched.plan.edits import with_edit
+from lightning_sched.plan.plan import Plan
+from lightning_sched.plan.plateau import PlateauProgress
+from lightning_sched.plan.requests import Accepted
+from lightning_sched.plan.state import (
+    CALLBACK_KEY,
+    Counts,
+    History,
+    OptimizerState,
+    Stage,
+    main_part,
+    on_every_clock,
+    read_state,
+    scale_of,
+)
+from lightning_sched.schedules.durations import TIME, UPDATES, Amount, Clock, Position, amount_of, name_of, read_budget
+from lightning_sched.schedules.figure import Drawing
+from lightning_sched.schedules.resolved import ResolvedSchedule, Stretch, sample_steps, short_opening
+
+_EXAMPLES = {"tokens": "4Mtok", "samples": "256samples", TIME: "0.5s"}
 
 _GRID = 400
+
+
+@dataclass(frozen=True)
+class Pace:
+    """A run that goes on from `start` with updates of equal size."""
+
+    start: Position
+    per_update: Mapping[Clock, Fraction]
+
+    @classmethod
+    def of(cls, given: Any, step: int = 0, consumed: Counts | None = None) -> "Pace":
+        """Make the pace from `per_update`, or else from the mean update of a checkpoint's run."""
+        counts = consumed or {}
+        sizes = {
+            clock: Fraction(n.amount, step - n.since) for clock, n in counts.items() if n.amount and step > n.since
+        }
+        with within("per_update"):
+            texts = () if given is None else read_list(read_budget, given) if is_list(given) else [read_budget(given)]
+        sizes |= {amount.clock: Fraction(amount.size) for amount in map(amount_of, filter(None, texts))}
+        return cls({UPDATES: step, **{clock: n.amount for clock, n in counts.items()}}, {**sizes, UPDATES: Fraction(1)})
+
+    def at(self, place: Amount, *clocks: Clock) -> Position:
+        """The position on `clocks` when the run gets to `place`."""
+        position = {place.clock: place.size}
+        for clock in set(clocks) - {place.clock}:
+            updates = (place.size - self.start.get(place.clock, 0)) / self._size(place.clock)
+            position[clock] = max(self.start.get(clock, 0) + int(updates * self._size(clock)), 0)
+        return position
+
+    def _size(self, clock: Clock) -> Fraction:
+        if clock not in self.per_update:
+            problem = f"this run has {name_of(clock)} beside another unit, so show needs the amount of one update"
+            raise ConfigError(f"{problem}, like per_update={_EXAMPLES[clock]}", "per_update")
+        return self.per_update[clock]
+
+
+def with_warmup_end(plan: Plan, pace: Pace) -> Plan:
+    """Add the place at which the main schedule's opening warmup will end, if that has its own clock."""
+    opening = plan.main.opening
+    if opening is None or plan.main.warmup_end is not None:
+        return plan
+
+    def at_step(step: int) -> Position:
+        return pace.at(Amount(step, UPDATES), *plan.main.clocks)
+
+    step = bisect_left(range(2**62), True, lo=pace.start[UPDATES], key=lambda step: opening.is_over(at_step(step)))
+    return replace(plan, warmup_ends={**plan.warmup_ends, plan.key: at_step(step)})
 
 
 def drawing_of(
@@ -92,8 +156,8 @@ class _Part:
             shape = f"cooldown ({line.shape})" if line.kind == "cooldown" else "ramp"
             plateau_scale = 1.0
         else:
-            index = bisect_right(self._stretches, position[self.plan.main.clock], key=lambda each: each.start)
-            shape, plateau_scale = self._stretches[max(index - 1, 0)].shape, self.plateau_scale
+            index = bisect_right(self.resolved.stretches, position[self.plan.main.clock], key=lambda each: each.start)
+            shape, plateau_scale = self.resolved.stretches[max(index - 1, 0)].shape, self.plateau_scale
         made = [edit for edit in self.plan.edits if edit.kind == "scale" and edit.step <= position[UPDATES]]
         if any(position[edit.clock] < edit.start + edit.length for edit in made):
             return f"{shape}, being scaled"
@@ -103,7 +167,7 @@ class _Part:
     def turns(self) -> list[int]:
         """Where a new row of the table begins, within this part."""
         line, main = self.plan.transition, self.plan.main
-        own = [self.convert(each.start, main.clock, self.clock) for each in self._stretches]
+        own = [self.convert(each.start, main.clock, self.clock) for each in self.resolved.stretches]
         if line:
             end = self.convert(line.end, line.clock, self.clock)
             own = [] if line.kind == "cooldown" else [end, *(t for t in own if t > end)]
@@ -120,10 +184,6 @@ class _Part:
     def resolved(self) -> ResolvedSchedule:
         resolved = self.plan.main.resolved
         return replace(resolved, total_steps=resolved.total_steps or max(self.stop[resolved.clock], 1))
-
-    @cached_property
-    def _stretches(self) -> list[Stretch]:
-        return list(stretches(self.resolved.schedule, self.resolved.phase))
 
     @cached_property
     def _within_the_warmup(self) -> Plan:
@@ -158,3 +218,45 @@ class _Timeline:
         for part in self._parts:
             steps.update(part.samples(min(stop, part.stop[self._clock])))
         return sorted(step for step in steps if 0 <= step < stop)
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    state: OptimizerState
+    plan: Plan
+    plateau: PlateauProgress | None
+    history: History
+    pace: Pace
+
+    @classmethod
+    def read(cls, path: str, per_update: Any = None) -> "SavedRun":
+        from lightning_sched.cli.runs.checkpoints import read_checkpoint
+
+        with in_file(path):
+            data = read_checkpoint(path).get("callbacks", {}).get(CALLBACK_KEY)
+            state = data and read_state(data)
+            if not state or not state.first_optimizer:
+                raise ConfigError("holds no plan; it is from a run without ScheduleCallback, or from before its start")
+            saved = state.first_optimizer
+            plan = saved.plan.resolve()
+        return cls(saved, plan, state.plateau, saved.history, Pace.of(per_update, saved.step, saved.consumed))
+
+    def with_requests(self, accepted: list[Accepted]) -> "SavedRun":
+        """Add the requests that came after the checkpoint, which a resume makes again."""
+        plan, history, scale = self.plan, self.history, scale_of(self.plateau)
+        made = {edit.request_id for edit in plan.edits}
+        for each in accepted:
+            if each.id not in made and each.step >= self.state.step:
+                with suppress(ConfigError):  # the resume would set it aside
+                    position = self.pace.at(Amount(each.step, UPDATES), *self.pace.start)
+                    edited = with_edit(plan, each.request, position, scale, each.id)
+                    history = history.closed_at(position, plan, scale) if each.request.cooldown else history
+                    plan = edited
+        return replace(self, plan=plan, history=history)
+
+    def drawing(self, clock: Clock | None = None, end: Amount | None = None) -> Drawing:
+        own = self.plan.main.clock
+        end = self.plan.limit or end or Amount(max(2 * self.pace.start[own], 1), own)
+        if end.size < self.pace.start.get(end.clock, 0):
+            end = Amount(self.pace.start[end.clock], end.clock)
+        return drawing_of(self.plan, self.pace, end, scale_of(self.plateau), self.history, clock)

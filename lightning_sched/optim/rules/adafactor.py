@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from lightning_sched.optim.batch import Batch, Group
-from lightning_sched.optim.rule import Constants, Scalar, UpdateRule
+from lightning_sched.optim.step.batch import Batch, Group
+from lightning_sched.optim.step.rule import Constants, Scalar, UpdateRule
 
 
 def adafactor(

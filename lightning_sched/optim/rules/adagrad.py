@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from lightning_sched.config.errors import ConfigError
-from lightning_sched.optim.batch import Batch, Group, Path
-from lightning_sched.optim.rule import Constants, Scalar, UpdateRule, plus_decay
+from lightning_sched.optim.step.batch import Batch, Group, Route
+from lightning_sched.optim.step.rule import Constants, Scalar, UpdateRule, plus_decay
 
 
 def adagrad(
@@ -22,7 +22,7 @@ def _constants(group: Group, batch: Batch) -> Constants:
 
 
 def _kernel(batch: Batch, group: Group, lr: float) -> None:
-    if batch.path is Path.CPU:
+    if batch.route is Route.CPU:
         settings = {name: group[name] for name in ("lr_decay", "weight_decay", "eps")}
         sums = batch.moments["sum"]
         torch._fused_adagrad_(batch.params, batch.grads, sums, batch.counts(), lr=lr, maximize=False, **settings)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from lightning_sched.config.errors import ConfigError
-from lightning_sched.optim.batch import Batch, Group
-from lightning_sched.optim.rule import Constants, Scalar, UpdateRule, plus_decay
+from lightning_sched.optim.step.batch import Batch, Group
+from lightning_sched.optim.step.rule import Constants, Scalar, UpdateRule, plus_decay
 
 
 def adam(weight: Tensor, grad: Tensor, lr: Scalar, *, weight_decay: Scalar, **moments_and_constants: Tensor) -> None:

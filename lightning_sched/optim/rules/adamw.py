@@ -6,10 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lightning_sched.optim.batch import Batch, Group
-from lightning_sched.optim.rule import Constants, Scalar, plus_decay
-from lightning_sched.optim.rules.adam import RULE as ADAM
+import lightning_sched.optim.rules.adam as adam
 from lightning_sched.optim.rules.adam import adam_constants, adam_direction, check_decay, run_fused
+from lightning_sched.optim.step.batch import Batch, Group
+from lightning_sched.optim.step.rule import Constants, Scalar, plus_decay
 
 
 def adamw(
@@ -42,7 +42,7 @@ def _kernel(batch: Batch, group: Group, lr: float) -> None:
 
 
 RULE = replace(
-    ADAM,
+    adam.RULE,
     formula=adamw,
     constants=_constants,
     kernel=_kernel,

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from lightning_sched.optim.batch import Batch, Group, Path
-from lightning_sched.optim.kernel import fused_step, plain_step
-from lightning_sched.optim.rule import Constants, Scalar, UpdateRule
+from lightning_sched.optim.step.batch import Batch, Group, Route
+from lightning_sched.optim.step.rule import Constants, Scalar, UpdateRule, fused_step, plain_step
 
 _MOMENTS = ("exp_avg", "neg_exp_avg_diff", "exp_avg_sq", "previous_grad")
 
@@ -66,7 +65,7 @@ def _kernel(batch: Batch, group: Group, lr: float) -> None:
         _constants(group, batch).__getitem__, ("debias_1", "debias_2", "root_debias_3")
     )
     rate, eps = lr * debias_1 / root_debias_3, group["eps"] / root_debias_3
-    finish = fused_step if batch.path is Path.CPU else plain_step
+    finish = fused_step if batch.route is Route.CPU else plain_step
     for block in batch.blocks():
         grads, (means, drops, squares, previous) = block.grads, (block.moments[name] for name in _MOMENTS)
         # `previous` is the scratch space: first for minus the difference, then for the sample to square.

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from lightning_sched.optim.batch import Batch, Group, Path
-from lightning_sched.optim.rule import Constants, Scalar, UpdateRule, plus_decay
 from lightning_sched.optim.rules.adam import adam_constants, adam_direction, run_fused
+from lightning_sched.optim.step.batch import Batch, Group, Route
+from lightning_sched.optim.step.rule import Constants, Scalar, UpdateRule, plus_decay
 
 
 def lamb(
@@ -40,7 +40,7 @@ def _kernel(batch: Batch, group: Group, lr: float) -> None:
             torch._foreach_add_(block.params, directions, alpha=-lr)
             continue
         ratios = _trust_ratio(*(torch.stack(torch._foreach_norm(each)) for each in (block.params, directions)))
-        if batch.path is Path.CPU:  # where reading the ratios costs nothing, and saves a pass
+        if batch.route is Route.CPU:  # where reading the ratios costs nothing, and saves a pass
             for param, direction, ratio in zip(block.params, directions, ratios.tolist()):
                 param.add_(direction, alpha=-lr * ratio)
         else:

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from lightning_sched.optim.batch import Batch, Group, Path, scratch_like
-from lightning_sched.optim.rule import Constants, Scalar, UpdateRule, plus_decay
+from lightning_sched.optim.step.batch import Batch, Group, Route, scratch_like
+from lightning_sched.optim.step.rule import Constants, Scalar, UpdateRule, plus_decay
 
 
 def lion(
@@ -35,7 +35,7 @@ def _kernel(batch: Batch, group: Group, lr: float) -> None:
     beta_1, beta_2 = group["betas"]
     for block in batch.blocks():
         means, grads = block.moments["exp_avg"], block.grads
-        if batch.path is Path.CPU:
+        if batch.route is Route.CPU:
             columns = zip(means, grads, scratch_like(grads))
             directions = [torch.lerp(mean, grad, 1 - beta_1, out=out) for mean, grad, out in columns]
         else:

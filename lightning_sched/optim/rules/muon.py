@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_sched.config.errors import ConfigError
-from lightning_sched.config.phrases import printable
+from lightning_sched.config.errors import ConfigError, printable
 from lightning_sched.optim import keys
-from lightning_sched.optim.batch import Batch, Group
-from lightning_sched.optim.rule import Constants, Scalar, UpdateRule
-from lightning_sched.optim.shards import is_sharded, sharded_like
+from lightning_sched.optim.step.batch import Batch, Group
+from lightning_sched.optim.step.rule import Constants, Scalar, UpdateRule
+from lightning_sched.optim.step.shards import is_sharded, sharded_like
 
 # Such a CPU has no bfloat16 product. Rounding float32 products gives its numbers several times faster.
 _CPU_LACKS_BFLOAT16 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "NO AVX")

@@ -3,10 +3,17 @@
 import torch
 from torch import Tensor
 
-from lightning_sched.optim.batch import Batch, Group, Path, scratch_like
-from lightning_sched.optim.kernel import NEARLY_ONE, fused_averages, fused_step
 from lightning_sched.optim.parts import RmsPropMomentum
-from lightning_sched.optim.rule import Constants, Scalar, UpdateRule, plus_decay
+from lightning_sched.optim.step.batch import Batch, Group, Route, scratch_like
+from lightning_sched.optim.step.rule import (
+    NEARLY_ONE,
+    Constants,
+    Scalar,
+    UpdateRule,
+    fused_averages,
+    fused_step,
+    plus_decay,
+)
 
 _MOMENTS = ("square_avg", "grad_avg", "momentum_buffer")
 
@@ -51,10 +58,10 @@ def _kernel(batch: Batch, group: Group, lr: float) -> None:
         squares, means, buffers = (block.moments.get(name, []) for name in _MOMENTS)
         if group["weight_decay"]:
             grads = list(torch._foreach_add(grads, params, alpha=group["weight_decay"]))
-        elif batch.path is Path.CPU:  # the borrowed kernel writes to the gradients
+        elif batch.route is Route.CPU:  # the borrowed kernel writes to the gradients
             grads = scratch_like(grads)
             torch._foreach_copy_(grads, block.grads)
-        if batch.path is not Path.CPU:
+        if batch.route is not Route.CPU:
             torch._foreach_mul_(squares, alpha)
             torch._foreach_addcmul_(squares, grads, grads, value=1 - alpha)
             if means:

@@ -1,0 +1,175 @@
+"""The command's own callbacks: they keep the run's folder, validate at the end, and stop on a signal."""
+
+import shutil
+import signal
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import lightning.pytorch
+import pytorch_lightning
+from lightning.pytorch import LightningModule, Trainer
+
+from lightning_sched.callback import internals
+from lightning_sched.callback.hooks import EitherCallback, ScheduleCallback
+from lightning_sched.callback.internals import Interruption
+from lightning_sched.cli.runs.folder import RunFolder
+from lightning_sched.cli.runs.metrics import MetricsFile
+from lightning_sched.cli.runs.start import Start
+
+if TYPE_CHECKING:
+    _Checkpoint = lightning.pytorch.callbacks.Checkpoint
+else:
+
+    class _Checkpoint(lightning.pytorch.callbacks.Checkpoint, pytorch_lightning.callbacks.Checkpoint):
+        """For the Trainers of both packages. Lightning calls these after all other callbacks."""
+
+
+class ValidateAtEnd(EitherCallback):
+    """Validates at `max_steps`. By itself Lightning validates a last time only when it is told to stop."""
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        if 0 <= trainer.max_steps <= trainer.global_step:
+            trainer.should_stop = True
+
+
+class WriteToFolder(EitherCallback):
+    """Starts writing to the run's folder after the first update, when the job has passed every check."""
+
+    def __init__(self, start: Start, metrics: MetricsFile) -> None:
+        self._start, self._metrics = start, metrics
+        self.has_trained = False
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        if not self.has_trained and trainer.lightning_module.automatic_optimization:
+            internals.set_logging_step(trainer, trainer.global_step)  # some resumes would skip a number
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        if self.has_trained or internals.is_accumulating(trainer):
+            return
+        self.has_trained = True
+        if trainer.is_global_zero and not internals.is_dev_run(trainer):
+            self._start.commit(internals.logging_step(trainer))
+            self._metrics.open()
+
+
+class KeepLatest(_Checkpoint):
+    """Keeps one checkpoint, which is whole whenever the process is killed, and the last one before a cooldown."""
+
+    def __init__(self, folder: RunFolder, every: int, metrics: MetricsFile | None) -> None:
+        self._folder, self._every, self._metrics = folder, every, metrics
+        self._seen = self._saved = 0
+        self._holds_a_cooldown = False  # whether the folder's checkpoint is from within one
+        self._awaits_validation = False  # in the checkpoint that is being saved
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._seen = self._saved = trainer.global_step
+        self._holds_a_cooldown = bool(_cooldown_progress(trainer))
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        is_due = trainer.global_step // self._every > self._seen // self._every
+        self._seen = trainer.global_step
+        # A stop is saved here and not at the end, from where Lightning would skip the rest of the epoch.
+        if is_due or trainer.should_stop:
+            self.save_after_batch(trainer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._save(trainer)
+
+    def save_after_batch(self, trainer: Trainer) -> None:
+        """Write the batch's row of metrics, and then save. Lightning would log the row only after the checkpoint."""
+        if self._saved != trainer.global_step and self._metrics and internals.logs_this_batch(trainer):
+            metrics = internals.metrics_of_this_batch(trainer)
+            if trainer.is_global_zero:
+                self._metrics.log_metrics(metrics, internals.logging_step(trainer))
+        self._awaits_validation = not trainer.should_stop and internals.validation_is_due_by_count(trainer)
+        self._save(trainer)
+        self._awaits_validation = False
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        Interruption(has_made_its_update=False, awaits_validation=self._awaits_validation).record_in(checkpoint)
+
+    def _save(self, trainer: Trainer) -> None:
+        if self._saved == trainer.global_step:
+            return
+        self._saved, scratch = trainer.global_step, self._folder.checkpoint.with_suffix(".partial")
+        trainer.save_checkpoint(scratch, weights_only=False)
+        is_cooling = _cooldown_progress(trainer) is not None
+        if trainer.is_global_zero:
+            try:
+                self._replace(scratch, begins_a_cooldown=is_cooling and not self._holds_a_cooldown)
+            except PermissionError:  # as on Windows, while another process reads it
+                print(f"warning: last.ckpt is in use, so this checkpoint stays in {scratch.name}", file=sys.stderr)
+        self._holds_a_cooldown = is_cooling
+        trainer.strategy.barrier()
+
+    def _replace(self, scratch: Path, begins_a_cooldown: bool) -> None:
+        folder, last, previous = self._folder, self._folder.checkpoint, self._folder.previous_checkpoint
+        # A folder, as a sharded checkpoint is, cannot be replaced in one move. A resume knows the name in between.
+        if last.is_dir() or (last.exists() and (begins_a_cooldown or scratch.is_dir())):
+            _remove(previous)
+            last.rename(previous)
+        scratch.replace(last)
+        if begins_a_cooldown and previous.exists():
+            folder.keep(folder.before_cooldown)
+            previous.rename(folder.before_cooldown)
+        _remove(previous)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _cooldown_progress(trainer: Any) -> int | None:
+    """How far the run is into a cooldown from a checkpoint or an edit, on its clock. `None` if it is in none."""
+    runs = (each._fits.latest_run() for each in trainer.callbacks if isinstance(each, ScheduleCallback))
+    for controller in (run.engine.first for run in runs if run):
+        if cooldown := controller.plan.cooldown:
+            return controller.position[cooldown.clock] - cooldown.start
+    return None
+
+
+class Stopped(SystemExit):
+    """A signal has stopped the run after a whole update. The exit status says which."""
+
+
+class StopOnSignal(EitherCallback):
+    """Lightning's handlers save or stop at any point of a batch. This one lets all ranks finish their update first."""
+
+    def __init__(self, saver: KeepLatest | None) -> None:
+        self._saver = saver
+        self.received = self._step = 0
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if number := internals.requeue_signal(trainer):  # Lightning then installs no handler of its own
+            signal.signal(number, self._note)
+
+    def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        signal.signal(signal.SIGTERM, self._note)  # Lightning puts the earlier one back when the fit ends
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        signal.signal(signal.SIGTERM, self._note)
+        self._step = trainer.global_step
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        def on_any_rank(decision: bool) -> bool:
+            return trainer.strategy.reduce_boolean_decision(decision, all=False)
+
+        has_updated, self._step = trainer.global_step != self._step, trainer.global_step
+        received = self.received
+        if not has_updated or not on_any_rank(received != 0) or on_any_rank(trainer.should_stop):
+            return
+        requeue = internals.requeue_signal(trainer)
+        number = requeue if requeue and on_any_rank(received == requeue) else signal.SIGTERM
+        if self._saver:
+            self._saver.save_after_batch(trainer)
+        if trainer.is_global_zero:
+            print(f"\nStopped by {signal.Signals(number).name} after {self._step:,} updates.", file=sys.stderr)
+        trainer.strategy.barrier()
+        raise Stopped(128 + number)
+
+    def _note(self, number: int, frame: object) -> None:
+        self.received = self.received or number

@@ -1,1 +1,0 @@
-"""All that talks to Hydra: schemas, overrides, `instantiate`, and the running job."""

@@ -1,0 +1,147 @@
+"""The Hydra job that is running: its config and overrides, the classes that it names, and how it ends on a mistake."""
+
+import errno
+import os
+import pkgutil
+import sys
+import traceback
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from lightning_sched.cli.overrides import IS_HYDRA_1_3, key_of
+from lightning_sched.cli.runs.folder import RunFolder
+from lightning_sched.config.errors import ConfigError, printable
+
+SAVED_CONFIG = "lightning_sched_saved_run"
+_PEAK_FIELDS = ("lr", "initial_lr", "max_lr", "start", "scheduler")
+_NO_PERMISSION = (errno.EACCES, errno.EPERM, errno.EROFS)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_FILE_IN_THE_WAY = (errno.ENOTDIR, errno.EEXIST)
+
+
+def as_plain(config: DictConfig) -> dict[str, Any]:
+    plain: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    return dict(plain)
+
+
+def selected_option(group: str) -> str | None:
+    option: str | None = HydraConfig.get().runtime.choices.get(group)
+    return option
+
+
+def job_number() -> int | None:
+    """Within a sweep."""
+    return int(HydraConfig.get().job.num) if HydraConfig.get().mode == RunMode.MULTIRUN else None
+
+
+def overrides() -> list[str]:
+    return list(HydraConfig.get().overrides.task)
+
+
+def overridden_keys() -> list[str]:
+    return list(map(key_of, overrides()))
+
+
+@contextmanager
+def reporting_mistakes() -> Iterator[None]:
+    """A single run ends with one line. A sweep goes on, and Hydra names the failed job at its end."""
+    try:
+        with reporting_system_errors():
+            yield
+    except ConfigError as error:
+        print(f"error: {error}", file=sys.stderr)
+        if HydraConfig.get().mode == RunMode.MULTIRUN:
+            raise
+        sys.exit(1)
+
+
+def instantiate(node: Any, key: str) -> Any:
+    # Hydra 1.4 asks which targets are meant. Those are the ones that the user has named for this job.
+    allowed = {} if IS_HYDRA_1_3 else {"_execution_whitelist_": list(_targets(node))}
+    try:
+        return hydra.utils.instantiate(node, _convert_="all", **allowed)
+    except hydra.errors.InstantiationException as error:
+        cause = error.__cause__ or error
+        # A call with wrong arguments fails before it enters any code of the target.
+        is_about_arguments = isinstance(cause, TypeError) and len(traceback.extract_tb(cause.__traceback__)) == 1
+        if not (is_about_arguments or isinstance(cause, ImportError | ConfigError | type(error))):
+            raise cause from None  # a fault in the user's own code, which deserves its traceback
+        raise ConfigError(printable(" ".join(str(cause).split())), key) from None
+
+
+def _targets(node: Any) -> Iterator[str]:
+    if isinstance(node, dict):
+        if "_target_" in node:
+            yield from _names_of(node["_target_"])
+        node = list(node.values())
+    for child in node if isinstance(node, list) else ():
+        yield from _targets(child)
+
+
+def _names_of(target: str) -> Iterator[str]:
+    """The name as it was given, and the one under which the target is defined. Hydra asks for both."""
+    yield target
+    with suppress(ImportError, AttributeError, ValueError):  # `instantiate` reports it
+        found = pkgutil.resolve_name(target)
+        yield f"{found.__module__}.{found.__qualname__}"
+
+
+def store_config_of(folder: RunFolder, given: Collection[str], for_show: bool) -> None:
+    """Give Hydra a run folder's config in the place of `train.yaml`. `given` holds the keys that are overridden."""
+    config: dict[str, Any] = {"budget": None} | folder.read_config()
+    config["ckpt_path"] = folder.checkpoint_to_resume()
+    if "ckpt_path" in given and isinstance(config.get("callback"), dict):  # that cooldown was of another branch
+        config["callback"]["cooldown_from_checkpoint"] = None
+    for key in ("warmup", "cooldown"):  # so that their length and their other fields can be changed separately
+        if not isinstance(config.get(key), Mapping):
+            config[key] = {"num_iters": config.get(key)}
+    for group in ("schedule", "optimizer"):
+        if group in given:
+            config |= {f"{group}_file": None}
+            config.pop(group, None)
+    sets_the_peak = any(key.startswith("schedule.") and key.rpartition(".")[2] in _PEAK_FIELDS for key in given)
+    if sets_the_peak or "schedule_file" in given:
+        config["lr"] = None  # the saved schedule has that rate already, and `lr` would undo the edit
+    if for_show:
+        config |= {"output": None, "per_update": None}
+    defaults: list[Any] = [{"schedule": None}, {"optimizer": None}, "_self_"]
+    hydra = {"run": {"dir": "." if for_show else str(folder.path)}, "output_subdir": None, "job": {"name": "train"}}
+    if for_show:
+        defaults.append({"override hydra/job_logging": "none"})
+        hydra["sweep"] = {"subdir": "."}
+    node = _as_literal({**config, "hydra": hydra})
+    if not for_show:
+        node["hydra"]["job_logging"] = {"formatters": {"simple": {"format": "%(message)s"}}}
+    ConfigStore.instance().store(SAVED_CONFIG, {"defaults": defaults, **node})
+
+
+def _as_literal(node: Any) -> Any:
+    """The saved config has been resolved, so a `${` in it is text."""
+    if isinstance(node, Mapping):
+        return {key: _as_literal(value) for key, value in node.items()}
+    if isinstance(node, list):
+        return list(map(_as_literal, node))
+    return node.replace("${", "\\${") if isinstance(node, str) else node
+
+
+@contextmanager
+def reporting_system_errors() -> Iterator[None]:
+    """A folder that cannot be written, or a pipe that is closed, is no reason for a traceback."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:  # as after `| head`. Python would complain again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+    except Exception as error:
+        cause = error if isinstance(error, OSError) else error.__cause__  # logging wraps that of its file
+        if not isinstance(cause, OSError) or cause.errno not in (*_NO_PERMISSION, *_NO_ROOM, *_FILE_IN_THE_WAY):
+            raise
+        raise ConfigError(printable(f"{cause.filename or 'the output cannot be written'}: {cause.strerror}")) from None

@@ -1,0 +1,189 @@
+"""`Job`: one composed config, checked whole before Lightning is imported, and the command's names for its keys."""
+
+import importlib
+import importlib.util
+import logging
+import sys
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lightning_sched.cli.selection import (
+    is_a_file,
+    path_at,
+    refuse_two_peaks,
+    select_groups,
+    select_optimizer,
+    select_options,
+    select_schedule,
+    with_wsd_unwrapped,
+    wrap_schedule,
+)
+from lightning_sched.cli.settings import BUILT_IN_MODEL, read_target, read_trainer
+from lightning_sched.config.base import Config, field_names, to_data
+from lightning_sched.config.errors import ConfigError, Key, Pass, ScheduleWarning, in_terms, shown, within
+from lightning_sched.config.readers import (
+    Bounded,
+    read_choice,
+    read_integer,
+    read_list,
+    read_mapping,
+    read_positive_count,
+    read_text,
+    refuse_unknown_keys,
+)
+from lightning_sched.optim.configs import LBFGSConfig
+from lightning_sched.plan.options import Options
+
+_KEYS = (
+    "schedule optimizer lr warmup cooldown budget schedule_file optimizer_file groups callback trainer model data "
+    "logger ckpt_path checkpoint_every seed imports"
+)
+
+_read_seed = Bounded("from 0 to 2^32 - 1", lambda seed: 0 <= seed < 2**32, read_integer)
+
+
+class Job:
+    def __init__(self, config: dict[str, Any], given: Collection[str] = (), preset: str | None = None) -> None:
+        """`given` holds the keys that were overridden, so that one without effect can be refused.
+
+        `preset` is the option that `schedule=` has selected.
+        """
+        config = {"budget": None} | config  # which a run folder of format 1 lacks
+        refuse_unknown_keys(list(config), _KEYS.split(), "the command")
+        if removed := set(_KEYS.split()) - set(config):
+            raise ConfigError("cannot be removed", min(removed))
+        import_modules(config["imports"])
+        refuse_two_peaks(config, given)
+        config = with_wsd_unwrapped(config, given) if preset == "wsd" else config
+        self.config, self.given = config, given
+        self._selected, file_groups = select_schedule(config, given)
+        self.schedule, wrappers = wrap_schedule(self._selected, config)
+        self.terms = CommandTerms(wrappers)
+        self.optimizer = select_optimizer(config, given)
+        self.groups = (*file_groups, *select_groups(config["groups"]))
+        if self.groups and isinstance(self.optimizer, LBFGSConfig):
+            raise ConfigError("lbfgs takes all parameters at once, so it cannot have groups", "groups")
+        self.callback_target, self.options = _read_callback(config["callback"], config["budget"])
+        self.trainer = read_trainer(config["trainer"], given, self.options.budget is not None)
+        if self.options.budget and (self.trainer.get("min_steps") or self.trainer.get("min_epochs")):
+            raise ConfigError(
+                "ends the run, which trainer.min_steps or min_epochs could prevent; remove them", "budget"
+            )
+        self.model = read_target(config["model"], "model")
+        self.data = None if config["data"] is None else read_target(config["data"], "data")
+        self.logger = _read_logger(config["logger"])
+        self.ckpt_path = path_at(config, "ckpt_path")
+        if self.ckpt_path and "://" not in self.ckpt_path and not Path(self.ckpt_path).exists():
+            raise ConfigError(f"there is no checkpoint {shown(self.ckpt_path)}", "ckpt_path")
+        if self.options.cooldown_from_checkpoint and not self.ckpt_path:
+            raise ConfigError("needs a ckpt_path to cool down from", "callback.cooldown_from_checkpoint")
+        self._refuse_unused_rates()
+        with within("checkpoint_every"):
+            self.checkpoint_every: int = read_positive_count(config["checkpoint_every"])
+        with within("seed"):
+            self.seed: int = _read_seed(config["seed"])
+
+    def _refuse_unused_rates(self) -> None:
+        has_own_rate = isinstance(self.optimizer, dict)
+        if has_own_rate and "optimizer.lr" in self.given and not self.options.relative:
+            raise ConfigError("the schedule overwrites it; set lr=, or callback.relative=true", "optimizer.lr")
+        if self.options.relative and not has_own_rate and self.model["_target_"] == BUILT_IN_MODEL:
+            raise ConfigError("multiplies the optimizer's own rate, and ours have none; set lr=", "callback.relative")
+
+    def resolved(self) -> dict[str, Any]:
+        """Return the config with its files read and its defaults filled in. A `Job` made from it is the same job."""
+        optimizer = to_data(self.optimizer) if isinstance(self.optimizer, Config) else self.optimizer
+        trainer = self.config["trainer"] | self.trainer
+        resolved = {"schedule": to_data(self._selected), "optimizer": optimizer, "trainer": trainer}
+        if self.config["schedule_file"] or is_a_file(self.config["groups"]):
+            resolved["groups"] = to_data(self.groups)
+        return self.config | resolved | {"schedule_file": None, "optimizer_file": None}
+
+
+def refuse_missing_module(name: str, *key: str) -> None:
+    package = name.partition(".")[0]
+    if not package.isidentifier() or (package not in sys.modules and importlib.util.find_spec(package) is None):
+        raise ConfigError(f"there is no module {shown(package)} in this folder or among the installed ones", *key)
+
+
+def import_modules(names: Any) -> None:
+    """Import the named modules, also from the current folder, which an installed command does not search."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.insert(0, str(Path.cwd()))
+    with within("imports"):
+        for name in read_list(read_text, [names] if isinstance(names, str) else names):
+            refuse_missing_module(name)
+            importlib.import_module(name)
+
+
+def _read_callback(node: Any, budget: Any) -> tuple[str, Options]:
+    with within("callback"):
+        arguments = read_mapping(node)
+        target = read_text(arguments.pop("_target_", None))
+    return target, select_options(arguments, budget)
+
+
+def _read_logger(value: Any) -> str | dict[str, Any]:
+    if isinstance(value, Mapping):
+        return read_target(value, "logger")
+    with within("logger"):
+        return read_choice(["csv", "tensorboard"], value)
+
+
+@dataclass(frozen=True)
+class CommandTerms:
+    wrappers: Sequence[str]  # those of `cooldown` and `warmup` that wrap the selected schedule, outermost first
+
+    def reword(self, message: str) -> str:
+        return in_terms(message, self._name)
+
+    def print_warning(self, message: str) -> None:
+        print(f"warning: {self.reword(message)}", file=sys.stderr)
+
+    @contextmanager
+    def reporting(self) -> Iterator[None]:
+        """Our errors, warnings and announcements come as plain lines, in the command's terms."""
+        show_other, log = warnings.showwarning, logging.getLogger("lightning_sched")
+
+        def show(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
+            if isinstance(message, ScheduleWarning):
+                self.print_warning(message.args[0])
+            else:
+                show_other(message, category, *place, **more)
+
+        with warnings.catch_warnings():
+            warnings.showwarning = show
+            log.addFilter(self._reword_record)
+            try:
+                yield
+            except ConfigError as error:
+                raise ConfigError(self.reword(error._message)) from None
+            finally:
+                log.removeFilter(self._reword_record)
+
+    def _reword_record(self, record: logging.LogRecord) -> bool:
+        record.msg = self.reword(record.msg)
+        return True
+
+    def _name(self, part: Key | Pass) -> str:
+        if isinstance(part, Pass):
+            return "set " + " and ".join(_as_key(argument) for argument in part.arguments)
+        root, *rest = part.path
+        if root in field_names(Options):
+            return _as_key(str(part))
+        if root != "schedule" or not rest:
+            return str(part)
+        for wrapper in self.wrappers:
+            if rest[:1] != ["scheduler"]:
+                return wrapper if rest == ["num_iters"] else str(Key((wrapper, *rest)))
+            rest = rest[1:]
+        return str(Key((root, *rest)))
+
+
+def _as_key(argument: str) -> str:
+    """The command's key for an argument of the callback."""
+    return argument if argument == "budget" else f"callback.{argument}"

@@ -1,0 +1,339 @@
+"""`Engine`: the one owner of a run. An adapter says when things happen, and supplies the `Ranks`."""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from lightning_sched import integrations
+from lightning_sched.config.errors import ConfigError, Messages, as_table, with_details
+from lightning_sched.engine import loading
+from lightning_sched.engine.control import Control, RequestReader
+from lightning_sched.engine.controller import Controller
+from lightning_sched.engine.groups import Attachment, Snapshot
+from lightning_sched.engine.meter import Meter
+from lightning_sched.engine.optimizers import check_optimizer
+from lightning_sched.engine.ranks import Ranks
+from lightning_sched.optim.state_matching import ANY_ADAM, rule_of
+from lightning_sched.plan.edits import Request, with_edit
+from lightning_sched.plan.options import Options
+from lightning_sched.plan.plan import Edit, Plan, Transition, numbered
+from lightning_sched.plan.planner import Lengths, for_each_optimizer, given_lengths, make_plan, options_for, run_lengths
+from lightning_sched.plan.plateau import PlateauProgress, resume_plateau
+from lightning_sched.plan.resume import ResumePoint
+from lightning_sched.plan.state import OptimizerState, State, added_up, as_data, scale_of
+from lightning_sched.schedules.durations import UPDATES, Clock
+
+# The lengths that an adapter derives for a run which has made so many updates, from this saved state.
+DeriveLengths = Callable[[int, OptimizerState | None], Lengths]
+
+
+class Engine:
+    """Construct it while the optimizers are as they were built. Then `start` or `resume` it, and `take_charge`.
+
+    Around each update, an adapter calls `before_update`, `count_update` and `after_update`.
+    """
+
+    def __init__(
+        self,
+        messages: Messages,
+        options: Options,
+        schedules: Any,
+        optimizers: Sequence[Optimizer],
+        module: Module | None,
+        ranks: Ranks,
+        holder: object = None,
+    ) -> None:
+        """`schedules` is one for all optimizers, or a tuple. For `holder`, see `Snapshot`."""
+        self.messages, self.options, self.ranks = messages, options, ranks
+        self._schedules = for_each_optimizer(schedules, len(optimizers), "schedule")
+        self._is_listed = isinstance(schedules, tuple)
+        self._refuse_unused_hyperparameters()
+        self.snapshots: dict[int, Snapshot] = {}  # these three by the index of each optimizer that has a schedule
+        self.attachments: dict[int, Attachment] = {}
+        self.controllers: dict[int, Controller] = {}
+        for index, optimizer in enumerate(optimizers):
+            if self._schedules[index] is not None:
+                groups = integrations.with_the_models_parameters(holder or optimizer, optimizer.param_groups)
+                check_optimizer(optimizer, messages, [each for group in groups for each in group["params"]])
+                self.snapshots[index], self.attachments[index] = Snapshot(optimizer, module, holder), Attachment()
+        self.plateau: PlateauProgress | None = None
+        self.meter: Meter | None = None
+        self.is_released = False
+        # Raises for a cooldown that the loop would cut short or prolong.
+        self.check_cooldown: Callable[[Controller, Transition], None] | None = None
+        self._postponed: list[Request] = []  # until the update that is under way has been counted
+        self._reader: RequestReader | None = None
+
+    # Before the first update
+
+    def start(self, derive: DeriveLengths, counted: Collection[Clock] = ()) -> None:
+        """Plan a new run. It counts the clocks that its schedules need, and those that are `counted` anyway."""
+        for index in self.snapshots:
+            self._add_controller(index, self._configured(index, derive(0, None), None)).adopt_changes()
+        self.restart_plateau()
+        self._start_counting(counted, {})
+
+    def resume(
+        self, state: State, points: Mapping[int, ResumePoint], derive: DeriveLengths, counted: Collection[Clock] = ()
+    ) -> list[str]:
+        """Go on from a checkpoint, and return what to announce."""
+        news: list[str] = []
+        for index, point in points.items():
+            plan = self._configured(index, derive(point.step, point.saved), point.saved)
+            if state.released and point.saved:
+                self._refuse_changes_after_release(point.saved.plan, plan)
+            controller = self.controllers.get(index) or self._add_controller(index, plan)
+            self.plateau, lines = controller.resume(point, plan, self._options_for(index))
+            if state.released:
+                controller.hand_over()
+                lines = ["the run had called release(), so the groups keep their saved values"]
+            controller.restore_settings()
+            if lines:
+                which = f" optimizer {index}" if len(self._schedules) > 1 else ""
+                news.append(with_details(f"{self.messages.owner} resumes{which} at step {point.step}:", lines))
+        self.is_released = state.released
+        self._postponed.clear()
+        self.stop_watching()
+        self._start_counting(counted, state.uncounted)
+        return news
+
+    def fitted(self, index: int, saved: OptimizerState, obstacle: str | None = None) -> OptimizerState:
+        """Refuse a saved state that this optimizer cannot load. See `loading.fitted`."""
+        keeps_saved_groups = self.options.on_resume == "checkpoint"
+        return loading.fitted(
+            saved, self.snapshots[index], 'on_resume="checkpoint"' if keeps_saved_groups else obstacle
+        )
+
+    def check(self) -> list[str]:
+        """Return the warnings about the plans, and raise `ConfigError` if one cannot work."""
+        return [warning for controller in self.controllers.values() for warning in controller.check()]
+
+    def in_agreement(self, begin: Callable[[], None]) -> None:
+        """Call `begin`, which starts or resumes. If it fails on any rank, or their plans differ, fail on all."""
+        if self.ranks.size == 1:
+            return begin()
+        try:
+            begin()
+            summary = list(map(_summary, self.controllers.values()))
+        except ConfigError as error:
+            self.ranks.agree(str(error))  # the other ranks are waiting in it
+            raise
+        if not self.ranks.agree([summary, as_data(self.plateau)]):
+            raise ConfigError(
+                "the ranks have different schedules, run lengths or group ratios, so their weights would drift "
+                "apart; give every rank the same settings"
+            )
+        return None
+
+    def take_charge(self) -> None:
+        """Replace any earlier run on these optimizers, and write the values of the first update."""
+        for controller in self.controllers.values():
+            controller.take_charge()
+        self.write()
+
+    def watch(self, control: Control) -> None:
+        self._reader = RequestReader(control, self)
+
+    # One update
+
+    def set_attributes(self) -> None:
+        """Give the module its scheduled values, between batches."""
+        if self.first.plan.values and not self.is_released:
+            self.first.set_attributes()
+
+    def before_update(self, index: int | None = None) -> None:
+        """Check and write the values of every optimizer, or of one."""
+        for controller in self.controllers.values() if index is None else [self.controllers[index]]:
+            controller.before_update()
+
+    def count_update(self, index: int, step: int | None = None) -> None:
+        """One optimizer has made an update. A loop that counts them itself gives its count as `step`."""
+        controller = self.controllers[index]
+        controller.move_to(controller.step + 1 if step is None else step)
+
+    def after_update(self, totals: Mapping[Clock, int | None] | None = None, is_the_last: bool = False) -> None:
+        """Add up what the update has consumed, and make the edits that are due.
+
+        `totals` are the amounts that the loop gives, and so are not measured. `None` means that it has none.
+        """
+        if self.first.consumed or totals:
+            self._consume(totals or {})
+        while self._postponed:
+            self.apply_edit(self._postponed.pop(0))
+        if self._reader:
+            self._reader.after_update(self, takes_requests=not (is_the_last or self.is_over))
+
+    def write(self) -> None:
+        """Write without checking, as after a load. Past the run's end a function may have no value, and need not."""
+        try:
+            self.set_attributes()
+            for controller in self.controllers.values():
+                controller.write()
+        except (ConfigError, IndexError):
+            if not self.first.is_finished:
+                raise
+
+    @property
+    def is_in_charge(self) -> bool:
+        return all(controller.is_in_charge for controller in self.controllers.values())
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the run must stop. In a cooldown every optimizer must reach its end, while a budget is shared."""
+        if self.first.plan.cooldown:
+            return all(each.is_finished for each in self.controllers.values())
+        return any(each.plan.budget and each.is_finished for each in self.controllers.values())
+
+    # The plateau
+
+    def observe(self, metric: float) -> None:
+        """Give the plateau a value that all ranks share. It ignores those from the opening warmup and a cooldown."""
+        if self.plateau and self.is_in_charge and not self.first.plan.cooldown and not self.first.is_warming_up():
+            self._set_plateau(self.plateau.after(metric))
+
+    def restart_plateau(self) -> None:
+        self._set_plateau(resume_plateau(self.options.plateau, None) if self.options.plateau else None)
+
+    # Edits
+
+    def edit(self, request: Request, is_too_late: bool = False) -> None:
+        """Make an edit on all optimizers, or on none. If it `is_too_late` for this update, it waits for the next."""
+        self.check_edit(request)
+        if is_too_late:
+            self._postponed.append(request)
+        else:
+            self.apply_edit(request)
+
+    def check_edit(self, request: Request) -> Edit:
+        """Return the edit that the first optimizer would get. It changes nothing."""
+        if not self.is_in_charge:
+            cause = "release() has handed over" if self.is_released else "another scheduler has taken over"
+            raise ConfigError(f"{cause} the rates, so they cannot be steered")
+        plans = [self._edited(controller, request) for controller in self.controllers.values()]
+        for controller, plan in zip(self.controllers.values(), plans):
+            if request.cooldown and plan.cooldown and self.check_cooldown:
+                self.check_cooldown(controller, plan.cooldown)
+        return plans[0].edits[-1]
+
+    def apply_edit(self, request: Request, request_id: str | None = None) -> None:
+        """Apply a request that has passed `check_edit`."""
+        for controller in self.controllers.values():
+            controller.apply(self._edited(controller, request, request_id))
+        self.messages.announce(f"The run is steered: {self.first.plan.edits[-1]}.")
+
+    def release(self) -> None:
+        self.is_released = True
+        self._postponed.clear()
+        for controller in self.controllers.values():
+            controller.hand_over()
+
+    # Saving and ending
+
+    def state(self, has_an_uncounted_update: bool = False) -> State:
+        """What a checkpoint keeps. A run may be interrupted between an update and `after_update`."""
+        controllers = map(self.controllers.get, range(max(self.controllers) + 1))
+        optimizers = [controller.state() if controller else None for controller in controllers]
+        uncounted = self.meter.uncounted(has_an_uncounted_update) if self.meter else {}
+        if has_an_uncounted_update and uncounted:
+            optimizers = [each and replace(each, consumed=added_up(each.consumed, uncounted, 0)) for each in optimizers]
+            uncounted = {}
+        return State(optimizers, self.plateau, self.is_released, uncounted)
+
+    def group_table(self) -> str:
+        rows = [("group", "optimizer", "parameters", "follows", "first rate", "decay")]
+        for index, controller in self.controllers.items():
+            optimizer, snapshot = controller.optimizer, controller.snapshot
+            groups = integrations.with_the_models_parameters(snapshot.holder, optimizer.param_groups)
+            tensors = [each for group in groups for each in group["params"]]
+            shapes = dict(zip(map(id, tensors), integrations.whole_shapes(tensors, snapshot.module)))
+            for group, plan, rate in zip(groups, controller.plan.groups, controller.values.groups):
+                size = sum(math.prod(shapes[id(each)] or each.shape) for each in group["params"])
+                schedule = "own schedule" if plan.schedule else "schedule"
+                follows = schedule if plan.ratio == 1 else f"{schedule} x {plan.ratio:.4g}"
+                kind, decay = numbered(_kind_of(optimizer, group), index), float(group.get("weight_decay") or 0)
+                rows.append((plan.name, kind, f"{size:,}", follows, f"{rate:.4g}", f"{decay:g}"))
+        return f"Parameter groups:\n{as_table(rows)}"  # the title takes a logger's prefix, so the columns stay aligned
+
+    def stop_watching(self) -> None:
+        if self._reader:
+            self._reader.close()
+        self._reader = None
+
+    def detach(self) -> None:
+        """Remove our hooks from the optimizers, and free the control folder."""
+        self.stop_watching()
+        for index, attachment in self.attachments.items():
+            attachment.end(self.snapshots[index].optimizer)
+
+    def _options_for(self, index: int) -> Options:
+        return options_for(self.options, index, len(self._schedules), sets_values=index == min(self.snapshots))
+
+    def _configured(self, index: int, derived: Lengths, saved: OptimizerState | None) -> Plan:
+        options, snapshot = self._options_for(index), self.snapshots[index]
+        lengths = run_lengths(derived, given_lengths(options, index, len(self._schedules)), saved, options)
+        key = f"schedule.{index}" if self._is_listed else "schedule"
+        return make_plan(self._schedules[index], options, lengths, snapshot.plan_groups(), snapshot.own_rate, key)
+
+    def _add_controller(self, index: int, plan: Plan) -> Controller:
+        self.controllers[index] = Controller(self.snapshots[index], self.attachments[index], plan, self.messages)
+        self.first: Controller = self.controllers[min(self.controllers)]
+        return self.controllers[index]
+
+    def _start_counting(self, counted: Collection[Clock], uncounted: Mapping[Clock, int]) -> None:
+        clocks = set(counted).union(*(each.plan.counted_clocks for each in self.controllers.values()))
+        for controller in self.controllers.values():
+            controller.count(clocks)
+        self.meter = Meter(self.ranks, clocks, uncounted) if clocks else None
+
+    def _consume(self, totals: Mapping[Clock, int | None]) -> None:
+        amounts = {clock: amount for clock, amount in totals.items() if amount is not None}
+        if self.meter and (measured := [clock for clock in self.first.consumed if clock not in totals]):
+            amounts |= self.meter.take(measured)
+        for controller in self.controllers.values():
+            controller.consume(amounts)
+
+    def _set_plateau(self, plateau: PlateauProgress | None) -> None:
+        self.plateau = plateau
+        for controller in self.controllers.values():
+            controller.rescale(scale_of(plateau))
+
+    def _edited(self, controller: Controller, request: Request, request_id: str | None = None) -> Plan:
+        overrides = self.options.cooldown_from_checkpoint
+        return with_edit(controller.plan, request, controller.position, controller.plateau_scale, request_id, overrides)
+
+    def _refuse_unused_hyperparameters(self) -> None:
+        if isinstance(listed := self.options.hyperparameters, tuple):
+            for index, entry in enumerate(for_each_optimizer(listed, len(self._schedules), "hyperparameters")):
+                if entry and self._schedules[index] is None:
+                    problem = "has no effect, since that optimizer's schedule is None; give it one, such as its rate"
+                    raise ConfigError(problem, "hyperparameters", index)
+
+    def _refuse_changes_after_release(self, saved: Plan, configured: Plan) -> None:
+        is_kept = self.options.on_resume == "checkpoint" or as_data(saved.schedule) == as_data(configured.schedule)
+        if self.options.cooldown_from_checkpoint or not is_kept:
+            raise ConfigError(
+                "the checkpoint's run had called release(), so a new schedule or a cooldown would have no effect. "
+                "Resume from an earlier checkpoint, or load only the weights and start a new run"
+            )
+
+
+def _kind_of(optimizer: Optimizer, group: Mapping[str, Any]) -> str:
+    rule, name = rule_of(group), type(optimizer).__name__
+    return name.lower() if rule == ANY_ADAM else rule or name
+
+
+def _summary(controller: Controller) -> Any:
+    """Everything that decides a rate, for comparing the ranks. A function is represented by some of its values."""
+    plan, step = controller.plan, controller.step
+    last = max((plan.total_steps or step + 2) - 1, step)
+    steps = (step, min(step + 1, last), (step + last) // 2)
+    samples = [plan.rates_at({**controller.position, UPDATES: t}) for t in steps]
+    schedules = [each.schedule for each in plan.all_schedules]
+    lengths = [getattr(plan, name) for name in plan.lengths_used]
+    ratios = [group.ratio for group in plan.groups]
+    counting = [plan.budget, controller.consumed]
+    return as_data([schedules, lengths, counting, ratios, plan.base_rate, plan.transition, samples])

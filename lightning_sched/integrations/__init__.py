@@ -1,0 +1,122 @@
+"""What other libraries do to a run's tensors and optimizers. The rest of the package asks here, and names none of them.
+
+Each library has one module, which is entered only if the run shows its marks. None of them is imported unless the user
+has imported it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lightning_sched.integrations import deepspeed, fsdp, schedulefree
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.nn import Module
+
+Group = dict[str, Any]
+Shape = tuple[int, ...]
+OwnLoop = deepspeed.Loop
+ModeSwitch = schedulefree.ModeSwitch
+
+# The names under which the wrappers of compiling, checkpointing and FSDP hold their module.
+WRAPPED_MODULES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+FLAT_PIECES = (
+    "needs whole tensors, and FSDPStrategy or DeepSpeed's ZeRO has made flat pieces of them. Shard with FSDP2 "
+    "(ModelParallelStrategy) instead"
+)
+JOINED = "the rules tell parameters apart that FSDP has joined into one vector; set its use_orig_params=True"
+UNKNOWN_SHAPE = (
+    "selects by shape, and FSDP has flattened these parameters. Only the module that FSDP has wrapped knows their "
+    "shapes: pass that, or the LightningModule, and select its parts with match="
+)
+
+
+def is_a(value: object, class_name: str) -> bool:
+    """`isinstance` by name. It imports nothing, and serves both `lightning.pytorch` and `pytorch_lightning`."""
+    return any(base.__name__ == class_name for base in type(value).__mro__)
+
+
+# Tensors
+
+
+def is_flattened(tensors: Sequence[Tensor]) -> bool:
+    """Whether any of them lies within a vector that the ranks share."""
+    return any(hasattr(each, "_fsdp_flattened") for each in tensors)
+
+
+def whole_shapes(tensors: Sequence[Any], module: Module | None) -> list[Shape | None]:
+    """The shapes as the model defines them, or `None` where the `module` does not tell."""
+    if is_flattened(tensors):
+        return fsdp.whole_shapes(tensors, module)
+    return [tuple(getattr(each, "ds_shape", each.shape)) for each in tensors]
+
+
+def joined_in(tensor: Tensor) -> list[tuple[str, int]]:
+    """If the tensor joins several parameters: their names within their module, and their numbers of dimensions."""
+    return fsdp.joined_in(tensor) if hasattr(tensor, "_is_flat_param") else []
+
+
+def are_flat_pieces(tensors: Sequence[Any]) -> bool:
+    """Whether these, all the tensors of an optimizer, have been cut into vectors."""
+    if is_flattened(tensors):
+        return fsdp.are_cut(tensors)
+    return any(getattr(each, "ds_shape", each.shape) != each.shape for each in tensors)
+
+
+# Optimizers
+
+
+def is_sharding_wrapper(optimizer: object) -> bool:
+    """Whether it is a wrapper that gives the optimizer inside it copies of the parameters, and loads by itself."""
+    return is_a(optimizer, "DeepSpeedOptimizer")
+
+
+def steps_copies(optimizer: Any) -> bool:
+    """Whether the optimizer lies within such a wrapper, which steps it once for each piece."""
+    return deepspeed.has_replaced_the_parameters(optimizer)
+
+
+def with_the_models_parameters(wrapper: object, groups: Sequence[Group]) -> list[Group]:
+    """The groups, with the parameters that the copies in them stand for."""
+    return deepspeed.with_the_models_parameters(wrapper, groups) if is_sharding_wrapper(wrapper) else list(groups)
+
+
+def renumbered(saved: Sequence[Any], live: Sequence[Any], names: Any, positions: Any) -> Any:
+    """The saved and the live names of a state whose parameters have been numbered anew, or `None` for any other."""
+    is_held = is_flattened([tensor for group in live for tensor in group["params"]])
+    return fsdp.renumbered(saved, names, positions) if is_held else None
+
+
+def mode_switch(stacks: Sequence[Sequence[Any]], module: Module) -> ModeSwitch | None:
+    """A switch, if any optimizer has weights of its own for evaluation. A stack is one with those inside it."""
+    switched = []
+    for stack in stacks:
+        found = [each for each in stack if all(callable(getattr(each, mode, None)) for mode in ("train", "eval"))]
+        if found and is_sharding_wrapper(stack[0]):
+            raise deepspeed.cannot_switch_weights()
+        switched += found[:1] if found[:1] == [stack[0]] else found
+    return ModeSwitch(switched, module) if switched else None
+
+
+# Trainers
+
+
+def own_loop(trainer: Any) -> OwnLoop | None:
+    """The strategy's own loop, if that and not Lightning decides when to update, and loads the checkpoints."""
+    return OwnLoop(trainer.strategy) if is_a(trainer.strategy, "DeepSpeedStrategy") else None
+
+
+def hooks_for_loading(trainer: Any, index: int, optimizer: Any, optional: Collection[str]) -> list[Any]:
+    """Register what the strategy needs to load this optimizer. A checkpoint may lack the `optional` moments."""
+    if not is_a(trainer.strategy, "ModelParallelStrategy"):
+        return []
+    return [optimizer.register_state_dict_post_hook(partial(fsdp.ask_only_for_saved_keys, trainer, index, optional))]
+
+
+def main_file_of(folder: Path) -> Path:
+    """The file that holds Lightning's own part of a sharded checkpoint."""
+    return min(folder.glob(deepspeed.MODEL_STATES), default=folder / fsdp.METADATA)

@@ -1,0 +1,88 @@
+"""DeepSpeed. Its wrappers give the optimizer flat copies of the parameters, and its engine decides when to update."""
+
+import math
+import sys
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
+from lightning_sched.config.errors import ConfigError
+
+MODEL_STATES = "checkpoint/*model_states.pt"
+
+
+def with_the_models_parameters(wrapper: object, groups: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The groups hold flat copies, or nothing. The wrapper keeps the parameters that they stand for."""
+    own = vars(wrapper)
+    if "trainable_param_groups" in own:  # stage 3
+        held = [group["params"] for group in own["trainable_param_groups"]]
+    else:
+        held = next((own[name] for name in ("bit16_groups", "bf16_groups", "fp16_groups") if name in own), [])
+    if len(held) != len(groups):
+        return list(groups)
+    return [group | {"params": params} for group, params in zip(groups, held)]
+
+
+def has_replaced_the_parameters(optimizer: Any) -> bool:
+    """An optimizer does not know its wrapper. The copies show it, since they are plain tensors."""
+    if "deepspeed" not in sys.modules:
+        return False
+    from torch.nn import Parameter
+
+    return not any(isinstance(each, Parameter) for group in optimizer.param_groups for each in group["params"])
+
+
+def cannot_switch_weights() -> ConfigError:
+    return ConfigError(
+        "a schedulefree optimizer switches its weights for validation, and under DeepSpeed it holds only copies of "
+        "them, so the model would not follow. Use DDP, or another optimizer"
+    )
+
+
+class Loop:
+    """`DeepSpeedStrategy`'s engine. It carries the remainder of an accumulation into the next epoch."""
+
+    name = "DeepSpeed"
+
+    def __init__(self, strategy: Any) -> None:
+        self._strategy = strategy
+
+    def updates_made(self) -> int:
+        return int(self._strategy.deepspeed_engine.global_steps)
+
+    def batches_carried(self) -> int:
+        """The batches of the unfinished accumulation. A resume forgets them."""
+        engine = self._strategy.deepspeed_engine
+        return int(engine.micro_steps % engine.gradient_accumulation_steps())
+
+    def disarm_trial_step(self) -> None:
+        """With 16-bit weights and no ZeRO, DeepSpeed steps the optimizer on zero gradients while it sets up.
+
+        That would decay the weights at the constructor's rate. So it is set up at the rate 0, and keeps no state.
+        """
+        self._strategy._setup_model_and_optimizer = self._set_up_at_rate_0
+
+    def restore(self) -> None:
+        vars(self._strategy).pop("_setup_model_and_optimizer", None)
+
+    def _set_up_at_rate_0(self, model: Any, optimizer: Any, *others: Any) -> Any:
+        self.restore()
+        # Without an optimizer of the module's, DeepSpeed builds one from its config.
+        settings = optimizer.param_groups if optimizer else [self._strategy.config["optimizer"].get("params", {})]
+        rates = [each.get("lr") for each in settings]
+        is_set = [rate is not None and not math.isnan(rate) for rate in rates]  # without a rate, ours skip the step
+        had_state = bool(optimizer and optimizer.state)
+        for each in compress(settings, is_set):
+            each["lr"] = each["lr"] * 0
+        try:
+            engine, wrapper = self._strategy._setup_model_and_optimizer(model, optimizer, *others)
+        finally:
+            for each, rate in compress(zip(settings, rates), is_set):
+                each["lr"] = rate
+        built = engine.basic_optimizer
+        if not optimizer and is_set[0]:
+            for each in (built.defaults, *built.param_groups):
+                each["lr"] = rates[0]
+        if not had_state and not engine.zero_optimization():
+            built.state.clear()
+        return engine, wrapper

@@ -1,0 +1,82 @@
+"""torch's FSDP. The first version joins parameters into vectors and cuts those up. The second shards each tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lightning_sched.config.errors import ConfigError
+
+if TYPE_CHECKING:
+    from torch.nn import Module
+
+METADATA = "meta.pt"
+
+Names = Sequence[Sequence[str]]
+
+
+def whole_shapes(tensors: Sequence[Any], module: Module | None) -> list[tuple[int, ...] | None]:
+    """Ask the FSDP modules. A LightningModule lies within the outermost one, which its Trainer holds."""
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    roots = [module, getattr(getattr(module, "_trainer", None), "model", None)]
+    wrappers = [each for root in roots if root is not None for each in FullyShardedDataParallel.fsdp_modules(root)]
+    vectors: list[Any] = [each._flat_param for each in wrappers if each._flat_param is not None]
+    shapes = {id(param): tuple(shape) for each in vectors for param, shape in zip(each._params or (), each._shapes)}
+    is_cut = [hasattr(each, "_fsdp_flattened") and each.ndim == 1 for each in tensors]
+    return [shapes.get(id(each)) if cut else tuple(each.shape) for each, cut in zip(tensors, is_cut)]
+
+
+def joined_in(vector: Any) -> list[tuple[str, int]]:
+    return [(name, len(shape)) for name, shape in zip(vector._fqns, vector._shapes)]
+
+
+def are_cut(tensors: Sequence[Any]) -> bool:
+    """With `NO_SHARD` they keep their shapes."""
+    return all(each.ndim == 1 for each in tensors if hasattr(each, "_fsdp_flattened"))
+
+
+def renumbered(saved: Sequence[Any], names: tuple[Names, Names], positions: Names) -> tuple[Names, Names] | None:
+    """`FSDP.optim_state_dict_to_load` keeps the saved groups, but numbers their parameters by their live places."""
+    stored_names, live_names = names if all(names[1]) else ([], positions)
+    by_number = dict(enumerate(chain(*live_names)))
+    if any(number not in by_number for group in saved for number in group["params"]):
+        return None
+    saved_names = [[by_number[number] for number in group["params"]] for group in saved]
+    # A state that a rank has saved by itself has the saved numbers, and then the stored names disagree.
+    if any(stored and set(stored) != set(found) for stored, found in zip(stored_names, saved_names)):
+        return None
+    return saved_names, live_names
+
+
+def ask_only_for_saved_keys(
+    trainer: Any, index: int, optional: Collection[str], _: object, wanted: dict[str, Any]
+) -> None:
+    """A state dict hook that removes the keys that a sharded checkpoint lacks. They are put back after the load.
+
+    torch fills the live optimizer's state dict from the checkpoint, and fails on any key that was not saved.
+    """
+    if not trainer.ckpt_path or not Path(trainer.ckpt_path).is_dir():
+        return
+    from torch.distributed.checkpoint import FileSystemReader  # type: ignore[attr-defined]
+
+    saved, prefix = FileSystemReader(trainer.ckpt_path).read_metadata().state_dict_metadata, f"optimizer_{index}"
+    moments = {key.rpartition(".")[2] for key in saved if key.startswith(f"{prefix}.state.")}
+    for state in wanted["state"].values():
+        for key in set(optional) - moments:
+            state.pop(key, None)
+    if missing := {key for state in wanted["state"].values() for key in state} - moments:
+        raise ConfigError(
+            f"the optimizer needs the state {min(missing)}, which the checkpoint lacks; resume with the optimizer "
+            "type and settings that it was saved with"
+        )
+    for number, group in enumerate(wanted["param_groups"]):
+        if f"{prefix}.param_groups.{number}.params" not in saved:
+            raise ConfigError(
+                f"a sharded checkpoint of {number} parameter groups cannot be loaded into more; resume with the "
+                "saved groups"
+            )
+        for key in [key for key in group if f"{prefix}.param_groups.{number}.{key}" not in saved]:
+            del group[key]

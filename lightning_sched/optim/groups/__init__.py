@@ -1,0 +1,1 @@
+"""Rules that split a module's parameters into groups."""

@@ -1,0 +1,73 @@
+"""Updates 16-bit tensors in float32, and keeps what rounding them drops.
+
+A weight's `compensation` is the difference between its float32 value and the rounded one, so small updates add up
+there until they move the weight. It is itself bfloat16, and rounded stochastically so that it loses nothing on average.
+"""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from lightning_sched.optim.keys import COMPENSATION
+from lightning_sched.optim.step.shards import local
+
+HALF = (torch.float16, torch.bfloat16)
+NARROW = torch.bfloat16  # for state in 16 bits. float16 would lack the range
+
+_DROPPED_BITS = 1 << 16
+_GOLDEN_STEP = 40503  # this is the golden section of `_DROPPED_BITS`, so its multiples spread most evenly
+
+
+def noise_for(count: int) -> int:
+    """The noise for stochastic rounding.
+
+    It depends only on the count of updates, so ranks agree and a resume is exact.
+    """
+    return count * _GOLDEN_STEP % _DROPPED_BITS
+
+
+def widen(param: Tensor, grad: Tensor, state: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    """The weight, the gradient and the moments in float32. Moments that are float32 already are not copied."""
+    weight = param.float()
+    if COMPENSATION in state:
+        local(weight).add_(_at_most_half_a_step(local(state[COMPENSATION]), local(weight), param.dtype))
+    return weight, grad.float(), {name: moment.float() for name, moment in state.items() if name != COMPENSATION}
+
+
+def narrow(
+    param: Tensor, state: Mapping[str, Tensor], weight: Tensor, moments: Mapping[str, Tensor], noise: int | Tensor
+) -> None:
+    """Round what `widen` has copied, and write it back. The copies are overwritten."""
+    param, weight = local(param), local(weight)
+    param.copy_(weight)
+    if COMPENSATION in state:
+        remainder = _finite_or_zero(weight.sub_(param))  # a weight that is not finite has none
+        _round_stochastically(remainder, state[COMPENSATION], noise)
+    for name, moment in moments.items():
+        if state[name].dtype != moment.dtype:
+            _round_stochastically(moment, state[name], noise)
+
+
+def _at_most_half_a_step(compensation: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Limit the remainder to half a rounding step.
+
+    A larger one means that the weight was overwritten, as by pruning.
+    """
+    bound = weight.abs()
+    if dtype == torch.float16:  # its steps stop shrinking at a size that weights do have
+        bound.clamp_(min=torch.finfo(dtype).smallest_normal)
+    bound.mul_(torch.finfo(dtype).eps / 2)
+    return compensation.float().clamp_(max=bound).clamp_(min=bound.neg_())
+
+
+def _finite_or_zero(tensor: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():  # the compiler tests for NaN one element at a time
+        return tensor.where(tensor.abs() < torch.inf, 0.0)
+    return tensor.nan_to_num_(0.0, 0.0, 0.0)
+
+
+def _round_stochastically(wide: Tensor, out: Tensor, noise: int | Tensor) -> None:
+    """Round away from zero with the probability that the dropped bits give. A NaN may become 0."""
+    bits = local(wide).view(torch.int32).add_(noise).bitwise_and_(-_DROPPED_BITS)
+    local(out).copy_(bits.view(torch.float32))

@@ -1,0 +1,118 @@
+"""The one declaration of the arguments that `ScheduleCallback`, `Scheduler` and the command share."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from inspect import Parameter, Signature, signature
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Concatenate, Literal, ParamSpec, Union, get_args, get_origin
+
+from lightning_sched.config.base import Config, field_names
+from lightning_sched.config.errors import ConfigError, shown
+from lightning_sched.config.readers import Reader, is_list, read_list, read_positive_count
+from lightning_sched.plan.plateau import Plateau
+from lightning_sched.schedules.base import LrSchedulerConfig, ScheduleLike, read_named_schedules
+from lightning_sched.schedules.durations import read_budget, read_length, split
+from lightning_sched.schedules.resolved import BUDGET_AND_STEPS
+
+
+def _read_per_optimizer(read: Reader, value: Any) -> Any:
+    def optional(item: Any) -> Any:
+        return None if item is None else read(item)
+
+    return read_list(optional, value) if is_list(value) else optional(value)
+
+
+def _read_hyperparameters(value: Any) -> dict[str, LrSchedulerConfig]:
+    schedules = read_named_schedules(value)
+    if "lr" in schedules:
+        raise ConfigError("the rate follows the first argument, schedule", "lr")
+    return schedules
+
+
+def _read_all_hyperparameters(value: Any) -> Any:
+    return read_list(_read_hyperparameters, value) if is_list(value) else _read_hyperparameters(value)
+
+
+def _read_folder(value: Any) -> str | None:
+    if value is None:
+        return None
+    if not isinstance(value, str | os.PathLike) or "://" in str(value) or value == "":
+        raise ConfigError(f"expected the path of a folder on a mounted file system, got {shown(value)}")
+    return os.fspath(value)
+
+
+def read_schedules(value: Any) -> Any:
+    """One schedule, or a list with one for each optimizer."""
+    if not is_list(value):
+        return LrSchedulerConfig._read_whole(value)
+    schedules = _read_per_optimizer(LrSchedulerConfig._read_whole, value)
+    if not any(schedules):
+        raise ConfigError("the list holds no schedule")
+    return schedules
+
+
+def _read_plateau(value: Any) -> Plateau | None:
+    return None if value is None else Plateau._read(value)
+
+
+if TYPE_CHECKING:
+    AnySchedule = ScheduleLike
+else:
+    AnySchedule = float | dict[str, Any]  # what LightningCLI can parse
+
+_Named = Mapping[str, AnySchedule]
+_Length = Annotated[int | Sequence[int | None] | None, partial(_read_per_optimizer, read_positive_count)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(Config, family="callback", tag="callback"):
+    """Each field is an argument of `ScheduleCallback` and of `Scheduler`, and a key under Hydra's `callback`."""
+
+    total_steps: _Length = None
+    steps_per_epoch: _Length = None
+    budget: Annotated[str | None, read_budget] = None
+    relative: bool = False
+    hyperparameters: Annotated[_Named | Sequence[_Named | None] | None, _read_all_hyperparameters] = None
+    values: Annotated[_Named | None, read_named_schedules] = None
+    plateau: Annotated[Plateau | Mapping[str, Any] | None, _read_plateau] = None
+    on_resume: Literal["config", "checkpoint", "error"] = "config"
+    resume_ramp: Annotated[int | str, partial(read_length, may_be_zero=True)] = 0
+    cooldown_from_checkpoint: Annotated[int | str, read_length] | None = None
+    log_name: str | None = "lr"
+    control: Annotated[str | Path | None, _read_folder] = None
+
+    def validate(self) -> None:
+        if self.budget and self.total_steps:
+            raise ConfigError(BUDGET_AND_STEPS, "budget")
+        if split(self.resume_ramp)[0] and self.cooldown_from_checkpoint:
+            raise ConfigError("a cooldown leaves no curve to ramp to; set one of the two", "resume_ramp")
+        if self.log_name == "":
+            raise ConfigError("is empty; None turns logging off", "log_name")
+
+    def shared(self) -> "Options":
+        """Without the arguments that an adapter has added."""
+        return Options(**{name: getattr(self, name) for name in field_names(Options)})
+
+
+P = ParamSpec("P")
+
+
+def takes(arguments: Callable[P, Options]) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, P], None]]:
+    """Give an adapter's `__init__` the signature of its subclass of `Options`, for people, tools and LightningCLI."""
+
+    def unannotated(hint: Any) -> Any:
+        if get_origin(hint) is Union:
+            return Union[tuple(map(unannotated, get_args(hint)))]  # noqa: UP007
+        return get_args(hint)[0] if get_origin(hint) is Annotated else hint
+
+    def decorate(init: Any) -> Any:
+        own = [
+            each.replace(annotation=unannotated(each.annotation)) for each in signature(arguments).parameters.values()
+        ]
+        init.__signature__ = Signature([Parameter("self", Parameter.POSITIONAL_OR_KEYWORD), *own])
+        init.__annotations__ = {each.name: each.annotation for each in own}
+        return init
+
+    return decorate

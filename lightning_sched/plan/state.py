@@ -1,0 +1,258 @@
+"""The saved state: its records, and how they are written and read. `docs/resuming.md` describes the format.
+
+The field names of these records, and of those within them, are the format's keys.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from types import UnionType
+from typing import Any, get_args, get_origin, get_type_hints
+
+from lightning_sched.config.base import field_names, to_data
+from lightning_sched.config.errors import ConfigError, shown, within
+from lightning_sched.plan.plan import Plan
+from lightning_sched.plan.plateau import EpochValue, Plateau, PlateauProgress
+from lightning_sched.schedules.base import LrSchedulerConfig
+from lightning_sched.schedules.durations import UPDATES, Amount, Clock, Phase, Position
+from lightning_sched.schedules.resolved import Curve
+
+FORMAT = 3
+CALLBACK_KEY = "lightning_sched.ScheduleCallback"  # in a Lightning checkpoint's `callbacks`
+_CALLABLE = "a callable"
+
+
+@dataclass(frozen=True)
+class Consumed:
+    """What a run has consumed on one clock beside its updates."""
+
+    amount: int
+    since: int = 0  # the step at which counting began. A count from mid-run can serve only a ramp or a cooldown
+
+
+Counts = Mapping[Clock, Consumed]
+
+
+def position_at(step: int, counts: Counts) -> dict[Clock, int]:
+    return {UPDATES: step, **{clock: count.amount for clock, count in counts.items()}}
+
+
+def on_every_clock(position: Position) -> Position:
+    """Complete a position with 0 for each clock that has not been counted."""
+    return {**dict.fromkeys(get_args(Clock), 0), **position}
+
+
+def counting(counts: Counts, clocks: Iterable[Clock], step: int) -> dict[Clock, Consumed]:
+    """Return the counts for exactly these clocks. A new count begins at `step`."""
+    return {clock: counts.get(clock) or Consumed(0, step) for clock in sorted(clocks) if clock != UPDATES}
+
+
+def added_up(counts: Counts, amounts: Mapping[Clock, int], step: int) -> dict[Clock, Consumed]:
+    """Return the counts after update `step`. A clock without an amount is no longer counted."""
+    totals = {}
+    for clock, amount in amounts.items():
+        count = counts.get(clock) or Consumed(0, step)
+        totals[clock] = Consumed(count.amount + amount, count.since)
+    return totals
+
+
+def as_metrics(counts: Counts) -> list[tuple[str, float]]:
+    numbers = [Amount(count.amount, clock).as_number() for clock, count in counts.items() if count.since == 0]
+    return [(f"consumed/{unit}", value) for unit, value in numbers]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A part of the run with one plan and one plateau multiplier. Its edits are among those of the present plan."""
+
+    until: Position
+    plan: Plan
+    plateau_scale: float
+
+
+@dataclass(frozen=True)
+class History:
+    """What the main rate followed before the present plan, so that a run's past can be drawn as it was."""
+
+    known_since: int = 0  # a step. Before it the run had another scheduler, or a format that kept no history
+    stages: Sequence[Stage] = ()
+
+    def closed_at(self, position: Position, plan: Plan, plateau_scale: float) -> "History":
+        """Return the history with one more stage, in which this plan and multiplier held until `position`."""
+        began_at = self.stages[-1].until[UPDATES] if self.stages else 0
+        if position[UPDATES] <= began_at:
+            return self
+        return replace(self, stages=(*self.stages, Stage(position, main_part(plan), plateau_scale)))
+
+
+def main_part(plan: Plan) -> Plan:
+    """Reduce a plan to what the main rate depends on, without the edits."""
+    return replace(
+        plan,
+        groups=(),
+        hyperparameters={},
+        values={},
+        edits=(),
+        transition=plan.transition and replace(plan.transition, first_group_rates=()),
+        warmup_ends={key: end for key, end in plan.warmup_ends.items() if key == plan.key},
+    )
+
+
+@dataclass(frozen=True)
+class OptimizerState:
+    step: int
+    plan: Plan
+    optimizer_type: str
+    defaults: Mapping[str, Any]  # the optimizer's, which a group that is added inherits
+    unfrozen: Sequence[str]  # the parameters of added groups that required a gradient
+    lengths_used: Sequence[str]  # these two stand in for schedules that cannot be restored
+    function_values: Sequence[float]
+    consumed: Counts = field(default_factory=dict)
+    history: History = field(default_factory=History)
+
+
+@dataclass(frozen=True)
+class State:
+    optimizers: Sequence[OptimizerState | None] = ()
+    plateau: PlateauProgress | None = None
+    released: bool = False  # the optimizers have been handed over on purpose
+    uncounted: Mapping[Clock, int] = field(default_factory=dict)  # consumed since the last update
+    last_validated_batch: int | None = None  # this and the rest are a Trainer's
+    swa_has_started: bool = False
+    epoch_value: EpochValue | None = None  # of the plateau's metric, if its epoch has not been counted
+    first_global_step: int = 0  # at which the schedule began, on a Trainer whose epochs were reset
+
+    def of_optimizer(self, index: int) -> OptimizerState | None:
+        return self.optimizers[index] if index < len(self.optimizers) else None
+
+    @property
+    def first_optimizer(self) -> OptimizerState | None:
+        return next(filter(None, self.optimizers), None)
+
+
+def scale_of(progress: PlateauProgress | None) -> float:
+    return progress.scale if progress else 1.0
+
+
+def without_added_groups(state: State) -> State:
+    def constructed(saved: OptimizerState) -> OptimizerState:
+        return replace(saved, plan=replace(saved.plan, groups=[each for each in saved.plan.groups if not each.added]))
+
+    return replace(state, optimizers=[saved and constructed(saved) for saved in state.optimizers])
+
+
+@dataclass(frozen=True)
+class _Unavailable(LrSchedulerConfig, tag="<unavailable>"):
+    """A saved schedule that cannot be restored. It can be compared, and fails only if it is evaluated."""
+
+    data: Any
+    reason: str
+
+    any_clock = True
+
+    def curve(self, phase: Phase) -> Curve:
+        raise ConfigError(self.reason)
+
+
+def write_state(state: State) -> dict[str, Any]:
+    """The state in built-in types, which JSON and a weights-only `torch.load` both accept."""
+    return {"format": FORMAT, **as_data(state)}
+
+
+def check_format(number: Any) -> None:
+    if number not in range(1, FORMAT + 1):
+        problem = f"the checkpoint's lightning_sched state has format {shown(number)}"
+        raise ConfigError(f"{problem}, and this release reads formats 1 to {FORMAT}; upgrade lightning_sched")
+
+
+def read_state(data: Mapping[str, Any]) -> State:
+    body = dict(data)
+    check_format(number := body.pop("format", None))
+    try:
+        state: State = _read(State, _from_format_1(body) if number == 1 else body)
+    except (AttributeError, LookupError, TypeError):
+        problem = f"the checkpoint's lightning_sched state has format {number}, but unknown contents"
+        raise ConfigError(f"{problem}; unless it is damaged, upgrade lightning_sched") from None
+    return state
+
+
+def as_data(value: Any) -> Any:
+    """A record, or any part of one, as it is saved."""
+    if isinstance(value, _Unavailable):
+        return value.data
+    if isinstance(value, LrSchedulerConfig):
+        try:
+            return to_data(value)
+        except ConfigError:
+            return _CALLABLE
+    if is_dataclass(value):
+        record = Plateau if isinstance(value, Plateau) else value  # a subclass's own fields move no rate
+        return {each.name: as_data(getattr(value, each.name)) for each in fields(record)}
+    if isinstance(value, Mapping):
+        return {key: as_data(item) for key, item in value.items()}
+    return [as_data(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _read(hint: Any, data: Any) -> Any:
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin is UnionType:
+        return None if data is None else _read(arguments[0], data)
+    if origin is Sequence:
+        return tuple(_read(arguments[0], item) for item in data)
+    if origin is Mapping:
+        return {key: _read(arguments[1], item) for key, item in data.items()}
+    if hint is LrSchedulerConfig:
+        return _read_schedule(data)
+    if isinstance(hint, type) and is_dataclass(hint):
+        hints = get_type_hints(hint)
+        return hint(**{name: _read(hints[name], item) for name, item in data.items()})
+    return data
+
+
+def _read_schedule(data: Any) -> LrSchedulerConfig:
+    if data == _CALLABLE:
+        return _Unavailable(data, "the checkpoint's schedule was a callable, which could not be saved")
+    try:
+        with within("the checkpoint's schedule"):
+            return LrSchedulerConfig._read_whole(data)
+    except ConfigError as error:  # such as a user's shape that has not been imported
+        return _Unavailable(data, str(error))
+
+
+def _from_format_1(old: Mapping[str, Any]) -> dict[str, Any]:
+    plateau = old["plateau"]
+    return {
+        "optimizers": [each and _optimizer_from_format_1(each) for each in old["optimizers"]],
+        "plateau": plateau
+        and {"config": {key: plateau["config"][key] for key in field_names(Plateau)}, **plateau["progress"]},
+        "last_validated_batch": plateau and plateau["last_batch"],
+        "swa_has_started": old.get("stood_down", False),
+    }
+
+
+def _optimizer_from_format_1(old: Mapping[str, Any]) -> dict[str, Any]:
+    lengths_used = set()
+
+    def schedule(saved: Mapping[str, Any]) -> Any:
+        lengths_used.update(saved["uses"])
+        return saved["schedule"] or _CALLABLE
+
+    groups = [dict(group, schedule=group["own"] and schedule(group["own"])) for group in old["groups"]]
+    plan = {
+        "schedule": schedule(old["main"]),
+        "groups": [{key: value for key, value in group.items() if key != "own"} for group in groups],
+        "total_steps": old["main"]["total_steps"],
+        "steps_per_epoch": old["main"]["steps_per_epoch"],
+        "base_rate": old["own_rate"],
+        "hyperparameters": {name: schedule(saved) for name, saved in old["hyperparameters"].items()},
+    }
+    if bridge := old["bridge"]:
+        names = {"main": "first_rate", "groups": "first_group_rates", "scale": "plateau_scale"}
+        plan["transition"] = {names.get(key, key): value for key, value in bridge.items()}
+    renamed = {"optimizer_type": old["type"], "unfrozen": old["thawed"], "function_values": old["samples"]}
+    return {
+        "step": old["step"],
+        "plan": plan,
+        "history": {"known_since": old["step"]},
+        "defaults": old["defaults"],
+        "lengths_used": sorted(lengths_used),
+    } | renamed

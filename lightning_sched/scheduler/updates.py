@@ -1,0 +1,180 @@
+"""Sees each update of a `Scheduler`'s optimizer from its step hooks, and checks that `Scheduler.step` follows it."""
+
+import weakref
+from statistics import median
+from typing import Any
+
+import torch
+
+from lightning_sched import integrations
+from lightning_sched.config.errors import ConfigError, Messages
+from lightning_sched.engine.controller import Controller
+from lightning_sched.engine.engine import Engine
+from lightning_sched.engine.optimizers import StepHooks, is_dummy_step
+from lightning_sched.plan.plan import Values
+from lightning_sched.scheduler.loader import Loader
+
+# A gradient scaler skips updates too, up to about twenty in a row, so a mismatch has to last this long.
+_WINDOW = 32
+_FEWEST_UPDATES = 4
+_RULE = "Call it once after each optimizer.step()."
+
+
+class Pace:
+    """Watches the median number of calls between two updates, which a few skipped updates do not move."""
+
+    def __init__(self, messages: Messages, world_size: int) -> None:
+        self.was_ever_called = False
+        self.is_active = True
+        self._messages, self._world_size = messages, world_size
+        self._calls = 0  # since the last update
+        self._gaps: list[int] = []
+        self._has_started_well = False
+
+    def count_call(self) -> None:
+        self.was_ever_called = True
+        self._calls += 1
+        if self._calls == _WINDOW and self.is_active:  # it may be a loop that only previews the rates
+            self._messages.warn(
+                f"Scheduler.step() was called {_WINDOW} times while its optimizer made no update. Is it called for "
+                f"each micro-batch, or is another optimizer being stepped? {_RULE} To skip ahead, use "
+                "load_state_dict({}, step=N).",
+                "pace",
+            )
+
+    def count_update(self) -> None:
+        """A run that starts at a wrong pace is refused. One that has gone well so far is not ended for it."""
+        gaps = self._gaps
+        gaps.append(self._calls)
+        self._calls = 0
+        if len(gaps) < _FEWEST_UPDATES or max(len(gaps), sum(gaps)) < _WINDOW:
+            return
+        self._gaps, usual = [], median(gaps)
+        if self.is_active and not 1 <= usual < 2:
+            problem = f"Scheduler.step() was called {sum(gaps)} times in {len(gaps)} updates, {self._explain(usual)}"
+            if not self._has_started_well:
+                raise ConfigError(problem)
+            self._messages.warn(problem, "pace")
+        self._has_started_well = True
+
+    def skip_update(self) -> None:
+        """An update was made that says nothing about the pace."""
+        self._calls = 0
+
+    def _explain(self, usual: float) -> str:
+        if usual < 1:
+            return (
+                f"so the schedule falls behind. Is it called once an epoch, or never? {_RULE} If several updates are "
+                "to share a rate, count them all in total_steps, and use Step or a function of t // k. To stop "
+                "scheduling, call release()."
+            )
+        if usual == self._world_size > 1:
+            return (
+                "so the schedule runs ahead. Is it called for each micro-batch, or once for each process, as after "
+                f"Accelerate's prepare? {_RULE} With Accelerate, use register_for_checkpointing instead."
+            )
+        return f"so the schedule runs ahead. Is it called for each micro-batch? {_RULE}"
+
+
+class Updates:
+    """Makes sure that the update after each `Scheduler.step` gets the values that were written for it."""
+
+    def __init__(self, engine: Engine, loader: Loader, pace: Pace) -> None:
+        self._engine, self._loader, self._pace = engine, loader, pace
+        self.used: Values | None = None  # by the last update
+        self.is_awaited = True  # no update has been made since the last call
+        self.goes_past_the_end = False  # the loop still calls `Scheduler.step`
+        self._is_checking = False
+        self._steps_copies: bool | None = None  # known at the first update, since the optimizer may be wrapped later
+        self._attach()
+
+    def count_call(self) -> None:
+        """Record a call of `Scheduler.step`."""
+        if self.is_awaited:  # a gradient scaler has skipped the update
+            self.used = self._engine.first.values
+        self.is_awaited, self._hooks.depth = True, 0  # a step that raised has never ended
+        self._pace.count_call()
+
+    def restart(self) -> None:
+        """Start over after a state has been loaded."""
+        self.used, self.is_awaited, self.goes_past_the_end = None, True, False
+        self._pace.count_call()
+
+    def stop_counting(self) -> None:
+        self._pace.is_active = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_hooks"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._attach()  # an optimizer loses its hooks when it is copied or pickled
+
+    def _attach(self) -> None:
+        """The hooks refer to this object weakly, so that an optimizer is freed with its last reference."""
+        controller, pace, this = self._engine.first, self._pace, weakref.ref(self)
+
+        def begin() -> None:
+            if updates := this():
+                updates._begin()
+            elif not pace.was_ever_called:  # the Scheduler was made and dropped
+                pace.count_update()
+
+        def end() -> None:
+            if (updates := this()) and updates._is_checking:
+                updates._is_checking = False
+                updates._engine.first.after_update()
+
+        self._engine.take_charge()
+        self._hooks, load_hooks = StepHooks(controller.snapshot.reached, begin, end), self._loader.attach()
+        attachment = controller.attachment
+        attachment.hooks += [*self._hooks.hooks, *load_hooks]
+        if load_hooks:  # this outlives us, so that a later Scheduler can tell that the rates were loaded
+            attachment.hooks.append(controller.optimizer.register_load_state_dict_post_hook(attachment.note_rates))
+        for hook in load_hooks:
+            weakref.finalize(self, hook.remove)
+        pace.is_active &= bool(self._hooks.hooks)
+
+    def _begin(self) -> None:
+        controller = self._engine.first
+        if not controller.is_in_charge:
+            controller.before_update()  # which only reads the rates, for `metrics`
+            self.used, self.is_awaited = controller.values, False
+            self._pace.skip_update()
+        elif self._can_see_this_update(controller):
+            self._check(controller)
+
+    def _can_see_this_update(self, controller: Controller) -> bool:
+        """A CUDA graph's replays call no hook, and a sharding wrapper steps one piece at a time."""
+        if self._steps_copies is None:
+            self._steps_copies = integrations.steps_copies(controller.optimizer)
+        is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        if is_captured and not all(getattr(each["lr"], "is_cuda", False) for each in controller.optimizer.param_groups):
+            self._engine.messages.warn(
+                "A CUDA graph is capturing the learning rate as a constant, so its replays will ignore the schedule. "
+                'Construct the optimizer with lr=torch.tensor(..., device="cuda").'
+            )
+        if is_captured or self._steps_copies:
+            self._pace.is_active = False
+            return False
+        return True
+
+    def _check(self, controller: Controller) -> None:
+        is_intact = controller.is_intact()
+        if not is_intact and is_dummy_step(controller.optimizer):
+            return
+        # A step at rate 0 may be a checkpoint's dummy step.
+        if self._loader.is_pending and (controller.values.main or not is_intact):
+            self._loader.finish()
+            is_intact = controller.is_intact()
+        is_awaited, self.is_awaited, is_finished = self.is_awaited, False, controller.is_finished
+        if is_finished and not (self.goes_past_the_end or (is_awaited and is_intact)):  # the loop may set the rates now
+            self._pace.skip_update()
+            if is_intact and not any(controller.values.groups) and controller.optimizer.state:
+                problem = f"The schedule ended at step {controller.step}, and the run goes on at rate 0."
+                self._engine.messages.warn(f"{problem} Stop when scheduler.finished is true.", "length")
+            return
+        if is_finished or not is_intact:
+            self._engine.before_update()
+        self.used, self._is_checking = controller.values, True
+        self._pace.count_update()

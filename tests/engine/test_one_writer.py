@@ -1,0 +1,176 @@
+"""A scheduled value has one writer, until `release()` hands the optimizer over. Under both adapters."""
+
+import copy
+import gc
+import io
+import json
+import weakref
+
+import lightning as L
+import pytest
+import torch
+from torch.optim import SGD, lr_scheduler
+from torch.optim.swa_utils import SWALR
+
+import lightning_sched as ls
+from lightning_sched import ConfigError, Cosine, Linear, ScheduleCallback, Scheduler, ScheduleWarning
+
+from support.harness import Memory, Probe, close, cosine, fit, messages
+from support.loops import Weights, load, loop, save, update
+
+TORCHS = [lambda optimizer: lr_scheduler.StepLR(optimizer, 1, 0.9), lambda optimizer: SWALR(optimizer, 0.01, 5)]
+ORDERS = {"optimizer first": (0, 1, 2), "optimizer last": (0, 2, 1)}
+
+
+def build(schedule=0.1, **arguments):
+    model = Weights()
+    optimizer = SGD(model.parameters(), lr=1.0)
+    return model, optimizer, Scheduler(optimizer, schedule, **arguments)
+
+
+class At(L.Callback):
+    """Calls `action(callback, optimizer)` before update `step`."""
+
+    def __init__(self, step, action):
+        self.step, self.action = step, action
+
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step == self.step:
+            self.action(trainer.callbacks[0], trainer.optimizers[0])
+
+
+@pytest.mark.parametrize("steps_ours", [True, False])
+@pytest.mark.parametrize("updates", [0, 2])
+@pytest.mark.parametrize("make", TORCHS)
+def test_a_torch_scheduler_beside_a_scheduler_is_refused_before_the_next_update(make, updates, steps_ours):
+    model, optimizer, scheduler = build()
+    loop(model, optimizer, scheduler, updates)
+    theirs, before = make(optimizer), model.read()
+    with pytest.raises(ConfigError, match=r"has a scheduler.*call release\(\) on the Scheduler"):
+        loop(model, optimizer, scheduler if steps_ours else theirs, 1)
+    assert model.read() == before
+
+
+@pytest.mark.parametrize("order", ORDERS.values(), ids=ORDERS)
+def test_a_load_does_not_hide_a_torch_scheduler(order):
+    states, parts = save(*build()), build()
+    SWALR(parts[1], 0.01)
+    for index in order:
+        parts[index].load_state_dict(states[index])
+    with pytest.raises(ConfigError, match="has a scheduler"):
+        loop(*parts, 1)
+
+
+def test_a_torch_scheduler_that_joins_a_fit_is_refused_before_the_next_update():
+    model = Probe()
+    with pytest.raises(ConfigError, match=r"call release\(\) on the ScheduleCallback"):
+        fit(0.1, model, max_steps=4, callbacks=[At(2, lambda _, optimizer: lr_scheduler.LinearLR(optimizer))])
+    assert model.rates == close([0.1, 0.1])
+
+
+def test_a_loop_that_stops_stepping_and_writes_its_own_rate_is_overruled_and_told_of_release():
+    model, optimizer, scheduler = build()
+    loop(model, optimizer, scheduler, 2)
+    update(model, optimizer)
+    optimizer.param_groups[0]["lr"] = 0.7
+    with pytest.warns(ScheduleWarning, match=r"put back. .*release\(\)"):
+        assert update(model, optimizer)["w"] == close(0.1)
+
+
+def test_an_overwritten_hyperparameter_is_put_back():
+    model, optimizer, scheduler = build(hyperparameters={"momentum": 0})
+    loop(model, optimizer, scheduler, 1)
+    optimizer.param_groups[0]["momentum"] = 0.5
+    with pytest.warns(ScheduleWarning, match="overwrote the momentum of group group0: 0.0 became 0.5"):
+        update(model, optimizer)
+    assert (optimizer.param_groups[0]["momentum"], optimizer.state) == (0, {})
+
+
+def test_after_release_nothing_is_written_or_checked():
+    model = Weights()
+    model.p, optimizer = 0.0, SGD(model.parameters())
+    scheduled = {"hyperparameters": {"dampening": Linear(1, 0)}, "values": {"p": Linear(0, 1)}, "module": model}
+    scheduler = Scheduler(optimizer, Linear(1, 0), total_steps=10, **scheduled)
+    loop(model, optimizer, scheduler, 2)
+    scheduler.release()
+    assert loop(model, optimizer, scheduler, 2)["w"] == close([0.8, 0.8])
+    assert [optimizer.param_groups[0]["dampening"], model.p] == close([0.8, 0.2])
+    optimizer.param_groups[0]["lr"] = 0.3
+    assert [update(model, optimizer)["w"] for _ in range(70)] == close([0.3] * 70)
+    assert (scheduler.metrics["lr"], scheduler.get_last_lr(), scheduler.last_epoch) == (0.3, [0.3], 4)
+    with pytest.raises(ConfigError, match=r"release\(\) has handed over"):
+        scheduler.scale(0.5)
+
+
+@pytest.mark.parametrize("order", ORDERS.values(), ids=ORDERS)
+@pytest.mark.parametrize("is_format_2", [False, True])
+@pytest.mark.parametrize("make", TORCHS)
+def test_a_run_that_has_changed_over_resumes_with_the_other_schedulers_rates(make, is_format_2, order, caplog):
+    first, second = build(), build()
+    loop(*first, 3)
+    first[2].release()
+    theirs = make(first[1])
+    loop(*first[:2], theirs, 2)
+    states = copy.deepcopy([part.state_dict() for part in (*first, theirs)])  # SWALR may not load weights-only
+    if is_format_2:  # which let go without being asked
+        state = {key: value for key, value in json.loads(states[2]["state"]).items() if key != "released"}
+        states[2] |= {"format": 2, "state": json.dumps(state | {"format": 2})}
+    resumed = make(second[1])
+    for index in order:
+        second[index].load_state_dict(states[index])
+    resumed.load_state_dict(states[3])
+    assert loop(*second[:2], resumed, 40)["w"] == close(loop(*first[:2], theirs, 40)["w"])
+    assert "had called release()" in messages(caplog)[-1]
+
+
+def test_a_rollback_to_before_the_release_takes_charge_again():
+    parts = build(Cosine(0.1), total_steps=6)
+    loop(*parts, 2)
+    states = save(*parts)
+    parts[2].release()
+    loop(*parts, 2)
+    load(parts, states)
+    assert loop(*parts, 4)["w"] == close(cosine(0.1, 6, 2))
+
+
+def test_the_callback_releases_also_across_a_resume_and_still_logs():
+    def hand_over(callback, optimizer):
+        callback.release()
+        lr_scheduler.ConstantLR(optimizer, 0.5)
+
+    logger, expected = Memory(), cosine(0.1, 6)[:2] + [cosine(0.1, 6)[2] / 2] * 4
+    model = fit(Cosine(0.1), max_steps=6, save=True, callbacks=[At(2, hand_over)], logger=logger, log_every_n_steps=1)
+    assert model.rates == close(expected)
+    assert logger.values("lr") == close(expected)
+    assert fit(Cosine(0.1), max_steps=8, ckpt=4).rates == close(expected[2:])
+    assert fit(Cosine(0.1), max_steps=6, ckpt=1).rates == close(cosine(0.1, 6, 1))
+    for callback in (ScheduleCallback(Cosine(0.2)), ScheduleCallback(Cosine(0.1), cooldown_from_checkpoint=2)):
+        with pytest.raises(ConfigError, match=r"had called release\(\), so a new schedule or a cooldown"):
+            fit(callback, max_steps=8, ckpt=4)
+
+
+def test_a_budget_ends_a_released_run_and_the_next_fit_is_scheduled_again():
+    callback = ScheduleCallback(Linear(1, 0), budget="4 samples")
+    model = fit(callback, max_epochs=-1, callbacks=[At(1, lambda callback, _: callback.release())])
+    assert model.rates == close([1, 0.75, 0.75, 0.75])
+    assert fit(callback, max_epochs=-1).rates == close([1, 0.75, 0.5, 0.25])
+    with pytest.raises(ConfigError, match="only a run that is training"):
+        callback.release()
+
+
+@pytest.mark.parametrize("make", [ls.SgdConfig().init, lambda model, groups: SGD(ls.param_groups(model, groups))])
+def test_a_groups_function_is_freed_with_its_optimizer_and_saved_as_plain_text(make):
+    class Model(Weights):
+        def rate(self, t):
+            return 1 / (t + 1)
+
+    model, file = Model(), io.BytesIO()
+    optimizer = make(model, groups=ls.ParamGroup(schedule=model.rate, hyperparameters={"dampening": model.rate}))
+    assert loop(model, optimizer, Scheduler(optimizer, 0.1), 2)["w"] == close([1, 0.5])
+    torch.save(optimizer.state_dict(), file)
+    assert b"lightning_sched" not in file.getvalue()
+    assert type(save(optimizer)[0]["param_groups"][0]["lr_schedule"]) is str
+    reference = weakref.ref(model)
+    del model, optimizer
+    gc.collect()
+    assert reference() is None

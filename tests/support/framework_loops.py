@@ -1,0 +1,150 @@
+"""Loops for `test_frameworks.py`. As a script, it runs them on two CPU processes."""
+
+import json
+import os
+import warnings
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as dcp
+from accelerate import Accelerator
+from lightning.fabric import Fabric
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+import lightning_sched as ls
+
+from support.loops import Weights, load, loop, save, update
+
+STEPS, SAVED_AT, ACCUMULATION = 8, 3, 8
+OPTIMIZERS = {"torch": lambda model: torch.optim.SGD(model.parameters()), "ours": ls.SgdConfig().init}
+
+
+def schedule(optimizer, model):
+    return ls.Scheduler(optimizer, ls.Cosine(0.1), module=model, total_steps=STEPS, on_resume="error")
+
+
+def in_fabric(model, optimizer, path, resumes, fabric=None):
+    fabric = fabric or Fabric(accelerator="cpu", devices=1)
+    model, optimizer = fabric.setup(model, optimizer)
+    scheduler = schedule(optimizer, model)
+    state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+    if resumes:
+        fabric.load(path, state)
+    while not scheduler.finished:
+        yield
+        fabric.backward(model())
+        optimizer.step()
+        optimizer.zero_grad()
+        scheduler.step()
+        if scheduler.last_epoch == SAVED_AT:
+            fabric.save(path, state)
+
+
+def in_accelerate(model, optimizer, path, resumes):
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=ACCUMULATION)
+    # It may be given the optimizer before `prepare` or after it.
+    scheduler = schedule(optimizer, model) if resumes else None
+    model, optimizer = accelerator.prepare(model, optimizer)
+    scheduler = scheduler or schedule(optimizer, model)
+    accelerator.register_for_checkpointing(scheduler)
+    if resumes:
+        accelerator.load_state(path)
+    while not scheduler.finished:
+        yield
+        for _ in range(ACCUMULATION):
+            with accelerator.accumulate(model):
+                accelerator.backward(model(None))
+                optimizer.step()
+                optimizer.zero_grad()
+                if accelerator.sync_gradients:
+                    scheduler.step()
+        if scheduler.last_epoch == SAVED_AT:
+            accelerator.save_state(path)
+            accelerator.wait_for_everyone()
+
+
+def in_distributed_checkpoint(model, optimizer, path, resumes):
+    scheduler = schedule(optimizer, model)
+
+    def state():
+        weights, moments = get_state_dict(model, optimizer)
+        return {"model": weights, "optimizer": moments, "scheduler": scheduler}
+
+    if resumes:
+        loaded = state()
+        dcp.load(loaded, checkpoint_id=path)
+        set_state_dict(model, optimizer, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"])
+    while not scheduler.finished:
+        yield
+        update(model, optimizer)
+        scheduler.step()
+        if scheduler.last_epoch == SAVED_AT:
+            dcp.save(state(), checkpoint_id=path)
+
+
+def run_and_resume(training_loop, optimizer, **arguments):
+    """The weight's moves in both runs. A loop yields before each update."""
+    moves = {}
+    for name in ("whole", "resumed"):
+        model, path = Weights(), f"{training_loop.__name__}_{optimizer}"
+        steps = training_loop(model, OPTIMIZERS[optimizer](model), path, name == "resumed", **arguments)
+        weights = [*(model.w.item() for _ in steps), model.w.item()]
+        moves[name] = [before - after for before, after in pairwise(weights)]
+    return moves
+
+
+def plateau(rank):
+    """Rank 0 sees its metric improve, and rank 1 sees it worsen by more."""
+    model, rates = Weights(), []
+    optimizer = torch.optim.SGD(model.parameters())
+    scheduler = ls.Scheduler(optimizer, 0.1, plateau=ls.Plateau("metric", factor=0.5, patience=0))
+    for step in range(4):
+        rates += loop(model, optimizer, scheduler, 1)["w"]
+        scheduler.observe(10.0 + step * (2 if rank else -1))
+    return rates
+
+
+def zero():
+    """It writes the loaded settings into its groups after the load hooks have run."""
+
+    def parts(peak):
+        model = Weights()
+        optimizer = ZeroRedundancyOptimizer([model.w], torch.optim.SGD, lr=1.0)
+        return model, optimizer, ls.Scheduler(optimizer, ls.Cosine(peak), total_steps=STEPS)
+
+    first, second = parts(0.1), parts(0.01)
+    loop(*first, SAVED_AT)
+    for rank in (0, 1):
+        first[1].consolidate_state_dict(rank)
+        if rank == torch.distributed.get_rank():
+            states = save(*first)
+    load(second, states, scheduler_first=True)
+    return loop(*second, STEPS - SAVED_AT)["w"]
+
+
+def prepared_by_mistake():
+    model = Weights()
+    optimizer = torch.optim.SGD(model.parameters())
+    _, optimizer, scheduler = Accelerator(cpu=True).prepare(model, optimizer, ls.Scheduler(optimizer, 0.1))
+    loop(model, optimizer, scheduler, 40)
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("error", ls.ScheduleWarning)
+    fabric = Fabric(accelerator="cpu", devices=2, strategy="ddp")
+    fabric.launch()
+    os.environ["RANK"] = str(fabric.global_rank)  # for Accelerate
+    report = {"plateau": plateau(fabric.global_rank), "zero": zero()}
+    for kind in OPTIMIZERS:
+        report[f"fabric {kind}"] = run_and_resume(in_fabric, kind, fabric=fabric)
+        report[f"accelerate {kind}"] = run_and_resume(in_accelerate, kind)
+        report[f"checkpoint {kind}"] = run_and_resume(in_distributed_checkpoint, kind)
+    try:
+        prepared_by_mistake()
+    except ls.ConfigError as error:
+        report["prepared"] = str(error)
+    Path(f"{fabric.global_rank}.json").write_text(json.dumps(report))
+    fabric.barrier()
+    os._exit(0)  # a gloo thread can abort the interpreter's shutdown
