@@ -85,6 +85,7 @@ class Controller:
         self._empty_updates = 0  # the updates in a row that counted 0
         self._rises_until = 0  # the main schedule is known to rise up to this step
         self._has_searched = self._wrapper is None  # for inner optimizers, after the first update
+        self._has_extras = True  # any change sets it, and the next `write` then finds out
         # What the groups are expected to hold.
         self._rates: Sequence[Any] = []
         self._scales = _scales_of(snapshot.groups)
@@ -113,7 +114,7 @@ class Controller:
 
     def hand_over(self) -> None:
         """Let others set the groups from now on. `values` then only reports their rates."""
-        self.is_in_charge = False
+        self.is_in_charge, self._has_extras = False, True
         if self._wrapper:
             self._wrapper.stop_watching()
 
@@ -121,17 +122,18 @@ class Controller:
 
     def is_intact(self) -> bool:
         """The one comparison: whether the groups are the planned ones, and hold just what was written last."""
-        groups = self.optimizer.param_groups
         if self._wrapper and self._wrapper.all:
             self._wrapper.reconnect()
             self.attachment.hooks += self._wrapper.new_hooks()
-            groups = self.optimizer.param_groups
-        if len(groups) != len(self._rates):
+        groups, rates, scales = self.optimizer.param_groups, self._rates, self._scales
+        if len(groups) != len(rates):
             return False
-        for group, rate, scale in zip(groups, self._rates, self._scales):
-            now = group["lr"]
-            if (now is not rate and now != rate) or group.get(keys.LR_SCALE) != scale or "initial_lr" in group:
+        index = 0  # `zip` and `enumerate` would each take longer than one group does
+        for group in groups:
+            now, rate = group["lr"], rates[index]
+            if (now is not rate and now != rate) or group.get("lr_scale") != scales[index] or "initial_lr" in group:
                 return False
+            index += 1  # noqa: SIM113
         return not ((self._tensors or self.attachment.last_hyperparameters) and self._overwritten())
 
     def before_update(self) -> None:
@@ -154,29 +156,16 @@ class Controller:
             self.before_update()
 
     def write(self) -> None:
-        if self.plan.warming_up:
-            self._end_warmups()
-        plan = self.plan
-        if not self.is_in_charge:
-            rates = live_rates(self.optimizer)
-            self.values = Values(max(rates), rates, (), self._written_attributes(), as_metrics(self.consumed))
+        if self._has_extras:
+            self._write_with_extras()
             return
-        position, groups = self.position, self.optimizer.param_groups
-        values = self.values = plan.rates_at(position, self.plateau_scale)
-        self._rates = self.attachment.last_rates = values.groups
-        if self._tensors:
-            self._fill_tensors()
-        for group, rate in zip(groups, self._rates):
-            group["lr"] = rate
-        if plan.scheduled_keys:
-            values.hyperparameters = write_hyperparameters(plan, groups, position)
-            self.attachment.last_hyperparameters = [
-                {key: group.get(key) for key in plan.scheduled_keys} for group in groups
-            ]
-        if self._wrapper:
-            self._wrapper.copy({"lr", *plan.scheduled_keys})
-        if plan.values or self.consumed:
-            values.attributes, values.consumed = self._written_attributes(), as_metrics(self.consumed)
+        # Most runs have only a number to write for each group, and this is all that their updates pay for.
+        self.values = self.plan.rates_at({UPDATES: self.step}, self.plateau_scale)
+        rates = self._rates = self.attachment.last_rates = self.values.groups
+        groups, index = self.optimizer.param_groups, 0
+        for rate in rates:
+            groups[index]["lr"] = rate
+            index += 1  # noqa: SIM113
 
     def set_attributes(self) -> None:
         """Give the module its scheduled values. Call it between batches, and before `write`."""
@@ -186,24 +175,21 @@ class Controller:
     def after_update(self) -> None:
         """Raise if the update may have had a rate that is not ours. It is too late to put that back."""
         if not self._has_searched and self._wrapper:
-            self._has_searched = True
+            self._has_searched = self._has_extras = True
             self._wrapper.search_all_attributes()
         if self.is_in_charge and not self.is_intact():
             for index, key in self._overwritten():
                 if key == "lr":
                     raise ConfigError(f"{self._describe(index, key)} {_FIX}")
 
-    def move_to(self, step: int) -> None:
-        self.step = step
-
     def count(self, clocks: Collection[Clock]) -> None:
         """From now on, count on these clocks and on no others."""
-        self.consumed = counting(self.consumed, clocks, self.step)
+        self.consumed, self._has_extras = counting(self.consumed, clocks, self.step), True
 
     def consume(self, amounts: Mapping[Clock, int]) -> None:
         """Add what the last update has consumed over all ranks."""
         self._consumed_before = counting(self.consumed, amounts, self.step - 1)
-        self.consumed = added_up(self.consumed, amounts, self.step - 1)
+        self.consumed, self._has_extras = added_up(self.consumed, amounts, self.step - 1), True
         empty = [clock for clock in self.plan.counted_clocks if clock != TIME and amounts[clock] == 0]
         self._empty_updates = self._empty_updates + 1 if empty else 0
         if self._empty_updates == _MOST_EMPTY_UPDATES:
@@ -343,10 +329,35 @@ class Controller:
         self._scales, self.attachment.last_hyperparameters = _scales_of(self._constructed), ()
 
     def _set_plan(self, plan: Plan) -> None:
-        self.plan, self.attachment.ratios = plan, [group.ratio for group in plan.groups]
+        self.plan, self.attachment.ratios, self._has_extras = plan, [group.ratio for group in plan.groups], True
 
     def _close_stage(self) -> None:
         self.history = self.history.closed_at(self.position, self.plan, self.plateau_scale)
+
+    def _write_with_extras(self) -> None:
+        if self.plan.warming_up:
+            self._end_warmups()
+        plan, groups = self.plan, self.optimizer.param_groups
+        if self.is_in_charge:
+            self.values = plan.rates_at(self.position, self.plateau_scale)
+            self._rates = self.attachment.last_rates = self.values.groups
+            if self._tensors:
+                self._fill_tensors()
+            for group, rate in zip(groups, self._rates):
+                group["lr"] = rate
+            if plan.scheduled_keys:
+                self.values.hyperparameters = write_hyperparameters(plan, groups, self.position)
+                written = [{key: group.get(key) for key in plan.scheduled_keys} for group in groups]
+                self.attachment.last_hyperparameters = written
+            if self._wrapper:
+                self._wrapper.copy({"lr", *plan.scheduled_keys})
+        else:
+            rates = live_rates(self.optimizer)
+            self.values = Values(max(rates), rates)
+        self.values.attributes = self._attributes.written if self._attributes else ()
+        self.values.consumed = as_metrics(self.consumed) if self.consumed else ()
+        extras = (self._tensors, plan.scheduled_keys, plan.values, self.consumed, self._wrapper and self._wrapper.all)
+        self._has_extras = any(extras) or not self.is_in_charge
 
     def _plan_with_changes(self) -> Plan:
         position = self.position
@@ -366,9 +377,6 @@ class Controller:
     def _attribute_writer(self) -> AttributeWriter:
         self._attributes = self._attributes or AttributeWriter(self.snapshot.module, self._messages)
         return self._attributes
-
-    def _written_attributes(self) -> Sequence[tuple[str, float]]:
-        return self._attributes.written if self._attributes else ()
 
     def _note_tensors(self, groups: Sequence[Mapping[str, Any]], start: int) -> None:
         """Each group whose rate is a tensor gets its own, since a shared one would give them all one value."""

@@ -153,7 +153,7 @@ class Engine:
     def count_update(self, index: int, step: int | None = None) -> None:
         """One optimizer has made an update. A loop that counts them itself gives its count as `step`."""
         controller = self.controllers[index]
-        controller.move_to(controller.step + 1 if step is None else step)
+        controller.step = controller.step + 1 if step is None else step
 
     def after_update(self, totals: Mapping[Clock, int | None] | None = None, is_the_last: bool = False) -> None:
         """Add up what the update has consumed, and make the edits that are due.

@@ -16,13 +16,13 @@ from lightning_sched.schedules.shapes import between
 BETAS = {"momentum": 0, "beta_2": 1}  # the names for the entries of a group's `betas`
 
 
-@dataclass(slots=True)  # not frozen, which would double the cost of making one at each step
+@dataclass  # not frozen, which would double the cost of making one at each step
 class Values:
     main: float  # the main schedule's learning rate
     groups: Sequence[float]  # each parameter group's
-    hyperparameters: Sequence[tuple[str, float]] = ()
-    attributes: Sequence[tuple[str, float]] = ()  # the module's, which `values=` schedules
-    consumed: Sequence[tuple[str, float]] = ()  # before this update
+    hyperparameters: Sequence[tuple[str, float]] = field(default=(), init=False)
+    attributes: Sequence[tuple[str, float]] = field(default=(), init=False)  # the module's, which `values=` schedules
+    consumed: Sequence[tuple[str, float]] = field(default=(), init=False)  # before this update
 
     def metrics(self, name: str, group_names: tuple[str, ...], optimizer_index: int = 0) -> dict[str, float]:
         """`name` for the main rate, `name/<group>` if there are several groups, and each other value's key."""
@@ -247,10 +247,14 @@ class Plan:
         return self
 
     def rates_at(self, position: Position, plateau_scale: float = 1.0) -> Values:
-        values = self.unscaled_rates_at(position, plateau_scale)
-        if not self.edits:
-            return values
-        multiplier = self.multiplier_at(position)
+        curve, clock, ratios = self._shortcut
+        try:  # most updates come this way. An unusual value takes the other, which explains it
+            if curve and type(value := curve(position[clock])) is float and 0 <= value < math.inf:
+                main = value * self.base_rate * plateau_scale
+                return Values(main, [main * ratios[0]] if len(ratios) == 1 else [main * ratio for ratio in ratios])
+        except OverflowError:
+            pass
+        values, multiplier = self.unscaled_rates_at(position, plateau_scale), self.multiplier_at(position)
         return Values(values.main * multiplier, [rate * multiplier for rate in values.groups])
 
     def multiplier_at(self, position: Position) -> float:
@@ -265,10 +269,8 @@ class Plan:
             # A schedule on another clock has no known value at the ramp's end, so the ramp heads for its present one.
             target = self.unscaled_rates_at({**position, line.clock: line.end}, plateau_scale)
             return line.rates_at(position, target, plateau_scale)
-        main = self._main_at(position) * self.base_rate * plateau_scale
-        rates = []
-        for group in self.groups:  # faster than a comprehension for the usual few groups
-            rates.append(main * group.ratio)
+        main = self.main.at(position) * self.base_rate * plateau_scale
+        rates = [main * group.ratio for group in self.groups]
         for index in self.group_schedules:
             rates[index] = self.group_schedules[index].at(position) * plateau_scale * self.groups[index].ratio
         return Values(main, rates)
@@ -296,18 +298,10 @@ class Plan:
         return {each.name: getattr(self, each.name) for each in fields(self)}  # without the curves
 
     @cached_property
-    def _main_curve(self) -> tuple[Curve | None, Clock]:
-        return self.main.curve, self.main.clock
-
-    def _main_at(self, position: Position) -> float:
-        """`main.at`, by a shorter way for each update. Whatever is unusual takes the long one, which explains it."""
-        curve, clock = self._main_curve
-        try:
-            if curve and type(value := curve(position[clock])) is float and 0 <= value < math.inf:
-                return value
-        except OverflowError:
-            pass
-        return self.main.at(position)
+    def _shortcut(self) -> tuple[Curve | None, Clock, list[float]]:
+        """The main curve if nothing else moves a rate, with its clock and the groups' ratios."""
+        is_alone = not (self.edits or self.transition or self.group_schedules)
+        return self.main.curve if is_alone else None, self.main.clock, [group.ratio for group in self.groups]
 
     def _planned(self, schedule: LrSchedulerConfig, key: str) -> PlannedSchedule:
         return PlannedSchedule(schedule, self.run, key, self.warmup_ends.get(key))

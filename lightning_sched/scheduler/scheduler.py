@@ -96,7 +96,7 @@ class Scheduler(LRScheduler):
         arguments, is_distributed = _SchedulerArguments(*args, **kwargs), dist.is_available() and dist.is_initialized()
         self.optimizer = arguments.optimizer
         self._step_count = 0  # Accelerate's wrapper adds to it
-        self._may_have_observed = self._has_watched = False
+        self._may_have_observed = self._has_watched = self._has_reached_the_end = False
         self._folder_to_watch = arguments.control  # from the next step on, when any checkpoint has been loaded
 
         ranks = GroupRanks(arguments.process_group) if is_distributed else Ranks()
@@ -129,16 +129,17 @@ class Scheduler(LRScheduler):
             self._loader.finish()
         has_counts = controller.consumed or tokens is not None or samples is not None
         totals = self._read_counts(tokens=tokens, samples=samples) if has_counts else None
-        was_finished = controller.is_finished
         self._updates.count_call()
         engine.count_update(0)
         if self._folder_to_watch and not controller.is_finished:
             self._start_watching()
         engine.after_update(totals)
         if controller.is_finished:
-            self._reach_the_end(was_finished)
+            self._reach_the_end()
             return
-        engine.set_attributes()
+        self._has_reached_the_end = False
+        if controller.plan.values:
+            engine.set_attributes()
         controller.before_update()
         if engine.plateau and not self._may_have_observed and controller.is_past(3 / 4):
             self._warn_if_never_observed()
@@ -232,6 +233,7 @@ class Scheduler(LRScheduler):
         with _naming_the_argument():
             self._loader.load(state_dict, step)
         self._updates.restart()
+        self._has_reached_the_end = self.finished
         self._may_have_observed, self._folder_to_watch = True, engine.options.control  # the saved run may have observed
         if self.finished and engine.first.plan.budget and not engine.first.plan.cooldown:
             engine.messages.announce(f"The checkpoint has used up the budget of {engine.first.plan.budget}.")
@@ -265,10 +267,11 @@ class Scheduler(LRScheduler):
         self._engine.watch(Control(str(self._folder_to_watch), is_restarted() and not self._has_watched))
         self._folder_to_watch, self._has_watched = None, True
 
-    def _reach_the_end(self, was_finished: bool) -> None:
+    def _reach_the_end(self) -> None:
         engine, plan = self._engine, self._engine.first.plan
         engine.stop_watching()
         self._folder_to_watch = engine.options.control  # a cooldown from code can make the run go on
+        was_finished, self._has_reached_the_end = self._has_reached_the_end, True
         if not was_finished or engine.is_released:
             engine.write()
             engine.first.check_in_hindsight()

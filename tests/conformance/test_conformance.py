@@ -124,6 +124,7 @@ def test_deepspeeds_own_parts(outcomes):
     own = outcomes("deepspeeds_own")
     assert "the optimizer has the scheduler WarmupLR" in own["its_scheduler"]["refused"]
     assert "under DeepSpeed it holds only copies" in own["schedule_free"]["refused"]
+    assert own["from_its_config"]["outputs"] == pytest.approx(own["from_its_config_at_a_low_rate"]["outputs"], abs=0.01)
     expected = outcomes("one_process")["groups"]
     for name in ("bfloat16", "bfloat16_with_a_rate"):
         assert own[name]["rates"] == close(expected["rates"])
@@ -144,6 +145,8 @@ def test_scheduler_in_a_plain_deepspeed_loop():
 def test_fsdps_own_parts(outcomes):
     own = outcomes("fsdps_own")
     assert_alike(own["joined_by_layer"], own["apart_by_layer"])
+    assert_alike(own["frozen_heap"], outcomes("one_process")["groups"])
+    assert "pass that, or the LightningModule" in own["without_the_module"]["refused"]
     assert "use_orig_params=True" in own["joined_without_biases"]["refused"]
     assert "Adafactor needs whole tensors" in own["torchs_adafactor"]["warnings"][0]
     assert "lamb needs whole tensors" in own["wrapped_after_the_optimizer"]["refused"]

@@ -15,7 +15,7 @@ from support import released_runs
 from support.commands import command, run
 from support.harness import DATA, close, logged_rates, messages
 
-FORMATS = [DATA / "format_1", DATA / "format_2"]
+FORMATS = [DATA / "format_1", DATA / "format_2", DATA / "format_3"]
 
 
 def recorded(folder, name):
@@ -33,7 +33,8 @@ RECORDED = [(name, folder) for folder in FORMATS for name in json.loads((folder 
 )
 def test_a_run_resumes_as_it_did_and_reports_no_change(name, folder, caplog):
     assert released_runs.resume(name, folder) == recorded(folder, name)
-    assert ["going on with the cooldown" in each for each in messages(caplog)] == [True] * (name == "steered")
+    news = {"steered": ["going on with the cooldown"], "released": ["had called release()"]}.get(name, [])
+    assert all(words in message for words, message in zip(news, messages(caplog), strict=True))
 
 
 def test_a_released_bfloat16_checkpoint_starts_its_compensation_at_zero_which_is_no_change(caplog):

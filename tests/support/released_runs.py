@@ -89,6 +89,13 @@ def steered(ckpt=None, **arguments):
     return fit(callback, two_groups(), max_steps=8, ckpt=ckpt, callbacks=[edits], **arguments)
 
 
+def released(ckpt=None, **arguments):
+    """The checkpoint is from after `release`."""
+    callback, releases = ScheduleCallback(Cosine(0.1)), L.Callback()
+    releases.on_train_batch_start = lambda trainer, *_: trainer.global_step == 2 and callback.release()
+    return fit(callback, two_groups(), max_steps=8, ckpt=ckpt, callbacks=[releases], **arguments)
+
+
 def bfloat16(**arguments):
     model = Probe(ls.AdamWConfig().init)
     model.w.data.fill_(1)
@@ -112,6 +119,7 @@ RUNS = {
     "manual": manual,
     "budget": budget,
     "steered": steered,
+    "released": released,
     "bfloat16": bfloat16,
     **{name: partial(optimizer, name) for name in OPTIMIZERS},
 }
@@ -149,10 +157,10 @@ def resume(name, folder):
     return {**getattr(model, "moves", {}), "weights": flat(model.state_dict())}
 
 
-def run_command(overrides, folder):
+def run_command(overrides, folder, **options):
     Path("text.bin").write_bytes(bytes(range(256)) * 2)  # the default text differs between Python versions
     recipe = "warmup=2 cooldown=20% optimizer=rmsprop groups=no_decay callback.total_steps=10 data.path=text.bin"
-    train(f"{recipe} {overrides}", folder)
+    train(f"{recipe} {overrides}", folder, **options)
 
 
 def resume_command(folder):
@@ -191,7 +199,7 @@ def record(folder):
         torch.save(without_paths(torch.load(f"{STEP}.ckpt")), folder / f"{name}.ckpt")
         outcomes[name] = resume(name, folder)
 
-    run_command(f"trainer.max_steps={STEP}", "run")
+    run_command(f"trainer.max_steps={STEP}", "run", warns="set to make")
     (folder / "command").mkdir()
     for name in ("config.yaml", "last.ckpt", "metrics.csv"):
         shutil.copy(Path("run", name), folder / "command")

@@ -3,6 +3,7 @@
 Every rank has the same data, so the rates and the weights must be those of one process.
 """
 
+import gc
 import json
 import logging
 import os
@@ -173,7 +174,17 @@ def deepspeeds_own():
         """DeepSpeed's trial step would halve the weights at this rate."""
         return ADAMW.init(module, lr=1.0, groups=GROUPS)
 
+    def from_its_config(rate):
+        arguments = FAMILIES["deepspeed_0"]()
+        settings = {"lr": rate, "weight_decay": 0.5, "torch_adam": True}
+        arguments["strategy"].config["optimizer"] = {"type": "AdamW", "params": settings}
+        return train(
+            "deepspeed_0", options={"relative": True}, schedule=0.01 / rate, precision="bf16-mixed", **arguments
+        )
+
     return {
+        "from_its_config": partial(from_its_config, 1.0),
+        "from_its_config_at_a_low_rate": partial(from_its_config, 1e-6),
         "its_scheduler": with_its_scheduler,
         "schedule_free": lambda: train("deepspeed_2", schedule_free),
         "bfloat16": lambda: train("deepspeed_0", precision="bf16-mixed"),
@@ -196,7 +207,16 @@ def fsdps_own():
         optimizer.step()
         return {}
 
+    def with_a_frozen_heap(module):
+        gc.freeze()
+        return ADAMW.init(module, groups=GROUPS)
+
+    def without_the_module(module):
+        return ADAMW.init(module.named_parameters(), groups="no_decay")
+
     return {
+        "frozen_heap": lambda: train("fsdp", with_a_frozen_heap),
+        "without_the_module": lambda: train("fsdp", without_the_module),
         "joined_by_layer": joined(GROUPS[1:]),
         "apart_by_layer": lambda: train("fsdp", lambda module: ADAMW.init(module, groups=GROUPS[1:])),
         "joined_without_biases": joined({"match": "*", "exclude": "*.bias", "lr_scale": 0.5}),

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-import lightning_sched.optim.rules.adam as adam
+from lightning_sched.optim.rules.adam import RULE as ADAM
 from lightning_sched.optim.rules.adam import adam_constants, adam_direction, check_decay, run_fused
 from lightning_sched.optim.step.batch import Batch, Group
 from lightning_sched.optim.step.rule import Constants, Scalar, plus_decay
@@ -42,7 +42,7 @@ def _kernel(batch: Batch, group: Group, lr: float) -> None:
 
 
 RULE = replace(
-    adam.RULE,
+    ADAM,
     formula=adamw,
     constants=_constants,
     kernel=_kernel,

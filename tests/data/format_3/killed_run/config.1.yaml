@@ -1,0 +1,87 @@
+budget: null
+schedule:
+  type: constant
+  lr: 0.01
+optimizer:
+  type: adamw
+  compensated: true
+  compiled: false
+  grad_clipping: null
+  beta_1: 0.9
+  beta_2: 0.999
+  epsilon: 1.0e-05
+  weight_decay: 0.0001
+  cautious_weight_decay: false
+  amsgrad: false
+callback:
+  total_steps: null
+  steps_per_epoch: null
+  relative: false
+  hyperparameters:
+    momentum: null
+    weight_decay: null
+  values: {}
+  plateau:
+    monitor: null
+    factor: null
+    patience: null
+    mode: null
+    threshold: null
+    cooldown: null
+    min_scale: null
+  on_resume: config
+  resume_ramp: 0
+  cooldown_from_checkpoint: null
+  log_name: lr
+  control: null
+  _target_: lightning_sched.ScheduleCallback
+lr: 0.01
+warmup: 0
+cooldown: 0
+schedule_file: null
+optimizer_file: null
+groups: []
+trainer:
+  max_steps: 2
+  max_epochs: null
+  max_time: null
+  min_steps: null
+  min_epochs: null
+  accelerator: cpu
+  devices: 1
+  num_nodes: null
+  strategy: null
+  precision: null
+  accumulate_grad_batches: null
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  limit_train_batches: null
+  limit_val_batches: 2
+  overfit_batches: null
+  fast_dev_run: null
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: null
+  log_every_n_steps: 1
+  enable_checkpointing: null
+  enable_progress_bar: false
+  enable_model_summary: false
+  deterministic: null
+  callbacks: []
+model:
+  _target_: lightning_sched.cli.task.ByteTransformer
+  width: 8
+  depth: 1
+  heads: 1
+  context: 8
+data:
+  _target_: lightning_sched.cli.text.TextData
+  path: text.bin
+  batch_size: 2
+  context: 8
+  seed: 0
+logger: csv
+ckpt_path: null
+checkpoint_every: 100
+seed: 0
+imports: []
