@@ -48,9 +48,7 @@ class Fit:
         self._origin, self._saved = _choose_origin(trainer, module, earlier)
         self._start: FitStart | None = None
         self._as_data: ConfigsAsData | None = None
-        self._own_loop = integrations.own_loop(trainer)
-        if self._own_loop:
-            self._own_loop.disarm_trial_step()
+        integrations.prepare_strategy(trainer.strategy)
         self.run: Run | None = None
 
     def load(self, state: State) -> None:
@@ -92,8 +90,7 @@ class Fit:
 
     def end(self) -> Outcome:
         """Remove our hooks from the optimizers and the module, and return what is kept."""
-        if self._own_loop:
-            self._own_loop.restore()
+        integrations.restore_strategy(self._trainer.strategy)
         self._restore_hparams()
         if self.run:
             self.run.detach()

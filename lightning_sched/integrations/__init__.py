@@ -105,6 +105,20 @@ def mode_switch(stacks: Sequence[Sequence[Any]], module: Module) -> ModeSwitch |
 # Trainers
 
 
+def prepare_strategy(strategy: Any) -> None:
+    """Lightning has no hook between wrapping the model and building its optimizers, so one method is replaced."""
+    if is_a(strategy, "DeepSpeedStrategy"):
+        strategy._setup_model_and_optimizer = partial(deepspeed.set_up_at_rate_0, strategy)
+    elif is_a(strategy, "FSDPStrategy"):
+        strategy.setup_optimizers = partial(fsdp.set_up_optimizers, strategy)
+
+
+def restore_strategy(strategy: Any) -> None:
+    for name in ("_setup_model_and_optimizer", "setup_optimizers"):
+        if isinstance(vars(strategy).get(name), partial):
+            delattr(strategy, name)
+
+
 def own_loop(trainer: Any) -> OwnLoop | None:
     """The strategy's own loop, if that and not Lightning decides when to update, and loads the checkpoints."""
     return OwnLoop(trainer.strategy) if is_a(trainer.strategy, "DeepSpeedStrategy") else None

@@ -55,34 +55,28 @@ class Loop:
         engine = self._strategy.deepspeed_engine
         return int(engine.micro_steps % engine.gradient_accumulation_steps())
 
-    def disarm_trial_step(self) -> None:
-        """With 16-bit weights and no ZeRO, DeepSpeed steps the optimizer on zero gradients while it sets up.
 
-        That would decay the weights at the constructor's rate. So it is set up at the rate 0, and keeps no state.
-        """
-        self._strategy._setup_model_and_optimizer = self._set_up_at_rate_0
+def set_up_at_rate_0(strategy: Any, model: Any, optimizer: Any, *others: Any) -> Any:
+    """With 16-bit weights and no ZeRO, DeepSpeed steps the optimizer on zero gradients while it sets up.
 
-    def restore(self) -> None:
-        vars(self._strategy).pop("_setup_model_and_optimizer", None)
-
-    def _set_up_at_rate_0(self, model: Any, optimizer: Any, *others: Any) -> Any:
-        self.restore()
-        # Without an optimizer of the module's, DeepSpeed builds one from its config.
-        settings = optimizer.param_groups if optimizer else [self._strategy.config["optimizer"].get("params", {})]
-        rates = [each.get("lr") for each in settings]
-        is_set = [rate is not None and not math.isnan(rate) for rate in rates]  # without a rate, ours skip the step
-        had_state = bool(optimizer and optimizer.state)
-        for each in compress(settings, is_set):
-            each["lr"] = each["lr"] * 0
-        try:
-            engine, wrapper = self._strategy._setup_model_and_optimizer(model, optimizer, *others)
-        finally:
-            for each, rate in compress(zip(settings, rates), is_set):
-                each["lr"] = rate
-        built = engine.basic_optimizer
-        if not optimizer and is_set[0]:
-            for each in (built.defaults, *built.param_groups):
-                each["lr"] = rates[0]
-        if not had_state and not engine.zero_optimization():
-            built.state.clear()
-        return engine, wrapper
+    That would decay the weights at the constructor's rate. So it is set up at the rate 0, and keeps no state.
+    """
+    # Without an optimizer of the module's, DeepSpeed builds one from its config.
+    settings = optimizer.param_groups if optimizer else [strategy.config["optimizer"].get("params", {})]
+    rates = [each.get("lr") for each in settings]
+    is_set = [rate is not None and not math.isnan(rate) for rate in rates]  # without a rate, ours skip the step
+    had_state = bool(optimizer and optimizer.state)
+    for each in compress(settings, is_set):
+        each["lr"] = each["lr"] * 0
+    try:
+        engine, wrapper = type(strategy)._setup_model_and_optimizer(strategy, model, optimizer, *others)
+    finally:
+        for each, rate in compress(zip(settings, rates), is_set):
+            each["lr"] = rate
+    built = engine.basic_optimizer
+    if not optimizer and is_set[0]:
+        for each in (built.defaults, *built.param_groups):
+            each["lr"] = rates[0]
+    if not had_state and not engine.zero_optimization():
+        built.state.clear()
+    return engine, wrapper

@@ -18,15 +18,27 @@ Names = Sequence[Sequence[str]]
 
 
 def whole_shapes(tensors: Sequence[Any], module: Module | None) -> list[tuple[int, ...] | None]:
-    """Ask the FSDP modules. A LightningModule lies within the outermost one, which its Trainer holds."""
+    """A LightningModule lies within the outermost FSDP module, which its Trainer holds."""
+    for root in (module, getattr(getattr(module, "_trainer", None), "model", None)):
+        if root is not None:
+            _tell_shards_their_shapes(root)
+    is_cut = [hasattr(each, "_fsdp_flattened") and each.ndim == 1 for each in tensors]
+    return [getattr(each, "_whole_shape", None) if cut else tuple(each.shape) for each, cut in zip(tensors, is_cut)]
+
+
+def set_up_optimizers(strategy: Any, trainer: Any) -> None:
+    """Stands in for the strategy's method, so that `configure_optimizers` may group bare parameters by their shapes."""
+    _tell_shards_their_shapes(strategy.model)
+    type(strategy).setup_optimizers(strategy, trainer)
+
+
+def _tell_shards_their_shapes(root: Module) -> None:
     from torch.distributed.fsdp import FullyShardedDataParallel
 
-    roots = [module, getattr(getattr(module, "_trainer", None), "model", None)]
-    wrappers = [each for root in roots if root is not None for each in FullyShardedDataParallel.fsdp_modules(root)]
-    vectors: list[Any] = [each._flat_param for each in wrappers if each._flat_param is not None]
-    shapes = {id(param): tuple(shape) for each in vectors for param, shape in zip(each._params or (), each._shapes)}
-    is_cut = [hasattr(each, "_fsdp_flattened") and each.ndim == 1 for each in tensors]
-    return [shapes.get(id(each)) if cut else tuple(each.shape) for each, cut in zip(tensors, is_cut)]
+    vectors: list[Any] = [each._flat_param for each in FullyShardedDataParallel.fsdp_modules(root)]
+    for vector in (each for each in vectors if each is not None):
+        for shard, shape in zip(vector._params or (), vector._shapes):
+            shard._whole_shape = tuple(shape)
 
 
 def joined_in(vector: Any) -> list[tuple[str, int]]:

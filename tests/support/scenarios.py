@@ -211,12 +211,16 @@ def fsdps_own():
         gc.freeze()
         return ADAMW.init(module, groups=GROUPS)
 
-    def without_the_module(module):
-        return ADAMW.init(module.named_parameters(), groups="no_decay")
+    def without_the_module():
+        from torch.distributed.fsdp import FullyShardedDataParallel
+
+        model = FullyShardedDataParallel(nn.Linear(4, 4), device_id=torch.device("cpu"), use_orig_params=True)
+        ADAMW.init(model.named_parameters(), groups="no_decay")
+        return {}
 
     return {
         "frozen_heap": lambda: train("fsdp", with_a_frozen_heap),
-        "without_the_module": lambda: train("fsdp", without_the_module),
+        "without_the_module": without_the_module,
         "joined_by_layer": joined(GROUPS[1:]),
         "apart_by_layer": lambda: train("fsdp", lambda module: ADAMW.init(module, groups=GROUPS[1:])),
         "joined_without_biases": joined({"match": "*", "exclude": "*.bias", "lr_scale": 0.5}),
