@@ -154,9 +154,7 @@ def test_fsdps_own_parts(outcomes):
 
 def test_the_command_resumes_and_shows_a_folder_of_deepspeeds():
     environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
-    strategy = (
-        "trainer.strategy={_target_:support.families.DeepSpeedOnTheCpu,stage:2} trainer.accelerator=cpu trainer.devices=2"
-    )
+    strategy = "trainer.strategy={_target_:support.families.DeepSpeedOnTheCpu,stage:2} trainer.accelerator=cpu trainer.devices=2"
     command(
         f"train {TINY} {strategy} lr=0.1 callback.total_steps=4 trainer.max_steps=2 hydra.run.dir=run", env=environment
     )
