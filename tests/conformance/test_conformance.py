@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from support import scenarios
-from support.commands import TINY, command, run
+from support.commands import command, run, train
 from support.harness import ROOT, close, cosine, logged_rates
 
 DEEPSPEED = [f"deepspeed_{stage}" for stage in range(4)]
@@ -154,10 +154,9 @@ def test_fsdps_own_parts(outcomes):
 
 def test_the_command_resumes_and_shows_a_folder_of_deepspeeds():
     environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
-    strategy = "trainer.strategy={_target_:support.families.DeepSpeedOnTheCpu,stage:2} trainer.accelerator=cpu trainer.devices=2"
-    command(
-        f"train {TINY} {strategy} lr=0.1 callback.total_steps=4 trainer.max_steps=2 hydra.run.dir=run", env=environment
-    )
+    strategy = "trainer.strategy={_target_:support.families.DeepSpeedOnTheCpu,stage:2}"
+    half = "lr=0.1 callback.total_steps=4 trainer.max_steps=2 trainer.devices=2"
+    train(f"{strategy} {half}", env=environment, warns="set to make")
     command("resume run trainer.max_steps=4", env=environment)
     assert logged_rates() == close(cosine(0.1, 4))
     assert Path("run/last.ckpt").is_dir()
