@@ -5,7 +5,7 @@
 
 import weakref
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -21,7 +21,7 @@ from lightning_sched.callback.start import FitStart, Origin, has_trained
 from lightning_sched.config.errors import ConfigError
 from lightning_sched.engine.control import Control
 from lightning_sched.plan.options import Options
-from lightning_sched.plan.state import State, read_state, without_added_groups, write_state
+from lightning_sched.plan.state import State, for_new_optimizers, read_state, write_state
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ def _choose_origin(trainer: Trainer, module: LightningModule, earlier: Outcome |
         return Origin.EARLIER_FIT, State()
     if earlier.module and earlier.module() is not module:
         return Origin.ANOTHER_MODULE, State(first_global_step=earlier.state.first_global_step)
-    return Origin.EARLIER_FIT, replace(without_added_groups(earlier.state), released=False)  # its optimizers are new
+    return Origin.EARLIER_FIT, for_new_optimizers(earlier.state)
 
 
 class Fits:

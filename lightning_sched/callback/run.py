@@ -294,6 +294,11 @@ class _RateLog:
         if self._name is None:
             return
         bar = internals.progress_bar_metrics(self._trainer)
+        if self._engine.is_released:  # the program may go on with optimizers whose rates we do not know
+            known = dict(enumerate(self._trainer.optimizers))
+            updated = [index for index in updated if known.get(index) is self._engine.controllers[index].optimizer]
+            for index in self._engine.controllers:
+                bar.pop(numbered(self._name, index), None)
         for index in updated:  # as text, since the number 1e-5 would show as 0.000
             bar[numbered(self._name, index)] = f"{self._engine.controllers[index].values.main:.3g}"
         self._unlogged = (internals.logging_step(self._trainer), updated)

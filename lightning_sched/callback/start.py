@@ -148,7 +148,7 @@ class FitStart:
             self._announcements.append("The Trainer's progress was reset, so the schedule starts over.")
         for snapshot in engine.snapshots.values():
             snapshot.reconnect()
-            if has_checkpoint and not self._state().released:
+            if has_checkpoint and not self._state().is_released:
                 loading.forget_saved_scheduler(snapshot.optimizer)
 
         remaining = remaining_run(trainer, internals.first_batch(trainer))

@@ -5,6 +5,7 @@ files are looked at only to refuse a setting that would be lost.
 """
 
 from collections.abc import Iterator, Mapping
+from importlib import resources
 from typing import Any
 
 from hydra.core.global_hydra import GlobalHydra
@@ -38,6 +39,7 @@ from lightning_sched.schedules.base import LrSchedulerConfig
 
 MODEL_LR = "model.optimizer.lr"
 _KEYS_ENTRY = "lightning_sched_keys"
+_PARTS_ARE_MERGED = ". Hydra merges a part into the preset's, so to replace one, write a file in configs/schedule/"
 _WRAPPERS = ("warmup", "cooldown")
 _FIELDS_OF_PRESET_CHILDREN = ("lr", "initial_lr", "final_lr", "min_lr", "num_iters", "hold")
 
@@ -54,14 +56,19 @@ class AppKeys:
         self._peak_key = peak_key_in(self._config["schedule"])
         _refuse_lost_settings(config, self._peak_key if preset else None)
         refuse_two_peaks(self._config, self.typed_keys)
-        own_peak = self._peak_key and OmegaConf.select(OmegaConf.create(self._config), self._peak_key)
+        own_peak = self._peak_key and _value_at(self._config, self._peak_key)
         if config["lr"] is not None and own_peak not in (None, self._inherited_peak, config["lr"]):
             self.notes.append(f"{self._peak_key} is unused, since lr sets the rate.")
         if config["schedule_file"] and preset:
             self.notes.append(f"schedule={preset} is unused, since schedule_file= replaces it.")
         elif preset == "wsd":
             self._unwrap_wsd()
-        self._selected, file_groups = select_schedule(self._config, self.typed_keys)
+        try:
+            self._selected, file_groups = select_schedule(self._config, self.typed_keys)
+        except ConfigError as error:
+            if any(key.endswith((".scheduler", ".scheduler.type")) for key in given_under("schedule", self.typed_keys)):
+                error._extend(_PARTS_ARE_MERGED)
+            raise
         self.optimizer = self._select_optimizer()
         self.groups = (*file_groups, *select_groups(config["groups"]))
         self.options = select_options(config["callback"], config["budget"])
@@ -92,10 +99,12 @@ class AppKeys:
         for key in set(_WRAPPERS).intersection(self.typed_keys).difference(given):
             raise ConfigError(f"is not set, so wsd keeps its own; to have none, write {key}=0", key)
         with_a_length = [key for key in given if "num_iters" in _fields_of(self._config[key])]
+        preset = OmegaConf.create(resources.files("lightning_sched.conf").joinpath("schedule/wsd.yaml").read_text())
         for key in with_a_length:
             if (fields := _fields_of(self._config[key])).keys() == {"num_iters"}:
                 self._config[key] = fields["num_iters"]  # so that a length of 0 removes that part
-            self.notes.append(f"{WSD_LENGTHS[key]} is unused, since {key} sets that length.")
+            if _value_at(self._config, WSD_LENGTHS[key]) != _value_at({"schedule": preset}, WSD_LENGTHS[key]):
+                self.notes.append(f"{WSD_LENGTHS[key]} is unused, since {key} sets that length.")
         self._config = with_wsd_unwrapped(self._config, [*with_a_length, *self.typed_keys])
 
     def _select_optimizer(self) -> OptimizerConfig | None:
@@ -138,11 +147,16 @@ class AppKeys:
             rival = "optimizer_file" if self._config["optimizer_file"] else "optimizer"
             for key in set(given_under("model.optimizer", self.typed_keys)) - {MODEL_LR}:
                 raise ConfigError(f"has no effect, since {rival}= replaces it; remove one of the two", key)
-            self.notes.append(f"model.optimizer is unused apart from its lr, since {rival}= replaces it.")
+            exception = " apart from its lr" if self.inherits_its_peak else ""
+            self.notes.append(f"model.optimizer is unused{exception}, since {rival}= replaces it.")
         if not self.inherits_its_peak and self.model_rate not in (None, peak_of(self._selected)):
             if MODEL_LR in self.typed_keys:
                 raise ConfigError(f"has no effect, since {self._rate_key} sets the rate; change that", MODEL_LR)
             self.notes.append(f"{MODEL_LR} is unused, since {self._rate_key} sets the rate.")
+
+
+def _value_at(config: Mapping[str, Any], key: str) -> Any:
+    return OmegaConf.select(OmegaConf.create(dict(config)), key, default=None)
 
 
 def _fields_of(wrapper: Any) -> Mapping[str, Any]:
@@ -161,7 +175,7 @@ def _refuse_lost_settings(config: Mapping[str, Any], preset_peak: str | None) ->
             is_a_preset = name.startswith(("schedule/", "optimizer/"))
             if not is_a_preset:
                 raise ConfigError(printable(f"{problem}; list {_KEYS_ENTRY} before _self_ and experiment"), key)
-            if preset_peak and OmegaConf.select(OmegaConf.create(dict(content)), preset_peak, default=None) is not None:
+            if preset_peak and _value_at(content, preset_peak) is not None:
                 problem = f"is set in {name}.yaml, but that is our preset's name, so {MODEL_LR} replaces it"
                 raise ConfigError(printable(f"{problem}; rename the file, or remove that line"), preset_peak)
     deleted = [key_of(each) for each in overrides() if each.startswith("~")]

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_sched.config.errors import ConfigError, Messages, printable
+from lightning_sched.config.errors import ConfigError, Messages, misspelt, printable
 from lightning_sched.config.readers import fold
 
 # The words in the name of a section. `lr_scheduler` is the rate's by its name, and `noise_schedule` is not.
@@ -56,8 +56,9 @@ def find_section(data: Any, family: Family) -> tuple[str | None, Any]:
 
 
 def _is_one_config(data: Mapping[Any, Any], family: Family) -> bool:
-    """A wrapper that lacks its `type` is one config too, or its child would be taken for the whole."""
-    is_a_wrapper = "num_iters" in data or "period" in data or any(map(family.is_tag, data.values()))
+    """A wrapper with a typo, or without its `type`, is one config too, or its child would be taken for the whole."""
+    has_only_fields = len(data) > 1 and all(key in family.fields or misspelt(key, family.fields) for key in data)
+    is_a_wrapper = has_only_fields or any(map(family.is_tag, data.values()))
     has_groups = "base" in data and "scheduler_groups" in data  # Burn's schedule with one for each group
     wraps_a_child = family.name == "schedule" and "scheduler" in data and is_a_wrapper
     return family.is_tagged(data) or wraps_a_child or has_groups
@@ -68,7 +69,8 @@ def _sections(data: Mapping[Any, Any], family: Family, parents: _Path) -> Iterat
         if not isinstance(value, Mapping):
             continue
         path = (*parents, str(key))
-        is_a_config = _is_one_config(value, family) or (len(value) > 2 and all(each in family.fields for each in value))
+        is_a_config = family.is_tagged(value) or (len(value) > 2 and all(each in family.fields for each in value))
+        is_a_config |= _is_named(path, family) and _is_one_config(value, family)
         inner = [] if is_a_config else list(_sections(value, family, path))
         yield from [(path, value)] if is_a_config or (_is_named(path, family) and not inner) else inner
 

@@ -41,6 +41,7 @@ from lightning_sched.plan.resume import (
     ratio_changes,
     reconcile,
     reentered_phases,
+    stay_released,
     with_past_warmups,
     with_saved_scales,
 )
@@ -48,6 +49,7 @@ from lightning_sched.plan.state import (
     Counts,
     History,
     OptimizerState,
+    Release,
     added_up,
     as_metrics,
     counting,
@@ -75,6 +77,7 @@ class Controller:
         self.plan, self.history, self.plateau_scale = plan, History(), 1.0
         self.values = Values(snapshot.own_rate, snapshot.rates)  # the values that were written last
         self.is_in_charge = True
+        self.released_at: int | None = None  # the step of `release`. Lightning's SWA takes over without it
         self.follows_added_groups = False  # whether an overwritten rate of an added group becomes its new ratio
         self._messages, self._wrapper = messages, snapshot.wrapper
         self._constructed: Sequence[Mapping[str, Any]] = snapshot.groups
@@ -95,6 +98,8 @@ class Controller:
 
     def check(self) -> list[str]:
         """Return the plan's warnings, and raise `ConfigError` if it cannot work."""
+        if self.released_at is not None:
+            return []
         check_hyperparameter_names(self.plan)
         if self._wrapper:
             self._wrapper.refuse_a_hidden_optimizer()
@@ -116,7 +121,12 @@ class Controller:
         """Let others set the groups from now on. `values` then only reports their rates."""
         self.is_in_charge, self._has_extras = False, True
         if self._wrapper:
-            self._wrapper.stop_watching()
+            self._wrapper.is_scheduled = False
+
+    def release(self) -> None:
+        if self.released_at is None:
+            self.released_at = self.step
+        self.hand_over()
 
     # One update
 
@@ -237,7 +247,10 @@ class Controller:
 
     def state(self) -> OptimizerState:
         """Return what a checkpoint keeps. This changes nothing."""
-        plan = self.plan
+        plan, release = self.plan, None
+        if self.released_at is not None:
+            values = self._attribute_writer().present(plan.values)
+            release = Release(self.released_at, live_rates(self.optimizer), values)
         with suppress(ConfigError):  # the next update reports it, and a checkpoint must not be lost to it
             plan = self._plan_with_changes() if self.has_changes() else plan
         return OptimizerState(
@@ -247,9 +260,10 @@ class Controller:
             defaults=plain_settings(self.snapshot.defaults),
             unfrozen=unfrozen_parameters(plan, self.optimizer),
             lengths_used=plan.lengths_used,
-            function_values=plan.function_values(self.step),
+            function_values=plan.function_values(release.step if release else self.step),
             consumed=self.consumed,
             history=self.history,
+            release=release,
         )
 
     # Changes
@@ -299,11 +313,22 @@ class Controller:
         else:
             plan = with_added_groups(plan, snapshot, point.position, main_rate_of(point.loaded_rates, plan))
             changed = loading.settings_unlike_loaded(snapshot, [name for name, _ in plan.hyperparameter_schedules])
-        plan, plateau, lines = reconcile(point, plan, options, describe_settings(plan, changed))
+        release, settings_lines = saved and saved.release, describe_settings(plan, changed)
+        if saved and release:
+            (plan, lines), plateau = stay_released(saved, release.step, plan, options, settings_lines), point.plateau
+        else:
+            plan, plateau, lines = reconcile(point, plan, options, settings_lines)
         self._set_plan(plan)
         self.step, self.consumed, self.plateau_scale = point.step, point.consumed, scale_of(plateau)
         self.history, self._rises_until, self._resumed_from = history_after(point, plan, plateau), 0, point
-        self.is_in_charge, self._attributes = True, None  # the checkpoint may have set the attributes
+        self._attributes = None  # the checkpoint may have set them
+        self.is_in_charge, self.released_at = not release, release.step if release else None
+        if self._wrapper:
+            self._wrapper.is_scheduled = self.is_in_charge
+        if release:
+            self._attribute_writer().restore(
+                {path: release.values[path] for path in release.values if path in plan.values}
+            )
         self._note_tensors(self.optimizer.param_groups, known)
 
         added = zip(self.optimizer.param_groups[len(snapshot.groups) :], plan.groups[len(snapshot.groups) :])

@@ -62,7 +62,6 @@ class Engine:
                 self.snapshots[index], self.attachments[index] = Snapshot(optimizer, module, holder), Attachment()
         self.plateau: PlateauProgress | None = None
         self.meter: Meter | None = None
-        self.is_released = False
         # Raises for a cooldown that the loop would cut short or prolong.
         self.check_cooldown: Callable[[Controller, Transition], None] | None = None
         self._postponed: list[Request] = []  # until the update that is under way has been counted
@@ -84,18 +83,12 @@ class Engine:
         news: list[str] = []
         for index, point in points.items():
             plan = self._configured(index, derive(point.step, point.saved), point.saved)
-            if state.released and point.saved:
-                self._refuse_changes_after_release(point.saved.plan, plan)
             controller = self.controllers.get(index) or self._add_controller(index, plan)
             self.plateau, lines = controller.resume(point, plan, self._options_for(index))
-            if state.released:
-                controller.hand_over()
-                lines = ["the run had called release(), so the groups keep their saved values"]
             controller.restore_settings()
             if lines:
                 which = f" optimizer {index}" if len(self._schedules) > 1 else ""
                 news.append(with_details(f"{self.messages.owner} resumes{which} at step {point.step}:", lines))
-        self.is_released = state.released
         self._postponed.clear()
         self.stop_watching()
         self._start_counting(counted, state.uncounted)
@@ -182,6 +175,10 @@ class Engine:
         return all(controller.is_in_charge for controller in self.controllers.values())
 
     @property
+    def is_released(self) -> bool:
+        return self.first.released_at is not None
+
+    @property
     def is_over(self) -> bool:
         """Whether the run must stop. In a cooldown every optimizer must reach its end, while a budget is shared."""
         if self.first.plan.cooldown:
@@ -226,10 +223,9 @@ class Engine:
         self.messages.announce(f"The run is steered: {self.first.plan.edits[-1]}.")
 
     def release(self) -> None:
-        self.is_released = True
         self._postponed.clear()
         for controller in self.controllers.values():
-            controller.hand_over()
+            controller.release()
 
     # Saving and ending
 
@@ -241,7 +237,7 @@ class Engine:
         if has_an_uncounted_update and uncounted:
             optimizers = [each and replace(each, consumed=added_up(each.consumed, uncounted, 0)) for each in optimizers]
             uncounted = {}
-        return State(optimizers, self.plateau, self.is_released, uncounted)
+        return State(optimizers, self.plateau, uncounted)
 
     def group_table(self) -> str:
         rows = [("group", "optimizer", "parameters", "follows", "first rate", "decay")]
@@ -312,14 +308,6 @@ class Engine:
                     problem = "has no effect, since that optimizer's schedule is None; give it one, such as its rate"
                     raise ConfigError(problem, "hyperparameters", index)
 
-    def _refuse_changes_after_release(self, saved: Plan, configured: Plan) -> None:
-        is_kept = self.options.on_resume == "checkpoint" or as_data(saved.schedule) == as_data(configured.schedule)
-        if self.options.cooldown_from_checkpoint or not is_kept:
-            raise ConfigError(
-                "the checkpoint's run had called release(), so a new schedule or a cooldown would have no effect. "
-                "Resume from an earlier checkpoint, or load only the weights and start a new run"
-            )
-
 
 def _kind_of(optimizer: Optimizer, group: Mapping[str, Any]) -> str:
     rule, name = rule_of(group), type(optimizer).__name__
@@ -331,7 +319,7 @@ def _summary(controller: Controller) -> Any:
     plan, step = controller.plan, controller.step
     last = max((plan.total_steps or step + 2) - 1, step)
     steps = (step, min(step + 1, last), (step + last) // 2)
-    samples = [plan.rates_at({**controller.position, UPDATES: t}) for t in steps]
+    samples = [plan.rates_at({**controller.position, UPDATES: t}) for t in steps if controller.is_in_charge]
     schedules = [each.schedule for each in plan.all_schedules]
     lengths = [getattr(plan, name) for name in plan.lengths_used]
     ratios = [group.ratio for group in plan.groups]

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from numbers import Real
 from typing import Any
 
@@ -92,9 +93,17 @@ class AttributeWriter:
                 raise ConfigError(error.problem, "values", path) from None
         self.written = written
 
-    def forget(self) -> None:
-        """Forget the last written values, since a checkpoint may have set the attributes."""
-        self.written, self._numbers = [], {}
+    def present(self, paths: Collection[str]) -> dict[str, float]:
+        """What these attributes hold now, if that is one number."""
+        found = {}
+        for path in paths:
+            with suppress(ConfigError, TypeError, ValueError):
+                (found[path],) = torch.as_tensor(self._read(path), dtype=torch.float64, device="cpu").unique().tolist()
+        return found
+
+    def restore(self, values: Mapping[str, float]) -> None:
+        for path, value in values.items():
+            self._set(path, value)
 
     def _read(self, path: str) -> Any:
         return getattr(*self._place_of(path))

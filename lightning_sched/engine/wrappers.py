@@ -50,6 +50,7 @@ class Wrapper:
         self._links: dict[_Place, _Link] = {}
         self._others: dict[_Place, _OwnGroup | None] = {}  # `None` for a group whose own rate is meant
         self._with_the_same_list: list[int] = []
+        self.is_scheduled = True  # until it is handed over
         self.search_all_attributes()
 
     def search_all_attributes(self) -> None:
@@ -93,9 +94,6 @@ class Wrapper:
                 hooks.append(self.all[number].register_step_pre_hook(partial(self._refuse_if_stuck, group)))
         return hooks
 
-    def stop_watching(self) -> None:
-        self._others = dict.fromkeys(self._others)
-
     def forget_hooks(self) -> None:
         for group in filter(None, self._others.values()):
             group.is_watched = False
@@ -133,8 +131,8 @@ class Wrapper:
         is_stuck = rate == group.first_rate and wrapper_rates != group.first_wrapper_rates and rate not in wrapper_rates
         group.stuck_steps = group.stuck_steps + 1 if is_stuck else 0
         if (
-            group.stuck_steps == 2 and group in self._others.values()
-        ):  # a multiple of the wrapper's rate can equal the first rate once
+            group.stuck_steps == 2 and self.is_scheduled
+        ):  # a multiple of the wrapper's rate can equal the first one once
             raise ConfigError(
                 f"the {type(inner).__name__} inside {type(self._wrapper).__name__} still steps at its own rate, "
                 f"{rate:g}, so the schedule does not reach it. Put its groups into the wrapper's param_groups. If the "

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Concatenate, Literal, ParamSpec, Union, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, Concatenate, Literal, ParamSpec, Union, cast, get_args, get_origin
 
 from lightning_sched.config.base import Config, field_names
 from lightning_sched.config.errors import ConfigError, shown
@@ -112,6 +112,7 @@ def takes(arguments: Callable[P, Options]) -> Callable[[Callable[..., None]], Ca
             each.replace(annotation=unannotated(each.annotation)) for each in signature(arguments).parameters.values()
         ]
         init.__signature__ = Signature([Parameter("self", Parameter.POSITIONAL_OR_KEYWORD), *own])
+        cast(Any, arguments).__init__.__qualname__ = init.__qualname__  # for Python's error about a wrong argument
         init.__annotations__ = {each.name: each.annotation for each in own}
         return init
 

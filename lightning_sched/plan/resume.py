@@ -84,6 +84,24 @@ def reconcile(
     return plan, plateau, lines
 
 
+def stay_released(
+    saved: OptimizerState, released_at: int, configured: Plan, options: Options, setting_changes: Sequence[str]
+) -> tuple[Plan, list[str]]:
+    """`reconcile` for a run that has handed its optimizer over. What only we could have applied is refused."""
+    old = saved.plan
+    lines = _rate_schedule_changes(old, configured) + _other_schedule_changes(old, configured)
+    as_long = replace(configured, total_steps=old.total_steps, steps_per_epoch=old.steps_per_epoch, budget=old.budget)
+    if not lines and list(saved.function_values) != as_long.function_values(released_at):
+        lines = [_OTHER_FUNCTION]
+    if options.on_resume != "checkpoint" and lines:
+        raise ConfigError(with_details(f"{_TOO_LATE}. What differs:", lines))
+    if options.cooldown_from_checkpoint and not old.cooldown:
+        raise ConfigError(_TOO_LATE, "cooldown_from_checkpoint")
+    news = ["the run had handed the optimizer over, as release() does, so the groups keep their saved values"]
+    news += [Phrase("ignored: ", line) for line in (*lines, *setting_changes)]
+    return replace(configured, edits=old.edits, transition=old.transition, warmup_ends=old.warmup_ends), news
+
+
 def history_after(point: ResumePoint, plan: Plan, plateau: PlateauProgress | None) -> History:
     """Return the history of a run that continues from `point` with this plan and plateau."""
     if point.saved is None:
@@ -318,6 +336,11 @@ def _estimated_end(opening: OpeningWarmup, position: Position) -> Position:
 ChangedSettings = Sequence[Mapping[str, Sequence[Any]]]
 
 _MOST_GROUPS_LISTED = 3
+_OTHER_FUNCTION = "a schedule that is a function now gives different values"
+_TOO_LATE = (
+    "the checkpoint's run had called release(), so a new schedule or a cooldown would have no effect. Resume from an "
+    "earlier checkpoint, or load only the weights and start a new run"
+)
 
 
 def group_origins(old: Plan, new: Plan) -> list[list[int]]:
@@ -329,14 +352,27 @@ def group_origins(old: Plan, new: Plan) -> list[list[int]]:
 def rate_changes(saved: OptimizerState, new: Plan) -> list[str]:
     """The differences that move a learning rate."""
     old = saved.plan
-    lines = _schedule_changes(old.schedule, new.schedule, Key(("schedule",)))
-    lines += _length_changes(saved, new, new.rate_schedules)
+    lines = _rate_schedule_changes(old, new) + _length_changes(saved, new, new.rate_schedules)
     lines += differences(old.base_rate, new.base_rate, Key(("the rate that the schedule multiplies",)))
     lines += ratio_changes(old, new)
+    if not lines and list(saved.function_values) != new.function_values(saved.step):
+        lines.append(_OTHER_FUNCTION)
+    return lines
+
+
+def _rate_schedule_changes(old: Plan, new: Plan) -> list[str]:
+    lines = _schedule_changes(old.schedule, new.schedule, Key(("schedule",)))
     for before, after in _group_pairs(old, new):
         lines += _schedule_changes(before.schedule, after.schedule, Key((f"group {after.name}: schedule",)))
-    if not lines and list(saved.function_values) != new.function_values(saved.step):
-        lines.append("a schedule that is a function now gives different values")
+    return lines
+
+
+def _other_schedule_changes(old: Plan, new: Plan) -> list[str]:
+    lines = _named_changes(old.hyperparameters, new.hyperparameters, Key(("hyperparameters",)))
+    lines += _named_changes(old.values, new.values, Key(("values",)))
+    for before, after in _group_pairs(old, new):
+        key = Key((f"group {after.name}: hyperparameters",))
+        lines += _named_changes(before.hyperparameters, after.hyperparameters, key)
     return lines
 
 
@@ -349,11 +385,7 @@ def other_changes(saved: OptimizerState, new: Plan) -> list[str]:
     old = saved.plan
     lines = _length_changes(saved, new, new.other_schedules)
     lines += differences(old.budget, new.budget, Key(("budget",)))  # it ends the run, even if no schedule reads it
-    lines += _named_changes(old.hyperparameters, new.hyperparameters, Key(("hyperparameters",)))
-    lines += _named_changes(old.values, new.values, Key(("values",)))
-    for before, after in _group_pairs(old, new):
-        key = Key((f"group {after.name}: hyperparameters",))
-        lines += _named_changes(before.hyperparameters, after.hyperparameters, key)
+    lines += _other_schedule_changes(old, new)
     old_names, new_names = ({name for group in plan.groups for name in group.parameters} for plan in (old, new))
     for verb, names in (("left", old_names - new_names), ("joined", new_names - old_names)):
         if names:

@@ -98,6 +98,15 @@ def main_part(plan: Plan) -> Plan:
 
 
 @dataclass(frozen=True)
+class Release:
+    """The step at which an optimizer was handed over, and what the run's own code had set when it was saved."""
+
+    step: int
+    rates: Sequence[float] = ()
+    values: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class OptimizerState:
     step: int
     plan: Plan
@@ -108,18 +117,22 @@ class OptimizerState:
     function_values: Sequence[float]
     consumed: Counts = field(default_factory=dict)
     history: History = field(default_factory=History)
+    release: Release | None = None
 
 
 @dataclass(frozen=True)
 class State:
     optimizers: Sequence[OptimizerState | None] = ()
     plateau: PlateauProgress | None = None
-    released: bool = False  # the optimizers have been handed over on purpose
     uncounted: Mapping[Clock, int] = field(default_factory=dict)  # consumed since the last update
     last_validated_batch: int | None = None  # this and the rest are a Trainer's
     swa_has_started: bool = False
     epoch_value: EpochValue | None = None  # of the plateau's metric, if its epoch has not been counted
     first_global_step: int = 0  # at which the schedule began, on a Trainer whose epochs were reset
+
+    @property
+    def is_released(self) -> bool:
+        return any(each and each.release for each in self.optimizers)
 
     def of_optimizer(self, index: int) -> OptimizerState | None:
         return self.optimizers[index] if index < len(self.optimizers) else None
@@ -133,9 +146,12 @@ def scale_of(progress: PlateauProgress | None) -> float:
     return progress.scale if progress else 1.0
 
 
-def without_added_groups(state: State) -> State:
+def for_new_optimizers(state: State) -> State:
+    """Without what had happened to the old ones: groups that were added, and a release."""
+
     def constructed(saved: OptimizerState) -> OptimizerState:
-        return replace(saved, plan=replace(saved.plan, groups=[each for each in saved.plan.groups if not each.added]))
+        groups = [each for each in saved.plan.groups if not each.added]
+        return replace(saved, plan=replace(saved.plan, groups=groups), release=None)
 
     return replace(state, optimizers=[saved and constructed(saved) for saved in state.optimizers])
 

@@ -21,11 +21,13 @@ from lightning_sched.engine.optimizers import has_torch_scheduler, live_rates, l
 from lightning_sched.optim import keys
 from lightning_sched.optim.optimizer import BurnOptimizer
 from lightning_sched.optim.state_matching import match_state
+from lightning_sched.plan.plan import Plan
 from lightning_sched.plan.planner import Lengths
 from lightning_sched.plan.resume import ResumePoint
 from lightning_sched.plan.state import (
     FORMAT,
     OptimizerState,
+    Release,
     State,
     check_format,
     position_at,
@@ -134,10 +136,12 @@ class Loader:
         return self._engine.fitted(0, saved, None if is_named else "an optimizer whose groups do not name them")
 
     def _resume(self, state: State, point: ResumePoint) -> None:
-        if self._had_changed_over(point):
-            state = replace(state, released=True)
+        if point.saved and self._had_changed_over(point):
+            point = replace(point, saved=replace(point.saved, release=Release(point.saved.step)))
         news = self._engine.resume(state, {0: point}, no_lengths, point.consumed.keys() - {TIME})
         self._state, self._point, self._has_resumed, self.is_pending = state, point, True, True
+        if point.saved and point.saved.release and not self._loaded:  # the optimizer's state may never be loaded
+            self._loaded = [{"lr": rate} for rate in point.saved.release.rates]
         self._restore()
         for message in news:
             if not set(message.splitlines()) <= self._announced:
@@ -151,6 +155,7 @@ class Loader:
             for group, loaded in zip(optimizer.param_groups, self._loaded):
                 rate = group["lr"].fill_(loaded["lr"]) if isinstance(group["lr"], Tensor) else loaded["lr"]
                 group.update(loaded, lr=rate)
+            self._loaded = []  # from here on the groups are not ours
         elif not takes_load_hooks(optimizer):  # or else the hook has done that
             loading.forget_saved_scheduler(optimizer)
         if self._point:
@@ -185,9 +190,13 @@ class Loader:
             self._restore()
 
     def _had_changed_over(self, point: ResumePoint) -> bool:
-        """Format 2 had no `release`. A torch scheduler's mark, and rates that were not ours, show a hand-over."""
-        has_its_mark = any("initial_lr" in group for group in self._loaded)
-        return has_its_mark and _are_saved(self._loaded_rates, point) is False
+        """A torch scheduler's mark, and rates that were not ours, show a hand-over that had no `release`.
+
+        Format 2 had none at all, and a schedule that has finished needs none.
+        """
+        if not point.saved or point.saved.release or not any("initial_lr" in group for group in self._loaded):
+            return False
+        return _are_saved(self._loaded_rates, point, self._engine.first.plan) is False
 
     def _was_loaded_before_construction(self, point: ResumePoint) -> bool:
         """Whether the optimizer was loaded before the Scheduler was constructed.
@@ -219,13 +228,14 @@ def _are_renamed(old: Sequence[Sequence[str]], new: Sequence[Sequence[str]]) -> 
     return list(map(len, old)) == list(map(len, new)) and set().union(*old) != set().union(*new)
 
 
-def _are_saved(rates: Sequence[float], point: ResumePoint) -> bool | None:
-    """Whether the saved plan had written these rates, if that can be known."""
+def _are_saved(rates: Sequence[float], point: ResumePoint, *stand_ins: Plan) -> bool | None:
+    """Whether the saved plan had written these rates, if that can be known. A saved plan has lost its functions."""
     if point.saved:
-        with suppress(ConfigError):
-            position = position_at(point.saved.step, point.saved.consumed)
-            written = point.saved.plan.rates_at(position, scale_of(point.plateau)).groups
-            return all(math.isclose(ours, theirs, rel_tol=1e-6) for ours, theirs in zip(rates, written))
+        position = position_at(point.saved.step, point.saved.consumed)
+        for plan in (point.saved.plan, *stand_ins):
+            with suppress(ConfigError, LookupError):
+                written = plan.rates_at(position, scale_of(point.plateau)).groups
+                return all(math.isclose(ours, theirs, rel_tol=1e-6) for ours, theirs in zip(rates, written))
     return None
 
 

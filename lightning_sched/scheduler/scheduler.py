@@ -185,11 +185,10 @@ class Scheduler(LRScheduler):
 
         The groups keep their present values. Nothing is written or checked any more, also after a resume.
         """
-        engine = self._current_engine()
+        self._current_engine()
         if self._loader.is_pending:
             self._loader.finish()
-        engine.release()
-        self._updates.stop_counting()
+        self._updates.release()
 
     def get_last_lr(self) -> list[float]:  # type: ignore[override]
         """Return each group's rate for the next update, as torch's schedulers do."""

@@ -93,15 +93,17 @@ class Updates:
         if self.is_awaited:  # a gradient scaler has skipped the update
             self.used = self._engine.first.values
         self.is_awaited, self._hooks.depth = True, 0  # a step that raised has never ended
-        self._pace.count_call()
+        if self._engine.first.is_in_charge:
+            self._pace.count_call()
 
     def restart(self) -> None:
         """Start over after a state has been loaded."""
         self.used, self.is_awaited, self.goes_past_the_end = None, True, False
         self._pace.count_call()
 
-    def stop_counting(self) -> None:
-        self._pace.is_active = False
+    def release(self) -> None:
+        self._engine.release()
+        self._pace.was_ever_called = True  # so the Scheduler may be dropped now
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_hooks"}

@@ -251,6 +251,11 @@ def test_a_run_without_any_rate_is_refused():
         train("~model.optimizer.lr")
 
 
+def test_replacing_a_part_of_a_preset_names_the_way_to_do_it():
+    with pytest.raises(Exception, match="write a file in configs/schedule/"):
+        train("schedule=wsd ++schedule.scheduler={type:cosine,initial_lr:0.1}")
+
+
 def test_the_apps_own_presets(caplog):
     Path("app/configs/schedule").mkdir()
     for name in ("linear", "mine"):

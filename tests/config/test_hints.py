@@ -199,6 +199,16 @@ def test_a_section_that_may_not_be_the_rates_whole_schedule_is_never_taken(secti
     assert message in refusal(LrSchedulerConfig.load, burn_project(**sections))
 
 
+@pytest.mark.parametrize("beside", [{"num_iters": 100, "seed": 1}, {"mode": "linear", "seed": 1}])
+def test_a_projects_own_keys_do_not_make_its_section_a_wrapper(beside):
+    assert LrSchedulerConfig.load(burn_project(train={"scheduler": COSINE, **beside})) == ls.Cosine(1e-3)
+
+
+def test_a_wrapper_with_a_typo_and_no_type_is_not_taken_for_its_child():
+    Path("warmup.json").write_text(json.dumps({"scheduler": COSINE, "num_iter": 5, "initial_lr": 1e-5}))
+    assert "the type is not given" in refusal(LrSchedulerConfig.load, "warmup.json")
+
+
 def test_keys_beside_the_section_that_seem_to_belong_to_it_are_announced(caplog):
     assert LrSchedulerConfig.load(burn_project(schedule=COSINE, warmup="10%")) == ls.Cosine(1e-3)
     assert ls.AdamConfig.load(burn_project(optimizer={"epsilon": 1e-5}, weight_decay=0.1)) == ls.AdamConfig()

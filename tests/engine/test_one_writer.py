@@ -105,22 +105,24 @@ def test_after_release_nothing_is_written_or_checked():
 @pytest.mark.parametrize("order", ORDERS.values(), ids=ORDERS)
 @pytest.mark.parametrize("is_format_2", [False, True])
 @pytest.mark.parametrize("make", TORCHS)
-def test_a_run_that_has_changed_over_resumes_with_the_other_schedulers_rates(make, is_format_2, order, caplog):
-    first, second = build(), build()
+@pytest.mark.parametrize("schedule", [0.1, lambda t: 0.1 / (t + 1)])
+def test_a_changed_over_run_resumes_with_the_other_schedulers_rates(schedule, make, is_format_2, order, caplog):
+    first, second = build(schedule), build(schedule)
     loop(*first, 3)
     first[2].release()
     theirs = make(first[1])
     loop(*first[:2], theirs, 2)
     states = copy.deepcopy([part.state_dict() for part in (*first, theirs)])  # SWALR may not load weights-only
     if is_format_2:  # which let go without being asked
-        state = {key: value for key, value in json.loads(states[2]["state"]).items() if key != "released"}
+        state = json.loads(states[2]["state"])
+        del state["optimizers"][0]["release"]
         states[2] |= {"format": 2, "state": json.dumps(state | {"format": 2})}
     resumed = make(second[1])
     for index in order:
         second[index].load_state_dict(states[index])
     resumed.load_state_dict(states[3])
     assert loop(*second[:2], resumed, 40)["w"] == close(loop(*first[:2], theirs, 40)["w"])
-    assert "had called release()" in messages(caplog)[-1]
+    assert "as release() does" in messages(caplog)[-1]
 
 
 def test_a_rollback_to_before_the_release_takes_charge_again():
@@ -131,6 +133,73 @@ def test_a_rollback_to_before_the_release_takes_charge_again():
     loop(*parts, 2)
     load(parts, states)
     assert loop(*parts, 4)["w"] == close(cosine(0.1, 6, 2))
+
+
+def test_a_rollback_to_before_the_release_checks_the_pace_again():
+    parts = build(Cosine(0.1), total_steps=100)
+    states = save(*parts)
+    parts[2].release()
+    load(parts, states)
+    with pytest.raises(ConfigError, match="falls behind"):
+        for _ in range(40):
+            update(*parts[:2])
+
+
+def test_a_released_run_keeps_its_rate_and_values_when_only_the_scheduler_is_loaded_or_skips_ahead():
+    def build_with_a_value():
+        model = Weights()
+        model.p, optimizer = 9.0, SGD(model.parameters())
+        table = [1.0, 0.8, 0.6].__getitem__  # which has no rate for the updates after the release
+        return model, optimizer, Scheduler(optimizer, table, total_steps=10, module=model, values={"p": Linear(0, 1)})
+
+    first, second = build_with_a_value(), build_with_a_value()
+    loop(*first, 2)
+    first[2].release()
+    loop(*first, 4)
+    second[2].load_state_dict(first[2].state_dict())
+    assert [*loop(*second, 2)["w"], second[0].p] == close([0.6, 0.6, 0.2])
+    second[1].param_groups[0]["lr"] = 0.01
+    second[2].load_state_dict({}, step=9)
+    assert loop(*second, 2)["w"] == close([0.01, 0.01])
+
+
+@pytest.mark.parametrize(
+    ("schedule", "arguments", "named"),
+    [(lambda t: 0.5, {}, "function now gives"), (lambda t: 0.1, {"hyperparameters": {"momentum": 0.5}}, "momentum")],
+)
+def test_a_released_run_refuses_what_it_could_not_apply(schedule, arguments, named):
+    parts = build(lambda t: 0.1)
+    loop(*parts, 2)
+    parts[2].release()
+    with pytest.raises(ConfigError, match=rf"(?s)had called release\(\).*{named}"):
+        load(build(schedule, **arguments), save(*parts))
+
+
+def test_a_run_that_is_released_within_its_cooldown_resumes_with_the_same_options():
+    trunk, branch, resumed = build(), build(cooldown_from_checkpoint=4), build(cooldown_from_checkpoint=4)
+    loop(*trunk, 2)
+    load(branch, save(*trunk))
+    loop(*branch, 1)
+    branch[2].release()
+    load(resumed, save(*branch))
+    assert loop(*resumed, 2)["w"] == close(loop(*branch, 2)["w"])
+
+
+def test_the_rate_of_an_optimizer_that_has_been_replaced_is_not_logged():
+    class Replaces(L.Callback):
+        def on_train_batch_start(self, trainer, module, *_):
+            if trainer.global_step == 2:
+                trainer.callbacks[0].release()
+                trainer.optimizers = [SGD(module.parameters(), lr=0.01)]
+
+    logger = Memory()
+    model = fit(0.1, max_steps=4, callbacks=[Replaces()], logger=logger, log_every_n_steps=1)
+    assert (model.rates, logger.values("lr")) == (close([0.1, 0.1, 0.01, 0.01]), [0.1, 0.1])
+
+
+def test_a_misspelt_argument_is_blamed_on_the_public_class():
+    with pytest.raises(TypeError, match=r"^ScheduleCallback.__init__.*total_step"):
+        ScheduleCallback(0.1, total_step=3)
 
 
 def test_the_callback_releases_also_across_a_resume_and_still_logs():

@@ -33,7 +33,7 @@ RECORDED = [(name, folder) for folder in FORMATS for name in json.loads((folder 
 )
 def test_a_run_resumes_as_it_did_and_reports_no_change(name, folder, caplog):
     assert released_runs.resume(name, folder) == recorded(folder, name)
-    news = {"steered": ["going on with the cooldown"], "released": ["had called release()"]}.get(name, [])
+    news = {"steered": ["going on with the cooldown"], "released": ["as release() does"]}.get(name, [])
     assert all(words in message for words, message in zip(news, messages(caplog), strict=True))
 
 
