@@ -62,9 +62,9 @@ class Fit:
         self._as_data = ConfigsAsData(self._trainer)
         finders = (internals.find_callback(self._trainer, name) for name in ("LearningRateFinder", "BatchSizeFinder"))
         if self._origin is Origin.CHECKPOINT and any(finders):
-            self._start.engine.messages.warn(
-                "With LearningRateFinder or BatchSizeFinder, Lightning keeps only the checkpoint's weights, so the "
-                "schedule starts over at step 0."
+            raise ConfigError(
+                "with LearningRateFinder or BatchSizeFinder, Lightning keeps only the checkpoint's weights, so the "
+                "schedule would start over at step 0; remove the finder when you resume"
             )
 
     def start_training(self, control: Control | None, has_a_found_rate: bool) -> Run:
@@ -72,8 +72,9 @@ class Fit:
         engine = self._start.engine
         self._restore_hparams()
         if has_a_found_rate and not engine.options.relative:
-            engine.messages.warn(
-                "The rate that lr_find picked is unused: the schedule overwrites it. Pass relative=True to use it."
+            raise ConfigError(
+                "the rate that lr_find picked would be unused, since the schedule sets another. Pass relative=True "
+                "with a schedule that peaks at 1, or let the finder only suggest a rate, with update_attr=False"
             )
         self._start.begin(self._origin)
         self.run = Run(self._trainer, engine, self._start.counters, self._saved)

@@ -41,6 +41,7 @@ class PlateauFeed:
         self._epoch_length = trainer.num_training_batches  # a stream's is known once it has ended
         # What has happened in this fit.
         self._has_begun_an_epoch = self._has_validated = self._has_had_a_value = self._has_lost_an_epoch = False
+        self._was_due_to_validate = False  # in the epoch that has ended last
 
     @property
     def has_validated_this_batch(self) -> bool:
@@ -48,6 +49,7 @@ class PlateauFeed:
 
     def before_epoch(self) -> None:
         self._close_epoch()
+        self._refuse_if_never_validated()  # only now, since the module's own hook may have logged the metric
 
     def before_batch(self, batch_idx: int) -> None:
         self._has_begun_an_epoch |= batch_idx == 0
@@ -91,8 +93,8 @@ class PlateauFeed:
             self._close_epoch()
         else:  # the module's own hook comes after ours, and may log the metric
             self._epoch.has_ended = True
-        if self._has_begun_an_epoch and not is_cut_short:
-            self._warn_if_never_validated()
+        is_whole = self._has_begun_an_epoch and not is_cut_short
+        self._was_due_to_validate = is_whole and internals.epoch_should_validate(self._trainer)
 
     def at_end(self) -> None:
         if self._epoch.has_ended:
@@ -172,13 +174,12 @@ class PlateauFeed:
                 "lies within its first. Add a validation loop, or shorten the epochs with limit_train_batches."
             )
 
-    def _warn_if_never_validated(self) -> None:
-        trainer = self._trainer
-        is_logged = self._has_had_a_value or self._monitor in trainer.callback_metrics
-        if self.last_validated_batch is None and not is_logged and internals.epoch_should_validate(trainer):
-            self._messages.warn(
-                f"An epoch has ended before its validation was due, so the plateau has no {shown(self._monitor)}. Set "
-                "val_check_interval to at most the number of batches that an epoch really has."
+    def _refuse_if_never_validated(self) -> None:
+        is_logged = self._has_had_a_value or self._monitor in self._trainer.callback_metrics
+        if self._was_due_to_validate and self.last_validated_batch is None and not is_logged:
+            raise ConfigError(
+                f"an epoch has ended before its validation was due, so the plateau has no {shown(self._monitor)}. Set "
+                "val_check_interval to at most the number of batches that an epoch really has"
             )
 
     def _missing_metric(self) -> ConfigError:

@@ -196,9 +196,9 @@ class FitStart:
         elif not was_loaded:
             snapshot.rates = rates
             if snapshot.top_rate != top_rate and not self._options.relative:
-                self._warnings.append(
-                    f"Something set the optimizer's rate to {max(rates):g} before training, and the schedule "
-                    "overwrites it. With relative=True the schedule multiplies that rate."
+                raise ConfigError(
+                    f"something set the optimizer's rate to {max(rates):g} before training, and the schedule would "
+                    "overwrite it. Remove that code, or pass relative=True, so that the schedule multiplies that rate"
                 )
 
     def _resume(self, derive: DeriveLengths, origin: Origin) -> None:

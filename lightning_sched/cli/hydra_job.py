@@ -3,6 +3,7 @@
 import errno
 import os
 import pkgutil
+import re
 import sys
 import traceback
 from collections.abc import Collection, Iterator, Mapping
@@ -36,9 +37,12 @@ def selected_option(group: str) -> str | None:
     return option
 
 
+def is_in_a_sweep() -> bool:
+    return HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN
+
+
 def job_number() -> int | None:
-    """Within a sweep."""
-    return int(HydraConfig.get().job.num) if HydraConfig.get().mode == RunMode.MULTIRUN else None
+    return int(HydraConfig.get().job.num) if is_in_a_sweep() else None
 
 
 def overrides() -> list[str]:
@@ -57,7 +61,7 @@ def reporting_mistakes() -> Iterator[None]:
             yield
     except ConfigError as error:
         print(f"error: {error}", file=sys.stderr)
-        if HydraConfig.get().mode == RunMode.MULTIRUN:
+        if is_in_a_sweep():
             raise
         sys.exit(1)
 
@@ -110,7 +114,7 @@ def store_config_of(folder: RunFolder, given: Collection[str], for_show: bool) -
     if sets_the_peak or "schedule_file" in given:
         config["lr"] = None  # the saved schedule has that rate already, and `lr` would undo the edit
     if for_show:
-        config |= {"output": None, "per_update": None}
+        config |= {"output": None, "per_update": None, "imports": []}  # looking at a folder never runs its code
     defaults: list[Any] = [{"schedule": None}, {"optimizer": None}, "_self_"]
     hydra = {"run": {"dir": "." if for_show else str(folder.path)}, "output_subdir": None, "job": {"name": "train"}}
     if for_show:
@@ -119,7 +123,7 @@ def store_config_of(folder: RunFolder, given: Collection[str], for_show: bool) -
     node = _as_literal({**config, "hydra": hydra})
     if not for_show:
         node["hydra"]["job_logging"] = {"formatters": {"simple": {"format": "%(message)s"}}}
-    ConfigStore.instance().store(SAVED_CONFIG, {"defaults": defaults, **node})
+    ConfigStore.instance().store(SAVED_CONFIG, {**node, "defaults": defaults})
 
 
 def _as_literal(node: Any) -> Any:
@@ -128,7 +132,8 @@ def _as_literal(node: Any) -> Any:
         return {key: _as_literal(value) for key, value in node.items()}
     if isinstance(node, list):
         return list(map(_as_literal, node))
-    return node.replace("${", "\\${") if isinstance(node, str) else node
+    # Backslashes before it are doubled, or the last of them would undo our escape.
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", node) if isinstance(node, str) else node
 
 
 @contextmanager

@@ -110,12 +110,16 @@ def refuse_missing_module(name: str, *key: str) -> None:
         raise ConfigError(f"there is no module {shown(package)} in this folder or among the installed ones", *key)
 
 
-def import_modules(names: Any) -> None:
-    """Import the named modules, also from the current folder, which an installed command does not search."""
+def search_the_current_folder() -> None:
+    """An installed command does not. `show` must not either unless it is told to, since it may be a stranger's."""
     if str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))
+
+
+def import_modules(names: Any) -> None:
     with within("imports"):
         for name in read_list(read_text, [names] if isinstance(names, str) else names):
+            search_the_current_folder()
             refuse_missing_module(name)
             importlib.import_module(name)
 

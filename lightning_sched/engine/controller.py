@@ -24,6 +24,7 @@ from lightning_sched.engine.optimizers import (
     live_rates,
     second_scheduler_error,
     type_name,
+    why_its_rate_is_fixed,
 )
 from lightning_sched.engine.values import AttributeWriter, write_hyperparameters
 from lightning_sched.optim import keys
@@ -60,7 +61,7 @@ from lightning_sched.plan.state import (
 from lightning_sched.schedules.durations import TIME, UPDATES, Clock, Position, name_of
 from lightning_sched.schedules.resolved import rises_up_to
 
-_MOST_EMPTY_UPDATES = 100
+_MOST_EMPTY_FIRST_UPDATES, _MOST_EMPTY_UPDATES = 10, 100
 _FIX = (
     "Remove the code that sets it, or call release() first. To change one group's rate, use its lr_scale or "
     "ParamGroup(schedule=...)."
@@ -78,6 +79,7 @@ class Controller:
         self.values = Values(snapshot.own_rate, snapshot.rates)  # the values that were written last
         self.is_in_charge = True
         self.released_at: int | None = None  # the step of `release`. Lightning's SWA takes over without it
+        self.fixed_because = why_its_rate_is_fixed(self.optimizer)  # the error for any change of the rate
         self.follows_added_groups = False  # whether an overwritten rate of an added group becomes its new ratio
         self._messages, self._wrapper = messages, snapshot.wrapper
         self._constructed: Sequence[Mapping[str, Any]] = snapshot.groups
@@ -202,6 +204,9 @@ class Controller:
         self.consumed, self._has_extras = added_up(self.consumed, amounts, self.step - 1), True
         empty = [clock for clock in self.plan.counted_clocks if clock != TIME and amounts[clock] == 0]
         self._empty_updates = self._empty_updates + 1 if empty else 0
+        if self._empty_updates == _MOST_EMPTY_FIRST_UPDATES and not self.consumed[empty[0]].amount:
+            problem = f"the first {self._empty_updates} updates had 0 {empty[0]}, so the schedule would stand still"
+            raise ConfigError(f"{problem}; fix the count")
         if self._empty_updates == _MOST_EMPTY_UPDATES:
             problem = f"The last {_MOST_EMPTY_UPDATES} updates had 0 {empty[0]}, so the schedule stands still"
             self._messages.warn(f"{problem}. Is the count right?")

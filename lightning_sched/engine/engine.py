@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
 from torch.nn import Module
 from torch.optim import Optimizer
@@ -25,6 +25,7 @@ from lightning_sched.plan.planner import Lengths, for_each_optimizer, given_leng
 from lightning_sched.plan.plateau import PlateauProgress, resume_plateau
 from lightning_sched.plan.resume import ResumePoint
 from lightning_sched.plan.state import OptimizerState, State, added_up, as_data, scale_of
+from lightning_sched.schedules.base import Constant
 from lightning_sched.schedules.durations import UPDATES, Clock
 
 # The lengths that an adapter derives for a run which has made so many updates, from this saved state.
@@ -71,8 +72,13 @@ class Engine:
 
     def start(self, derive: DeriveLengths, counted: Collection[Clock] = ()) -> None:
         """Plan a new run. It counts the clocks that its schedules need, and those that are `counted` anyway."""
-        for index in self.snapshots:
-            self._add_controller(index, self._configured(index, derive(0, None), None)).adopt_changes()
+        for index, snapshot in self.snapshots.items():
+            plan = self._configured(index, derive(0, None), None)
+            if not self.options.relative:
+                snapshot.refuse_a_lower_groups_peak(plan)
+            controller = self._add_controller(index, plan)
+            controller.count(get_args(Clock))  # nothing is consumed yet, so a group added by now may use any clock
+            controller.adopt_changes()
         self.restart_plateau()
         self._start_counting(counted, {})
 
@@ -103,7 +109,17 @@ class Engine:
 
     def check(self) -> list[str]:
         """Return the warnings about the plans, and raise `ConfigError` if one cannot work."""
+        self.refuse_to_move_fixed_rates()
         return [warning for controller in self.controllers.values() for warning in controller.check()]
+
+    def refuse_to_move_fixed_rates(self) -> None:
+        """An optimizer that no longer reads its rate is right only for as long as nothing changes that rate."""
+        for controller in self.controllers.values():
+            if controller.fixed_because and controller.is_in_charge:
+                plan, has_changed = controller.plan, controller.history.stages
+                is_constant = all(isinstance(each.schedule, Constant) for each in plan.rate_schedules)
+                if not is_constant or has_changed or plan.transition or plan.edits or self.plateau:
+                    raise ConfigError(controller.fixed_because)
 
     def in_agreement(self, begin: Callable[[], None]) -> None:
         """Call `begin`, which starts or resumes. If it fails on any rank, or their plans differ, fail on all."""
@@ -212,6 +228,8 @@ class Engine:
             raise ConfigError(f"{cause} the rates, so they cannot be steered")
         plans = [self._edited(controller, request) for controller in self.controllers.values()]
         for controller, plan in zip(self.controllers.values(), plans):
+            if controller.fixed_because:
+                raise ConfigError(controller.fixed_because)
             if request.cooldown and plan.cooldown and self.check_cooldown:
                 self.check_cooldown(controller, plan.cooldown)
         return plans[0].edits[-1]

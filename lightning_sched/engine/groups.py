@@ -65,8 +65,28 @@ class Snapshot:
     @property
     def top_rate(self) -> float:
         """The rate that has the ratio 1: a group that was constructed with it follows the schedule unscaled."""
-        rates = [rate for group, rate in zip(self.groups, self.rates) if _rate_sets_ratio(group)]
-        return max(rates, default=self.default_rate)
+        return max(self._deciding_rates(), default=self.default_rate)
+
+    def _deciding_rates(self) -> list[float]:
+        """The constructed rates that set the ratios. That of an empty group counts only if there is no other."""
+        groups = [each for each in zip(self.groups, self.rates, self.names) if _rate_sets_ratio(each[0])]
+        return [rate for _, rate, names in groups if names] or [rate for _, rate, _ in groups]
+
+    def refuse_a_lower_groups_peak(self, plan: Plan) -> None:
+        """The schedule is the highest group's. One that peaks at a lower group's rate was meant for that group."""
+        top = self.top_rate
+        lower = [rate for rate in self._deciding_rates() if 0 < rate < top * (1 - _TOLERANCE)]
+        if not lower or top == 1:  # rates such as 1 and 0.1 are written as ratios
+            return
+        (peak,) = peak_rates(replace(plan, groups=(GroupPlan("main", (), {}, 1.0, None),)))
+        if any(math.isclose(peak, rate, rel_tol=1e-6) for rate in lower):
+            raise ConfigError(
+                f"peaks at {peak:g}, the rate of one group, while another was constructed with {top:g}. The highest "
+                f"group follows the schedule, so every rate would be {top / peak:.3g} times lower than constructed. To "
+                "keep those rates, pass relative=True with a schedule that peaks at 1. Or give each group its ratio "
+                "to the schedule as lr_scale",
+                plan.key,
+            )
 
     @property
     def own_rate(self) -> float:
@@ -184,7 +204,7 @@ def report_added_group(
     plan: Plan, index: int, live: Group, position: Position, plateau_scale: float, messages: Messages
 ) -> None:
     """Announce the new group's rates. Warn if its rate looks meant as a peak, and not as a ratio."""
-    check_group_keys(live, messages)
+    check_group_keys(live)
     group, rates = plan.groups[index], plan.rates_at(position, plateau_scale)
     rate, peak = rates.groups[index], peak_rates(plan, position, plateau_scale)[index]
     follows = "its own schedule" if group.schedule else "the schedule"

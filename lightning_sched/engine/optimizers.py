@@ -123,40 +123,38 @@ def _is_optimizer(value: object) -> bool:
 def check_optimizer(optimizer: Optimizer, messages: Messages, models_parameters: Sequence[Any]) -> None:
     """Refuse an optimizer that cannot follow a schedule. The `models_parameters` are those that its own stand for."""
     stepping = [optimizer, *inner_optimizers(optimizer)]
-    lacks_a_rate = not optimizer.param_groups or any(group.get("lr") is None for group in optimizer.param_groups)
     if any(group.get("relative_step") and keys.RULE not in group for each in stepping for group in each.param_groups):
-        problem = (
+        raise ConfigError(
             "with relative_step=True, Adafactor computes its own rate and ignores the schedule; construct it with "
             "relative_step=False, warmup_init=False and any lr"
         )
-        if lacks_a_rate:
-            raise ConfigError(problem)
-        messages.warn(problem)
-    if lacks_a_rate:
+    if not optimizer.param_groups or any(group.get("lr") is None for group in optimizer.param_groups):
         raise ConfigError("the optimizer must have a learning rate, lr, in each parameter group")
     for dtype in {group["lr"].dtype for group in optimizer.param_groups if isinstance(group["lr"], Tensor)}:
-        problem = f"the optimizer's lr is a tensor of {dtype}, which rounds the scheduled rates; make it float32"
-        if not dtype.is_floating_point:
-            raise ConfigError(problem)
-        if dtype.itemsize < 4:
-            messages.warn(problem)
+        if not dtype.is_floating_point or dtype.itemsize < 4:
+            problem = f"the optimizer's lr is a tensor of {dtype}, which rounds the scheduled rates"
+            raise ConfigError(f"{problem}; make it float32")
     for group in optimizer.param_groups:
-        check_group_keys(group, messages)
+        check_group_keys(group)
     if has_torch_scheduler(optimizer):
         raise second_scheduler_error(messages)
     for name in {type(each).__name__ for each in stepping}.intersection(_NEED_WHOLE_TENSORS):
         own_shapes = [each.shape for group in optimizer.param_groups for each in group["params"]]
         if integrations.are_flat_pieces(models_parameters) or own_shapes != [each.shape for each in models_parameters]:
-            messages.warn(f"{name} {integrations.FLAT_PIECES}, or its updates will differ from those on one device.")
-    if any(isinstance(each, Rprop) for each in stepping):
-        messages.warn("Rprop reads its rate only at the first update, so the rest of the schedule has no effect.")
+            raise ConfigError(f"{name} {integrations.FLAT_PIECES}")
     if any(isinstance(each, ASGD) for each in stepping):
         messages.warn("ASGD applies each rate one update late: update t gets the schedule's rate of step t - 1.")
 
 
-def check_group_keys(group: Mapping[str, Any], messages: Messages) -> None:
+def why_its_rate_is_fixed(optimizer: Optimizer) -> str | None:
+    if any(isinstance(each, Rprop) for each in (optimizer, *inner_optimizers(optimizer))):
+        return "Rprop reads its rate only at the first update, so that rate cannot change; keep it constant"
+    return None
+
+
+def check_group_keys(group: Mapping[str, Any]) -> None:
     if isinstance(group.get("schedule"), LrSchedulerConfig):
-        messages.warn(f"The key schedule has no effect in a parameter group. Name it {keys.SCHEDULE}.")
+        raise ConfigError(f"the key schedule has no effect in a parameter group; name it {keys.SCHEDULE}")
 
 
 def second_scheduler_error(messages: Messages, name: str | None = None) -> ConfigError:
@@ -220,7 +218,7 @@ def _check_rounding(groups: Sequence[Sequence[Tensor]], peaks: Sequence[float]) 
 
 
 def _share_stuck(tensor: Tensor, rate: float) -> float:
-    weights = getattr(tensor, "_local_tensor", tensor).detach()  # of a sharded tensor, this rank's part
+    weights = integrations.local_part(tensor)
     if type(weights) is not Tensor or not weights.numel():  # a quantized one has arithmetic of its own
         return 0.0
     sample = weights.flatten()[:: weights.numel() // _SAMPLES_PER_TENSOR | 1].abs()

@@ -55,6 +55,12 @@ def whole_shapes(tensors: Sequence[Any], module: Module | None) -> list[Shape | 
     return [tuple(getattr(each, "ds_shape", each.shape)) for each in tensors]
 
 
+def local_part(tensor: Any) -> Tensor:
+    """The numbers that this rank holds, as a plain tensor unless it is quantized."""
+    part: Tensor = getattr(tensor, "ds_tensor", getattr(tensor, "_local_tensor", tensor))
+    return part.detach()
+
+
 def joined_in(tensor: Tensor) -> list[tuple[str, int]]:
     """If the tensor joins several parameters: their names within their module, and their numbers of dimensions."""
     return fsdp.joined_in(tensor) if hasattr(tensor, "_is_flat_param") else []

@@ -233,6 +233,9 @@ def _choose_transition(
         return saved, [f"going on with the cooldown; the run stops at {saved.end_place}"] if was_cooling else []
     if split(options.resume_ramp)[0] and (rates_changed or was_cooling):
         ramp = start("ramp", plan.run.measure(options.resume_ramp, Key(("resume_ramp",))))
+        if (total := plan.run.total) and ramp.clock == total.clock and ramp.start < total.size < ramp.end:
+            problem = f"would last until {ramp.end_place}, past the end of the run at {total.as_place()}; shorten it"
+            raise ConfigError(problem, "resume_ramp")
         return ramp, [f"ramping to the new schedule, which is reached at {ramp.end_place}"]
     return None, ["leaving the checkpoint's cooldown for the schedule"] if was_cooling else []
 

@@ -151,11 +151,15 @@ class Updates:
         if self._steps_copies is None:
             self._steps_copies = integrations.steps_copies(controller.optimizer)
         is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        if is_captured and controller.plan.scheduled_keys:
+            problem = "a CUDA graph is capturing the scheduled hyperparameters as constants"
+            raise ConfigError(f"{problem}; call optimizer.step() outside the graph")
         if is_captured and not all(getattr(each["lr"], "is_cuda", False) for each in controller.optimizer.param_groups):
-            self._engine.messages.warn(
-                "A CUDA graph is capturing the learning rate as a constant, so its replays will ignore the schedule. "
-                'Construct the optimizer with lr=torch.tensor(..., device="cuda").'
+            controller.fixed_because = (
+                "a CUDA graph holds the learning rate as a constant, so its replays would ignore any change; "
+                'construct the optimizer with lr=torch.tensor(..., device="cuda")'
             )
+            self._engine.refuse_to_move_fixed_rates()
         if is_captured or self._steps_copies:
             self._pace.is_active = False
             return False

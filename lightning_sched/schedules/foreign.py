@@ -45,8 +45,8 @@ def translation(name: str) -> str:
     if name not in EQUIVALENTS:
         return f"{_PAGE} lists our equivalents of the schedulers of torch, transformers, timm and DeepSpeed"
     return (
-        f"write {EQUIVALENTS[name]}, where lr is the optimizer's rate. If it has other arguments, or was stepped "
-        f"once an epoch, see {_PAGE}"
+        f"write {EQUIVALENTS[name]}, where lr is the optimizer's rate. A plain length counts updates, so if it was "
+        f'stepped once an epoch, write a length of 50 as "50ep". For its other arguments, see {_PAGE}'
     )
 
 

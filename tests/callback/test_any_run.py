@@ -16,7 +16,7 @@ from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from lightning_sched import Plateau, ScheduleCallback, ScheduleWarning
+from lightning_sched import ConfigError, Plateau, ScheduleCallback, ScheduleWarning
 
 from support.drawn_runs import BATCH_HOOKS, OTHER_HOOKS, VALIDATION_HOOKS, draw, expected_rates, unbroken_events
 from support.harness import Overstated, close, make_trainer, messages, stream
@@ -218,6 +218,15 @@ def test_each_update_gets_its_rate(seed, caplog, clock, monkeypatch):
         assert case.data == "overstated" or totals[-1:] in ([], [len(rates)]), "the new length is the real one"
         return models[-1].trainer, callback
 
-    trainer, callback = check(lambda: run_with_interruptions(case))
+    try:
+        trainer, callback = check(lambda: run_with_interruptions(case))
+    except ConfigError as error:
+        refusal = str(error)
+    else:
+        refusal = None
+    if refusal:  # Lightning never validates after a loader that ends before its `__len__`, so no plateau can work
+        assert (case.data, case.monitor) == ("overstated", "validation"), refusal
+        assert ("validation",) not in unbroken_events(case), refusal
+        return
     if case.second_fit:
         check(lambda: run_again(case, trainer, callback))

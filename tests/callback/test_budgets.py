@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 import lightning_sched as ls
 from lightning_sched import ConfigError, Cooldown, Cosine, Linear, ScheduleCallback, ScheduleWarning, Warmup
 
-from support.harness import ManualProbe, Memory, Probe, RaisesAt, close, fit, make_trainer, messages, stream
+from support.harness import AddsGroup, ManualProbe, Memory, Probe, RaisesAt, close, fit, make_trainer, messages, stream
 
 LINE = Linear(0.1, 0.0)
 
@@ -253,9 +253,19 @@ def test_a_dev_run_gets_no_warning():
     assert fit(in_tokens(), fast_dev_run=True).rates == close([0.1])
 
 
-def test_counts_of_zero_get_a_warning():
-    with pytest.raises(ScheduleWarning, match="The last 100 updates had 0 tokens"):
+def test_counts_of_zero_are_refused_at_the_start_and_get_a_warning_later():
+    with pytest.raises(ConfigError, match="the first 10 updates had 0 tokens"):
         fit(in_tokens(size=0))
+    counts = iter([1] + [0] * 100)
+    with pytest.raises(ScheduleWarning, match="The last 100 updates had 0 tokens"):
+        fit(ScheduleCallback(Cosine(0.1), budget="100tok", count_tokens=lambda batch: next(counts)))
+
+
+def test_a_group_that_joins_before_the_first_batch_follows_a_schedule_in_tokens():
+    model = Probe(lambda module: torch.optim.SGD([module.w]), "wv")
+    adds = AddsGroup("on_fit_start", step=0, lr_scale=0.5)
+    fit(in_tokens(Linear(1, 0), "40tok"), model, callbacks=[adds])
+    assert model.moves["v"] == close([0.5, 0.375, 0.25, 0.125])
 
 
 def test_a_function_that_fills_one_tensor_for_each_batch():

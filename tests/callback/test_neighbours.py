@@ -34,12 +34,20 @@ def find_and_fit(callback, with_tuner):
 
 
 @pytest.mark.parametrize("with_tuner", [pytest.param(False, marks=needs(lightning="2.5.3")), True])
-def test_lr_finds_result_is_used_or_said_to_be_unused(with_tuner):
+def test_lr_finds_result_is_used_or_refused(with_tuner):
     model = find_and_fit(ScheduleCallback(Warmup(1, 4), relative=True), with_tuner)
     assert model.lr != 0.5
     assert model.rates[-5:] == close([model.lr * share for share in (0.25, 0.5, 0.75, 1, 1)])
-    with pytest.warns(ScheduleWarning, match=r"unused.*relative=True"):
-        assert find_and_fit(Cosine(0.1), with_tuner).rates[-5:] == close(cosine(0.1, 5))
+    with pytest.raises(ConfigError, match=r"unused.*relative=True"):
+        find_and_fit(Cosine(0.1), with_tuner)
+
+
+def test_a_finder_that_only_suggests_leaves_the_schedule_alone():
+    model, loader = tunable(), DataLoader(range(50))
+    trainer = make_trainer(Cosine(0.1), max_steps=5, limit_val_batches=0)
+    Tuner(trainer).lr_find(model, loader, loader, num_training=20, early_stop_threshold=None, update_attr=False)
+    trainer.fit(model, loader, loader)
+    assert model.rates[-5:] == close(cosine(0.1, 5))
 
 
 @pytest.mark.parametrize("with_tuner", [False, True])
@@ -202,7 +210,7 @@ def test_a_rule_that_an_unfrozen_group_misses_gets_a_warning():
         )
 
 
-def test_a_finder_that_undoes_a_resume_is_told_of():
+def test_a_finder_that_would_undo_a_resume_is_refused():
     fit(0.1, tunable(), max_steps=2, save=True)
-    with pytest.raises(ScheduleWarning, match="starts over"):
+    with pytest.raises(ConfigError, match="remove the finder when you resume"):
         fit(0.1, tunable(), max_steps=4, ckpt=2, callbacks=[callbacks.LearningRateFinder()])

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import lightning_sched as ls
-from lightning_sched import ConfigError, Cosine, Linear, ScheduleCallback, ScheduleWarning, Warmup
+from lightning_sched import ConfigError, Cosine, Linear, ScheduleCallback, Warmup
 
 from support import strategies
 from support.harness import (
@@ -388,9 +388,9 @@ def test_any_run_gets_its_rates_and_resumes_from_any_update(schedule, data, tmp_
     assert run(ckpt=folder / f"step={step}.ckpt") == close(expected[step:])
 
 
-def test_a_ramp_past_the_end_and_a_change_that_a_cooldown_ignores_are_told(caplog):
+def test_a_ramp_past_the_end_is_refused_and_a_change_that_a_cooldown_ignores_is_told(caplog):
     fit(0.1, sgd(), max_steps=2, save=True)
-    with pytest.warns(ScheduleWarning, match="the ramp lasts until step 102"):
+    with pytest.raises(ConfigError, match="resume_ramp: would last until step 102"):
         fit(ScheduleCallback(0.2, resume_ramp=100), sgd(), max_steps=4, ckpt=2)
     fit(ScheduleCallback(0.1, cooldown_from_checkpoint=2), sgd(scale=0.5), max_steps=4, ckpt=2)
     assert "without effect on the cooldown: group group0: lr_scale: 1.0 -> 0.5" in messages(caplog)[-1]

@@ -142,8 +142,8 @@ def test_a_stream_that_is_validated_once_an_epoch(validation):
 @pytest.mark.parametrize(
     "setup", [{"data": DataLoader(Overstated(2, 4))}, {"data": stream(2), "val_check_interval": 3}]
 )
-def test_a_validation_that_is_never_reached_is_told(setup):
-    with pytest.warns(ScheduleWarning, match="ended before its validation was due, so the plateau has no 'metric'"):
+def test_a_validation_that_is_never_reached_is_refused(setup):
+    with pytest.raises(ConfigError, match="ended before its validation was due, so the plateau has no 'metric'"):
         fit(halving("metric"), validate=True, max_epochs=3, **setup)
     followed = fit(halving("metric"), validate=True, max_epochs=3, **setup | {"val_check_interval": 2})
     assert followed.rates == close([1] * 4 + [0.5] * 2)

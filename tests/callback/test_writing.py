@@ -179,10 +179,9 @@ def test_a_torch_scheduler_is_refused(is_returned):
         fit(0.1, Probe(make), max_steps=1)
 
 
-@pytest.mark.parametrize("optimizer", [torch.optim.Rprop, torch.optim.ASGD])
-def test_optimizers_that_do_not_obey_their_rate_get_a_warning(optimizer):
-    with pytest.warns(ScheduleWarning, match=optimizer.__name__):
-        fit(Cosine(0.1), Probe(lambda module: optimizer([module.w])), max_steps=2)
+def test_asgd_is_told_that_it_applies_each_rate_late():
+    with pytest.warns(ScheduleWarning, match="ASGD"):
+        fit(Cosine(0.1), Probe(lambda module: torch.optim.ASGD([module.w])), max_steps=2)
 
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

@@ -5,14 +5,15 @@ from pathlib import Path
 
 import lightning as L
 import pytest
+import yaml
 from lightning.pytorch.loggers import CSVLogger
 
 import lightning_sched as ls
 from lightning_sched.cli.runs.metrics import MetricsFile, read_rows
 from lightning_sched.cli.show.runs import LoggedRun, _figure
 
-from support.commands import TINY, command
-from support.harness import close, column, fit
+from support.commands import TINY, command, train
+from support.harness import DATA, close, column, fit
 
 
 def laid_out(figure):
@@ -114,3 +115,27 @@ def test_the_other_schedules_are_listed():
 def test_in_a_sweep_no_output_overwrites_another():
     command("show --multirun schedule=constant lr=0.1,0.2 output=plan.csv")
     assert [column(f"plan.{job}.csv", "lr")[0] for job in (0, 1)] == [0.1, 0.2]
+
+
+def test_show_runs_no_code_of_a_folder(monkeypatch):
+    train("trainer.max_steps=2")
+    Path("run/theirs.py").write_text("open('was_run', 'w').close()")
+    config = yaml.safe_load(Path("run/config.yaml").read_text())
+    Path("run/config.yaml").write_text(yaml.safe_dump(config | {"imports": ["theirs"]}))
+    monkeypatch.chdir("run")
+    assert "total_steps: 2 -> 4" in command("show . trainer.max_steps=4").stdout
+    assert not Path("was_run").exists()
+    command("show . trainer.max_steps=4 imports=[theirs]")
+    assert Path("was_run").exists()
+
+
+@pytest.mark.parametrize("backslashes", range(4))
+def test_a_saved_value_stays_text(backslashes, monkeypatch):
+    Path("run").mkdir()
+    text = "\\" * backslashes + "${oc.env:PRIVATE}"
+    config = yaml.safe_load((DATA / "format_2/command/config.yaml").read_text())
+    Path("run/config.yaml").write_text(yaml.safe_dump(config | {"seed": text, "data": None}))
+    monkeypatch.setenv("PRIVATE", "hunter2")
+    error = command("show run trainer.max_steps=4", check=False).stderr
+    assert "seed" in error
+    assert repr(text) in error

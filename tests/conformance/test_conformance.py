@@ -148,7 +148,7 @@ def test_fsdps_own_parts(outcomes):
     assert_alike(own["frozen_heap"], outcomes("one_process")["groups"])
     assert "pass that, or the LightningModule" in own["without_the_module"]["refused"]
     assert "use_orig_params=True" in own["joined_without_biases"]["refused"]
-    assert "Adafactor needs whole tensors" in own["torchs_adafactor"]["warnings"][0]
+    assert "Adafactor needs whole tensors" in own["torchs_adafactor"]["refused"]
     assert "lamb needs whole tensors" in own["wrapped_after_the_optimizer"]["refused"]
 
 

@@ -164,9 +164,9 @@ def test_a_schedule_in_a_group_that_is_written_by_hand():
     def probe(key):
         return Probe(lambda model: SGD([{"params": [model.w]}, {"params": [model.v], key: Cosine(0.5)}]), "wv")
 
-    with pytest.warns(ScheduleWarning, match="has no effect in a parameter group. Name it lr_schedule"):
+    with pytest.raises(ConfigError, match="has no effect in a parameter group; name it lr_schedule"):
         fit(0.1, probe("schedule"), max_steps=4)
-    with pytest.warns(ScheduleWarning, match="Name it lr_schedule"):
+    with pytest.raises(ConfigError, match="name it lr_schedule"):
         fit(0.1, Probe(only_w, "wv"), max_steps=4, callbacks=[AddsGroup("on_train_batch_start", schedule=Cosine(0.5))])
     assert fit(0.1, probe("lr_schedule"), max_steps=4, save=True).moves["v"] == close(cosine(0.5, 4))
     assert fit(0.1, probe("lr_schedule"), max_steps=4, ckpt=2).moves["v"] == close(cosine(0.5, 4, 2))

@@ -32,9 +32,9 @@ each_loop = pytest.mark.parametrize("train", [under_the_callback, under_a_schedu
 def test_adafactor_with_a_relative_step_is_told_what_to_pass(train):
     with pytest.raises(ConfigError, match="relative_step=False, warmup_init=False and any lr"):
         train(Adafactor, Cosine(0.1))
-    with pytest.warns(ScheduleWarning, match="relative_step=False"):
+    with pytest.raises(ConfigError, match="relative_step=False"):
         train(lambda params: Adafactor([{"params": params, "lr": 0.1}]), Cosine(0.1))
-    with pytest.warns(ScheduleWarning, match="relative_step=False"):
+    with pytest.raises(ConfigError, match="relative_step=False"):
         train(lambda params: Plain(pytorch_optimizer.AdaFactor(params, lr=0.1, relative_step=True)), Cosine(0.1))
 
     fixed = {"relative_step": False, "warmup_init": False, "lr": 7.0, "scale_parameter": False}
@@ -56,6 +56,52 @@ def test_an_optimizer_that_finds_its_own_step_expects_a_peak_near_1(train, make)
     with pytest.warns(ScheduleWarning, match="expects a schedule with a peak near 1. This one peaks at 0.0003,"):
         train(make, Warmup(Cosine(3e-4), 2))
     assert any(train(make, Warmup(Cosine(1.0), 2, initial_lr=1e-3)))
+
+
+@each_loop
+def test_rprop_takes_only_a_constant_rate(train):
+    assert train(torch.optim.Rprop, 0.1) == pytest.approx([0.1 * 1.2**t for t in range(4)])
+    with pytest.raises(ConfigError, match="Rprop reads its rate only at the first update"):
+        train(torch.optim.Rprop, Cosine(0.1))
+
+
+def test_nothing_else_may_change_rprops_rate():
+    def build(rate=0.1, **options):
+        model = Weights()
+        optimizer = torch.optim.Rprop(model.parameters())
+        return model, optimizer, Scheduler(optimizer, rate, **options)
+
+    parts = build()
+    loop(*parts, 2)
+    state = parts[2].state_dict()
+    build()[2].load_state_dict(state)
+    changes = [
+        lambda: parts[2].scale(0.5),
+        lambda: build(plateau={"monitor": "loss"}),
+        lambda: build(0.2)[2].load_state_dict(state),
+    ]
+    for change in changes:
+        with pytest.raises(ConfigError, match="Rprop reads its rate"):
+            change()
+
+
+def test_a_graph_may_capture_only_values_that_never_change(monkeypatch):
+    def capture(schedule, **options):
+        optimizer = torch.optim.SGD(Weights().parameters())
+        scheduler = Scheduler(optimizer, schedule, total_steps=4, **options)
+        with monkeypatch.context() as patch:
+            for name in ("is_initialized", "is_current_stream_capturing"):
+                patch.setattr(torch.cuda, name, lambda: True)
+            optimizer.step()
+        return scheduler
+
+    with pytest.raises(ConfigError, match="CUDA graph holds the learning rate"):
+        capture(Cosine(0.1))
+    with pytest.raises(ConfigError, match="capturing the scheduled hyperparameters"):
+        capture(0.1, hyperparameters={"momentum": Cosine(0.9)})
+    scheduler = capture(0.1)
+    with pytest.raises(ConfigError, match="CUDA graph holds the learning rate"):
+        scheduler.scale(0.5)
 
 
 def in_16_bits(dtype=torch.bfloat16):

@@ -80,7 +80,7 @@ def test_a_length_that_only_a_hyperparameter_uses_is_reported_and_starts_no_ramp
 @given(strategies.schedules)
 def test_a_state_comes_back_from_json_as_it_was(schedule):
     plan = resume(saved_at(4, plan_of(Constant(0.1))), plan_of(schedule), cooldown_from_checkpoint=3)[0]
-    state = State((None, saved_at(5, plan)), PlateauProgress(Plateau("loss"), 0.5, 2.0, 1, 1), True, {}, 7, True)
+    state = State((None, saved_at(5, plan)), PlateauProgress(Plateau("loss"), 0.5, 2.0, 1, 1), {}, 7, True)
     data = json.loads(json.dumps(write_state(state)))
     assert write_state(read_state(data)) == data
     assert read_state(data).optimizers[1].plan.schedule == schedule

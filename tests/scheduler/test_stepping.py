@@ -195,7 +195,7 @@ def test_a_compiled_step_with_a_tensor_rate_compiles_once(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("is_tensor", [True, False])
-def test_a_cuda_graph_follows_a_tensor_rate_and_a_captured_number_is_told(is_tensor):
+def test_a_cuda_graph_follows_a_tensor_rate_and_a_captured_number_is_refused(is_tensor):
     model = Weights().float().cuda()
     rate = torch.tensor(1.0, device="cuda") if is_tensor else 1.0
     optimizer = torch.optim.Adam(model.parameters(), lr=rate, betas=(0.0, 0.0), capturable=True)
@@ -204,7 +204,7 @@ def test_a_cuda_graph_follows_a_tensor_rate_and_a_captured_number_is_told(is_ten
     optimizer.step()
     scheduler.step()
     if not is_tensor:
-        with pytest.warns(ScheduleWarning, match="CUDA graph"), torch.cuda.graph(graph):
+        with pytest.raises(ConfigError, match="CUDA graph"), torch.cuda.graph(graph):
             optimizer.step()
         return
     with torch.cuda.graph(graph):
@@ -376,10 +376,10 @@ def test_a_rate_that_is_overwritten_within_the_step_stops_the_run():
         loop(model, optimizer, scheduler, 1)
 
 
-def test_a_tensor_that_cannot_hold_the_rate_is_told_of():
+def test_a_tensor_that_cannot_hold_the_rate_is_refused():
     with pytest.raises(ConfigError, match=r"tensor of torch\.int64"):
         Scheduler(SGD(Weights().parameters(), lr=torch.tensor(1)), 0.1)
-    with pytest.warns(ScheduleWarning, match=r"tensor of torch\.float16"):
+    with pytest.raises(ConfigError, match=r"tensor of torch\.float16"):
         Scheduler(SGD(Weights().parameters(), lr=torch.tensor(1.0).half()), 0.1)
 
 

@@ -1,21 +1,29 @@
-"""The command's own callbacks: they keep the run's folder, validate at the end, and stop on a signal."""
+"""The command's own callbacks: they keep the run's folder, validate at the end, and stop the run in time."""
 
 import shutil
 import signal
 import sys
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch
 import pytorch_lightning
 from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor, strided
+from torch.nn import Module
+from torch.nn.parameter import Parameter, is_lazy
 
+from lightning_sched import integrations
 from lightning_sched.callback import internals
 from lightning_sched.callback.hooks import EitherCallback, ScheduleCallback
 from lightning_sched.callback.internals import Interruption
 from lightning_sched.cli.runs.folder import RunFolder
 from lightning_sched.cli.runs.metrics import MetricsFile
 from lightning_sched.cli.runs.start import Start
+from lightning_sched.config.errors import printable
+
+DIVERGED = 3  # an exit status
 
 if TYPE_CHECKING:
     _Checkpoint = lightning.pytorch.callbacks.Checkpoint
@@ -133,7 +141,53 @@ def _cooldown_progress(trainer: Any) -> int | None:
 
 
 class Stopped(SystemExit):
-    """A signal has stopped the run after a whole update. The exit status says which."""
+    """The run has stopped on all ranks after a whole update. The exit status says why: `DIVERGED`, or a signal."""
+
+
+class StopIfDiverged(EitherCallback):
+    """Checks the weights whenever anything saves them, and at the end. The updates in between pay nothing."""
+
+    def __init__(self) -> None:
+        self._exempt: set[str] = set()  # such as a learned mask that starts with -inf
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._exempt = set(_not_finite(pl_module))
+        with_nan = [name for name, weights in _numbers_of(pl_module.named_parameters()) if weights.isnan().any()]
+        if trainer.ckpt_path:
+            _stop_for(
+                with_nan, trainer, "so there is nothing to go on from. Name an earlier checkpoint with ckpt_path="
+            )
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self.on_train_end(trainer, pl_module)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        names = [name for name in _not_finite(pl_module) if name not in self._exempt]
+        _stop_for(names, trainer, "so it is not saved. Any earlier checkpoint stays; try a lower lr= or a warmup=")
+
+
+def _not_finite(module: Module) -> list[str]:
+    """A buffer may well hold infinities, as a mask does."""
+    parameters = [name for name, each in _numbers_of(module.named_parameters()) if not each.isfinite().all()]
+    return parameters + [name for name, each in _numbers_of(module.named_buffers()) if each.isnan().any()]
+
+
+def _numbers_of(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """This rank's part of those that training can change. Quantized and frozen weights are left out."""
+    for name, tensor in tensors:
+        if not is_lazy(tensor) and (tensor.requires_grad or not isinstance(tensor, Parameter)):
+            part = integrations.local_part(tensor)
+            if type(part) is Tensor and part.element_size() > 1 and part.layout is strided and not part.is_meta:
+                yield name, part
+
+
+def _stop_for(names: Sequence[str], trainer: Trainer, outcome: str) -> None:
+    if trainer.strategy.reduce_boolean_decision(bool(names), all=False):
+        if trainer.is_global_zero:
+            problem = f"after {trainer.global_step:,} updates, {names[0] if names else 'a weight'} is not finite"
+            print(f"\nerror: {printable(f'the run has diverged: {problem}, {outcome}')}", file=sys.stderr)
+        trainer.strategy.barrier()
+        raise Stopped(DIVERGED)
 
 
 class StopOnSignal(EitherCallback):

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import logging
+import math
 import shlex
 import signal
 import sys
@@ -24,8 +25,16 @@ from torch.multiprocessing.spawn import ProcessExitedException
 from lightning_sched import integrations
 from lightning_sched.callback import budget, internals
 from lightning_sched.callback.hooks import ScheduleCallback
-from lightning_sched.cli.commands.callbacks import KeepLatest, StopOnSignal, Stopped, ValidateAtEnd, WriteToFolder
-from lightning_sched.cli.hydra_job import instantiate
+from lightning_sched.cli.commands.callbacks import (
+    DIVERGED,
+    KeepLatest,
+    StopIfDiverged,
+    StopOnSignal,
+    Stopped,
+    ValidateAtEnd,
+    WriteToFolder,
+)
+from lightning_sched.cli.hydra_job import instantiate, is_in_a_sweep
 from lightning_sched.cli.job import Job
 from lightning_sched.cli.runs import slurm
 from lightning_sched.cli.runs.checkpoints import read_checkpoint
@@ -75,11 +84,15 @@ def fit(job: Job, start: Start, rank_command: Sequence[str] = ()) -> float | Non
             trainer.fit(model, data, ckpt_path=job.ckpt_path, **safely)
     except (Stopped, ProcessExitedException) as stop:
         status = stop.code if isinstance(stop, Stopped) else stop.exit_code
-        if status not in (128 + signal.SIGTERM, 128 + (internals.requeue_signal(trainer) or signal.SIGTERM)):
+        if status not in (DIVERGED, 128 + signal.SIGTERM, 128 + (internals.requeue_signal(trainer) or signal.SIGTERM)):
             raise
         _wait_for_the_other_ranks(trainer)
-        _report_stop(trainer, int(status), start.folder)
-        return None
+        if status != DIVERGED:
+            _report_stop(trainer, int(status), start.folder)
+            return None
+        if trainer.is_global_zero and not is_in_a_sweep():
+            sys.exit(DIVERGED)
+        return math.nan  # a sweep over rates expects some runs to diverge, and goes on
     except SystemExit as stop:  # Lightning's own answer to a SIGTERM that came before training has the status 0
         sys.exit(128 + signal.SIGTERM if trainer.received_sigterm else stop.code)
     _wait_for_the_other_ranks(trainer)
@@ -140,7 +153,8 @@ def _make_trainer(job: Job, start: Start, pl: ModuleType) -> Any:
         internals.set_writer(logger, metrics)
     saves = arguments.get("enable_checkpointing", True) and not arguments.get("fast_dev_run")
     saver = KeepLatest(folder, job.checkpoint_every, metrics if into_the_folder else None) if saves else None
-    ours = [WriteToFolder(start, metrics), ValidateAtEnd(), StopOnSignal(saver), *filter(None, [saver])]
+    ours = [WriteToFolder(start, metrics), ValidateAtEnd(), StopIfDiverged(), StopOnSignal(saver)]
+    ours += [saver] if saver else []
     arguments["callbacks"] = [_make_schedule_callback(job, start), *arguments.get("callbacks", []), *ours]
     has_bar = any(isinstance(callback, pl.callbacks.ProgressBar) for callback in arguments["callbacks"])
     if arguments.get("enable_progress_bar", True) and not has_bar:

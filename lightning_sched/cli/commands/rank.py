@@ -14,7 +14,7 @@ import torch
 import yaml
 
 from lightning_sched.cli.commands.fit import fit
-from lightning_sched.cli.job import Job
+from lightning_sched.cli.job import Job, search_the_current_folder
 from lightning_sched.cli.runs.folder import RunFolder
 from lightning_sched.cli.runs.start import Start, StartKind
 from lightning_sched.config import files
@@ -39,6 +39,7 @@ def rank_command(job: Job, folder: RunFolder) -> Iterator[list[str]]:
 
 
 if __name__ == "__main__":
+    search_the_current_folder()
     try:
         # Only rank 0 writes to the folder, so the kind of its start does not matter here.
         fit(Job(yaml.safe_load(Path(sys.argv[2]).read_bytes())), Start(RunFolder(sys.argv[1]), StartKind.NEW, {}))

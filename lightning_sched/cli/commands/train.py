@@ -9,7 +9,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from lightning_sched.cli.hydra_job import as_plain, overridden_keys, overrides, reporting_mistakes, selected_option
-from lightning_sched.cli.job import Job, refuse_missing_module
+from lightning_sched.cli.job import Job, refuse_missing_module, search_the_current_folder
 from lightning_sched.cli.runs import slurm
 from lightning_sched.cli.runs.folder import RunFolder
 from lightning_sched.cli.runs.start import Start, StartKind
@@ -27,6 +27,7 @@ _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "SLURM_PROCI
 @reporting_mistakes()
 def train(config: DictConfig, resumed: RunFolder | None = None) -> float | None:
     """Return the last `val_loss`, for a sweeper to minimise. If a folder is `resumed`, the config is its run's."""
+    search_the_current_folder()
     settings, given = as_plain(config), overridden_keys()
     folder = resumed or RunFolder(HydraConfig.get().runtime.output_dir)
     key = slurm.job_key([str(resumed and resumed.path), *overrides()])

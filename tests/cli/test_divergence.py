@@ -1,0 +1,86 @@
+"""Weights that are not finite are never saved or resumed."""
+
+import math
+from pathlib import Path
+
+import pytest
+import torch
+
+from support.commands import command, train
+from support.harness import logged_rates
+
+HELPERS = """
+import lightning as L
+import torch
+
+class Spoils(L.Callback):
+    def __init__(self, value="nan", lr=None):
+        self.value, self.lr = float(value), lr
+    def on_train_batch_end(self, trainer, module, *_):
+        is_last_rank = trainer.global_rank == trainer.world_size - 1
+        if trainer.global_step == 5 and is_last_rank and self.lr in (None, trainer.optimizers[0].param_groups[0]["lr"]):
+            list(module.parameters())[-1].data.fill_(self.value)
+
+class Masks(L.Callback):
+    def setup(self, trainer, module, stage):
+        module.mask = torch.nn.Parameter(torch.tensor([0.0, -torch.inf]))
+        module.register_buffer("cache", torch.zeros(2))
+    def on_train_batch_end(self, trainer, module, *_):
+        module.cache.fill_(-torch.inf)
+"""
+
+
+@pytest.fixture(autouse=True)
+def helpers():
+    Path("helpers.py").write_text(HELPERS)
+
+
+def spoiled(arguments=""):
+    return f"schedule=constant checkpoint_every=2 trainer.callbacks=[{{_target_:helpers.Spoils{arguments}}}]"
+
+
+def saved_step(folder="run"):
+    checkpoint = torch.load(f"{folder}/last.ckpt")
+    assert all(weights.isfinite().all() for weights in checkpoint["state_dict"].values())
+    return checkpoint["global_step"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"{spoiled()} trainer.max_steps=20",
+        f"{spoiled(',value:inf')} trainer.max_steps=5",
+        f"{spoiled()} trainer.max_steps=20 trainer.devices=2",
+    ],
+)
+def test_a_run_that_diverges_stops_with_an_error_and_keeps_its_last_good_checkpoint(line):
+    result = train(line, check=False)
+    assert (result.returncode, saved_step()) == (3, 4)
+    assert result.stderr.count("error: the run has diverged") == 1
+    assert "Done" not in result.stdout
+    assert "Traceback" not in result.stderr
+    assert len(logged_rates()) <= 6
+
+
+def test_it_is_an_error_without_checkpoints_too():
+    assert train(f"{spoiled()} trainer.max_steps=6 trainer.enable_checkpointing=false", check=False).returncode == 3
+
+
+def test_a_checkpoint_that_holds_nan_is_not_resumed():
+    train("schedule=constant trainer.max_steps=2")
+    checkpoint, before = torch.load("run/last.ckpt"), Path("run/config.yaml").read_text()
+    next(iter(checkpoint["state_dict"].values())).fill_(math.nan)
+    torch.save(checkpoint, "run/last.ckpt")
+    result = command("resume run trainer.max_steps=4", check=False)
+    assert (result.returncode, len(logged_rates()), Path("run/config.yaml").read_text()) == (3, 2, before)
+    assert "Name an earlier checkpoint" in result.stderr
+
+
+def test_a_sweep_goes_on_after_a_run_that_diverges():
+    train(f"--multirun {spoiled(',lr:0.02')} lr=0.02,0.01 trainer.max_steps=8")
+    assert [saved_step("run/0"), saved_step("run/1")] == [4, 8]
+
+
+def test_infinities_that_the_model_holds_on_purpose_are_no_divergence():
+    train("trainer.max_steps=3 trainer.callbacks=[{_target_:helpers.Masks}]")
+    assert torch.load("run/last.ckpt")["global_step"] == 3

@@ -1,0 +1,55 @@
+"""Constructed rates set the groups' ratios, and must not lower every rate in silence. Under both adapters."""
+
+import pytest
+from torch.optim import SGD
+
+from lightning_sched import ConfigError, Cosine, ScheduleCallback, Scheduler, Warmup
+
+from support.harness import Probe, close, cosine, fit
+from support.loops import Weights, loop
+
+
+def in_a_loop(groups, schedule, **options):
+    model = Weights("wv")
+    optimizer = SGD(groups(model), lr=1e-3)
+    return loop(model, optimizer, Scheduler(optimizer, schedule, total_steps=4, **options), 4)
+
+
+def in_a_fit(groups, schedule, **options):
+    model = Probe(lambda module: SGD(groups(module), lr=1e-3), ("w", "v"))
+    return fit(ScheduleCallback(schedule, **options), model, max_steps=4).moves
+
+
+def lora_plus(**keys):
+    return lambda model: [{"params": [model.w]}, {"params": [model.v], "lr": 1.6e-2, **keys}]
+
+
+pytestmark = pytest.mark.parametrize("run", [in_a_loop, in_a_fit])
+
+
+@pytest.mark.parametrize("schedule", [1e-3, Cosine(1e-3), Warmup(Cosine(1e-3), 2), lambda t: 1e-3 * min(t / 2, 1)])
+def test_a_schedule_that_peaks_at_a_lower_groups_rate_is_refused(run, schedule):
+    with pytest.raises(ConfigError, match=r"16 times lower.*relative=True.*lr_scale"):
+        run(lora_plus(), schedule)
+
+
+@pytest.mark.parametrize(
+    ("groups", "peak", "options"),
+    [(lora_plus(), 1, {"relative": True}), (lora_plus(lr_scale=16), 1e-3, {}), (lora_plus(), 1.6e-2, {})],
+)
+def test_each_way_to_say_what_is_meant_keeps_the_constructed_rates(run, groups, peak, options):
+    assert run(groups, Cosine(peak), **options) == {"w": close(cosine(1e-3, 4)), "v": close(cosine(1.6e-2, 4))}
+
+
+def test_a_relative_schedule_may_peak_anywhere(run):
+    assert run(lora_plus(), 1 / 16, relative=True)["v"] == close([1e-3] * 4)
+
+
+def test_rates_up_to_1_are_ratios(run):
+    moves = run(lambda model: [{"params": [model.w], "lr": 1.0}, {"params": [model.v], "lr": 0.1}], 0.1)
+    assert moves == {"w": close([0.1] * 4), "v": close([0.01] * 4)}
+
+
+def test_an_empty_group_sets_no_ratio(run):
+    moves = run(lambda model: [{"params": [model.w, model.v]}, {"params": [], "lr": 5e-2}], 1e-3)
+    assert moves["w"] == close([1e-3] * 4)
