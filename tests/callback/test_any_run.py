@@ -218,15 +218,14 @@ def test_each_update_gets_its_rate(seed, caplog, clock, monkeypatch):
         assert case.data == "overstated" or totals[-1:] in ([], [len(rates)]), "the new length is the real one"
         return models[-1].trainer, callback
 
+    refusal = None
     try:
         trainer, callback = check(lambda: run_with_interruptions(case))
+        if case.second_fit:
+            check(lambda: run_again(case, trainer, callback))
     except ConfigError as error:
         refusal = str(error)
-    else:
-        refusal = None
     if refusal:  # Lightning never validates after a loader that ends before its `__len__`, so no plateau can work
+        assert "before its validation was due" in refusal
         assert (case.data, case.monitor) == ("overstated", "validation"), refusal
         assert ("validation",) not in unbroken_events(case), refusal
-        return
-    if case.second_fit:
-        check(lambda: run_again(case, trainer, callback))
