@@ -68,7 +68,7 @@ if __name__ == "__main__":
     print(describe_machine())
     for groups in (1, 100):
         kinds = ("bare", "stock", "ours", "counting", "watching")
-        times = interleaved({kind: partial(fit, groups, kind) for kind in kinds}, rounds=50)
+        times = interleaved({kind: partial(fit, groups, kind) for kind in kinds}, rounds=20)
         added = {kind: (times[kind] - times["bare"]) / STEPS * 1e6 for kind in kinds}
         for kind in kinds[2:]:
             ours, stock = added[kind], added["stock"]

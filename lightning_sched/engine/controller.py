@@ -189,7 +189,8 @@ class Controller:
         if not self._has_searched and self._wrapper:
             self._has_searched = self._has_extras = True
             self._wrapper.search_all_attributes()
-        if self.is_in_charge and not self.is_intact():
+        may_differ = self._has_extras or [group["lr"] for group in self.optimizer.param_groups] != self._rates
+        if may_differ and self.is_in_charge and not self.is_intact():
             for index, key in self._overwritten():
                 if key == "lr":
                     raise ConfigError(f"{self._describe(index, key)} {_FIX}")
