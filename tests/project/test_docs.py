@@ -103,9 +103,10 @@ def make_trainer(callbacks):
 def test_each_listed_warning_is_one_that_the_source_gives():
     nodes = (node for path in ROOT.glob("lightning_sched/**/*.py") for node in ast.walk(ast.parse(path.read_text())))
     texts = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
-    cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs" / "warnings.md").read_text(), re.MULTILINE)
+    page = (ROOT / "docs" / "warnings.md").read_text()
+    cells = re.findall(r"^\| (`.*?) \|", page, re.MULTILINE)
     quoted = re.findall(r"`(.*?)`", " ".join(cells))
-    assert len(quoted) > 50
+    assert len(cells) == page.count("\n| ") - page.count("\n| The warning says") > 0
     assert [words for words in quoted if words not in texts] == []
 
 
