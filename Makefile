@@ -18,7 +18,7 @@ test: .venv/.dev
 
 # The property test of whole runs, on many more cases.
 test-long: .venv/.dev
-	DRAWN_RUNS=5000 .venv/bin/python $(PYTEST) tests/callback/test_any_run.py
+	DRAWN_RUNS=5000 .venv/bin/python $(PYTEST) tests/callback/test_any_run.py tests/scheduler/test_any_loop.py
 
 lint: .venv/.dev
 	.venv/bin/ruff check .

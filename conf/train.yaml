@@ -66,6 +66,7 @@ seed: 0
 imports: []
 
 hydra:
+  output_subdir: null  # the command writes .hydra itself, once it knows that no other run is alive in the folder
   job:
     name: train
   job_logging:

@@ -42,17 +42,34 @@ def find_counters(trainer: Trainer, clocks: Collection[Clock], given: Counters) 
         if internals.fetches_its_own_batches(trainer):
             problem = f"a training_step that takes dataloader_iter hides its batches, so {clock} cannot be counted"
             raise ConfigError(f"{problem}; plan in updates or time")
-        counters[clock] = counter or _batch_size
+        counters[clock] = counter or _BatchSize(trainer)
     if clocks and trainer.world_size > 1 and not torch.distributed.is_initialized():
         raise ConfigError("counting over several ranks needs torch.distributed, which this strategy does not use")
     return counters
 
 
-def _batch_size(batch: Any) -> int:
-    try:
-        return extract_batch_size(batch)
-    except Exception:  # Lightning's two packages each have their own class for it
-        raise ConfigError("Lightning finds no batch size in this batch; pass a function", "count_samples") from None
+class _BatchSize:
+    """The first dimension of a batch's first tensor, provided that the loader's `batch_size` bears it out."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._is_confirmed = trainer, False
+
+    def __call__(self, batch: Any) -> int:
+        loader = internals.training_loaders(self._trainer)[0]
+        stated = getattr(loader, "batch_size", None) or getattr(getattr(loader, "batch_sampler", None), "batch_size", 0)
+        try:
+            size = extract_batch_size(batch)
+        except Exception:  # Lightning's two packages each have their own class for it
+            size = 0
+        self._is_confirmed |= size == stated
+        if 0 < size <= (stated or 0) and (self._is_confirmed or self._trainer.is_last_batch):
+            return size
+        problem = f"the batch's first dimension is {size}" if size else "the batch has no first dimension"
+        raise ConfigError(
+            f"{problem}, and the loader's batch_size is {stated or 'not set'}, so its samples are unknown. Give "
+            "the module a method count_samples(self, batch), or pass such a function to ScheduleCallback",
+            "count_samples",
+        )
 
 
 def max_time_as_budget(trainer: Trainer, remaining: RemainingRun) -> str | None:

@@ -114,13 +114,14 @@ def _choose_origin(trainer: Trainer, module: LightningModule, earlier: Outcome |
         internals.epochs_done(trainer) < earlier.epochs_done or trainer.global_step < earlier.global_step
     )
     if was_set_back or (has_trained(trainer) and not internals.has_begun_an_epoch(trainer)):  # as between folds
-        return Origin.RESET, State(first_global_step=trainer.global_step)
+        return Origin.RESET, State(first_global_step=trainer.global_step, first_epoch=trainer.current_epoch)
     if not has_trained(trainer):
-        return Origin.NOTHING, State()
+        return Origin.NOTHING, State(first_epoch=trainer.current_epoch)
     if earlier is None:
         return Origin.EARLIER_FIT, State()
     if earlier.module and earlier.module() is not module:
-        return Origin.ANOTHER_MODULE, State(first_global_step=earlier.state.first_global_step)
+        began = earlier.state
+        return Origin.ANOTHER_MODULE, State(first_global_step=began.first_global_step, first_epoch=began.first_epoch)
     return Origin.EARLIER_FIT, for_new_optimizers(earlier.state)
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import lightning.pytorch
@@ -13,8 +12,9 @@ from lightning_sched.callback import internals
 from lightning_sched.callback.budget import announce_if_out_of_time, lift_default_epoch_limit, refuse_skipped_cooldown
 from lightning_sched.callback.fit import Fits
 from lightning_sched.callback.run import Run
-from lightning_sched.config.errors import ConfigError, shown
+from lightning_sched.config.errors import ConfigError, Messages, shown
 from lightning_sched.engine.control import Control, is_restarted
+from lightning_sched.engine.values import AttributeWriter
 from lightning_sched.plan.edits import Request
 from lightning_sched.plan.options import AnySchedule, Options, read_schedules, takes
 from lightning_sched.plan.state import CALLBACK_KEY, State, read_state, write_state
@@ -41,9 +41,6 @@ class _CallbackArguments(Options):
     _: KW_ONLY
     count_tokens: Annotated[Callable[[Any], Any] | None, _read_counter] = None
     count_samples: Annotated[Callable[[Any], Any] | None, _read_counter] = None
-
-
-_NEWEST_CHECKPOINTS = ("last.", "last-v", "hpc_ckpt_")  # the names that `ckpt_path="last"` or `"hpc"` would find
 
 
 class ScheduleCallback(EitherCallback):
@@ -156,8 +153,7 @@ class ScheduleCallback(EitherCallback):
         has_a_found_rate, self._finder_has_run = self._finder_has_run, False
         control = self._control
         if control is None and self._options.control:
-            is_newest = Path(trainer.ckpt_path or "").name.startswith(_NEWEST_CHECKPOINTS)
-            control = Control(str(self._options.control), replays_requests=is_restarted() or is_newest)
+            control = Control(str(self._options.control), replays_requests=is_restarted() or None)
         self._fits.start_training(trainer, control, has_a_found_rate)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -224,6 +220,12 @@ class ScheduleCallback(EitherCallback):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._fits.complete_checkpoint(trainer, checkpoint, self.state_key)
+        if run := self._fits.runs.get(trainer):
+            run.engine.note_checkpoint()
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._fits.begin_loading(trainer, checkpoint)
+        state = checkpoint.get("callbacks", {}).get(self.state_key)
+        if state and self._options.values and self._fits.is_evaluating(trainer):
+            saved = read_state(state).first_optimizer
+            AttributeWriter(pl_module, Messages()).restore(saved.last_values() if saved else {}, self._options.values)

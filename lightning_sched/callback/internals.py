@@ -113,10 +113,13 @@ def is_between_epochs(trainer: Any) -> bool:
     return all(result.has_reset for result in trainer.fit_loop.epoch_loop._results.values())
 
 
+def training_loaders(trainer: Any) -> list[Any]:
+    return list(trainer.fit_loop._combined_loader.flattened)
+
+
 def trains_on_a_stream(trainer: Any) -> bool:
     """Whether the training data is an `IterableDataset`, whose `__len__` may be wrong."""
-    loaders = trainer.fit_loop._combined_loader.flattened
-    return any(isinstance(getattr(loader, "dataset", loader), IterableDataset) for loader in loaders)
+    return any(isinstance(getattr(each, "dataset", each), IterableDataset) for each in training_loaders(trainer))
 
 
 def is_last_batch(trainer: Trainer) -> bool:
@@ -230,7 +233,7 @@ def _restores_a_used_up_loader(trainer: Any) -> bool:
         isinstance(loader, DataLoader)
         and hasattr(loader, "load_state_dict")
         and sized_len(loader) == trainer.num_training_batches
-        for loader in trainer.fit_loop._combined_loader.flattened
+        for loader in training_loaders(trainer)
     )
 
 

@@ -1,20 +1,22 @@
-"""How many updates a run will make, and whether it keeps to that."""
+"""How many updates a run will make. If that turns out otherwise, the engine is told."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import cast
 
 from lightning.pytorch import Trainer
 
 from lightning_sched import integrations
 from lightning_sched.callback import internals
-from lightning_sched.config.errors import ConfigError, Messages, Phrase
-from lightning_sched.engine.controller import Controller
+from lightning_sched.config.errors import ConfigError, Phrase
+from lightning_sched.engine.engine import Engine
 from lightning_sched.plan.planner import Lengths
-from lightning_sched.plan.state import OptimizerState
+from lightning_sched.plan.state import RealEpoch, State
+from lightning_sched.schedules.resolved import LENGTHS
 
 _TRIAL_BATCHES = 10
-_TOLERATED_SHARE = 0.05  # of an epoch
+_DRIFT = 0.01  # of the rest of the run. Each new plan stays in the checkpoints, so a smaller one waits
 
 
 @dataclass(frozen=True)
@@ -28,18 +30,13 @@ class RemainingRun:
     batch: int | None  # the index of the next batch, or `None` if this epoch has none left
     epochs_left: int | None  # this one included
     steps_left: int | None  # by `max_steps`
+    epochs_done: int  # since the schedule began
     carried: int | None = None  # the batches of an unfinished accumulation, if that goes on into the next epoch
 
     @property
     def updates_left(self) -> int | None:
         by_epochs = None if self.epochs_left is None else self.updates_in(self.epochs_left)
         return min((limit for limit in (by_epochs, self.steps_left) if limit is not None), default=None)
-
-    def updates_left_with(self, surplus: int) -> int:
-        """Like `updates_left`, if the epochs together make `surplus` more updates than planned. It is 0 if unknown."""
-        by_epochs = None if self.epochs_left is None else self.updates_in(self.epochs_left)
-        limits = [None if by_epochs is None else by_epochs + surplus, self.steps_left]
-        return min((limit for limit in limits if limit is not None), default=0)
 
     def updates_in(self, epochs: int) -> int | None:
         """The updates of the next `epochs` epochs, of which the first may be under way."""
@@ -50,8 +47,10 @@ class RemainingRun:
         if self.carried is not None:
             batches = epochs * self.batches - (self.batches if self.batch is None else self.batch)
             return (self.carried + batches) // self.accumulation(self.epoch)
-        if self.batch is None or self.batch >= self.batches:
-            first = int(self.batch is not None)
+        if self.batch is None:
+            first = 0
+        elif self.batch >= self.batches:  # this epoch is longer than expected, so look ahead by a little at a time
+            first = 1 + (self.batch - self.batches) // (8 * self.accumulation(self.epoch))
         else:
             first = self._per_epoch(self.epoch) - self.batch // self.accumulation(self.epoch)
         end = self.epoch + epochs
@@ -68,18 +67,16 @@ class RemainingRun:
         counts = {self._per_epoch(epoch) for epoch in range(max(min(last, self.settled_from), 0) + 1)}
         return counts.pop() if len(counts) == 1 else None
 
-    def lengths(self, step: int, saved: OptimizerState | None) -> Lengths:
-        """Return the lengths of the whole run, of which `step` updates are done.
-
-        `steps_per_epoch` is unknown if the past epochs had another number of updates.
-        """
-        left, per_epoch = self.updates_left, self.steps_per_epoch
-        if saved:
-            past_differs = per_epoch != saved.plan.steps_per_epoch
-        else:  # a resume can shift Lightning's count of epochs by one
-            past_differs = per_epoch is not None and abs(step - self.epoch * per_epoch) > per_epoch
-        total = None if left is None else max(step + left, 1)
-        return {"total_steps": total, "steps_per_epoch": None if past_differs else per_epoch}
+    def lengths(self, step: int) -> Lengths:
+        """Return the lengths of the whole run, of which `step` updates are done."""
+        left, per_epoch, shift = self.updates_left, self.steps_per_epoch, 0
+        if per_epoch is not None:
+            shift = (self.epochs_done + 1) * per_epoch - cast(int, self.updates_in(1)) - step
+        return {
+            "total_steps": None if left is None else max(step + left, 1),
+            "steps_per_epoch": per_epoch,
+            "shift": shift,
+        }
 
     def why_unknown(self, argument: str) -> str:
         if argument == "budget":
@@ -95,12 +92,16 @@ class RemainingRun:
         return math.ceil(self.batches / self.accumulation(epoch))
 
 
-def remaining_run(trainer: Trainer, batch: int | None, batches_seen: int | None = None) -> RemainingRun:
-    """`batches_seen` is the length that data without a length turned out to have."""
-    batches: float | None = trainer.num_training_batches
-    if batches == math.inf:
-        limit = trainer.limit_train_batches
-        batches = batches_seen or (limit if isinstance(limit, int) else None)
+def _stated_batches(trainer: Trainer) -> int | None:
+    if trainer.num_training_batches != math.inf:
+        return int(trainer.num_training_batches)
+    return trainer.limit_train_batches if isinstance(trainer.limit_train_batches, int) else None
+
+
+def remaining_run(trainer: Trainer, batch: int | None, known: State) -> RemainingRun:
+    """Epochs are taken to be as long as the last whole one was, for as long as the data states the same length."""
+    batches, real = _stated_batches(trainer), known.real_epoch
+    batches = real.batches if real and real.stated == batches else batches
 
     max_epochs = trainer.max_epochs
     if max_epochs in (None, -1) or internals.has_default_epoch_limit(trainer):
@@ -112,12 +113,13 @@ def remaining_run(trainer: Trainer, batch: int | None, batches_seen: int | None 
     steps_left = math.ceil((trainer.max_steps - trainer.global_step) / len(trainer.optimizers))
     scheduler = internals.find_callback(trainer, "GradientAccumulationScheduler")
     remaining = RemainingRun(
-        batches=None if batches is None else int(batches),
+        batches=batches,
         accumulation=scheduler.get_accumulate_grad_batches
         if scheduler
         else lambda epoch: trainer.accumulate_grad_batches,
         settled_from=max(scheduler.scheduling) if scheduler else 0,
         epoch=trainer.current_epoch,
+        epochs_done=trainer.current_epoch - known.first_epoch,
         batch=batch,
         epochs_left=None if max_epochs is None else max_epochs - internals.epochs_done(trainer),
         steps_left=None if trainer.max_steps == -1 else steps_left,
@@ -141,119 +143,100 @@ def _carrying(remaining: RemainingRun, carried: int) -> RemainingRun:
     return replace(remaining, carried=carried, steps_left=steps)
 
 
-class LengthCheck:
-    """Warns once if one optimizer's updates depart from a length that its schedule depends on."""
+class LengthTracker:
+    """Keeps the derived lengths up to date, and gives one notice if the run departs from a length that stays."""
 
-    def __init__(
-        self,
-        controller: Controller,
-        given: Collection[str],
-        is_manual: bool,
-        remaining: RemainingRun,
-        is_a_stream: bool,
-        messages: Messages,
-    ) -> None:
-        """`given` names the lengths that the user set."""
-        self._controller, self._messages = controller, messages
-        self._epoch_began_at, self._remaining = controller.step, remaining
-        self._has_resumed = controller.step > 0
-        plan = controller.plan
-        derived = [] if plan.cooldown else [name for name in plan.lengths_used if name not in given]
-        self._total_is_derived = "total_steps" in derived
-        self.total = plan.end if plan.cooldown or self._total_is_derived or "total_steps" in given else None
-        self._per_epoch = plan.steps_per_epoch if "steps_per_epoch" in derived else None
-        # We cannot predict the updates of a manual optimizer whose length the user gave. A cooldown stops the run by
-        # itself.
-        self._foresees_total = self._total_is_derived or not (is_manual or plan.cooldown)
-        # Until a whole epoch has run, trust a user who gives a shorter length than the data reports.
-        self._doubts_the_data = "total_steps" in given and (is_a_stream or "steps_per_epoch" in given)
+    def __init__(self, trainer: Trainer, engine: Engine, saved: State, first_batch: int | None) -> None:
+        self._trainer, self._engine = trainer, engine
+        self.known = State(first_epoch=saved.first_epoch, real_epoch=saved.real_epoch)
+        self._is_manual = not trainer.lightning_module.automatic_optimization
+        self._is_whole = not first_batch  # whether this epoch has run from its start
+        self._has_seen_an_epoch = False
+        self.expected_end = 0.0  # of this epoch, in batches
 
-    def at_epoch_start(self, remaining: RemainingRun) -> None:
-        self._follow_cooldown()
-        step, left, per_epoch = self._controller.step, remaining.updates_left, remaining.steps_per_epoch
-        self._epoch_began_at, self._remaining = step, remaining
-        if self._foresees_total and self.total is not None and left is not None:
-            self._compare_totals(self.total, step + left, remaining)
-        if self._per_epoch is not None and per_epoch not in (None, self._per_epoch):
-            problem = f"The schedule counts {self._per_epoch} updates to an epoch"
-            self._warn(f"{problem}, but from step {step} an epoch has {per_epoch}.", "steps_per_epoch")
-        elif self._per_epoch is not None and self._has_resumed and remaining.batch == 0:
-            self._check_alignment(remaining.epoch, remaining.epoch * self._per_epoch, self._per_epoch)
+    def remaining(self, batch: int | None) -> RemainingRun:
+        return remaining_run(self._trainer, batch, self.known)
 
-    def at_epoch_end(self) -> None:
-        """Compare the epoch's number of updates with the plan. Do not call it for an epoch that was stopped early."""
-        self._follow_cooldown()
-        remaining, began_at, step = self._remaining, self._epoch_began_at, self._controller.step
-        planned, made = remaining.updates_in(1), step - began_at
-        self._epoch_began_at, self._remaining = step, replace(remaining, batches=None)  # until a batch starts
-        if planned is None or planned == made:
-            self._doubts_the_data &= planned is None
+    def look_ahead(self, batch: int) -> None:
+        """Call it before an epoch's first batch, and before any from its `expected_end` on."""
+        self._update(remaining := self.remaining(batch))
+        updates, real = remaining.updates_in(1), self.known.real_epoch
+        end = batch + updates * self._trainer.accumulate_grad_batches if updates else math.inf
+        self.expected_end = max(end, real.begun) if real and real.batches == remaining.batches else end
+
+    def past_the_end(self, index: int) -> None:
+        if not (plan := self._engine.controllers[index].plan).cooldown:  # in which a faster optimizer waits at rate 0
+            self._notice(index, f"was planned for {plan.end} updates, and the run has gone past them")
+
+    def after_uneven_batch(self, index: int, updates: int) -> None:
+        """The derived lengths assume that, in manual optimization, every optimizer makes one update in each batch."""
+        trainer, controller = self._trainer, self._engine.controllers[index]
+        plan, batch = controller.plan, trainer.fit_loop.total_batch_idx
+        derived = [name for name in reversed(plan.lengths_used) if name in LENGTHS]
+        derived = [name for name in derived if name not in self._engine.given_lengths(index)]
+        if plan.cooldown or not derived or (updates == 1 and "total_steps" not in derived):
             return
-        surplus, epochs = made - planned, remaining.epochs_left or 0
-        moves_the_end = self._total_is_derived and began_at + remaining.updates_left_with(surplus) != self.total
-        if (self._per_epoch is not None or (epochs and moves_the_end)) and self._controller.is_in_charge:
-            per_epoch = self._per_epoch or remaining.steps_per_epoch
-            total = began_at + remaining.updates_left_with(surplus * epochs)
-            fixes = [f"steps_per_epoch={per_epoch + surplus}"] if per_epoch else []
-            if self._total_is_derived and epochs and total != self.total:
-                fixes.append(f"total_steps={total}")
-            problem = f"Epoch {remaining.epoch} made {made} updates, and the schedule had counted on {planned}."
-            fix = self._messages.pass_argument(*fixes)
-            self._messages.warn(Phrase(f"{problem} If every epoch is like that, ", fix, "."), "length")
-
-    def after_manual_batch(self, batch: int, updates: int, shares_max_steps_unevenly: bool) -> None:
-        """The derived lengths assume that every optimizer makes one update in each batch."""
-        self._follow_cooldown()
-        if self._total_is_derived and (updates != 1 or shares_max_steps_unevenly):
-            argument = "total_steps"
-        elif self._per_epoch is not None and updates != 1:
-            argument = "steps_per_epoch"
-        else:
-            return
-        seen = f"an optimizer made {updates} updates" if updates != 1 else "another optimizer did not make one"
-        problem = f"The run's length assumes one update for each optimizer and batch, but in batch {batch} {seen}."
         if batch < _TRIAL_BATCHES:
-            raise ConfigError(f"{problem} Pass {argument} to ScheduleCallback, as a list with one for each optimizer.")
-        self._warn(problem, argument)
-
-    def past_the_total(self) -> None:
-        if not self._controller.plan.cooldown:  # in which a faster optimizer waits at rate 0 for the others
-            self._warn(f"The schedule was planned for {self.total} updates, and the run has gone past them.")
-
-    def at_end(self, is_out_of_time: bool) -> None:
-        self._follow_cooldown()
-        step = self._controller.step
-        if self.total is None or step >= self.total:
-            return
-        problem = f"The schedule did not finish: the run ended after {step} of its {self.total} updates."
-        if not is_out_of_time:
-            self._warn(problem)
-        elif self._controller.is_in_charge:
-            self._messages.warn(f"{problem} The Trainer's max_time is used up; resume it with a larger one.", "length")
-
-    def _follow_cooldown(self) -> None:
-        """Once a cooldown has begun, compare the run only with the end of that cooldown."""
-        if self._controller.plan.cooldown:
-            self.total, self._per_epoch = self._controller.plan.end, None
-            self._total_is_derived = self._foresees_total = False
-
-    def _compare_totals(self, total: int, foreseen: int, remaining: RemainingRun) -> None:
-        may_end_sooner = self._doubts_the_data and remaining.epochs_left is not None
-        if foreseen < total or (foreseen > total and not may_end_sooner):
-            self._warn(f"The schedule was planned for {total} updates, but the run is now set to make {foreseen}.")
-
-    def _check_alignment(self, epoch: int, planned_start: int, per_epoch: int) -> None:
-        """Warn if Lightning has lost a part of an epoch at a resume. One batch more or less is tolerated."""
-        step = self._controller.step
-        if abs(step - planned_start) > max(per_epoch * _TOLERATED_SHARE, 1) and self._controller.is_in_charge:
-            self._messages.warn(
-                f"After the resume, epoch {epoch} begins at step {step} and not at {planned_start}. Durations in "
-                f"epochs count {per_epoch} updates each, so they no longer match the Trainer's epochs. A checkpoint "
-                "from on_train_batch_end, as every_n_train_steps saves it, resumes exactly.",
-                "length",
+            seen = f"an optimizer made {updates} updates" if updates != 1 else "another optimizer did not make one"
+            raise ConfigError(
+                f"The run's length assumes one update for each optimizer and batch, but in batch {batch} {seen}. Pass "
+                f"{derived[0]} to ScheduleCallback, as a list with one for each optimizer."
             )
+        remaining = self.remaining(None if internals.is_last_batch(trainer) else trainer.fit_loop.batch_idx + 1)
+        lengths, left = remaining.lengths(controller.step), remaining.updates_left
+        drift = max(abs((lengths[name] or 0) - (getattr(plan, name) or 0)) for name in ("total_steps", "shift"))
+        if left != 0 and drift >= _DRIFT * (left or remaining.batches or 0):
+            self._engine.set_lengths(index, lengths)
 
-    def _warn(self, problem: str, argument: str = "total_steps") -> None:
-        if self._controller.is_in_charge:
-            fix = self._messages.pass_argument(argument)
-            self._messages.warn(Phrase(f"{problem} If that is not meant, ", fix, " with the real count."), "length")
+    def after_epoch(self, begun: int, done: int | None, is_stopping: bool) -> None:
+        """These count the epoch's batches. `done` is `None` if Lightning has known the last of them to be the last."""
+        trainer, batches, stated = self._trainer, begun if done is None else done, _stated_batches(self._trainer)
+        if done is not None and not integrations.own_loop(trainer):  # Lightning has dropped the last accumulation
+            batches -= batches % trainer.accumulate_grad_batches
+        is_whole, self._is_whole = self._is_whole, True
+        if is_whole and batches and not is_stopping:
+            real = None if batches == stated else RealEpoch(batches, begun, stated)
+            self.known, self._has_seen_an_epoch = replace(self.known, real_epoch=real), True
+            remaining = self.remaining(0)  # `max_epochs` has counted this epoch by now, and `current_epoch` has not
+            remaining = replace(remaining, epoch=remaining.epoch + 1, epochs_done=remaining.epochs_done + 1)
+            self._refuse_if_ranks_may_differ(remaining)
+            if real and remaining.updates_left != 0:  # so that the epoch's checkpoint has it
+                self._update(remaining)
+
+    def at_end(self) -> None:
+        for index, controller in self._engine.controllers.items():
+            step, total = controller.step, controller.plan.end or 0
+            if step < total * (1 - _DRIFT * bool(self.known.real_epoch)):  # such data may vary a little
+                problem = f"did not finish: the run ended after {step} of its {total} updates"
+                is_out_of_time = internals.is_out_of_time(self._trainer)
+                self._notice(index, problem, "Its max_time is used up; resume it with a larger one." * is_out_of_time)
+
+    def _update(self, remaining: RemainingRun) -> None:
+        engine, left = self._engine, remaining.updates_left
+        for index, controller in engine.controllers.items():
+            engine.set_lengths(index, remaining.lengths(controller.step))
+            total, given = controller.plan.total_steps, engine.given_lengths(index)
+            if total is None or left is None or self._is_manual or controller.plan.cooldown:
+                continue
+            # Until a whole epoch has run, trust a user who gives a shorter length than the data reports.
+            is_doubtful = internals.trains_on_a_stream(self._trainer) or "steps_per_epoch" in given
+            may_end_sooner = is_doubtful and not self._has_seen_an_epoch and remaining.epochs_left is not None
+            if (foreseen := controller.step + left) < total or (foreseen > total and not may_end_sooner):
+                self._notice(index, f"was planned for {total} updates, but the run is now set to make {foreseen}")
+
+    def _refuse_if_ranks_may_differ(self, remaining: RemainingRun) -> None:
+        """Without `max_epochs`, the ranks' epochs may end at different steps, so they cannot ask each other."""
+        for index, controller in self._engine.controllers.items():
+            is_derived = "steps_per_epoch" in set(controller.plan.lengths_used) - {*self._engine.given_lengths(index)}
+            if is_derived and self.known.real_epoch and self._engine.ranks.size > 1 and remaining.epochs_left is None:
+                problem = "the data has another length than it states, so the ranks may count their epochs differently"
+                raise ConfigError(Phrase(f"{problem}; ", self._engine.messages.pass_argument("steps_per_epoch")))
+
+    def _notice(self, index: int, problem: str, fix: str = "") -> None:
+        controller, messages = self._engine.controllers[index], self._engine.messages
+        is_given = "total_steps" in self._engine.given_lengths(index) and self._engine.options.total_steps
+        if controller.is_in_charge and (
+            is_given or controller.plan.cooldown or "total_steps" in controller.plan.lengths_used
+        ):
+            advice = Phrase("If that is not meant, ", messages.pass_argument("total_steps"), " with the real count.")
+            messages.warn(Phrase(f"The schedule {problem}. ", fix or advice), "length")

@@ -1,5 +1,6 @@
 """`Run`: the callback's work from the first update to the last. It tells the engine when things happen."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,7 @@ from torch.optim import LBFGS, Optimizer
 from lightning_sched import integrations
 from lightning_sched.callback import budget, internals
 from lightning_sched.callback.budget import Counters
-from lightning_sched.callback.length import LengthCheck, remaining_run
+from lightning_sched.callback.length import LengthTracker
 from lightning_sched.callback.logs import as_file_names, keeps_keys_as_files
 from lightning_sched.callback.manual import UpdateCounter
 from lightning_sched.callback.plateau import PlateauFeed
@@ -21,12 +22,8 @@ from lightning_sched.engine.control import Control
 from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.engine import Engine
 from lightning_sched.engine.optimizers import inner_optimizers
-from lightning_sched.optim.groups.assignment import members_of
-from lightning_sched.optim.groups.frozen import FrozenWatch
-from lightning_sched.optim.optimizer import BurnOptimizer
 from lightning_sched.plan.edits import Request
 from lightning_sched.plan.plan import Transition, numbered
-from lightning_sched.plan.planner import given_lengths
 from lightning_sched.plan.state import State
 
 
@@ -41,31 +38,19 @@ class Run:
         self._modes = integrations.mode_switch([[each, *inner_optimizers(each)] for each in trainer.optimizers], module)
         self._plateau = PlateauFeed(trainer, engine, engine.plateau.config.monitor, saved) if engine.plateau else None
         self._log = _RateLog(trainer, engine)
-        has_frozen = trainer.is_global_zero and not all(each.requires_grad for each in module.parameters())
-        self._frozen = FrozenWatch(members_of(module)) if has_frozen else None
         self._has_stopped_the_run = False
         # Where the Trainer is.
         self._global_step = trainer.global_step  # at the start of the batch
         self._is_in_batch, self._is_after_batch = False, internals.resumes_in_validation(trainer)
-        self._last_batch_idx: int | None = None
+        self._has_begun, self._batches_begun = False, 0  # in this fit, and in this epoch
         self._next_batch = first_batch  # or `None` if this epoch has none left
-        self._batches_seen: int | None = None  # in the last epoch that ran whole
-        self._began_mid_epoch = bool(first_batch)
+        self._length = LengthTracker(trainer, engine, saved, first_batch)
 
         engine.take_charge()
         engine.check_cooldown = self._check_cooldown
-        self._lengths: dict[int, LengthCheck] = {}
         self._manual: dict[int, UpdateCounter] = {}
-        remaining, is_a_stream = remaining_run(trainer, first_batch), internals.trains_on_a_stream(trainer)
-        for index, controller in engine.controllers.items():
-            given = given_lengths(engine.options, index, len(trainer.optimizers))
-            self._lengths[index] = LengthCheck(
-                controller, given, self._is_manual, remaining, is_a_stream, engine.messages
-            )
-            if self._is_manual:
-                self._manual[index] = UpdateCounter(trainer, engine, index, self._log.after_updates)
-            if isinstance(controller.optimizer, BurnOptimizer):
-                controller.optimizer.frozen.hand_over()
+        for index in engine.controllers if self._is_manual else ():
+            self._manual[index] = UpdateCounter(trainer, engine, index, self._log.after_updates)
 
     def begin(self, control: Control | None) -> None:
         rank_zero_info(self.engine.group_table())
@@ -79,19 +64,17 @@ class Run:
 
     def before_batch(self, batch: Any, batch_idx: int) -> None:
         self._is_in_batch, self._is_after_batch, self._global_step = True, False, self._trainer.global_step
-        if self._last_batch_idx is None:
+        if not self._has_begun:
             internals.restore_accumulation(self._trainer)
         if self._plateau and self.engine.is_in_charge:
             self._plateau.before_batch(batch_idx)
         if self.engine.meter:  # before `training_step`, which may change the batch
             self.engine.meter.start_batch({clock: count(batch) for clock, count in self._counters.items()})
+        if batch_idx == 0 or batch_idx >= self._length.expected_end:
+            self._length.look_ahead(batch_idx)
         self.engine.set_attributes()
         self._write()
-        if batch_idx == 0 or self._last_batch_idx is None:
-            remaining = remaining_run(self._trainer, batch_idx, self._batches_seen)
-            for length in self._lengths.values():
-                length.at_epoch_start(remaining)
-        self._last_batch_idx = self._next_batch = batch_idx
+        self._has_begun, self._next_batch, self._batches_begun = True, batch_idx, batch_idx + 1
         if self._modes:
             self._modes.start_batch()
         for counter in self._manual.values():
@@ -110,8 +93,6 @@ class Run:
         self._next_batch = None if internals.is_last_batch(trainer) else batch_idx + 1
         if self._modes:
             self._modes.end_batch()
-        if self._frozen:
-            self._frozen.check(trainer.optimizers)
         updated = self._count_manual_updates() if self._is_manual else self._count_automatic_update()
         if engine.meter:
             engine.meter.end_batch()
@@ -120,8 +101,8 @@ class Run:
             self._stop_if_over()
             self._log.after_updates(updated)
         for index in updated:
-            if (total := self._lengths[index].total) is not None and engine.controllers[index].step > total:
-                self._lengths[index].past_the_total()
+            if engine.controllers[index].step > (engine.controllers[index].plan.end or math.inf):
+                self._length.past_the_end(index)
         if self._plateau and engine.is_in_charge:
             self._plateau.after_batch(batch_idx)
 
@@ -132,6 +113,8 @@ class Run:
         self._next_batch = 0
         if self._plateau and self.engine.is_in_charge:
             self._plateau.before_epoch()
+        for controller in self.engine.controllers.values():  # this is where a module is most often changed
+            controller.next_audit = 0
         self._write()
 
     def pause(self) -> None:
@@ -152,15 +135,11 @@ class Run:
     def after_epoch(self) -> None:
         trainer = self._trainer
         self.pause()
-        self._next_batch = 0
+        begun, done, self._batches_begun, self._next_batch = self._batches_begun, self._next_batch, 0, 0
         self._is_in_batch = False  # a module can end the epoch in on_train_batch_start
         is_stopping = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
         is_cut_short = is_stopping and not internals.is_last_batch(trainer)
-        if self._last_batch_idx is not None and not self._began_mid_epoch:
-            self._batches_seen = self._last_batch_idx + 1
-        self._began_mid_epoch = False
-        for length in [] if is_stopping else self._lengths.values():
-            length.at_epoch_end()
+        self._length.after_epoch(begun, done, is_stopping)
         if self._plateau and self.engine.is_in_charge:
             self._plateau.at_epoch_end(is_cut_short)
 
@@ -177,12 +156,16 @@ class Run:
     # Saving and ending
 
     def state(self) -> State:
+        is_counted = self._is_manual or self._own_loop is not None
+        state = self.engine.state_after_update(is_counted) if self._has_updated_in_this_batch() else self.engine.state()
         return replace(
-            self.engine.state(has_an_uncounted_update=self._has_updated_in_this_batch()),
+            state,
             last_validated_batch=self._plateau.last_validated_batch if self._plateau else None,
             swa_has_started=not (self.engine.is_in_charge or self.engine.is_released),
             epoch_value=self._plateau.epoch_value() if self._plateau else None,
             first_global_step=self._first_global_step,
+            first_epoch=self._length.known.first_epoch,
+            real_epoch=self._length.known.real_epoch,
         )
 
     def interruption(self) -> internals.Interruption:
@@ -200,8 +183,8 @@ class Run:
             self._modes.evaluate()
         if self._plateau and self.engine.is_in_charge:
             self._plateau.at_end()
-        for index, controller in self.engine.controllers.items():
-            self._lengths[index].at_end(internals.is_out_of_time(self._trainer))
+        self._length.at_end()
+        for controller in self.engine.controllers.values():
             if self.engine.meter:
                 budget.warn_if_unspent(self._trainer, controller, self.engine.meter.uncounted(), self.engine.messages)
             if controller.is_finished:
@@ -254,7 +237,8 @@ class Run:
         is_uneven = trainer.max_steps != -1 and trainer.global_step - self._global_step != len(trainer.optimizers)
         for index, counter in self._manual.items():
             updates = counter.end_batch()
-            self._lengths[index].after_manual_batch(trainer.fit_loop.total_batch_idx, updates, is_uneven)
+            if updates != 1 or is_uneven:
+                self._length.after_uneven_batch(index, updates)
             updated += [index] if updates else []
         return updated
 
@@ -276,7 +260,7 @@ class Run:
             raise ConfigError("the Trainer has been told to stop, so no update is left for a cooldown", "cooldown")
         if batch is not None and self._has_updated_in_this_batch():
             batch = None if internals.is_last_batch(trainer) else batch + 1
-        budget.refuse_hindered_cooldown(trainer, controller, cooldown, remaining_run(trainer, batch), "cooldown")
+        budget.refuse_hindered_cooldown(trainer, controller, cooldown, self._length.remaining(batch), "cooldown")
 
 
 class _RateLog:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from enum import Enum, auto
 from functools import partial
@@ -29,11 +30,11 @@ from lightning_sched.plan.options import Options
 from lightning_sched.plan.planner import Lengths, for_each_optimizer
 from lightning_sched.plan.resume import ResumePoint
 from lightning_sched.plan.state import OptimizerState, State
+from lightning_sched.schedules.checks import MisplacedMilestone
 from lightning_sched.schedules.durations import TIME, MissingLength
 
 _SWA = "StochasticWeightAveraging"
 _COOLDOWN = "cooldown_from_checkpoint"
-_UNFREEZING_RATIO = 0.1  # of `BaseFinetuning`, to the live rate. That can give the optimizer's default by chance
 
 
 class Origin(Enum):
@@ -99,7 +100,7 @@ class FitStart:
     def prepare_for_loading(self) -> None:
         for index, snapshot in self.engine.snapshots.items():
             optimizer, attachment = snapshot.optimizer, self.engine.attachments[index]
-            snapshot.unfreezing_ratio = _UNFREEZING_RATIO if self._is_finetuned else None
+            snapshot.is_finetuned = self._is_finetuned
             attachment.take(snapshot)
             for group in optimizer.param_groups:  # a finder steps it without any callback, so it needs some rate
                 group["lr"] = 0.0 if math.isnan(group["lr"]) else group["lr"]
@@ -151,11 +152,11 @@ class FitStart:
             if has_checkpoint and not self._state().is_released:
                 loading.forget_saved_scheduler(snapshot.optimizer)
 
-        remaining = remaining_run(trainer, internals.first_batch(trainer))
+        remaining = remaining_run(trainer, internals.first_batch(trainer), self._state())
         time_limit = budget.max_time_as_budget(trainer, remaining) if internals.find_timer(trainer) else None
 
-        def derive(step: int, saved: OptimizerState | None) -> Lengths:
-            return {**remaining.lengths(step, saved), "time_limit": time_limit}
+        def derive(step: int) -> Lengths:
+            return {**remaining.lengths(step), "time_limit": time_limit}
 
         try:
             if resumes:
@@ -171,7 +172,9 @@ class FitStart:
             controller.follows_added_groups = internals.find_callback(trainer, "BackboneFinetuning") is not None
             if resumes_swa:
                 controller.hand_over()
-        self._warnings += engine.check()
+        # In a run of a few batches, durations in mixed units may well be out of order.
+        with suppress(MisplacedMilestone) if internals.is_dev_run(trainer) else nullcontext():
+            self._warnings += engine.check()
         if engine.meter:
             self.counters = budget.find_counters(trainer, engine.first.consumed, self.counters)
         on_the_timer = time_limit and any(each.plan.budget == time_limit for each in engine.controllers.values())

@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import hydra
@@ -68,6 +69,7 @@ def reporting_mistakes() -> Iterator[None]:
 
 def instantiate(node: Any, key: str) -> Any:
     # Hydra 1.4 asks which targets are meant. Those are the ones that the user has named for this job.
+    node = _with_safe_text(node)
     allowed = {} if IS_HYDRA_1_3 else {"_execution_whitelist_": list(_targets(node))}
     try:
         return hydra.utils.instantiate(node, _convert_="all", **allowed)
@@ -78,6 +80,27 @@ def instantiate(node: Any, key: str) -> Any:
         if not (is_about_arguments or isinstance(cause, ImportError | ConfigError | type(error))):
             raise cause from None  # a fault in the user's own code, which deserves its traceback
         raise ConfigError(printable(" ".join(str(cause).split())), key) from None
+
+
+def _with_safe_text(node: Any) -> Any:
+    """The node has been resolved, so a `${` in it is text. Hydra would resolve it again, even if it were escaped."""
+    if isinstance(node, dict):
+        return {key: _with_safe_text(value) for key, value in node.items()}
+    if isinstance(node, str) and "${" in node:
+        return {"_target_": f"{__name__}.{text_of.__name__}", "_args_": list(map(ord, node))}
+    return list(map(_with_safe_text, node)) if isinstance(node, list) else node
+
+
+def text_of(*code_points: int) -> str:
+    return "".join(map(chr, code_points))
+
+
+def save_hydras_files(config: DictConfig, folder: Path) -> None:
+    """Write `.hydra/` as Hydra would. It would do so before we know that no other run is alive in the folder."""
+    own: Any = HydraConfig.get()
+    (folder / ".hydra").mkdir(exist_ok=True)
+    for name, node in {"config": config, "hydra": {"hydra": own}, "overrides": own.overrides.task}.items():
+        (folder / ".hydra" / f"{name}.yaml").write_text(OmegaConf.to_yaml(node), "utf-8", "backslashreplace")
 
 
 def _targets(node: Any) -> Iterator[str]:

@@ -19,6 +19,7 @@ from lightning_sched.cli.selection import (
     select_optimizer,
     select_options,
     select_schedule,
+    with_the_files_rate,
     with_wsd_unwrapped,
     wrap_schedule,
 )
@@ -59,6 +60,7 @@ class Job:
         import_modules(config["imports"])
         refuse_two_peaks(config, given)
         config = with_wsd_unwrapped(config, given) if preset == "wsd" else config
+        config = dict(with_the_files_rate(config, given))
         self.config, self.given = config, given
         self._selected, file_groups = select_schedule(config, given)
         self.schedule, wrappers = wrap_schedule(self._selected, config)

@@ -125,6 +125,11 @@ def _run(command: str, *arguments: str) -> None:
 def _run_on_saved_config(task: Callable[[DictConfig, RunFolder], Any], folder: RunFolder, rest: Sequence[str]) -> None:
     if task is train and {"-m", "--multirun"} & set(rest):
         raise ConfigError("a folder holds one run; to branch several, use train --multirun ckpt_path=")
+    if task is train and (moved := {"hydra.run.dir", "hydra.sweep.dir"}.intersection(map(key_of, rest))):
+        fix = "To branch into another folder, use train ckpt_path= with the run's keys"
+        raise ConfigError(f"a resume stays in its run's folder. {fix}", min(moved))
+    if task is train:
+        folder.finish_a_killed_change()
     store_config_of(folder, list(map(key_of, rest)), for_show=task is show)
     _run_hydra(SAVED_CONFIG, lambda config: task(config, folder), rewrite(rest, is_saved=True))
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib import resources
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,10 @@ from hydra.errors import ConfigCompositionException, MissingConfigException
 from omegaconf import OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from lightning_sched.config.errors import ConfigError, printable, shown, suggest
+from lightning_sched.config.errors import ConfigError, printable, shown, suggest, within
 from lightning_sched.config.files import LAYOUTS
 from lightning_sched.config.hints import field_hint
-from lightning_sched.config.readers import fold
+from lightning_sched.config.readers import check_shape, fold
 from lightning_sched.schedules.foreign import EQUIVALENTS, translation, without_warmup
 
 IS_HYDRA_1_3 = hydra.__version__.startswith("1.3")
@@ -63,6 +64,10 @@ def rewrite(arguments: Sequence[str], is_saved: bool = False) -> list[str]:
         is_flag = argument.startswith("-") or before in ("-sc", "--shell-completion")
         (overrides if not is_flag and re.search("^~|=", argument) else flags).append(argument)
     keys = [key_of(override) for override in overrides]
+    for key, override in zip(keys, overrides):
+        with within(key[:60]):  # Hydra's parser would recurse until it fails
+            depths = accumulate((char in "[{(") - (char in "]})") for char in override)
+            check_shape(key.count(".") + max(depths), override.count(","))
     replaced = [node for node in ("model", "data", "optimizer", "logger") if f"{node}._target_" in keys]
     for node in replaced:
         if node in keys:

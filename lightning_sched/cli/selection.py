@@ -184,6 +184,20 @@ def select_optimizer(config: Mapping[str, Any], given: Collection[str]) -> Optim
             raise
 
 
+def with_the_files_rate(config: Mapping[str, Any], given: Collection[str]) -> Mapping[str, Any]:
+    """Burn's examples save their rate beside their optimizer. It stands for `lr`, unless a key gives the rate."""
+    path, peak = path_at(config, "optimizer_file"), peak_key_in(config["schedule"])
+    if path is None or config["lr"] is not None or config["schedule_file"] or peak is None:
+        return config
+    data = read_file(path)
+    names = [name for name in ("learning_rate", "lr") if isinstance(data, Mapping) and name in data]
+    is_given = any(f"{peak}.".startswith(f"{key}.") for key in given if key != "schedule")
+    if is_given or not names or isinstance(data[names[0]], Mapping):
+        return config
+    with in_file(path), within(names[0]):
+        return {**config, "lr": read_non_negative(data[names[0]])}
+
+
 def is_a_file(groups: Any) -> bool:
     return isinstance(groups, str) and Path(groups).suffix.lower() in LAYOUTS
 

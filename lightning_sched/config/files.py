@@ -62,6 +62,7 @@ def replacing(path: FilePath) -> Iterator[Path]:
     scratch = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         yield scratch
+        sync(scratch)
         if target.exists():
             shutil.copymode(target, scratch)
         scratch.replace(target)
@@ -69,6 +70,13 @@ def replacing(path: FilePath) -> Iterator[Path]:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from error
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    """Bring a file, or those in a folder, to the disk. A rename could get there before them."""
+    for each in filter(Path.is_file, [path, *path.rglob("*")]):
+        with each.open("r+b") as file:
+            os.fsync(file)
 
 
 def _without_duplicates(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
@@ -111,7 +119,7 @@ for _kind in ("int", "float", "timestamp"):
 
 def _from_yaml(text: str) -> Any:
     try:
-        _check_events(yaml.parse(text, _Loader))
+        check_events(yaml.parse(text, _Loader))
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -120,7 +128,7 @@ def _from_yaml(text: str) -> Any:
         raise ConfigError(f"is not valid YAML: {printable(str(error))}") from None
 
 
-def _check_events(events: Iterable[yaml.Event]) -> None:
+def check_events(events: Iterable[yaml.Event]) -> None:
     """Apply the limits before anything is built, since building expands merged aliases."""
     nodes = 0
     sizes: dict[str | None, int] = {}

@@ -28,7 +28,8 @@ _SECONDS_BETWEEN_LOOKS = 0.1
 @dataclass(frozen=True)
 class Control:
     folder: str
-    replays_requests: bool  # those since its checkpoint, because the run takes up where it was stopped
+    # Those since its checkpoint, because the run takes up where it was stopped. `None`: if that is the newest one.
+    replays_requests: bool | None
     is_locked: bool = False  # by whoever has started the run
 
 
@@ -49,6 +50,7 @@ class RequestReader:
         self._is_closed = False
         self._updates, self._next_look = 0, 0.0
         self._to_set_aside: list[str] = []
+        self.saved_at: int | None = engine.resumed_at or 0  # the step of a checkpoint that the folder is yet to know
         error, self._replays = self._from_rank_zero(lambda: self._open(control, engine))
         if error:
             raise ConfigError(error, "control")
@@ -62,6 +64,7 @@ class RequestReader:
         while self._to_set_aside:
             with suppress(OSError):
                 self._folder.set_aside(self._to_set_aside.pop())
+        self._note_checkpoint()
         if not takes_requests:
             return
         self._make_those_due_again(engine)
@@ -74,9 +77,18 @@ class RequestReader:
                 engine.apply_edit(request, request_id)
 
     def close(self) -> None:
+        if self._updates:
+            self._note_checkpoint()
         self._is_closed = True
         if self._lock:
             self._lock.release()
+
+    def _note_checkpoint(self) -> None:
+        """This waits until the run has gone on, since a kill could still lose the checkpoint."""
+        if self.saved_at is not None and self._ranks.is_first and not self._is_closed:
+            with suppress(OSError):
+                self._folder.note_checkpoint(self.saved_at)
+        self.saved_at = None
 
     def _from_rank_zero(self, compute: Callable[[], Any]) -> Any:
         return self._ranks.broadcast(compute() if self._ranks.is_first else None)
@@ -98,8 +110,10 @@ class RequestReader:
         except OSError as error:
             return printable(f"{self._folder.folder} cannot be written: {error.strerror}"), []
 
-    def _sort_out_accepted(self, engine: Engine, replays_requests: bool) -> list[Accepted]:
+    def _sort_out_accepted(self, engine: Engine, replays_requests: bool | None) -> list[Accepted]:
         controller, (accepted, damaged) = engine.first, self._folder.accepted()
+        if replays_requests is None:
+            replays_requests = engine.resumed_at is not None and engine.resumed_at >= self._folder.newest_checkpoint()
         made = {edit.request_id for edit in controller.plan.edits}
         missing = [each for each in accepted if each.id not in made]
         replays = [each for each in missing if replays_requests and each.step >= controller.step]
@@ -122,6 +136,12 @@ class RequestReader:
 
     def _make_again(self, engine: Engine, accepted: Accepted) -> None:
         def can_be_made() -> bool:
+            cooldowns = [edit.request_id or "" for edit in engine.first.plan.edits if edit.kind == "cooldown"]
+            if accepted.request.cooldown and max(cooldowns, default="") > accepted.id:  # an id begins with its time
+                with suppress(OSError):
+                    self._folder.set_aside(accepted.id)
+                self._messages.announce(f"A newer cooldown has replaced {accepted.request.as_overrides()}.")
+                return False
             try:
                 engine.check_edit(accepted.request)
             except ConfigError as error:

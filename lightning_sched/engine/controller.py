@@ -12,6 +12,7 @@ from lightning_sched.config.errors import ConfigError, Messages, shown, with_det
 from lightning_sched.engine import loading
 from lightning_sched.engine.groups import (
     Attachment,
+    MainRate,
     Snapshot,
     plain_settings,
     report_added_group,
@@ -26,22 +27,31 @@ from lightning_sched.engine.optimizers import (
     type_name,
     why_its_rate_is_fixed,
 )
-from lightning_sched.engine.values import AttributeWriter, write_hyperparameters
+from lightning_sched.engine.values import AttributeWriter, OwnTensors, write_hyperparameters
 from lightning_sched.optim import keys
 from lightning_sched.plan.hindsight import check_last_update, check_other_clocks
 from lightning_sched.plan.options import Options
-from lightning_sched.plan.plan import Plan, Values
-from lightning_sched.plan.planner import check_hyperparameter_names, check_plan, with_ended_warmups, with_new_scales
+from lightning_sched.plan.plan import BETAS, Plan, Values
+from lightning_sched.plan.planner import (
+    Lengths,
+    check_hyperparameter_names,
+    check_plan,
+    main_peak,
+    reentered_phases,
+    with_ended_warmups,
+    with_finished_warmups,
+    with_new_scales,
+)
 from lightning_sched.plan.plateau import PlateauProgress
 from lightning_sched.plan.resume import (
     ResumePoint,
     changed_settings,
     describe_settings,
     history_after,
+    length_changes,
     main_rate_of,
     ratio_changes,
     reconcile,
-    reentered_phases,
     stay_released,
     with_past_warmups,
     with_saved_scales,
@@ -62,6 +72,7 @@ from lightning_sched.schedules.durations import TIME, UPDATES, Clock, Position, 
 from lightning_sched.schedules.resolved import rises_up_to
 
 _MOST_EMPTY_FIRST_UPDATES, _MOST_EMPTY_UPDATES = 10, 100
+_UPDATES_BETWEEN_AUDITS = 100
 _FIX = (
     "Remove the code that sets it, or call release() first. To change one group's rate, use its lr_scale or "
     "ParamGroup(schedule=...)."
@@ -77,6 +88,7 @@ class Controller:
         self.consumed: Counts = {}  # the tokens, samples and time of those updates
         self.plan, self.history, self.plateau_scale = plan, History(), 1.0
         self.values = Values(snapshot.own_rate, snapshot.rates)  # the values that were written last
+        self.before_cooldown: OptimizerState | None = None  # as it was when an edit began one
         self.is_in_charge = True
         self.released_at: int | None = None  # the step of `release`. Lightning's SWA takes over without it
         self.fixed_because = why_its_rate_is_fixed(self.optimizer)  # the error for any change of the rate
@@ -84,9 +96,10 @@ class Controller:
         self._messages, self._wrapper = messages, snapshot.wrapper
         self._constructed: Sequence[Mapping[str, Any]] = snapshot.groups
         self._keys_to_restore: Sequence[Collection[str]] = ()
-        self._resumed_from: ResumePoint | None = None
+        self._replaced_plan: Plan | None = None  # by a resume, or by a new length
         self._attributes: AttributeWriter | None = None
         self._consumed_before: Counts | None = None  # the counts before the last update
+        self.next_audit = 0  # the step at which the parameters are looked at
         self._empty_updates = 0  # the updates in a row that counted 0
         self._rises_until = 0  # the main schedule is known to rise up to this step
         self._has_searched = self._wrapper is None  # for inner optimizers, after the first update
@@ -95,6 +108,7 @@ class Controller:
         self._rates: Sequence[Any] = []
         self._scales = _scales_of(snapshot.groups)
         self._tensors: dict[int, Tensor] = {}  # the rates that are filled in place, by their group's index
+        self._settings: OwnTensors = {}  # likewise the hyperparameters
         self._versions: dict[int, int] = {}
         self._note_tensors(snapshot.groups, 0)
 
@@ -102,13 +116,15 @@ class Controller:
         """Return the plan's warnings, and raise `ConfigError` if it cannot work."""
         if self.released_at is not None:
             return []
+        earlier = self._replaced_plan
         check_hyperparameter_names(self.plan)
         if self._wrapper:
             self._wrapper.refuse_a_hidden_optimizer()
-        reentries = reentered_phases(self._resumed_from, self.plan) if self._resumed_from else []
-        attributes = self._attribute_writer().check(self.plan.values) if self.plan.values else []
+        reentries = reentered_phases(self.plan, earlier, on_every_clock(self.position)) if earlier else []
+        if self.plan.values:
+            self._attribute_writer().check(self.plan.values)
         as_at_the_start = replace(self.plan, warmup_ends={})  # where a warmup has ended is no mistake of the plan's
-        return [*check_plan(as_at_the_start), *check_rates(self.optimizer, self.plan), *reentries, *attributes]
+        return [*check_plan(as_at_the_start), *check_rates(self.optimizer, self.plan), *reentries]
 
     def take_charge(self) -> None:
         """Replace any earlier run on this optimizer."""
@@ -189,6 +205,8 @@ class Controller:
         if not self._has_searched and self._wrapper:
             self._has_searched = self._has_extras = True
             self._wrapper.search_all_attributes()
+        if self.step >= self.next_audit:
+            self._audit()
         may_differ = self._has_extras or [group["lr"] for group in self.optimizer.param_groups] != self._rates
         if may_differ and self.is_in_charge and not self.is_intact():
             for index, key in self._overwritten():
@@ -211,6 +229,18 @@ class Controller:
         if self._empty_updates == _MOST_EMPTY_UPDATES:
             problem = f"The last {_MOST_EMPTY_UPDATES} updates had 0 {empty[0]}, so the schedule stands still"
             self._messages.warn(f"{problem}. Is the count right?")
+
+    @property
+    def fills_other_values_on_cuda(self) -> bool:
+        """Whether a CUDA graph would follow the scheduled values other than the rate."""
+        places = [
+            (index, name)
+            for name, only in self.plan.hyperparameter_schedules
+            for index, group in enumerate(self.optimizer.param_groups)
+            if only in (None, index) and (name in group or (name in BETAS and "betas" in group))
+        ]
+        are_filled = all(place in self._settings and self._settings[place].is_cuda for place in places)
+        return are_filled and self._attribute_writer().are_on_cuda(self.plan.values)
 
     # Where the run is
 
@@ -253,10 +283,8 @@ class Controller:
 
     def state(self) -> OptimizerState:
         """Return what a checkpoint keeps. This changes nothing."""
-        plan, release = self.plan, None
-        if self.released_at is not None:
-            values = self._attribute_writer().present(plan.values)
-            release = Release(self.released_at, live_rates(self.optimizer), values)
+        plan = self.plan
+        release = None if self.released_at is None else Release(self.released_at, live_rates(self.optimizer))
         with suppress(ConfigError):  # the next update reports it, and a checkpoint must not be lost to it
             plan = self._plan_with_changes() if self.has_changes() else plan
         return OptimizerState(
@@ -270,6 +298,7 @@ class Controller:
             consumed=self.consumed,
             history=self.history,
             release=release,
+            values=self._attribute_writer().present(plan.values) if plan.values else {},
         )
 
     # Changes
@@ -277,6 +306,11 @@ class Controller:
     def has_changes(self) -> bool:
         """Whether a group has been added or rescaled since the last update was prepared."""
         return _scales_of(self.optimizer.param_groups) != self._scales
+
+    def new_scales(self) -> dict[int, Any]:
+        """The `lr_scale`s that have been set since then, by their group's index."""
+        pairs = enumerate(zip(_scales_of(self.optimizer.param_groups), self._scales))
+        return {index: now for index, (now, planned) in pairs if now not in (None, planned)}
 
     def adopt_changes(self) -> None:
         """Plan the groups that have been added or rescaled, and say so."""
@@ -295,6 +329,22 @@ class Controller:
         for index in range(len(old.groups), len(groups)):
             report_added_group(self.plan, index, groups[index], self.position, self.plateau_scale, self._messages)
 
+    def replan(self, lengths: Lengths) -> None:
+        """Go on as a resume with these lengths would."""
+        before, old, position = self.state(), self.plan, self.position
+        plan, kept = with_finished_warmups(replace(old, **lengths), old, position)
+        if (ramp := plan.transition) and ramp.clock == UPDATES and ramp.start < (plan.end or 0) < ramp.end:
+            plan = replace(plan, transition=replace(ramp, length=(plan.end or 0) - ramp.start))
+        if lines := length_changes(before, plan, plan.all_schedules) + kept:
+            self._close_stage()
+            rates = " -> ".join(f"{each.rates_at(position, self.plateau_scale).main:.6g}" for each in (old, plan))
+            heading = f"The run has another length than its data or its limits said. From step {self.step} on:"
+            self._messages.announce_often(with_details(heading, [*lines, f"rate: {rates}"]), "the length")
+        self._set_plan(plan)
+        self._rises_until, self._replaced_plan = 0, old
+        for warning in self.check() if lines else ():
+            self._messages.warn(warning, warning.partition(":")[0])
+
     def rescale(self, plateau_scale: float) -> None:
         if plateau_scale != self.plateau_scale:
             self._close_stage()
@@ -303,6 +353,7 @@ class Controller:
     def apply(self, edited: Plan) -> None:
         """Go on with a plan that has one more edit."""
         if edited.edits[-1].kind == "cooldown":
+            self.before_cooldown = self.before_cooldown or self.state()
             self._close_stage()
         self.plan = edited
 
@@ -313,11 +364,12 @@ class Controller:
         """
         snapshot, saved, known = self.snapshot, point.saved, len(self.plan.groups)
         if saved:
-            plan = with_added_groups(plan, snapshot, point.position, self.values.main, saved)
+            plan = with_added_groups(plan, snapshot, point.position, self._main_rate(plan, point.position), saved)
             plan = with_saved_scales(plan, saved.plan)
             changed = changed_settings(saved.plan, plan)
         else:
-            plan = with_added_groups(plan, snapshot, point.position, main_rate_of(point.loaded_rates, plan))
+            rate = main_rate_of(point.loaded_rates, plan)  # that run's groups keep their ratios
+            plan = with_added_groups(plan, snapshot, point.position, MainRate(rate, rate))
             changed = loading.settings_unlike_loaded(snapshot, [name for name, _ in plan.hyperparameter_schedules])
         release, settings_lines = saved and saved.release, describe_settings(plan, changed)
         if saved and release:
@@ -326,15 +378,14 @@ class Controller:
             plan, plateau, lines = reconcile(point, plan, options, settings_lines)
         self._set_plan(plan)
         self.step, self.consumed, self.plateau_scale = point.step, point.consumed, scale_of(plateau)
-        self.history, self._rises_until, self._resumed_from = history_after(point, plan, plateau), 0, point
+        self.history, self._rises_until = history_after(point, plan, plateau), 0
+        self._replaced_plan = saved.plan if saved else None
         self._attributes = None  # the checkpoint may have set them
         self.is_in_charge, self.released_at = not release, release.step if release else None
         if self._wrapper:
             self._wrapper.is_scheduled = self.is_in_charge
-        if release:
-            self._attribute_writer().restore(
-                {path: release.values[path] for path in release.values if path in plan.values}
-            )
+        if saved and release:
+            self._attribute_writer().restore(saved.values, plan.values)
         self._note_tensors(self.optimizer.param_groups, known)
 
         added = zip(self.optimizer.param_groups[len(snapshot.groups) :], plan.groups[len(snapshot.groups) :])
@@ -359,6 +410,12 @@ class Controller:
             self._wrapper.refuse_a_hidden_optimizer()
         self._scales, self.attachment.last_hyperparameters = _scales_of(self._constructed), ()
 
+    def _audit(self) -> None:
+        """Look at the parameters after the first two updates, and then now and again."""
+        self.next_audit = self.step + (_UPDATES_BETWEEN_AUDITS if self.next_audit else 1)
+        if self.is_in_charge:
+            self.snapshot.check_parameters(self._messages)
+
     def _set_plan(self, plan: Plan) -> None:
         self.plan, self.attachment.ratios, self._has_extras = plan, [group.ratio for group in plan.groups], True
 
@@ -377,7 +434,7 @@ class Controller:
             for group, rate in zip(groups, self._rates):
                 group["lr"] = rate
             if plan.scheduled_keys:
-                self.values.hyperparameters = write_hyperparameters(plan, groups, self.position)
+                self.values.hyperparameters = write_hyperparameters(plan, groups, self.position, self._settings)
                 written = [{key: group.get(key) for key in plan.scheduled_keys} for group in groups]
                 self.attachment.last_hyperparameters = written
             if self._wrapper:
@@ -392,12 +449,18 @@ class Controller:
 
     def _plan_with_changes(self) -> Plan:
         position = self.position
-        plan = with_added_groups(self.plan, self.snapshot, on_every_clock(position), self.values.main)
+        plan = with_added_groups(
+            self.plan, self.snapshot, on_every_clock(position), self._main_rate(self.plan, position)
+        )
         for clock in plan.clocks - {UPDATES}:
             if clock not in self.consumed or self.consumed[clock].since:
                 raise ConfigError(f"an added group has a schedule in {name_of(clock)}, which this run has not counted")
         plan, _ = with_past_warmups(plan, position, self.plan)
         return with_new_scales(plan, self._scales, _scales_of(self.optimizer.param_groups), position)
+
+    def _main_rate(self, plan: Plan, position: Position) -> MainRate:
+        now, has_grown = self.values.main, len(self.optimizer.param_groups) > len(plan.groups)
+        return MainRate(now, max(now, main_peak(plan, position, self.plateau_scale)) if has_grown else now)
 
     def _end_warmups(self) -> None:
         if not self.is_finished:

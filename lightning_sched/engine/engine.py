@@ -1,8 +1,9 @@
 """`Engine`: the one owner of a run. An adapter says when things happen, and supplies the `Ranks`."""
 
 import math
+import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
+from copy import copy
 from typing import Any, get_args
 
 from torch.nn import Module
@@ -17,6 +18,7 @@ from lightning_sched.engine.groups import Attachment, Snapshot
 from lightning_sched.engine.meter import Meter
 from lightning_sched.engine.optimizers import check_optimizer
 from lightning_sched.engine.ranks import Ranks
+from lightning_sched.optim.optimizer import BurnOptimizer
 from lightning_sched.optim.state_matching import ANY_ADAM, rule_of
 from lightning_sched.plan.edits import Request, with_edit
 from lightning_sched.plan.options import Options
@@ -27,9 +29,15 @@ from lightning_sched.plan.resume import ResumePoint
 from lightning_sched.plan.state import OptimizerState, State, added_up, as_data, scale_of
 from lightning_sched.schedules.base import Constant
 from lightning_sched.schedules.durations import UPDATES, Clock
+from lightning_sched.schedules.resolved import LENGTHS
 
-# The lengths that an adapter derives for a run which has made so many updates, from this saved state.
-DeriveLengths = Callable[[int, OptimizerState | None], Lengths]
+# The lengths that an adapter derives for a run which has made so many updates.
+DeriveLengths = Callable[[int], Lengths]
+
+RANKS_DIFFER = (
+    "the ranks have different schedules, run lengths or group ratios, so their weights would drift apart; give every "
+    "rank the same settings"
+)
 
 
 class Engine:
@@ -61,19 +69,24 @@ class Engine:
                 groups = integrations.with_the_models_parameters(holder or optimizer, optimizer.param_groups)
                 check_optimizer(optimizer, messages, [each for group in groups for each in group["params"]])
                 self.snapshots[index], self.attachments[index] = Snapshot(optimizer, module, holder), Attachment()
+                self.snapshots[index].run_optimizers = optimizers
+            if isinstance(optimizer, BurnOptimizer):
+                optimizer.frozen.siblings = list(map(weakref.ref, optimizers))
         self.plateau: PlateauProgress | None = None
         self.meter: Meter | None = None
         # Raises for a cooldown that the loop would cut short or prolong.
         self.check_cooldown: Callable[[Controller, Transition], None] | None = None
         self._postponed: list[Request] = []  # until the update that is under way has been counted
+        self._latest: list[tuple[Edit, Request]] = []  # the edits of one step
         self._reader: RequestReader | None = None
+        self.resumed_at: int | None = None
 
     # Before the first update
 
     def start(self, derive: DeriveLengths, counted: Collection[Clock] = ()) -> None:
         """Plan a new run. It counts the clocks that its schedules need, and those that are `counted` anyway."""
         for index, snapshot in self.snapshots.items():
-            plan = self._configured(index, derive(0, None), None)
+            plan = self._configured(index, derive(0), None)
             if not self.options.relative:
                 snapshot.refuse_a_lower_groups_peak(plan)
             controller = self._add_controller(index, plan)
@@ -88,13 +101,15 @@ class Engine:
         """Go on from a checkpoint, and return what to announce."""
         news: list[str] = []
         for index, point in points.items():
-            plan = self._configured(index, derive(point.step, point.saved), point.saved)
+            plan = self._configured(index, derive(point.step), point.saved)
             controller = self.controllers.get(index) or self._add_controller(index, plan)
             self.plateau, lines = controller.resume(point, plan, self._options_for(index))
             controller.restore_settings()
             if lines:
                 which = f" optimizer {index}" if len(self._schedules) > 1 else ""
                 news.append(with_details(f"{self.messages.owner} resumes{which} at step {point.step}:", lines))
+        self.resumed_at = self.first.step
+        self._latest = [each for each in self._latest if each[0] in self.first.plan.edits]
         self._postponed.clear()
         self.stop_watching()
         self._start_counting(counted, state.uncounted)
@@ -127,16 +142,17 @@ class Engine:
             return begin()
         try:
             begin()
-            summary = list(map(_summary, self.controllers.values()))
+            summary = self.summary()
         except ConfigError as error:
             self.ranks.agree(str(error))  # the other ranks are waiting in it
             raise
-        if not self.ranks.agree([summary, as_data(self.plateau)]):
-            raise ConfigError(
-                "the ranks have different schedules, run lengths or group ratios, so their weights would drift "
-                "apart; give every rank the same settings"
-            )
+        if not self.ranks.agree(summary):
+            raise ConfigError(RANKS_DIFFER)
         return None
+
+    def summary(self) -> Any:
+        """Everything that decides a rate, for comparing the ranks."""
+        return [*map(_summary, self.controllers.values()), as_data(self.plateau)]
 
     def take_charge(self) -> None:
         """Replace any earlier run on these optimizers, and write the values of the first update."""
@@ -201,6 +217,25 @@ class Engine:
             return all(each.is_finished for each in self.controllers.values())
         return any(each.plan.budget and each.is_finished for each in self.controllers.values())
 
+    def set_lengths(self, index: int, derived: Lengths) -> None:
+        """Plan again if a length that the adapter has derived turns out otherwise. One that is given stays."""
+        controller, given = self.controllers[index], self.given_lengths(index)
+        plan, lengths = controller.plan, {}
+        if plan.total_steps and derived["total_steps"] and "total_steps" not in given:
+            lengths["total_steps"] = derived["total_steps"]
+        if derived["steps_per_epoch"] and "steps_per_epoch" not in given:
+            lengths["steps_per_epoch"] = derived["steps_per_epoch"]
+            lengths["shift"] = derived["shift"] if "steps_per_epoch" in plan.lengths_used else plan.shift
+        is_new = any(getattr(plan, name) != length for name, length in lengths.items())
+        if is_new and controller.is_in_charge and not plan.cooldown:
+            controller.replan(lengths)
+
+    def given_lengths(self, index: int) -> Collection[str]:
+        """The names of the lengths that the user has set, or has asked to keep from the checkpoint."""
+        if self.resumed_at is not None and self.options.on_resume == "checkpoint":
+            return LENGTHS
+        return given_lengths(self.options, index, len(self._schedules))
+
     # The plateau
 
     def observe(self, metric: float) -> None:
@@ -238,7 +273,14 @@ class Engine:
         """Apply a request that has passed `check_edit`."""
         for controller in self.controllers.values():
             controller.apply(self._edited(controller, request, request_id))
-        self.messages.announce(f"The run is steered: {self.first.plan.edits[-1]}.")
+        edit = self.first.plan.edits[-1]
+        self._latest = [*(each for each in self._latest if each[0].step == edit.step), (edit, request)]
+        self.messages.announce(f"The run is steered: {edit}.")
+
+    def unused_edits(self, has_updated: bool) -> list[tuple[Edit | None, Request]]:
+        """The edits that no update has used yet. One that is postponed is only a request so far."""
+        latest = [each for each in self._latest if each[0].step == self.first.step and not has_updated]
+        return [*latest, *((None, request) for request in self._postponed)]
 
     def release(self) -> None:
         self._postponed.clear()
@@ -247,15 +289,30 @@ class Engine:
 
     # Saving and ending
 
-    def state(self, has_an_uncounted_update: bool = False) -> State:
-        """What a checkpoint keeps. A run may be interrupted between an update and `after_update`."""
+    def state(self) -> State:
+        """What a checkpoint keeps."""
         controllers = map(self.controllers.get, range(max(self.controllers) + 1))
         optimizers = [controller.state() if controller else None for controller in controllers]
-        uncounted = self.meter.uncounted(has_an_uncounted_update) if self.meter else {}
-        if has_an_uncounted_update and uncounted:
-            optimizers = [each and replace(each, consumed=added_up(each.consumed, uncounted, 0)) for each in optimizers]
-            uncounted = {}
-        return State(optimizers, self.plateau, uncounted)
+        return State(optimizers, self.plateau, self.meter.uncounted() if self.meter else {})
+
+    def state_after_update(self, is_counted: bool, totals: Mapping[Clock, int] | None = None) -> State:
+        """The state as it will be, for a checkpoint from between an update and `after_update`."""
+        ahead, amounts = (
+            copy(self),
+            {**(self.meter.uncounted(with_this_batch=True) if self.meter else {}), **(totals or {})},
+        )
+        ahead.controllers, ahead.meter = {index: copy(each) for index, each in self.controllers.items()}, None
+        for controller in ahead.controllers.values():
+            controller.step += not is_counted
+            known = {clock: amounts.get(clock, 0) for clock in controller.consumed}
+            controller.consumed = added_up(controller.consumed, known, controller.step - 1)
+            for request in self._postponed:
+                controller.apply(self._edited(controller, request))
+        return ahead.state()
+
+    def note_checkpoint(self, step: int | None = None) -> None:
+        if self._reader:
+            self._reader.saved_at = self.first.step if step is None else step
 
     def group_table(self) -> str:
         rows = [("group", "optimizer", "parameters", "follows", "first rate", "decay")]
@@ -333,7 +390,7 @@ def _kind_of(optimizer: Optimizer, group: Mapping[str, Any]) -> str:
 
 
 def _summary(controller: Controller) -> Any:
-    """Everything that decides a rate, for comparing the ranks. A function is represented by some of its values."""
+    """A function is represented by some of its values."""
     plan, step = controller.plan, controller.step
     last = max((plan.total_steps or step + 2) - 1, step)
     steps = (step, min(step + 1, last), (step + last) // 2)

@@ -7,7 +7,7 @@ import math
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from torch import Tensor
@@ -22,7 +22,7 @@ from lightning_sched.engine.wrappers import Wrapper
 from lightning_sched.integrations import Group
 from lightning_sched.optim import keys
 from lightning_sched.plan.plan import GroupPlan, Plan
-from lightning_sched.plan.planner import peak_rates
+from lightning_sched.plan.planner import main_peak, peak_rates
 from lightning_sched.plan.state import OptimizerState
 from lightning_sched.schedules.durations import UPDATES, Position
 
@@ -42,7 +42,11 @@ class Snapshot:
         self.defaults = {key: value for each in stack for key, value in getattr(each, "defaults", {}).items()}
         self.default_rate = math.nan if self.defaults.get("lr") is None else float(self.defaults["lr"])
         self.found_rate: float | None = None  # what a learning-rate finder has picked
-        self.unfreezing_ratio: float | None = None  # to the first group's rate, at which a callback adds groups
+        self.is_finetuned = False  # whether a callback adds groups, at a fraction of the first group's present rate
+        self.run_optimizers: Sequence[Optimizer] = [optimizer]
+        self._frozen = (
+            {name for name, each in module.named_parameters() if not each.requires_grad} if module is not None else ()
+        )
 
     @property
     def reached(self) -> list[Optimizer]:
@@ -78,7 +82,7 @@ class Snapshot:
         lower = [rate for rate in self._deciding_rates() if 0 < rate < top * (1 - _TOLERANCE)]
         if not lower or top == 1:  # rates such as 1 and 0.1 are written as ratios
             return
-        (peak,) = peak_rates(replace(plan, groups=(GroupPlan("main", (), {}, 1.0, None),)))
+        peak = main_peak(plan)
         if any(math.isclose(peak, rate, rel_tol=1e-6) for rate in lower):
             raise ConfigError(
                 f"peaks at {peak:g}, the rate of one group, while another was constructed with {top:g}. The highest "
@@ -87,6 +91,27 @@ class Snapshot:
                 "to the schedule as lr_scale",
                 plan.key,
             )
+
+    def check_parameters(self, messages: Messages) -> None:
+        """Call it after an update. Look for a parameter of the module that has a gradient, and is in no optimizer."""
+        if self.module is None:
+            return
+        named = dict(self.module.named_parameters())
+        held = {id(p) for each in self.run_optimizers for group in each.param_groups for p in group["params"]}
+        if not (lost := [name for name, each in named.items() if id(each) not in held and each.grad is not None]):
+            return
+        if integrations.is_sharding_wrapper(self.holder) or integrations.steps_copies(self.optimizer):
+            return
+        known = set(map(id, named.values()))
+        own = (each for group in self.optimizer.param_groups for each in group["params"])
+        if any(id(each) not in known and each.requires_grad and each.grad is None for each in own):
+            raise ConfigError(
+                f"{printable(lost[-1])} would never train: the optimizer holds a tensor that the model no longer has. "
+                "Replace or load parameters before the optimizer is built"
+            )
+        if unfrozen := [name for name in lost if name in self._frozen]:
+            problem = f"{printable(unfrozen[0])} is unfrozen now, but you have given it to no optimizer"
+            messages.warn(f"{problem}. To train it, call optimizer.add_param_group.", "unfrozen")
 
     @property
     def own_rate(self) -> float:
@@ -99,8 +124,16 @@ class Snapshot:
             if keys.LR_SCALE in live:
                 group[keys.LR_SCALE] = live[keys.LR_SCALE]
 
+    def take_as_constructed(self, plan: Plan) -> None:
+        """Replace what a run with this plan has written into the groups by what that run had begun with."""
+        self.rates = [plan.base_rate * (each.constructed_ratio or each.ratio) for each in plan.groups]
+        for group, saved in zip(self.groups, plan.groups):
+            group.update({key: saved.settings[key] for key in plan.scheduled_keys & saved.settings.keys()})
+            if saved.constructed_ratio is not None:
+                group[keys.LR_SCALE] = saved.constructed_ratio
+
     def plan_groups(self) -> list[GroupPlan]:
-        top_rate, taken = self.top_rate, set[str]()
+        top_rate, taken = self.top_rate, dict[str, int]()
         return [
             _plan_group(group, names, rate / top_rate if top_rate > 0 else 1.0, taken)
             for group, names, rate in zip(self.groups, self.names, self.rates)
@@ -112,7 +145,7 @@ def _rate_sets_ratio(group: Group) -> bool:
     return keys.LR_SCALE not in group and keys.SCHEDULE not in group
 
 
-def _plan_group(group: Group, names: Sequence[str], ratio: float, taken: set[str]) -> GroupPlan:
+def _plan_group(group: Group, names: Sequence[str], ratio: float, taken: dict[str, int]) -> GroupPlan:
     """Make the plan for one group. `ratio` is the ratio that the group's rate implies."""
     name = keys.unique_name(printable(str(group.get(keys.NAME, f"group{len(taken)}"))), taken)
     schedule = keys.schedule_of(group)
@@ -154,10 +187,15 @@ def _plain(value: Any) -> Any:
     return str(value) if isinstance(value, str) else f"<{type(value).__name__}>"
 
 
+class MainRate(NamedTuple):
+    now: float
+    peak: float  # from now on
+
+
 def with_added_groups(
-    plan: Plan, snapshot: Snapshot, position: Position, main_rate: float, saved: OptimizerState | None = None
+    plan: Plan, snapshot: Snapshot, position: Position, main: MainRate, saved: OptimizerState | None = None
 ) -> Plan:
-    """Add the optimizer's groups that the plan lacks: as they were `saved`, or at their ratio to `main_rate`."""
+    """Add the optimizer's groups that the plan lacks: as they were `saved`, or so that each peaks at its own rate."""
     groups = snapshot.optimizer.param_groups
     if len(groups) < len(plan.groups):
         raise ConfigError("a parameter group was removed from the optimizer mid-run; freeze its parameters instead")
@@ -170,8 +208,8 @@ def with_added_groups(
         )
     for index in range(len(plan.groups), len(groups)):
         old = known.get(names[index])
-        ratio = old.ratio if old else _ratio(groups[index], snapshot, position[UPDATES], main_rate)
-        group = replace(_plan_group(groups[index], names[index], ratio, set(plan.group_names)), added=True)
+        ratio = old.ratio if old else _ratio(groups[index], snapshot, position[UPDATES], main)
+        group = replace(_plan_group(groups[index], names[index], ratio, dict.fromkeys(plan.group_names, 1)), added=True)
         if old and saved:
             # What the group had inherited from the optimizer follows the defaults as they are now.
             defaults = plain_settings(snapshot.defaults)
@@ -181,45 +219,40 @@ def with_added_groups(
     return plan
 
 
-def _ratio(group: Group, snapshot: Snapshot, step: int, main_rate: float) -> float:
-    if not _rate_sets_ratio(group) or _inherits_its_rate(group, snapshot):
+def _ratio(group: Group, snapshot: Snapshot, step: int, main: MainRate) -> float:
+    if not _rate_sets_ratio(group):
         return 1.0
-    if not main_rate > 0:
+    rate, first_rate = float(group["lr"]), float(snapshot.optimizer.param_groups[0]["lr"])
+    if snapshot.is_finetuned and rate < first_rate and main.now > 0:
+        return rate / main.now
+    if _inherits_its_rate(rate, snapshot):
+        return 1.0
+    if not main.peak > 0 or rate == main.now == 0:
         problem = f"a group was added at step {step}, while the rate is 0, so its ratio is unknown"
         raise ConfigError(f"{problem}; give the group an lr_scale key")
-    return float(group["lr"]) / main_rate
+    return rate / main.peak
 
 
-def _inherits_its_rate(group: Group, snapshot: Snapshot) -> bool:
-    """Whether the group's rate equals the optimizer's default. We then assume that it was given none."""
+def _inherits_its_rate(rate: float, snapshot: Snapshot) -> bool:
+    """Whether a group's rate equals the optimizer's default. We then assume that it was given none."""
     inner_defaults = [getattr(each, "defaults", {}).get("lr") for each in snapshot.reached[1:]]
     defaults = [snapshot.default_rate, snapshot.defaults.get("lr"), *inner_defaults]  # a tensor has changed since
-    rate, first_rate = float(group["lr"]), float(snapshot.optimizer.param_groups[0]["lr"])
-    if snapshot.unfreezing_ratio and math.isclose(rate, first_rate * snapshot.unfreezing_ratio):
-        return False
     return math.isnan(rate) or any(default is not None and float(default) == rate for default in defaults)
 
 
 def report_added_group(
     plan: Plan, index: int, live: Group, position: Position, plateau_scale: float, messages: Messages
 ) -> None:
-    """Announce the new group's rates. Warn if its rate looks meant as a peak, and not as a ratio."""
     check_group_keys(live)
     group, rates = plan.groups[index], plan.rates_at(position, plateau_scale)
     rate, peak = rates.groups[index], peak_rates(plan, position, plateau_scale)[index]
     follows = "its own schedule" if group.schedule else "the schedule"
-    is_inherited = _rate_sets_ratio(live) and group.ratio == 1 and float(live["lr"]) != rates.main
+    is_inherited = _rate_sets_ratio(live) and group.ratio == 1 and float(live["lr"]) not in (rates.main, peak)
     why = ", since its rate is the optimizer's default" if is_inherited else ""
     messages.announce(
         f"Group {group.name} was added at step {position[UPDATES]}, and follows {follows} at a ratio of "
         f"{group.ratio:.4g}{why}. Its rate is {rate:.4g} now, and peaks at {peak:.4g}."
     )
-    if _rate_sets_ratio(live) and group.ratio > 1 + _TOLERANCE and peak > rate * (1 + _TOLERANCE):
-        messages.warn(
-            f"Group {group.name} was added with a rate of {rate:.4g} while the schedule's is {rates.main:.4g}. It "
-            f"keeps that ratio, {group.ratio:.4g}, and so will reach {peak:.4g}. To peak at {rate:.4g}, set "
-            f'optimizer.param_groups[{index}]["lr_scale"] = {group.ratio * rate / peak:.4g}.'
-        )
 
 
 def unfrozen_parameters(plan: Plan, optimizer: Optimizer) -> list[str]:

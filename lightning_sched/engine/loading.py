@@ -12,6 +12,7 @@ from lightning_sched.config.errors import ConfigError, printable
 from lightning_sched.engine.groups import Snapshot, parameter_names, plain_settings
 from lightning_sched.engine.optimizers import constructor_settings, loads_in_its_own_way, local_optimizer, type_name
 from lightning_sched.optim import keys
+from lightning_sched.optim.optimizer import BurnOptimizer
 from lightning_sched.optim.state_matching import match_state, rule_of
 from lightning_sched.plan.resume import ChangedSettings
 from lightning_sched.plan.state import OptimizerState
@@ -24,7 +25,7 @@ def fitted(saved: OptimizerState, snapshot: Snapshot, obstacle: str | None = Non
     """
     optimizer, groups = snapshot.optimizer, saved.plan.groups
     # An optimizer with a known update rule is compared by that, group by group, as it loads.
-    if saved.optimizer_type != type_name(optimizer) and rule_of(optimizer.param_groups[0]) is None:
+    if saved.optimizer_type not in ("", type_name(optimizer)) and rule_of(optimizer.param_groups[0]) is None:
         raise ConfigError(
             f"the optimizer was {printable(saved.optimizer_type)} in the checkpoint, and is {type_name(optimizer)} "
             "now. Its state does not carry over: keep the optimizer, or load only the weights and start a new run"
@@ -57,6 +58,8 @@ def match_to_module(
     """The `loaded` state dict, with each parameter's state at that parameter's place in the optimizer."""
     if saved is None:
         return match_state(loaded, optimizer.param_groups)
+    if isinstance(optimizer, BurnOptimizer):
+        optimizer.frozen.join_as_saved(optimizer, loaded["param_groups"])
     if optimizer is local_optimizer(optimizer):
         _add_saved_groups(optimizer, module, saved, loaded)
     saved_names = [group.parameters for group in saved.plan.groups]

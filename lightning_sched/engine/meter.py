@@ -57,19 +57,21 @@ class Stopwatch:
 
 
 class Meter:
-    """Collects the counts of an update's batches. It reads them when the update ends, to wait for the device once."""
+    """Collects the counts of an update's batches.
+
+    In one process it reads them when the update ends, to wait for the device once. Ranks sum theirs at each batch,
+    since a checkpoint may be saved at any moment, and by one rank alone.
+    """
 
     def __init__(self, ranks: Ranks, clocks: Collection[Clock], uncounted: Mapping[Clock, int]) -> None:
-        """`uncounted` is what a checkpoint's unfinished update had consumed, over all ranks."""
+        """`uncounted` is what a checkpoint's unfinished update had consumed."""
         self.stopwatch = Stopwatch(uncounted.get(TIME, 0)) if TIME in clocks else None
         self._ranks = ranks
-        self._carried: dict[Clock, int] = {
-            clock: amount for clock, amount in uncounted.items() if clock in clocks and clock != TIME
-        }
         self._batch: Mapping[Clock, Any] = {}  # the one that is under way
-        self._batches: list[Mapping[Clock, Any]] = []
+        self._batches: list[Mapping[Clock, Any]] = [{clock: uncounted[clock] for clock in uncounted if clock != TIME}]
 
     def start_batch(self, counts: Mapping[Clock, Any]) -> None:
+        counts = self._over_all_ranks(counts) if counts and self._ranks.size > 1 else counts
         # A function may fill the same tensor for each batch.
         self._batch = {clock: each.clone() if isinstance(each, Tensor) else each for clock, each in counts.items()}
 
@@ -79,31 +81,30 @@ class Meter:
         self._batch = {}
 
     def take(self, clocks: Sequence[Clock]) -> dict[Clock, int]:
-        """What the update has consumed over all ranks, in one collective."""
+        """What the update has consumed over all ranks. Its time is the first rank's."""
         batches, self._batches = self._batches, []
-        own, error = {}, None
-        try:
-            own = _sums(batches)
-        except ConfigError as caught:  # the other ranks are waiting in the collective
-            error = caught
-        extras, self._carried = self._carried | ({TIME: self.stopwatch.take()} if self.stopwatch else {}), {}
-        extras = extras if self._ranks.is_first else {}  # so that the sum has them once
-        numbers = [int(error is not None), *(each.get(clock, 0) for each in (own, extras) for clock in clocks)]
-        failures, *sums = self._ranks.sum(numbers)
-        if failures:
-            raise error or ConfigError("another rank's count of tokens or samples is not a whole number of 0 or more")
-        return {
-            clock: total * self._ranks.replicas // self._ranks.size + extra
-            for clock, total, extra in zip(clocks, sums, sums[len(clocks) :])
-        }
+        amounts = _sums(batches)
+        if self.stopwatch:
+            (amounts[TIME],) = self._ranks.sum([self.stopwatch.take() * self._ranks.is_first])
+        return {clock: amounts.get(clock, 0) for clock in clocks}
 
     def uncounted(self, with_this_batch: bool = False) -> dict[Clock, int]:
-        """The counts of the unfinished update. Only one rank may be saving, so the others are taken to be like it."""
-        amounts = dict(self._carried)
+        """The counts of the unfinished update."""
+        amounts = {}
         with suppress(ConfigError):  # the update reports it, and a checkpoint must not be lost to it
-            for clock, own in _sums([*self._batches, self._batch] if with_this_batch else self._batches).items():
-                amounts[clock] = amounts.get(clock, 0) + own * self._ranks.replicas
+            amounts = _sums([*self._batches, self._batch] if with_this_batch else self._batches)
         return {**amounts, TIME: self.stopwatch.uncounted()} if self.stopwatch else amounts
+
+    def _over_all_ranks(self, counts: Mapping[Clock, Any]) -> dict[Clock, int]:
+        own, error = {}, None
+        try:
+            own = _sums([counts])
+        except ConfigError as caught:  # the other ranks are waiting in the collective
+            error = caught
+        failures, *sums = self._ranks.sum([int(error is not None), *(own.get(clock, 0) for clock in counts)])
+        if failures:
+            raise error or ConfigError("another rank's count of tokens or samples is not a whole number of 0 or more")
+        return {clock: total * self._ranks.replicas // self._ranks.size for clock, total in zip(counts, sums)}
 
 
 def _sums(batches: Sequence[Mapping[Clock, Any]]) -> dict[Clock, int]:

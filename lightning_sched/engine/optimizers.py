@@ -14,9 +14,11 @@ from torch.optim import ASGD, Optimizer, Rprop
 from lightning_sched import integrations
 from lightning_sched.config.errors import ConfigError, Messages
 from lightning_sched.optim import keys
+from lightning_sched.optim.optimizer import BurnOptimizer
 from lightning_sched.plan.plan import Plan
-from lightning_sched.plan.planner import peak_rates
+from lightning_sched.plan.planner import peak_rates, sampled_rates
 from lightning_sched.schedules.base import LrSchedulerConfig
+from lightning_sched.schedules.durations import UPDATES
 
 _FINDS_ITS_OWN_STEP = re.compile(r"Prodigy|D_?Adapt")
 _LOWEST_MULTIPLIER = 0.1
@@ -175,9 +177,22 @@ def check_rates(optimizer: Optimizer, plan: Plan) -> Iterator[str]:
                 f"{type(each).__name__} finds its own step size and multiplies it by the rate, so it expects a "
                 f"schedule with a peak near 1. This one peaks at {peak:.3g}, and the weights will barely move."
             )
+    yield from _check_adafactors_cap(optimizer, plan)
     halves = [[p for p in group["params"] if _is_16_bit(p)] for group in optimizer.param_groups]
     if any(halves) and not any(map(_keeps_small_updates, stepping)):
         yield from _check_rounding(halves, peak_rates(plan))
+
+
+def _check_adafactors_cap(optimizer: Optimizer, plan: Plan) -> Iterator[str]:
+    capped = [index for index, group in enumerate(optimizer.param_groups) if group.get("relative_step")]
+    for position, rates in sampled_rates(plan) if capped else ():
+        update, rate = position[UPDATES] + 1, max(rates[index] for index in capped)
+        if rate > update**-0.5:
+            yield (
+                f"With relative_step=True, Adafactor caps its rate at 1 / sqrt(updates), so update {update} gets "
+                f"{update**-0.5:.3g} in the place of {rate:.3g}. For the rate as it is, set relative_step=False."
+            )
+            return
 
 
 def _finds_its_own_step(optimizer: Optimizer) -> bool:
@@ -197,7 +212,8 @@ def _is_16_bit(tensor: Tensor) -> bool:
 
 def _keeps_small_updates(optimizer: Optimizer) -> bool:
     """Whether it steps float32 copies, or names compensation or stochastic rounding as one of its settings."""
-    settings: list[Mapping[str, Any]] = [attributes_of(optimizer), *optimizer.param_groups]
+    groups = optimizer.groups_with_flags() if isinstance(optimizer, BurnOptimizer) else optimizer.param_groups
+    settings: list[Mapping[str, Any]] = [attributes_of(optimizer), *groups]
     names = [type(optimizer).__name__, *(key for each in settings for key, value in each.items() if value is not False)]
     steps_copies = not any(_is_16_bit(p) for group in optimizer.param_groups for p in group["params"])
     return steps_copies or any(_KEEPS_SMALL_UPDATES.search(name) for name in names)

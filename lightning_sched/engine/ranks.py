@@ -1,5 +1,7 @@
 """`Ranks`: all that the engine knows of a run's other processes."""
 
+import hashlib
+import pickle
 from collections.abc import Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -42,22 +44,47 @@ class GroupRanks(Ranks):
     def sum(self, numbers: Sequence[Any]) -> list[Any]:
         dtype = torch.float64 if isinstance(numbers[0], float) else torch.int64
         total = torch.tensor(numbers, dtype=dtype, device="cpu")
-        dist.all_reduce(total, group=_on_the_cpu(self._group or dist.group.WORLD))
+        _on_the_cpu(self._group or dist.group.WORLD).allreduce([total]).wait()
         return total.tolist()
 
     def broadcast(self, value: Any) -> Any:
-        values, on_the_cpu = [value], _on_the_cpu(self._group or dist.group.WORLD)
-        dist.broadcast_object_list(values, dist.get_global_rank(on_the_cpu, 0), on_the_cpu, torch.device("cpu"))
-        return values[0]
+        data = pickle.dumps(value) if self.is_first else b""
+        (size,) = self.sum([len(data)])
+        return pickle.loads(bytes(self.sum(list(data.ljust(size, b"\0")))))
+
+    def post(self, topic: object, value: object) -> tuple[str, str]:
+        """Leave a value for `posts_agree`. Neither waits, so it does no harm if other ranks call neither."""
+        store = _store_of(self._group or dist.group.WORLD)
+        turn = store.add(f"{_digest(topic)}/{dist.get_rank()}", 1)
+        keys = f"{_digest(topic)}/turn {turn}/{_digest(value)}", f"{_digest(topic)}/turn {turn}"
+        for key in keys:
+            store.add(key, 1)
+        return keys
+
+    def posts_agree(self, keys: tuple[str, str]) -> bool:
+        """Whether all that have posted so far have posted the same."""
+        posts, alike = (_store_of(self._group or dist.group.WORLD).add(key, 0) for key in reversed(keys))
+        return bool(alike >= posts)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode(errors="replace")).hexdigest()
+
+
+def _store_of(group: Any) -> Any:
+    store = dist.distributed_c10d._get_process_group_store(group)
+    return dist.PrefixStore("lightning_sched", store)  # type: ignore[attr-defined]
 
 
 _cpu_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 def _on_the_cpu(group: Any) -> Any:
+    """A gloo group of the same ranks. `new_group` would hang if they are in different numbers of other groups."""
     if "gloo" in dist.get_backend(group):
         return group
     if group not in _cpu_groups:
-        ranks, is_a_part = dist.get_process_group_ranks(group), group is not dist.group.WORLD
-        _cpu_groups[group] = dist.new_group(ranks, backend="gloo", use_local_synchronization=is_a_part)
+        options = getattr(group._get_backend(group._device_types[0]), "options", None)
+        timeout = getattr(options, "_timeout", dist.default_pg_timeout)
+        _cpu_groups[group] = dist.ProcessGroupGloo(_store_of(group), group.rank(), group.size(), timeout)
     return _cpu_groups[group]

@@ -18,8 +18,12 @@ from lightning_sched.plan.planner import check_beta
 from lightning_sched.schedules.durations import Position
 from lightning_sched.schedules.planned import PlannedSchedule
 
+OwnTensors = dict[tuple[int, str], Tensor]  # the settings that are filled in place, by their group's index and name
 
-def write_hyperparameters(plan: Plan, groups: Sequence[dict[str, Any]], position: Position) -> list[tuple[str, float]]:
+
+def write_hyperparameters(
+    plan: Plan, groups: Sequence[dict[str, Any]], position: Position, tensors: OwnTensors
+) -> list[tuple[str, float]]:
     """Return the schedules' values, by their keys in a log. A decay for all groups keeps the ratios between them."""
     values = {place: schedule.at(position) for place, schedule in plan.hyperparameter_schedules.items()}
     logged = []
@@ -27,30 +31,30 @@ def write_hyperparameters(plan: Plan, groups: Sequence[dict[str, Any]], position
         if name in BETAS:
             schedule = plan.hyperparameter_schedules[name, index]
             check_beta(value, schedule, position[schedule.clock])
-        if index is not None:
-            _write(groups[index], name, value)
-        elif name == "weight_decay":
-            for group, group_plan in zip(groups, plan.groups):
-                _write(group, name, value * ((group_plan.settings.get(name) or 0) / plan.top_decay))
-        else:
-            for group in groups:
-                _write(group, name, value)
+        for each in range(len(groups)) if index is None else [index]:
+            is_shared_decay = name == "weight_decay" and index is None
+            share = (plan.groups[each].settings.get(name) or 0) / plan.top_decay if is_shared_decay else 1
+            _write(groups[each], (each, name), value * share, tensors)
         logged.append((name if index is None else f"{name}/{plan.groups[index].name}", value))
     return logged
 
 
-def _write(group: dict[str, Any], name: str, value: float) -> None:
+def _write(group: dict[str, Any], place: tuple[int, str], value: float, tensors: OwnTensors) -> None:
+    def like(old: Any, new: float) -> Any:
+        """A tensor is filled, for a compiled or captured step. Each group gets its own, since they may share one."""
+        if not isinstance(old, Tensor):
+            return new
+        if place not in tensors:
+            tensors[place] = old.detach().clone()
+        return tensors[place].fill_(new)
+
+    _, name = place
     if name in group:
         is_without_buffer = name == "momentum" and "centered" in group and value == 0
         # At a momentum of exactly 0, RMSprop would keep no buffer for later.
-        group[name] = _like(group[name], sys.float_info.min if is_without_buffer else value)
+        group[name] = like(group[name], sys.float_info.min if is_without_buffer else value)
     if name in BETAS and len(group.get("betas", ())) > BETAS[name]:
-        group["betas"] = tuple(_like(old, value) if i == BETAS[name] else old for i, old in enumerate(group["betas"]))
-
-
-def _like(old: Any, value: float) -> Any:
-    """Give the new value the type of the old one. A tensor is replaced and not filled, since groups may share it."""
-    return old.new_full(old.shape, value) if hasattr(old, "new_full") else value
+        group["betas"] = tuple(like(old, value) if i == BETAS[name] else old for i, old in enumerate(group["betas"]))
 
 
 class AttributeWriter:
@@ -61,9 +65,8 @@ class AttributeWriter:
         self.written: list[tuple[str, float]] = []
         self._numbers: dict[str, Any] = {}  # as they were read back
 
-    def check(self, paths: Collection[str]) -> list[str]:
-        """Return the warnings, and raise `ConfigError` for an attribute that cannot be scheduled."""
-        warnings: list[str] = []
+    def check(self, paths: Collection[str]) -> None:
+        """Raise `ConfigError` for an attribute that cannot be scheduled."""
         tensors: dict[int, str] = {}
         for path in paths:
             with within("values", path):
@@ -72,16 +75,13 @@ class AttributeWriter:
                     raise ConfigError(f"is {shown(value)}; only a number or a tensor can be scheduled")
                 if not isinstance(value, Tensor):
                     continue
-                if not value.is_floating_point():
-                    raise ConfigError(f"is a tensor of {value.dtype}, which would drop the fractions; make it float32")
+                if not value.is_floating_point() or value.element_size() < 4:
+                    problem = f"is a tensor of {value.dtype}, which rounds its values"
+                    raise ConfigError(f"{problem}; make it float32, or a plain number")
                 if self._read(path) is not value:
                     raise ConfigError("is computed anew each time, so it cannot be filled; schedule what it comes from")
                 if (other := tensors.setdefault(id(value), path)) != path:
                     raise ConfigError(printable(f"is the same tensor as {other}; schedule only one of the two"))
-            if value.element_size() < 4:
-                problem = f"is a tensor of {value.dtype}, which rounds its values; make it a plain number"
-                warnings.append(about(Key(("values", path)), problem))
-        return warnings
 
     def write(self, schedules: Mapping[str, PlannedSchedule], position: Position) -> None:
         written = []
@@ -101,9 +101,13 @@ class AttributeWriter:
                 (found[path],) = torch.as_tensor(self._read(path), dtype=torch.float64, device="cpu").unique().tolist()
         return found
 
-    def restore(self, values: Mapping[str, float]) -> None:
-        for path, value in values.items():
-            self._set(path, value)
+    def restore(self, values: Mapping[str, float], paths: Collection[str]) -> None:
+        for path in values.keys() & paths:
+            with within("values", path):
+                self._set(path, values[path])
+
+    def are_on_cuda(self, paths: Collection[str]) -> bool:
+        return all(getattr(self._read(path), "is_cuda", False) for path in paths)
 
     def _read(self, path: str) -> Any:
         return getattr(*self._place_of(path))

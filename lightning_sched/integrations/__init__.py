@@ -130,6 +130,12 @@ def own_loop(trainer: Any) -> OwnLoop | None:
     return OwnLoop(trainer.strategy) if is_a(trainer.strategy, "DeepSpeedStrategy") else None
 
 
+def load_no_code(trainer: Any) -> None:
+    """Keep a strategy that loads by itself from running the code that a checkpoint may hold."""
+    if own_loop(trainer):
+        trainer.strategy.load_checkpoint = partial(deepspeed.load_weights_only, trainer.strategy)
+
+
 def hooks_for_loading(trainer: Any, index: int, optimizer: Any, optional: Collection[str]) -> list[Any]:
     """Register what the strategy needs to load this optimizer. A checkpoint may lack the `optional` moments."""
     if not is_a(trainer.strategy, "ModelParallelStrategy"):

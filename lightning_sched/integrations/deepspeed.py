@@ -1,6 +1,9 @@
 """DeepSpeed. Its wrappers give the optimizer flat copies of the parameters, and its engine decides when to update."""
 
 import math
+import os
+import pickle
+import pkgutil
 import sys
 from collections.abc import Sequence
 from itertools import compress
@@ -9,6 +12,13 @@ from typing import Any
 from lightning_sched.config.errors import ConfigError
 
 MODEL_STATES = "checkpoint/*model_states.pt"
+_WEIGHTS_ONLY = "TORCH_FORCE_WEIGHTS_ONLY_LOAD"
+_SAVED_CLASSES = (
+    "runtime.fp16.loss_scaler:LossScaler",
+    "runtime.fp16.loss_scaler:DynamicLossScaler",
+    "runtime.zero.config:ZeroStageEnum",
+    "utils.tensor_fragment:fragment_address",
+)
 
 
 def with_the_models_parameters(wrapper: object, groups: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -80,3 +90,17 @@ def set_up_at_rate_0(strategy: Any, model: Any, optimizer: Any, *others: Any) ->
     if not had_state and not engine.zero_optimization():
         built.state.clear()
     return engine, wrapper
+
+
+def load_weights_only(strategy: Any, *arguments: Any, **keywords: Any) -> Any:
+    """DeepSpeed unpickles whatever its files hold. torch's switch overrules that."""
+    import torch
+
+    torch.serialization.add_safe_globals([pkgutil.resolve_name(f"deepspeed.{name}") for name in _SAVED_CLASSES])
+    earlier, os.environ[_WEIGHTS_ONLY] = os.environ.get(_WEIGHTS_ONLY, "0"), "1"
+    try:
+        return type(strategy).load_checkpoint(strategy, *arguments, **keywords)
+    except pickle.UnpicklingError:
+        raise ConfigError("holds an object which is not loaded, since that could run code", "ckpt_path") from None
+    finally:
+        os.environ[_WEIGHTS_ONLY] = earlier

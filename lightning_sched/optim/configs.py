@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from lightning_sched.config.base import NOT_IN_BURN, Config, is_ours
-from lightning_sched.config.errors import ConfigError
+from lightning_sched.config.errors import ConfigError, shown
 from lightning_sched.config.readers import BelowOne, Count, Negative, NonNegative, Positive, PositiveCount
 from lightning_sched.optim import keys
 from lightning_sched.optim.parts import (
@@ -23,9 +23,30 @@ from lightning_sched.optim.parts import (
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.optim import Optimizer
+    from typing_extensions import Self
 
     from lightning_sched.optim.groups.assignment import Parameters
     from lightning_sched.optim.groups.rules import Groups
+
+
+# Our config for each of torch's optimizers, with the fields that give torch's defaults.
+_LIKE_TORCHS = {
+    "SGD": "SgdConfig(momentum=...), where a bare number has no dampening",
+    "Adagrad": "AdaGradConfig(epsilon=1e-10)",
+    "RMSprop": "RmsPropConfig(momentum=0, epsilon=1e-8)",
+    "Adam": "AdamConfig(epsilon=1e-8)",
+    "AdamW": "AdamWConfig(epsilon=1e-8, weight_decay=0.01)",
+    "Muon": 'MuonConfig(weight_decay=0.1, ns_dtype="bfloat16")',
+    "LBFGS": "LBFGSConfig()",
+}
+
+
+def _in_place_of(target: str) -> str:
+    name = target.rpartition(".")[2]
+    if target.startswith("torch.optim.") and name in _LIKE_TORCHS:
+        ours = f"lightning_sched.{_LIKE_TORCHS[name]}"
+        return f"name {ours} instead, or write type: {name.lower()}. Without those fields it has Burn's defaults"
+    return "instantiate it first, or write its key type; docs/optimizers.md lists ours"
 
 
 class OptimizerConfig(Config, family="optimizer", union=True):
@@ -60,6 +81,12 @@ class OptimizerConfig(Config, family="optimizer", union=True):
         from lightning_sched.optim.optimizer import build_optimizer  # which imports torch
 
         return build_optimizer(self, module_or_parameters, lr, groups)
+
+    @classmethod
+    def _untagged_variant(cls, data: Mapping[Any, Any]) -> type[Self]:
+        if target := data.get("_target_") or data.get("class_path"):
+            raise ConfigError(f"{shown(target)} is not one of our optimizer configs; {_in_place_of(str(target))}")
+        return super()._untagged_variant(data)
 
     def _settings(self) -> dict[str, Any]:
         """The keys of a parameter group, named as in torch so that its checkpoints and tools fit."""

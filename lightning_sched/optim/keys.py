@@ -4,7 +4,6 @@ import codecs
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from itertools import chain, count
 from typing import Any
 
 from lightning_sched.config.base import to_data
@@ -18,6 +17,7 @@ PARAMETER_NAMES = "parameter_names"
 LR_SCALE = "lr_scale"
 SCHEDULE = "lr_schedule"
 HYPERPARAMETERS = "hyperparameter_schedules"
+UNFROZEN = "unfrozen"  # the parameters that were frozen at first, and have joined by themselves
 COMPENSATED = "compensated"
 COMPILED = "compiled"
 COMPENSATION = "compensation"  # in a parameter's state
@@ -85,10 +85,13 @@ def _read_schedule(entry: Any) -> LrSchedulerConfig:
     return LrSchedulerConfig.parse(json.loads(entry))
 
 
-def unique_name(name: str, taken: set[str]) -> str:
-    """Take the name, or else the first free one of `name_2`, `name_3` and so on."""
-    free = next(each for each in chain([name], (f"{name}_{n}" for n in count(2))) if each not in taken)
-    taken.add(free)
+def unique_name(name: str, taken: dict[str, int]) -> str:
+    """Take the name, or else a free one of `name_2`, `name_3` and so on. `taken` has each name's last number."""
+    free = name
+    while free in taken:
+        taken[name] += 1
+        free = f"{name}_{taken[name]}"
+    taken[free] = 1
     return free
 
 

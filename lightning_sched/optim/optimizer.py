@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
@@ -15,11 +14,11 @@ from torch.optim import Optimizer
 
 from lightning_sched import integrations
 from lightning_sched.config.base import allow_in_checkpoints
-from lightning_sched.config.errors import ConfigError, ScheduleWarning, within
+from lightning_sched.config.errors import ConfigError, within
 from lightning_sched.config.readers import read_non_negative
 from lightning_sched.optim import keys
 from lightning_sched.optim.groups.assignment import make_groups, members_of
-from lightning_sched.optim.groups.frozen import FrozenWatch
+from lightning_sched.optim.groups.frozen import FrozenParameters
 from lightning_sched.optim.groups.rules import Groups, read_groups
 from lightning_sched.optim.rules import RULES
 from lightning_sched.optim.state_matching import match_state
@@ -34,6 +33,8 @@ if TYPE_CHECKING:
     from lightning_sched.optim.groups.assignment import Parameters
 
 allow_in_checkpoints()
+
+_FLAGS = (keys.COMPENSATED, keys.COMPILED)
 
 
 def build_optimizer(
@@ -62,7 +63,8 @@ def build_optimizer(
             raise ConfigError("lbfgs takes all parameters at once, so it cannot have groups", "groups")
         return LBFGS(torch_groups, rate, config._settings())
     optimizer = BurnOptimizer(torch_groups, {"lr": rate, **config._group_keys()})
-    optimizer.frozen = FrozenWatch(members)
+    optimizer.frozen = FrozenParameters(members, config)
+    optimizer.frozen.watch(optimizer)
     return optimizer
 
 
@@ -82,9 +84,11 @@ def rate_of(group: Mapping[str, Any]) -> Scalar:
 class BurnOptimizer(Optimizer):
     """Updates each parameter group by the rule that the group names."""
 
-    frozen = FrozenWatch()
-    _has_warned_of_a_rate = _has_updated = False
-    _added: Sequence[Sequence[Tensor]] = ()  # each group's parameters, as it was given them
+    frozen = FrozenParameters()
+    _has_updated = False
+    _added: Sequence[Mapping[int, torch.Size]] = ()  # the shapes of each group's parameters as it was given them, by id
+    # By a group's name. A resume takes these from the program, and a distributed one asks for every key of a group.
+    _flags: Mapping[str | None, Mapping[str, bool]] = {}
 
     def __init__(self, groups: list[dict[str, Any]], defaults: dict[str, Any]) -> None:
         super().__init__(groups, defaults)
@@ -99,29 +103,35 @@ class BurnOptimizer(Optimizer):
         if _match_loaded_state not in self._optimizer_load_state_dict_pre_hooks.values():  # pickling drops hooks
             self.register_load_state_dict_pre_hook(_match_loaded_state)
 
-    def state_dict(self) -> dict[str, Any]:
-        """Leave out the keys that a resume takes from the program, since a distributed load fails on a key that was
-        not saved.
-        """
-        state = super().state_dict()
-        for group in state["param_groups"]:
-            for key in (keys.COMPENSATED, keys.COMPILED):
-                group.pop(key, None)
-        return state
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_flags": self._flags}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         with self.register_load_state_dict_pre_hook(_carry_moments):  # last, so that no other hook sees it
             super().load_state_dict(state_dict)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        for part in self.frozen.under_their_rules(param_group):
+            self._add(part)
+
+    def _add(self, param_group: dict[str, Any]) -> None:
         if keys.SCHEDULE in param_group:
             param_group["lr"] = math.nan
         elif keys.HYPERPARAMETERS in param_group and "lr" not in param_group:  # it cannot do without a scheduler either
             param_group |= {"lr": math.nan, keys.LR_SCALE: param_group.get(keys.LR_SCALE, 1.0)}
         elif keys.LR_SCALE in param_group:
             param_group.setdefault("lr", self.defaults["lr"] * param_group[keys.LR_SCALE])
+        given, is_of_another_rule = (
+            set(param_group),
+            param_group.get(keys.RULE, self.defaults[keys.RULE]) != self.defaults[keys.RULE],
+        )
         super().add_param_group(param_group)
-        self.frozen.check_added(param_group)
+        for key in self.defaults.keys() - given - {"lr"} if is_of_another_rule else ():
+            del param_group[key]
+        flags = {key: param_group.pop(key) for key in _FLAGS if key in param_group}
+        if keys.NAME not in param_group and any(flags[key] != self.defaults[key] for key in flags):
+            param_group[keys.NAME] = f"group{len(self.param_groups) - 1}"
+        self._flags = {**self._flags, param_group.get(keys.NAME): flags}
         if param_group.get("differentiable"):
             raise ConfigError(
                 "our optimizers cannot differentiate through a step; remove it, or use torch's", "differentiable"
@@ -129,7 +139,13 @@ class BurnOptimizer(Optimizer):
         self._has_updated = False  # so the next update looks for flat pieces again
         if not integrations.are_flat_pieces(param_group["params"]):
             RULES[param_group[keys.RULE]].check_group(param_group)
-        self._added = [*self._added[: len(self.param_groups) - 1], list(param_group["params"])]
+        self._added = [
+            *self._added[: len(self.param_groups) - 1],
+            {id(each): each.shape for each in param_group["params"]},
+        ]
+
+    def groups_with_flags(self) -> list[dict[str, Any]]:
+        return [{**self._flags.get(group.get(keys.NAME), {}), **group} for group in self.param_groups]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
@@ -153,16 +169,14 @@ class BurnOptimizer(Optimizer):
         if not self._has_updated:  # the model may have been sharded after the optimizer was built
             self._refuse_flat_pieces()
             self._has_updated = True
-        self.frozen.check([self])
-        rules, rates = [RULES[group[keys.RULE]] for group in self.param_groups], list(map(rate_of, self.param_groups))
-        checked = [CheckedGroup(rule, group, self.state) for rule, group in zip(rules, self.param_groups)]
+        groups = self.groups_with_flags()
+        rules, rates = [RULES[group[keys.RULE]] for group in groups], list(map(rate_of, groups))
+        checked = [CheckedGroup(rule, group, self.state) for rule, group in zip(rules, groups)]
         # In manual optimization the step runs within the Trainer's autocast.
         with torch._C._DisableAutocast():
-            for rule, group, lr, tensors in zip(rules, self.param_groups, rates, checked):
+            for rule, group, lr, tensors in zip(rules, groups, rates, checked):
                 increment_versions(tensors.params)  # the fused kernels do not
                 for batch in tensors.count_and_sort():
-                    if rule.check_rate and isinstance(lr, float):
-                        self._warn_once(rule.check_rate(batch, group, lr))
                     update(rule, batch, group, lr)
 
     def _refuse_flat_pieces(self) -> None:
@@ -175,18 +189,15 @@ class BurnOptimizer(Optimizer):
         is_a_trial = False
         for group, added in zip(self.param_groups, self._added):
             params = group["params"]
-            if not params or not added or any(params[0] is each for each in added):
+            if not params or not added or id(params[0]) in added:
                 continue
-            if _needs_whole_tensors(group) and [each.shape for each in params] != [each.shape for each in added]:
+            if not integrations.steps_copies(self):  # the whole model has been replaced, so let go of the old one
+                self.frozen = FrozenParameters()
+            if _needs_whole_tensors(group) and [each.shape for each in params] != list(added.values()):
                 raise _flat_pieces_error(group)
             has_no_rate = isinstance(group["lr"], float) and math.isnan(group["lr"])
             is_a_trial |= has_no_rate and not any(each.grad is not None and each.grad.any() for each in params)
         return is_a_trial
-
-    def _warn_once(self, message: str | None) -> None:
-        if message and not self._has_warned_of_a_rate:
-            self._has_warned_of_a_rate = True
-            warnings.warn(message, ScheduleWarning, stacklevel=2)
 
 
 def _needs_whole_tensors(group: Mapping[str, Any]) -> bool:
@@ -231,6 +242,7 @@ class _Uncast:
 
 
 def _match_loaded_state(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
+    cast(BurnOptimizer, optimizer).frozen.join_as_saved(optimizer, state_dict["param_groups"])
     return match_state(state_dict, optimizer.param_groups, live_wins_if_regrouped=True)
 
 

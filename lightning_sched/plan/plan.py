@@ -143,10 +143,13 @@ class Plan:
     # By a schedule's key: where its opening warmup has ended, if that has a clock of its own.
     warmup_ends: Mapping[str, Position] = field(default_factory=dict)
     edits: Sequence[Edit] = ()  # the latest cooldown among them is also the `transition`
+    shift: int = 0  # see `RunLength`
+    # By a schedule's key, and then by a field's path within it: the length of a warmup that a new one has not moved.
+    finished_warmups: Mapping[str, Mapping[str, int | str]] = field(default_factory=dict)
 
     @cached_property
     def run(self) -> RunLength:
-        return RunLength(self.total_steps, self.steps_per_epoch, self.budget)
+        return RunLength(self.total_steps, self.steps_per_epoch, self.budget, self.shift)
 
     @cached_property
     def main(self) -> PlannedSchedule:
@@ -221,7 +224,7 @@ class Plan:
         lines: list[Edit | Transition | None] = [*self.edits, self.transition]
         return (self.clocks | {line.clock for line in lines if line}) - {UPDATES}
 
-    @property
+    @cached_property
     def lengths_used(self) -> list[str]:
         """Those of `total_steps`, `steps_per_epoch` and `budget` that any value depends on."""
         return sorted({name for schedule in self.all_schedules for name in schedule.lengths_used})
@@ -304,4 +307,15 @@ class Plan:
         return self.main.curve if is_alone else None, self.main.clock, [group.ratio for group in self.groups]
 
     def _planned(self, schedule: LrSchedulerConfig, key: str) -> PlannedSchedule:
+        for path, length in self.finished_warmups.get(key, {}).items():
+            schedule = _with_field(schedule, path.split("."), length)
         return PlannedSchedule(schedule, self.run, key, self.warmup_ends.get(key))
+
+
+def _with_field(node: Any, path: Sequence[str], value: Any) -> Any:
+    if not path:
+        return value
+    name, *rest = path
+    if isinstance(node, tuple):
+        return tuple(_with_field(each, rest, value) if i == int(name) else each for i, each in enumerate(node))
+    return replace(node, **{name: _with_field(getattr(node, name), rest, value)}) if hasattr(node, name) else node

@@ -1,25 +1,27 @@
 """Makes the plan of a run, checks it, and keeps it up to date. Every adapter and `show` start here."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, cast
 
-from lightning_sched.config.errors import ConfigError, Key, about, suggest, within
+from lightning_sched.config.errors import ConfigError, Key, Phrase, about, suggest, within
 from lightning_sched.config.readers import read_non_negative
 from lightning_sched.plan.options import Options
 from lightning_sched.plan.plan import BETAS, GroupPlan, Plan
 from lightning_sched.plan.state import OptimizerState
 from lightning_sched.schedules.base import LrSchedulerConfig
 from lightning_sched.schedules.checks import check_schedule
-from lightning_sched.schedules.durations import UPDATES, Amount, MissingLength, Position
+from lightning_sched.schedules.combinators import Cooldown, Repeat, Sequential, Warmup
+from lightning_sched.schedules.durations import UPDATES, Amount, MissingLength, Phase, Position, name_of, split
 from lightning_sched.schedules.planned import PlannedSchedule
 from lightning_sched.schedules.resolved import LENGTHS, sample_steps
+from lightning_sched.schedules.shapes import MultiStep, Noam, OneCycle, Piecewise, Step
 
 _ENDLESS_HORIZON = 100_000  # how far ahead a run of unknown length is looked at
 _ENDLESS_AMOUNT = 10**15  # the same in tokens, samples or milliseconds
 
-Lengths = Mapping[str, Any]  # `total_steps`, `steps_per_epoch`, `budget`, and a `time_limit` that can serve as one
+Lengths = Mapping[str, Any]  # the fields of `RunLength`, and a `time_limit` that can serve as a budget
 
 
 def for_each_optimizer(value: Any, count: int, key: str) -> list[Any]:
@@ -49,7 +51,10 @@ def run_lengths(derived: Lengths, given: Lengths, saved: OptimizerState | None, 
     kept = {}
     if saved and (options.cooldown_from_checkpoint or options.on_resume == "checkpoint"):
         kept = {name: getattr(saved.plan, name) for name in (*LENGTHS, "budget") if getattr(saved.plan, name)}
-    return {**derived, **kept, **given, **({"budget": None} if "total_steps" in given else {})}
+        kept |= {"shift": saved.plan.shift} if "steps_per_epoch" in kept else {}
+    kept |= {"budget": None} if "total_steps" in given else {}
+    kept |= {"shift": 0} if "steps_per_epoch" in given else {}
+    return {**derived, **kept, **given}
 
 
 def make_plan(
@@ -72,6 +77,7 @@ def make_plan(
         total_steps=None if budget else lengths.get("total_steps"),
         steps_per_epoch=lengths.get("steps_per_epoch"),
         budget=budget,
+        shift=lengths.get("shift", 0),
         base_rate=base_rate,
         hyperparameters=cast(Any, options.hyperparameters),
         values=cast(Any, options.values),
@@ -91,9 +97,6 @@ def check_plan(plan: Plan, knows_base_rate: bool = True) -> list[str]:
     if plan.cooldown:
         return []
     warnings = check_schedule(plan.main.resolved, plan.base_rate if knows_base_rate else None)
-    ramp, total = plan.transition, plan.run.total
-    if ramp and total and ramp.clock == total.clock and ramp.end > total.size:
-        warnings.append(about(Key(("resume_ramp",)), f"the ramp lasts until {ramp.end_place}, past the end of the run"))
     for schedule in plan.group_schedules.values():
         warnings += check_schedule(schedule.resolved)
     for schedule in plan.other_schedules:
@@ -103,8 +106,18 @@ def check_plan(plan: Plan, knows_base_rate: bool = True) -> list[str]:
 
 def peak_rates(plan: Plan, start: Position | None = None, plateau_scale: float = 1.0) -> list[float]:
     """Each group's highest rate from `start` on, as far as samples of the plan show."""
+    peaks = [0.0] * len(plan.groups)
+    for _, rates in sampled_rates(plan, start, plateau_scale):
+        peaks = list(map(max, peaks, rates))
+    return peaks
+
+
+def sampled_rates(
+    plan: Plan, start: Position | None = None, plateau_scale: float = 1.0
+) -> Iterator[tuple[Position, Sequence[float]]]:
+    """The groups' rates on both sides of every turn, and in between."""
     start = start or dict.fromkeys([UPDATES, *plan.counted_clocks], 0)
-    positions, peaks = [start], [0.0] * len(plan.groups)
+    positions = [start]
     for schedule in plan.rate_schedules:
         resolved, clock = schedule.resolved, schedule.clock
         horizon = start[clock] + (_ENDLESS_HORIZON if clock == UPDATES else _ENDLESS_AMOUNT)
@@ -113,10 +126,14 @@ def peak_rates(plan: Plan, start: Position | None = None, plateau_scale: float =
         positions += [{**start, clock: t} for t in samples if t >= start[clock]]
         if schedule.opening and schedule.warmup_end is None:
             positions.append({**start, schedule.opening.length.clock: schedule.opening.length.size})
-    for position in positions:
+    for position in {tuple(each.items()): each for each in positions}.values():
         with suppress(Exception):  # a user's function need not have a value before its update is due
-            peaks = list(map(max, peaks, plan.rates_at(position, plateau_scale).groups))
-    return peaks
+            yield position, plan.rates_at(position, plateau_scale).groups
+
+
+def main_peak(plan: Plan, start: Position | None = None, plateau_scale: float = 1.0) -> float:
+    line = plan.transition and replace(plan.transition, first_group_rates=(plan.transition.first_rate,))
+    return peak_rates(replace(plan, groups=(GroupPlan("main", (), {}),), transition=line), start, plateau_scale)[0]
 
 
 def check_hyperparameter_names(plan: Plan) -> None:
@@ -178,3 +195,113 @@ def with_ended_warmups(plan: Plan, position: Position) -> tuple[Plan, list[str]]
     news = f"the cooldown is due at step {position[UPDATES]}, so it starts from within this warmup"
     plan = replace(plan, warmup_ends={**plan.warmup_ends, **dict.fromkeys(ended, position)})
     return plan, [about(opening.key / "num_iters", news) for opening in cut_short]
+
+
+# What a new length does to a run that is under way: a finished warmup stays as it was, and all else stretches.
+
+_WARMUP_FIELDS = {Warmup: "num_iters", Noam: "warmup_steps"}
+
+
+def with_finished_warmups(new: Plan, old: Plan, position: Position) -> tuple[Plan, list[str]]:
+    """Give each warmup that `old` has finished the length that it had. Also return the lines to announce."""
+    earlier = {each.key: each.schedule for each in replace(old, finished_warmups={}).all_schedules}
+    finished: dict[str, dict[str, int | str]] = {}
+    lines: list[str] = []
+    for planned in replace(new, finished_warmups={}).all_schedules:
+        known = old.finished_warmups.get(planned.key, {})
+        with suppress(ConfigError):  # the old run lacked a length that the schedule needs now
+            then = {path: (start, length) for path, _, start, length in _warmups(replace(planned, run=old.run))}
+            for path, duration, start, length in _warmups(planned):
+                old_start, old_length = then.get(path, (0, length))
+                size, here = int(split(known.get(path, old_length.as_duration()))[0]), position[length.clock]
+                is_unedited = _field_at(earlier.get(planned.key), path, duration) == duration
+                is_finished = planned.key in earlier and old_length.clock == length.clock and here >= old_start + size
+                kept = Amount(min(size, here - start), length.clock)
+                # A warmup in epochs stays finished, since its schedule keeps its place in them.
+                if is_unedited and is_finished and split(duration)[1] != "ep" and 0 <= kept.size != length.size:
+                    finished.setdefault(planned.key, {})[path] = kept.as_duration()
+                    key = Key((*planned.path, *path.split(".")))
+                    lines += [] if path in known else [about(key, f"the warmup is over, and keeps its {kept}")]
+    return replace(new, finished_warmups=finished), lines
+
+
+def _warmups(planned: PlannedSchedule) -> Iterator[tuple[str, Any, int, Amount]]:
+    """For each warmup: the path of its duration within the schedule, that duration, its start and its length."""
+    opening, depth = planned.opening, len(planned.path)
+    if opening:
+        yield str(Key(opening.key.path[depth:]) / "num_iters"), opening.warmup.num_iters, 0, opening.length
+    for schedule, phase in [] if opening else planned.resolved.nodes:
+        if name := _WARMUP_FIELDS.get(type(schedule)):
+            length = Amount(phase._updates(getattr(schedule, name), name), planned.clock)
+            yield str(Key((*phase._key[depth:], name))), getattr(schedule, name), phase._start, length
+
+
+def _field_at(node: Any, path: str, unknown: Any) -> Any:
+    """`unknown` stands for a field of a saved schedule that could not be restored."""
+    if getattr(node, "_tag", None) == "<unavailable>":
+        return unknown
+    for name in path.split("."):
+        node = dict(enumerate(node)).get(int(name)) if isinstance(node, tuple) else getattr(node, name, None)
+    return node
+
+
+def reentered_phases(new: Plan, old: Plan, position: Position) -> list[str]:
+    """Return the warnings. There are none with a ramp or a cooldown, since the user has then chosen the rate."""
+    earlier = {} if new.transition else {each.key: each for each in old.all_schedules}
+    pairs = [(earlier[each.key], each) for each in new.all_schedules if each.key in earlier]
+    return [warning for before, now in pairs for warning in _check_reentry(before, now, position[now.clock])]
+
+
+_LENGTH_FIELDS = {Step: "step_size", Repeat: "period"}
+
+
+def _check_reentry(saved: PlannedSchedule, planned: PlannedSchedule, step: int) -> Iterator[str]:
+    """`step` is on the schedule's clock."""
+    changed = [name for name in planned.lengths_used if getattr(saved.run, name) != getattr(planned.run, name)]
+    if not changed or saved.clock != planned.clock:
+        return
+    old, new = saved.resolved, planned.resolved
+    # Compare with the new schedule at the old lengths, so that a duration that the user has edited causes no warning.
+    before = replace(new, total_steps=old.total_steps, steps_per_epoch=old.steps_per_epoch, shift=old.shift)
+    last = min(step, (old.total_steps or step + 1) - 1)  # a phase that ended with the run is simply extended
+    try:
+        had_run = {phase._key: type(schedule) for schedule, phase in old.nodes}
+        earlier = {phase._key: phase for _, phase in reversed(before.nodes)}
+    except ConfigError:  # the saved run lacked a length that the new schedule needs
+        return
+    for schedule, phase in new.nodes:
+        is_in_use = phase._start <= step and (phase._stop is None or step < phase._stop)
+        if not is_in_use or had_run.get(phase._key) is not type(schedule):
+            continue
+        then = earlier[phase._key]
+        # A cooldown's first update still has the rate of the schedule within it.
+        reached = min(last, step - 1) if isinstance(schedule, Cooldown) else last
+        if schedule._turns_passed(phase, step) < schedule._turns_passed(then, reached):
+            lengths = " and ".join(
+                f"{name} {getattr(saved.run, name)} -> {getattr(planned.run, name)}" for name in changed
+            )
+            yield about(
+                Key(phase._key),
+                f"the new length ({lengths}) moves this {schedule._tag}, so at {phase._place(step)} the run "
+                "enters a phase again that it had finished. To avoid that, ",
+                _how_to_stay(schedule, then),
+            )
+            return
+
+
+def _how_to_stay(schedule: LrSchedulerConfig, old: Phase) -> str:
+    """Return the advice for keeping the schedule where it was in the saved run."""
+    if isinstance(schedule, Cooldown):
+        return f"resume from a checkpoint of {old._place(old._start + (schedule._span(old) or (0,))[0])} or before."
+    if isinstance(schedule, OneCycle):
+        return "lower pct_start by the factor by which the run has grown."
+
+    def as_typed(size: int) -> str:
+        return str(Amount(size, old._clock).as_duration()).replace(" ", "")
+
+    advice = f"write it in {name_of(old._clock)}: "
+    if isinstance(schedule, MultiStep | Piecewise | Sequential):
+        steps = [as_typed(step + old._warmed) for step in old._milestones(schedule.milestones)]
+        return Phrase(advice, Key((*old._key, "milestones")), f"=[{','.join(steps)}]")
+    field = _LENGTH_FIELDS.get(type(schedule), "num_iters")
+    return Phrase(advice, Key((*old._key, field)), f"={as_typed(old.steps(getattr(schedule, field), field))}")

@@ -5,8 +5,11 @@ requests/taken      the run is deciding on it
 requests/accepted   with the step at which it took effect, so that it can be made again after a kill
 requests/refused    with the reason
 requests/set_aside  accepted once, on a branch that the run has left
+
+Beside them, `requests/saved` has the step of the run's newest checkpoint. A start from an earlier one is a rollback.
 """
 
+import errno
 import json
 import stat
 import time
@@ -28,6 +31,7 @@ from lightning_sched.plan.plan import Edit
 
 LEFT_BEFORE_THE_START = "it was left before this run started"
 
+_WITHOUT_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP)  # as on some network file systems
 _MOST_BYTES = 4096
 _MOST_AT_ONCE = 16
 _LOCK_PATIENCE = 3.0  # seconds. `steer` holds the lock for a moment, and a killed run's workers for a while
@@ -53,13 +57,15 @@ class RequestFolder:
         """Take the folder's lock, which shows that the run is alive. The system frees it however the process ends."""
         for name in ("new", "taken", "accepted", "refused", "set_aside"):
             (self._root / name).mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self._root / "lock", thread_local=False)
+        lock = self._new_lock()
         try:
-            with suppress(NotImplementedError):  # some network file systems have no locks
-                lock.acquire(timeout=_LOCK_PATIENCE)
+            lock.acquire(timeout=_LOCK_PATIENCE)
         except Timeout:
             problem = printable(f"the run in {self.folder} is still alive")
             raise ConfigError(f"{problem}; stop it first, or use another folder") from None
+        except OSError as error:
+            if error.errno not in _WITHOUT_LOCKS:
+                raise
         return lock
 
     @contextmanager
@@ -113,6 +119,14 @@ class RequestFolder:
     def set_aside(self, request_id: str) -> None:
         self._path("accepted", request_id).replace(self._path("set_aside", request_id))
 
+    def note_checkpoint(self, step: int) -> None:
+        self._write(self._root / "saved", {"step": step})
+
+    def newest_checkpoint(self) -> int:
+        with suppress(ConfigError, KeyError):
+            return int(read_count(_read(self._root / "saved")["step"]))
+        return 0
+
     # For `steer`
 
     def exists(self) -> bool:
@@ -120,10 +134,9 @@ class RequestFolder:
 
     def has_a_live_run(self) -> bool:
         try:
-            with FileLock(self._root / "lock").acquire(blocking=False):
+            with self._new_lock().acquire(blocking=False):
                 return False
-        # After the last two we cannot tell, so assume that it is alive.
-        except (Timeout, NotImplementedError, PermissionError):
+        except OSError:  # it is held, or we cannot tell
             return True
 
     def submit(self, request: Request) -> str:
@@ -143,6 +156,10 @@ class RequestFolder:
         """Return the answer. It has a `summary` if the request was accepted, and otherwise a `reason`."""
         paths = (self._path(answer, request_id) for answer in ("accepted", "set_aside", "refused"))
         return next((_read(path) for path in paths if path.exists()), None)
+
+    def _new_lock(self) -> BaseFileLock:
+        """A marker file in the place of the lock would outlast a run that was killed on another machine."""
+        return FileLock(self._root / "lock", thread_local=False, fallback_to_soft=False)
 
     def _path(self, stage: str, request_id: str) -> Path:
         return self._root / stage / request_id

@@ -1,7 +1,7 @@
 """Reconciles a checkpoint with the run as it is configured now, and says how the two differ."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,7 +10,7 @@ from typing import Any, Literal
 from lightning_sched.config.errors import ConfigError, Key, Phrase, about, printable, with_details
 from lightning_sched.plan.options import Options
 from lightning_sched.plan.plan import GroupPlan, Plan, Transition, Values
-from lightning_sched.plan.planner import rescaled
+from lightning_sched.plan.planner import rescaled, with_finished_warmups
 from lightning_sched.plan.plateau import PlateauProgress, resume_plateau
 from lightning_sched.plan.state import (
     Counts,
@@ -23,10 +23,8 @@ from lightning_sched.plan.state import (
     scale_of,
 )
 from lightning_sched.schedules.base import LrSchedulerConfig
-from lightning_sched.schedules.combinators import Cooldown, Repeat, Sequential
-from lightning_sched.schedules.durations import UPDATES, Amount, Phase, Position, name_of, split
+from lightning_sched.schedules.durations import UPDATES, Amount, Position, name_of, split
 from lightning_sched.schedules.planned import OpeningWarmup, PlannedSchedule
-from lightning_sched.schedules.shapes import MultiStep, Noam, OneCycle, Piecewise, Step
 
 
 @dataclass(frozen=True)
@@ -60,8 +58,10 @@ def reconcile(
     if options.on_resume != "checkpoint":
         _refuse_uncounted(point, configured)
     plan = replace(configured, edits=point.saved.plan.edits if point.saved else ())
+    plan, kept = with_finished_warmups(plan, point.saved.plan, point.position) if point.saved else (plan, [])
     plateau = resume_plateau(options.plateau, point.plateau) if options.plateau else None
     moves, others = _differences(point, plan, plateau)
+    others += kept
     old_cooldown = point.saved and point.saved.plan.cooldown
     if options.cooldown_from_checkpoint or (old_cooldown and old_cooldown.is_an_edit):
         moves = [Phrase("without effect on the cooldown: ", line) for line in moves if point.saved]
@@ -77,6 +77,7 @@ def reconcile(
     before = _rates_before(point, plan)
     transition, notes = _choose_transition(point, plan, options, before, scale_of(plateau), rates_changed=bool(moves))
     plan = replace(plan, transition=transition)
+    _refuse_a_ramp_past_the_end(plan, point.position)
     if lines or warmup_notes or notes:
         multiplier, after = plan.multiplier_at(point.position), plan.rates_at(point.position, scale_of(plateau))
         notes += [f"the run's edits go on multiplying all rates, now by {multiplier:g}"] if multiplier != 1 else []
@@ -110,70 +111,6 @@ def history_after(point: ResumePoint, plan: Plan, plateau: PlateauProgress | Non
     if as_data(main_part(old)) == as_data(main_part(plan)) and old_scale == scale_of(plateau):
         return point.saved.history
     return point.saved.history.closed_at(position_at(point.step, point.consumed), old, old_scale)
-
-
-def reentered_phases(point: ResumePoint, plan: Plan) -> list[str]:
-    """Return the warnings. There are none with a ramp or a cooldown, since the user has then chosen the rate."""
-    if point.saved is None or plan.transition:
-        return []
-    old = {each.key: each for each in point.saved.plan.all_schedules}
-    pairs = [(old[each.key], each) for each in plan.all_schedules if each.key in old]
-    return [warning for before, now in pairs for warning in _check_reentry(before, now, point.position[now.clock])]
-
-
-_LENGTH_FIELDS = {Step: "step_size", Repeat: "period", Noam: "warmup_steps"}
-
-
-def _check_reentry(saved: PlannedSchedule, planned: PlannedSchedule, step: int) -> Iterator[str]:
-    """`step` is on the schedule's clock."""
-    changed = [name for name in planned.lengths_used if getattr(saved.run, name) != getattr(planned.run, name)]
-    if not changed or saved.clock != planned.clock:
-        return
-    old, new = saved.resolved, planned.resolved
-    # Compare with the new schedule at the old lengths, so that a duration that the user has edited causes no warning.
-    before = replace(new, total_steps=old.total_steps, steps_per_epoch=old.steps_per_epoch)
-    last = min(step, (old.total_steps or step + 1) - 1)  # a phase that ended with the run is simply extended
-    try:
-        had_run = {phase._key: type(schedule) for schedule, phase in old.nodes}
-        earlier = {phase._key: phase for _, phase in reversed(before.nodes)}
-    except ConfigError:  # the saved run lacked a length that the new schedule needs
-        return
-    for schedule, phase in new.nodes:
-        is_in_use = phase._start <= step and (phase._stop is None or step < phase._stop)
-        if not is_in_use or had_run.get(phase._key) is not type(schedule):
-            continue
-        then = earlier[phase._key]
-        # A cooldown's first update still has the rate of the schedule within it.
-        reached = min(last, step - 1) if isinstance(schedule, Cooldown) else last
-        if schedule._turns_passed(phase, step) < schedule._turns_passed(then, reached):
-            lengths = " and ".join(
-                f"{name} {getattr(saved.run, name)} -> {getattr(planned.run, name)}" for name in changed
-            )
-            yield about(
-                Key(phase._key),
-                f"the new length ({lengths}) moves this {schedule._tag}, so at {phase._place(step)} the run "
-                "enters a phase again that it had finished. To avoid that, ",
-                _how_to_stay(schedule, then),
-            )
-            return
-
-
-def _how_to_stay(schedule: LrSchedulerConfig, old: Phase) -> str:
-    """Return the advice for keeping the schedule where it was in the saved run."""
-    if isinstance(schedule, Cooldown):
-        return f"resume from a checkpoint of {old._place(old._start + (schedule._span(old) or (0,))[0])} or before."
-    if isinstance(schedule, OneCycle):
-        return "lower pct_start by the factor by which the run has grown."
-
-    def as_typed(size: int) -> str:
-        return str(Amount(size, old._clock).as_duration()).replace(" ", "")
-
-    advice = f"write it in {name_of(old._clock)}: "
-    if isinstance(schedule, MultiStep | Piecewise | Sequential):
-        steps = [as_typed(step + old._warmed) for step in old._milestones(schedule.milestones)]
-        return Phrase(advice, Key((*old._key, "milestones")), f"=[{','.join(steps)}]")
-    field = _LENGTH_FIELDS.get(type(schedule), "num_iters")
-    return Phrase(advice, Key((*old._key, field)), f"={as_typed(old.steps(getattr(schedule, field), field))}")
 
 
 def _refuse_uncounted(point: ResumePoint, plan: Plan) -> None:
@@ -233,11 +170,21 @@ def _choose_transition(
         return saved, [f"going on with the cooldown; the run stops at {saved.end_place}"] if was_cooling else []
     if split(options.resume_ramp)[0] and (rates_changed or was_cooling):
         ramp = start("ramp", plan.run.measure(options.resume_ramp, Key(("resume_ramp",))))
-        if (total := plan.run.total) and ramp.clock == total.clock and ramp.start < total.size < ramp.end:
-            problem = f"would last until {ramp.end_place}, past the end of the run at {total.as_place()}; shorten it"
-            raise ConfigError(problem, "resume_ramp")
         return ramp, [f"ramping to the new schedule, which is reached at {ramp.end_place}"]
     return None, ["leaving the checkpoint's cooldown for the schedule"] if was_cooling else []
+
+
+def _refuse_a_ramp_past_the_end(plan: Plan, position: Position) -> None:
+    ramp, total = plan.transition, plan.run.total
+    if (
+        ramp
+        and total
+        and not plan.cooldown
+        and ramp.clock == total.clock
+        and position[ramp.clock] < total.size < ramp.end
+    ):
+        problem = f"would last until {ramp.end_place}, past the end of the run at {total.as_place()}"
+        raise ConfigError(f"{problem}; shorten it, or make the run longer", "resume_ramp")
 
 
 def main_rate_of(rates: Sequence[float], plan: Plan) -> float:
@@ -302,9 +249,8 @@ def with_past_warmups(plan: Plan, position: Position, saved: Plan | None) -> tup
         opening, old = schedule.opening, earlier.get(schedule.key)
         assert opening is not None
         if not opening.is_over(position):
-            if old and old.warmup_end and old.schedule == schedule.schedule:
-                notes.append(about(opening.key / "num_iters", "the new length puts the run back into this warmup"))
-        elif end := _known_end(schedule, old, position):
+            continue
+        if end := _known_end(schedule, old, position):
             ends[schedule.key] = end
         else:
             ends[schedule.key] = _estimated_end(opening, position)
@@ -355,7 +301,7 @@ def group_origins(old: Plan, new: Plan) -> list[list[int]]:
 def rate_changes(saved: OptimizerState, new: Plan) -> list[str]:
     """The differences that move a learning rate."""
     old = saved.plan
-    lines = _rate_schedule_changes(old, new) + _length_changes(saved, new, new.rate_schedules)
+    lines = _rate_schedule_changes(old, new) + length_changes(saved, new, new.rate_schedules)
     lines += differences(old.base_rate, new.base_rate, Key(("the rate that the schedule multiplies",)))
     lines += ratio_changes(old, new)
     if not lines and list(saved.function_values) != new.function_values(saved.step):
@@ -386,7 +332,7 @@ def ratio_changes(old: Plan, new: Plan) -> list[str]:
 def other_changes(saved: OptimizerState, new: Plan) -> list[str]:
     """The differences in scheduled hyperparameters and values, and in the parameters that are trained."""
     old = saved.plan
-    lines = _length_changes(saved, new, new.other_schedules)
+    lines = length_changes(saved, new, new.other_schedules)
     lines += differences(old.budget, new.budget, Key(("budget",)))  # it ends the run, even if no schedule reads it
     lines += _other_schedule_changes(old, new)
     old_names, new_names = ({name for group in plan.groups for name in group.parameters} for plan in (old, new))
@@ -459,7 +405,7 @@ def _named_changes(old: Mapping[str, LrSchedulerConfig], new: Mapping[str, LrSch
     return [line for name in {**old, **new} for line in _schedule_changes(old.get(name), new.get(name), key / name)]
 
 
-def _length_changes(saved: OptimizerState, new: Plan, schedules: Sequence[PlannedSchedule]) -> list[str]:
+def length_changes(saved: OptimizerState, new: Plan, schedules: Sequence[PlannedSchedule]) -> list[str]:
     """Describe the changed lengths on which both the saved plan and one of `schedules` depend."""
     lines = []
     # Format 1 did not record the lengths that a user's shape reads. An unchanged shape still reads the same ones.
@@ -468,7 +414,11 @@ def _length_changes(saved: OptimizerState, new: Plan, schedules: Sequence[Planne
         for name in schedule.lengths_used:
             if name in saved.lengths_used or schedule.schedule in unchanged:
                 lines += differences(getattr(saved.plan, name), getattr(new, name), Key((name,)))
-    return [str(line) for line in lines]  # as plain text, since a Trainer's limits give them too
+            if name == "steps_per_epoch" and new.shift != saved.plan.shift:
+                lines.append(
+                    f"to keep its place in the epochs, the schedule moves by {new.shift - saved.plan.shift:+} updates"
+                )
+    return [str(line) for line in dict.fromkeys(lines)]  # as plain text, since a Trainer's limits give them too
 
 
 def _arrow(old: Any, new: Any) -> str:

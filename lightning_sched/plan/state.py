@@ -4,6 +4,7 @@ The field names of these records, and of those within them, are the format's key
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
@@ -94,16 +95,16 @@ def main_part(plan: Plan) -> Plan:
         edits=(),
         transition=plan.transition and replace(plan.transition, first_group_rates=()),
         warmup_ends={key: end for key, end in plan.warmup_ends.items() if key == plan.key},
+        finished_warmups={key: kept for key, kept in plan.finished_warmups.items() if key == plan.key},
     )
 
 
 @dataclass(frozen=True)
 class Release:
-    """The step at which an optimizer was handed over, and what the run's own code had set when it was saved."""
+    """The step at which an optimizer was handed over, and the rates that it had when it was saved."""
 
     step: int
     rates: Sequence[float] = ()
-    values: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,23 @@ class OptimizerState:
     consumed: Counts = field(default_factory=dict)
     history: History = field(default_factory=History)
     release: Release | None = None
+    values: Mapping[str, float] = field(default_factory=dict)  # what the module's scheduled attributes held
+
+    def last_values(self) -> Mapping[str, float]:
+        """Format 2 did not keep them, so there they come from the plan."""
+        with suppress(ConfigError):
+            last = {**position_at(self.step, self.consumed), UPDATES: max(self.step - 1, 0)}
+            return self.values or {path: each.at(last) for path, each in self.plan.value_schedules.items()}
+        return {}
+
+
+@dataclass(frozen=True)
+class RealEpoch:
+    """The last whole epoch, if its data had `stated` another number of batches, or none."""
+
+    batches: int  # those that went into an update
+    begun: int
+    stated: int | None
 
 
 @dataclass(frozen=True)
@@ -125,10 +143,13 @@ class State:
     optimizers: Sequence[OptimizerState | None] = ()
     plateau: PlateauProgress | None = None
     uncounted: Mapping[Clock, int] = field(default_factory=dict)  # consumed since the last update
+    awaits_step: bool = False  # a `Scheduler` has counted an update before its loop has called `step` for it
     last_validated_batch: int | None = None  # this and the rest are a Trainer's
     swa_has_started: bool = False
     epoch_value: EpochValue | None = None  # of the plateau's metric, if its epoch has not been counted
     first_global_step: int = 0  # at which the schedule began, on a Trainer whose epochs were reset
+    first_epoch: int = 0  # likewise
+    real_epoch: RealEpoch | None = None
 
     @property
     def is_released(self) -> bool:
@@ -147,11 +168,11 @@ def scale_of(progress: PlateauProgress | None) -> float:
 
 
 def for_new_optimizers(state: State) -> State:
-    """Without what had happened to the old ones: groups that were added, and a release."""
+    """Without what had happened to the old ones: groups that were added, and a release. The type may change."""
 
     def constructed(saved: OptimizerState) -> OptimizerState:
         groups = [each for each in saved.plan.groups if not each.added]
-        return replace(saved, plan=replace(saved.plan, groups=groups), release=None)
+        return replace(saved, plan=replace(saved.plan, groups=groups), release=None, optimizer_type="")
 
     return replace(state, optimizers=[saved and constructed(saved) for saved in state.optimizers])
 

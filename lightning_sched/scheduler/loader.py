@@ -12,18 +12,19 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from lightning_sched import integrations
-from lightning_sched.config.errors import ConfigError, shown, within
+from lightning_sched.config.errors import ConfigError, shown, with_details, within
 from lightning_sched.config.readers import read_count
 from lightning_sched.engine import loading
 from lightning_sched.engine.engine import Engine
-from lightning_sched.engine.groups import parameter_names
+from lightning_sched.engine.groups import parameter_names, plain_settings
 from lightning_sched.engine.optimizers import has_torch_scheduler, live_rates, loads_in_its_own_way, takes_load_hooks
 from lightning_sched.optim import keys
 from lightning_sched.optim.optimizer import BurnOptimizer
 from lightning_sched.optim.state_matching import match_state
-from lightning_sched.plan.plan import Plan
+from lightning_sched.plan.edits import Request
+from lightning_sched.plan.plan import Edit, Plan
 from lightning_sched.plan.planner import Lengths
-from lightning_sched.plan.resume import ResumePoint
+from lightning_sched.plan.resume import ResumePoint, ratio_changes
 from lightning_sched.plan.state import (
     FORMAT,
     OptimizerState,
@@ -38,12 +39,17 @@ from lightning_sched.plan.state import (
 from lightning_sched.schedules.durations import TIME
 
 
-def saved_form(engine: Engine) -> dict[str, Any]:
+def saved_form(engine: Engine, has_updated: bool) -> dict[str, Any]:
     """The keys are fixed, since `torch.distributed.checkpoint` loads only those that a fresh state has too."""
-    return {"format": FORMAT, "last_epoch": engine.first.step, "state": json.dumps(write_state(engine.state()))}
+    first, state = engine.first, engine.state()
+    if has_updated:  # its tokens and samples are not known yet, so it is taken to be like the others
+        counts = {clock: each for clock, each in first.consumed.items() if clock != TIME}
+        means: Any = {clock: each.amount // max(first.step - each.since, 1) for clock, each in counts.items()}
+        state = replace(engine.state_after_update(is_counted=False, totals=means), awaits_step=True)
+    return {"format": FORMAT, "last_epoch": first.step + has_updated, "state": json.dumps(write_state(state))}
 
 
-def no_lengths(step: int, saved: OptimizerState | None) -> Lengths:
+def no_lengths(step: int) -> Lengths:
     """A loop tells us only those that the user passes."""
     return {}
 
@@ -56,10 +62,12 @@ class Loader:
         self.is_pending = True  # `finish` is due
         self._state, self._point = State(), cast(ResumePoint | None, None)
         self._loaded: list[dict[str, Any]] = []  # the optimizer's groups, before we wrote over them
-        self._has_resumed = self._has_seen_a_load = False
+        self._has_resumed = self._has_seen_a_load = self._has_lost_settings = False
         self._is_skipping = False  # whether `_point` is this run's own state at another step, and not a checkpoint
         self._was_trained = _has_made_updates(self._snapshot.reached[-1])
         self._announced: set[str] = set()
+        self._warnings: list[str] = []  # they wait for the first update, since transformers swallows those of a load
+        self._new_scales: dict[int, Any] = {}  # the `lr_scale`s that no update has used yet, by their group's index
         # Of the optimizer's load that is under way.
         self._gains_state = self._has_a_scheduler = False
 
@@ -70,7 +78,8 @@ class Loader:
         before = optimizer.register_load_state_dict_pre_hook(self._before_optimizer_load)
         return [before, optimizer.register_load_state_dict_post_hook(self._after_optimizer_load)]
 
-    def load(self, state_dict: Mapping[str, Any], step: int | None) -> None:
+    def load(self, state_dict: Mapping[str, Any], step: int | None, has_updated: bool) -> bool:
+        """Return whether the state has counted an update before its loop has called `step` for it."""
         if not isinstance(state_dict, Mapping) or (step is None and "last_epoch" not in state_dict):
             raise ConfigError(
                 f"expected a scheduler's state, and {shown(state_dict)} has no last_epoch. For a scheduler that saves "
@@ -95,9 +104,15 @@ class Loader:
             point = ResumePoint(position, None, None, last_rates if len(last_rates) == len(rates) else rates, origin)
         # The counts say nothing of another step than the one at which they were saved.
         point = replace(point, consumed=point.saved.consumed if point.saved and point.saved.step == position else {})
+        engine, before = self._engine, self._engine.first.state()
+        unused = engine.unused_edits(has_updated)
+        self._note_new_scales()
+        self._undo_an_early_load(point, is_skipping)
         self._announced = set()
         self._resume(state, point)
-        self._is_skipping = is_skipping
+        self._is_skipping, self._warnings = is_skipping, engine.check()
+        self._keep_or_announce(before.plan, unused)
+        return state.awaits_step and step is None
 
     def finish(self) -> None:
         """Call it before the first update after a load, or after construction."""
@@ -109,17 +124,60 @@ class Loader:
             self._restore()  # it may load without our hook, or after it
         elif self._snapshot.wrapper:
             self._snapshot.wrapper.refuse_a_hidden_optimizer()
-        if point and self._was_loaded_before_construction(point):
-            engine.messages.warn(
-                "The optimizer's state was loaded before Scheduler was constructed, so the checkpoint's rates and "
-                "settings are taken for the configured ones. Construct Scheduler first, and then load both."
+        if self._has_lost_settings and not self._has_seen_a_load:
+            raise ConfigError(
+                "the optimizer's state was loaded before Scheduler was constructed, and has overwritten the rates or "
+                "the settings that you gave it. Construct Scheduler first, and then load both"
             )
         if self._loaded and not point:
-            engine.messages.announce(
-                "The optimizer's state was loaded and the Scheduler's was not, so the schedule is at step "
-                f"{engine.first.step}. To resume it, save and load scheduler.state_dict() too."
+            self._check_a_lone_load()
+        self.is_pending, self._point, self._loaded, self._new_scales = False, None, [], {}
+        while self._warnings:
+            engine.messages.warn(self._warnings.pop(0))
+
+    def _check_a_lone_load(self) -> None:
+        step, problem = self._engine.first.step, "the optimizer's state was loaded and the Scheduler's was not"
+        has_new_rates = self._loaded_rates not in (self._snapshot.rates, list(self._engine.first.values.groups))
+        if step == 0 and (has_new_rates or _has_made_updates(self._snapshot.reached[-1])):
+            raise ConfigError(
+                f"{problem}, so a trained optimizer would start the schedule over. Load scheduler.state_dict() too, or "
+                "call scheduler.load_state_dict({}, step=N) to go on at update N, which may be 0"
             )
-        self.is_pending, self._point, self._loaded = False, None, []
+        self._engine.messages.announce(f"The schedule stays at step {step}, since {problem}.")
+
+    def _note_new_scales(self) -> None:
+        self._new_scales |= self._engine.first.new_scales()
+
+    def _keep_or_announce(self, before: Plan, unused: Sequence[tuple[Edit | None, Request]]) -> None:
+        """A rollback after `scale` means to go on at the lower rate. What updates have used is rolled back too."""
+        engine, plan = self._engine, self._engine.first.plan
+        kept = [edit for edit, _ in unused]
+        undone = [str(edit) for edit in before.edits if edit not in plan.edits and edit not in kept]
+        if any(group.constructed_ratio is not None for group in before.groups) and not self._new_scales:
+            undone += ratio_changes(before, plan)
+        if undone:
+            engine.messages.announce(with_details("The load undoes these changes:", undone))
+        for edit, request in unused:
+            if edit not in plan.edits and engine.is_in_charge:
+                engine.edit(request)
+                engine.write()
+
+    def _undo_an_early_load(self, point: ResumePoint, is_skipping: bool) -> None:
+        """If the optimizer was loaded before we were constructed, the snapshot holds the checkpoint's groups."""
+        snapshot, saved = self._snapshot, None if is_skipping else point.saved
+        is_untouched = snapshot.default_rate == snapshot.top_rate
+        if self._has_seen_a_load or self._has_resumed or (is_untouched and not self._was_trained):
+            return
+        has_saved_rates = _are_saved(snapshot.rates, point) if saved else None
+        if not (self._was_trained if has_saved_rates is None else has_saved_rates):
+            return
+        is_base_lost = self._engine.options.relative and snapshot.top_rate != (
+            saved.plan.base_rate if saved else snapshot.default_rate
+        )
+        if is_base_lost or (saved and saved.defaults != plain_settings(snapshot.defaults)):
+            self._has_lost_settings = True  # unless that load is yet to come, and the rates only happen to agree
+        elif saved and len(saved.plan.groups) == len(snapshot.groups):
+            snapshot.take_as_constructed(saved.plan)
 
     @property
     def _loaded_rates(self) -> list[float]:
@@ -127,6 +185,9 @@ class Loader:
 
     def _fitted(self, saved: OptimizerState) -> OptimizerState:
         snapshot, optimizer = self._snapshot, self._snapshot.optimizer
+        if isinstance(inner := snapshot.reached[-1], BurnOptimizer):
+            inner.frozen.join_as_saved(inner, [group.settings for group in saved.plan.groups])
+            snapshot.reconnect()
         names = [*snapshot.names, *parameter_names(snapshot.module, optimizer.param_groups)[len(snapshot.names) :]]
         if _are_renamed([group.parameters for group in saved.plan.groups], names):
             saved = loading.with_names(saved, names)
@@ -161,9 +222,12 @@ class Loader:
         if self._point:
             self._engine.first.restore_settings()
         self._engine.write()
+        for index, scale in self._new_scales.items():
+            optimizer.param_groups[index][keys.LR_SCALE] = scale
 
     def _before_optimizer_load(self, optimizer: Optimizer, loaded: dict[str, Any]) -> dict[str, Any] | None:
         self._gains_state = bool(loaded.get("state")) and not optimizer.state
+        self._note_new_scales()
         self._has_a_scheduler = has_torch_scheduler(optimizer)
         if isinstance(optimizer, BurnOptimizer):  # which matches its state by itself
             return None
@@ -197,17 +261,6 @@ class Loader:
         if not point.saved or point.saved.release or not any("initial_lr" in group for group in self._loaded):
             return False
         return _are_saved(self._loaded_rates, point, self._engine.first.plan) is False
-
-    def _was_loaded_before_construction(self, point: ResumePoint) -> bool:
-        """Whether the optimizer was loaded before the Scheduler was constructed.
-
-        For an optimizer without state, the only sign is that it has the checkpoint's rates and not its default.
-        """
-        if self._has_seen_a_load:
-            return False
-        rates = self._snapshot.rates
-        has_saved_rates = self._snapshot.default_rate not in rates and bool(_are_saved(rates, point))
-        return self._was_trained or (has_saved_rates and not self._is_skipping)
 
 
 def _read_saved_form(state_dict: Mapping[str, Any]) -> tuple[OptimizerState, State]:

@@ -16,9 +16,9 @@ from lightning_sched import integrations
 from lightning_sched.config.errors import ConfigError, Messages, shown, within
 from lightning_sched.config.readers import is_list
 from lightning_sched.engine.control import Control, is_restarted
-from lightning_sched.engine.engine import Engine
+from lightning_sched.engine.engine import RANKS_DIFFER, Engine
 from lightning_sched.engine.meter import read_amount
-from lightning_sched.engine.optimizers import call_uncompiled
+from lightning_sched.engine.optimizers import call_uncompiled, inner_optimizers
 from lightning_sched.engine.ranks import GroupRanks, Ranks
 from lightning_sched.plan.edits import Request
 from lightning_sched.plan.options import AnySchedule, Options, takes
@@ -28,6 +28,7 @@ from lightning_sched.schedules.base import LrSchedulerConfig
 from lightning_sched.schedules.combinators import CooldownShape
 from lightning_sched.schedules.durations import Clock, MissingLength
 
+_COMPARISONS = 4  # at the first calls of `step`
 _SUPERSEDED = "a newer Scheduler or ScheduleCallback has taken over this optimizer; use only that one"
 
 
@@ -110,6 +111,11 @@ class Scheduler(LRScheduler):
             messages.warn(warning)
         self._engine, self._loader = engine, Loader(engine)
         self._updates = Updates(engine, self._loader, Pace(messages, dist.get_world_size() if is_distributed else 1))
+        self._comparisons_left, self._posted = _COMPARISONS * (ranks.size > 1), cast(Any, None)
+        module, stack = arguments.module, [optimizer, *inner_optimizers(optimizer)]
+        self._modes = None if module is None or holder else integrations.mode_switch([stack], module)
+        if self._modes:
+            engine.first.attachment.hooks += self._modes.follow(cast(Module, module))
         messages.inform(engine.group_table())
 
     def step(self, *, tokens: Any = None, samples: Any = None) -> None:  # type: ignore[override]
@@ -126,7 +132,13 @@ class Scheduler(LRScheduler):
         if controller.attachment.is_superseded:
             raise ConfigError(_SUPERSEDED)
         if self._loader.is_pending:
+            if self._updates.takes_back_a_call():
+                return
             self._loader.finish()
+        if self._comparisons_left:
+            self._compare_ranks()
+        if self._modes:
+            self._modes.end_batch()
         has_counts = controller.consumed or tokens is not None or samples is not None
         totals = self._read_counts(tokens=tokens, samples=samples) if has_counts else None
         self._updates.count_call()
@@ -219,7 +231,10 @@ class Scheduler(LRScheduler):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state to save. Its keys are always `format`, `last_epoch` and `state`, which is a JSON string."""
-        return saved_form(self._engine)
+        state = saved_form(self._engine, has_updated=self._updates.is_behind)
+        self._updates.saved_at = self.last_epoch
+        self._engine.note_checkpoint(state["last_epoch"])
+        return state
 
     def load_state_dict(self, state_dict: dict[str, Any], step: int | None = None) -> None:
         """Resume from a saved state, as `on_resume` says.
@@ -230,14 +245,20 @@ class Scheduler(LRScheduler):
         """
         engine = self._current_engine()
         with _naming_the_argument():
-            self._loader.load(state_dict, step)
-        self._updates.restart()
+            has_counted_ahead = self._loader.load(state_dict, step, has_updated=self._updates.is_behind)
+        self._updates.restart(has_counted_ahead)
         self._has_reached_the_end = self.finished
         self._may_have_observed, self._folder_to_watch = True, engine.options.control  # the saved run may have observed
         if self.finished and engine.first.plan.budget and not engine.first.plan.cooldown:
             engine.messages.announce(f"The checkpoint has used up the budget of {engine.first.plan.budget}.")
-        for warning in engine.check():
-            engine.messages.warn(warning)
+
+    def _compare_ranks(self) -> None:
+        """The gradients of an update bring the ranks together, so by the next call all have posted their plans."""
+        ranks, self._comparisons_left = cast(GroupRanks, self._engine.ranks), self._comparisons_left - 1
+        if self._posted is None:
+            self._posted = ranks.post(self._engine.first.snapshot.names, self._engine.summary())
+        elif not ranks.posts_agree(self._posted):
+            raise ConfigError(f"{RANKS_DIFFER}. If they train different models, pass each its own process_group=")
 
     def _current_engine(self) -> Engine:
         if self._engine.first.attachment.is_superseded:
@@ -263,12 +284,15 @@ class Scheduler(LRScheduler):
         return totals
 
     def _start_watching(self) -> None:
-        self._engine.watch(Control(str(self._folder_to_watch), is_restarted() and not self._has_watched))
+        replays = False if self._has_watched else is_restarted() or None
+        self._engine.watch(Control(str(self._folder_to_watch), replays))
         self._folder_to_watch, self._has_watched = None, True
 
     def _reach_the_end(self) -> None:
         engine, plan = self._engine, self._engine.first.plan
         engine.stop_watching()
+        if self._modes:
+            self._modes.evaluate_if_followed()
         self._folder_to_watch = engine.options.control  # a cooldown from code can make the run go on
         was_finished, self._has_reached_the_end = self._has_reached_the_end, True
         if not was_finished or engine.is_released:

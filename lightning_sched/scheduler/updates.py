@@ -1,5 +1,7 @@
 """Sees each update of a `Scheduler`'s optimizer from its step hooks, and checks that `Scheduler.step` follows it."""
 
+import atexit
+import sys
 import weakref
 from statistics import median
 from typing import Any
@@ -10,14 +12,14 @@ from lightning_sched import integrations
 from lightning_sched.config.errors import ConfigError, Messages
 from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.engine import Engine
-from lightning_sched.engine.optimizers import StepHooks, is_dummy_step
+from lightning_sched.engine.optimizers import StepHooks, fires_step_hooks, is_dummy_step
 from lightning_sched.plan.plan import Values
 from lightning_sched.scheduler.loader import Loader
+from lightning_sched.scheduler.mistakes import RULE, Order, WeightCheck
 
 # A gradient scaler skips updates too, up to about twenty in a row, so a mismatch has to last this long.
 _WINDOW = 32
 _FEWEST_UPDATES = 4
-_RULE = "Call it once after each optimizer.step()."
 
 
 class Pace:
@@ -27,17 +29,17 @@ class Pace:
         self.was_ever_called = False
         self.is_active = True
         self._messages, self._world_size = messages, world_size
-        self._calls = 0  # since the last update
+        self.calls = 0  # since the last update
         self._gaps: list[int] = []
         self._has_started_well = False
 
     def count_call(self) -> None:
         self.was_ever_called = True
-        self._calls += 1
-        if self._calls == _WINDOW and self.is_active:  # it may be a loop that only previews the rates
+        self.calls += 1
+        if self.calls == _WINDOW and self.is_active:  # it may be a loop that only previews the rates
             self._messages.warn(
                 f"Scheduler.step() was called {_WINDOW} times while its optimizer made no update. Is it called for "
-                f"each micro-batch, or is another optimizer being stepped? {_RULE} To skip ahead, use "
+                f"each micro-batch, or is another optimizer being stepped? {RULE} To skip ahead, use "
                 "load_state_dict({}, step=N).",
                 "pace",
             )
@@ -45,8 +47,8 @@ class Pace:
     def count_update(self) -> None:
         """A run that starts at a wrong pace is refused. One that has gone well so far is not ended for it."""
         gaps = self._gaps
-        gaps.append(self._calls)
-        self._calls = 0
+        gaps.append(self.calls)
+        self.calls = 0
         if len(gaps) < _FEWEST_UPDATES or max(len(gaps), sum(gaps)) < _WINDOW:
             return
         self._gaps, usual = [], median(gaps)
@@ -59,21 +61,21 @@ class Pace:
 
     def skip_update(self) -> None:
         """An update was made that says nothing about the pace."""
-        self._calls = 0
+        self.calls = 0
 
     def _explain(self, usual: float) -> str:
         if usual < 1:
             return (
-                f"so the schedule falls behind. Is it called once an epoch, or never? {_RULE} If several updates are "
+                f"so the schedule falls behind. Is it called once an epoch, or never? {RULE} If several updates are "
                 "to share a rate, count them all in total_steps, and use Step or a function of t // k. To stop "
                 "scheduling, call release()."
             )
         if usual == self._world_size > 1:
             return (
                 "so the schedule runs ahead. Is it called for each micro-batch, or once for each process, as after "
-                f"Accelerate's prepare? {_RULE} With Accelerate, use register_for_checkpointing instead."
+                f"Accelerate's prepare? {RULE} With Accelerate, use register_for_checkpointing instead."
             )
-        return f"so the schedule runs ahead. Is it called for each micro-batch? {_RULE}"
+        return f"so the schedule runs ahead. Is it called for each micro-batch? {RULE}"
 
 
 class Updates:
@@ -86,19 +88,61 @@ class Updates:
         self.goes_past_the_end = False  # the loop still calls `Scheduler.step`
         self._is_checking = False
         self._steps_copies: bool | None = None  # known at the first update, since the optimizer may be wrapped later
+        self._order: Order | None = Order(engine.first.optimizer)
+        self._weights = WeightCheck()
+        self._has_counted_ahead = False  # an update whose call of `Scheduler.step` may still come after the resume
+        self.saved_at = engine.first.step  # a run that ends there may be meant to go on
         self._attach()
+
+    def __del__(self) -> None:
+        self.warn_if_unfinished()
+
+    def warn_if_unfinished(self) -> None:
+        controller = self._engine.first
+        step, plan = controller.step, controller.plan
+        is_ours = controller.is_in_charge and not controller.attachment.is_superseded and sys.exc_info()[1] is None
+        has_trained = self._order is None and step != self.saved_at and self.is_awaited
+        if is_ours and has_trained and step < (plan.end or 0) - 1 and "total_steps" in plan.lengths_used:
+            self._engine.messages.warn(
+                f"The schedule did not finish: the loop ended after {step} of its {plan.end} updates. total_steps "
+                "counts calls of optimizer.step(), and not batches.",
+                "length",
+            )
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether an update has been made, and its call of `Scheduler.step` is yet to come."""
+        return not self.is_awaited and self._engine.is_in_charge and not self._engine.first.is_finished
+
+    def takes_back_a_call(self) -> bool:
+        """Whether this call of `Scheduler.step` is for the update that the loaded state has counted already."""
+        was_ahead, self._has_counted_ahead = self._has_counted_ahead, False
+        return was_ahead and self._order is not None and not self._order.has_seen_gradients
 
     def count_call(self) -> None:
         """Record a call of `Scheduler.step`."""
-        if self.is_awaited:  # a gradient scaler has skipped the update
-            self.used = self._engine.first.values
+        if self.is_awaited:
+            self._note_a_call_without_an_update()
         self.is_awaited, self._hooks.depth = True, 0  # a step that raised has never ended
         if self._engine.first.is_in_charge:
             self._pace.count_call()
 
-    def restart(self) -> None:
+    def _note_a_call_without_an_update(self) -> None:
+        """A gradient scaler has skipped the update, unless the gradients or the weights show otherwise."""
+        controller = self._engine.first
+        self.used = controller.values
+        sees_updates = self._pace.is_active and fires_step_hooks(controller.optimizer)
+        if controller.is_in_charge and sees_updates and not integrations.steps_copies(controller.optimizer):
+            if not controller.snapshot.wraps_others:  # which may step an optimizer that has none of our hooks
+                self._weights.note_call(controller.optimizer, is_first=self._pace.calls <= 1)
+            if self._order:
+                self._order.note_call()
+
+    def restart(self, has_counted_ahead: bool) -> None:
         """Start over after a state has been loaded."""
         self.used, self.is_awaited, self.goes_past_the_end = None, True, False
+        self._order, self._has_counted_ahead = Order(self._engine.first.optimizer), has_counted_ahead
+        self.saved_at = self._engine.first.step
         self._pace.count_call()
 
     def release(self) -> None:
@@ -109,7 +153,7 @@ class Updates:
         return {name: value for name, value in vars(self).items() if name != "_hooks"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, saved_at=state["_engine"].first.step)
         self._attach()  # an optimizer loses its hooks when it is copied or pickled
 
     def _attach(self) -> None:
@@ -125,8 +169,9 @@ class Updates:
         def end() -> None:
             if (updates := this()) and updates._is_checking:
                 updates._is_checking = False
-                updates._engine.first.after_update()
+                updates._after_update()
 
+        _alive.add(self)
         self._engine.take_charge()
         self._hooks, load_hooks = StepHooks(controller.snapshot.reached, begin, end), self._loader.attach()
         attachment = controller.attachment
@@ -146,14 +191,20 @@ class Updates:
         elif self._can_see_this_update(controller):
             self._check(controller)
 
+    def _after_update(self) -> None:
+        if self._order:  # only now, since a closure computes its gradients within the update
+            order, self._order, self._has_counted_ahead = self._order, None, False
+            order.check_first_update()
+        self._engine.first.after_update()
+
     def _can_see_this_update(self, controller: Controller) -> bool:
         """A CUDA graph's replays call no hook, and a sharding wrapper steps one piece at a time."""
         if self._steps_copies is None:
             self._steps_copies = integrations.steps_copies(controller.optimizer)
         is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        if is_captured and controller.plan.scheduled_keys:
-            problem = "a CUDA graph is capturing the scheduled hyperparameters as constants"
-            raise ConfigError(f"{problem}; call optimizer.step() outside the graph")
+        if is_captured and not controller.fills_other_values_on_cuda:
+            problem = "a CUDA graph is capturing a scheduled hyperparameter or value as a constant"
+            raise ConfigError(f"{problem}; make it a tensor on the device, or call optimizer.step() outside the graph")
         if is_captured and not all(getattr(each["lr"], "is_cuda", False) for each in controller.optimizer.param_groups):
             controller.fixed_because = (
                 "a CUDA graph holds the learning rate as a constant, so its replays would ignore any change; "
@@ -161,7 +212,7 @@ class Updates:
             )
             self._engine.refuse_to_move_fixed_rates()
         if is_captured or self._steps_copies:
-            self._pace.is_active = False
+            self._pace.is_active, self._order = False, None
             return False
         return True
 
@@ -184,3 +235,15 @@ class Updates:
             self._engine.before_update()
         self.used, self._is_checking = controller.values, True
         self._pace.count_update()
+
+
+_alive: weakref.WeakSet[Updates] = weakref.WeakSet()
+
+
+@atexit.register
+def _warn_of_unfinished_runs() -> None:
+    has_failed = hasattr(sys, "last_value")
+    for updates in list(_alive):
+        if not has_failed:
+            updates.warn_if_unfinished()
+        updates.saved_at = updates._engine.first.step

@@ -3,7 +3,6 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import islice
 
 from lightning_sched.config.errors import ConfigError, Key, Phrase, about
 from lightning_sched.schedules.base import Constant, LrSchedulerConfig
@@ -15,6 +14,10 @@ from lightning_sched.schedules.shapes import Anneal, Cosine, Linear, MultiStep, 
 _LARGEST_FLOAT32 = 3.4e38
 _ABSOLUTE_BELOW = 0.1  # a factor that never reaches this is taken to be a rate, not a multiplier
 _ENDLESS_HORIZON = 10_000  # the updates that are checked in a run of unknown length
+
+
+class MisplacedMilestone(ConfigError):
+    """Milestones in mixed units are out of order in a run of this length."""
 
 
 def check_schedule(resolved: ResolvedSchedule, scale: float | None = 1.0) -> list[str]:
@@ -75,20 +78,21 @@ def _check_structure(schedule: LrSchedulerConfig, phase: Phase) -> Iterator[str]
                         f"and the schedule around it ends at {phase._place(inner._stop)}",
                     )
         case MultiStep() | Piecewise():
-            yield from islice(_check_milestones(schedule, phase, reach), 1)
+            yield from list(_check_milestones(schedule, phase, reach))[:1]
 
 
 def _check_milestones(schedule: MultiStep | Piecewise, phase: Phase, reach: int) -> Iterator[str]:
     steps, is_points = phase._milestones(schedule.milestones), isinstance(schedule, Piecewise)
     for index, (before, step) in enumerate(zip([*steps[:1], *steps], steps)):
         place = about(_key(phase, "milestones", index), f"{phase._place(phase._start + step)}")
+        if is_points and step < before:
+            problem = f"{phase._place(phase._start + step)} lies before the previous point, at"
+            raise MisplacedMilestone(
+                f"{problem} {phase._place(phase._start + before)}; write the milestones in one unit",
+                *_key(phase, "milestones", index).path,
+            )
         if step >= reach + is_points and step != phase.length:  # a point is approached, so it may lie at the end
             yield Phrase(place, f" is never reached, since this schedule ends at {phase._place(phase._start + reach)}")
-        elif is_points and step < before:
-            yield Phrase(
-                place,
-                f" lies before the previous point, at {phase._place(phase._start + before)}, so the rate jumps there",
-            )
         elif not is_points and -phase._warmed < step <= 0:
             yield Phrase(place, " lies within the warmup, so the rate before it is never reached")
 

@@ -4,6 +4,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any, Literal
@@ -19,6 +20,8 @@ from lightning_sched.schedules.durations import (
     Phase,
     check_order,
     counts_back,
+    periods_in,
+    round_half_up,
     split,
 )
 from lightning_sched.schedules.resolved import Curve
@@ -289,33 +292,36 @@ class Repeat(LrSchedulerConfig):
     any_clock = True
 
     def curve(self, phase: Phase) -> Curve:
-        period, child = phase.steps(self.period, "period"), as_schedule(self.scheduler)
+        period, child = phase._period(self.period, "period"), as_schedule(self.scheduler)
 
         @lru_cache(maxsize=64)
-        def cycle_curve(cycle: int) -> Curve:
-            return child.curve(self._cycle_phase(phase, cycle))
+        def cycle_curve(cycle: int) -> tuple[int, Curve]:
+            return self._cycle_start(period, cycle), child.curve(self._cycle_phase(phase, cycle))
 
         def rate(t: int) -> float:
             cycle = self._cycle_at(period, t)
-            curve = cycle_curve(cycle if self.period_mult > 1 else 0)
-            return curve(t - self._cycle_start(period, cycle)) * self.gamma**cycle
+            # After as many cycles as the period has parts, cycles of one length begin on whole numbers again.
+            rounds, alike = divmod(cycle, period.denominator) if self.period_mult == 1 else (0, cycle)
+            start, curve = cycle_curve(alike)
+            return curve(t - rounds * period.numerator - start) * self.gamma**cycle
 
         cycle_curve(0)  # so that a missing length is an error now
         return rate
 
-    def _cycle_start(self, period: int, cycle: int) -> int:
+    def _cycle_start(self, period: Fraction, cycle: int) -> int:
         mult = self.period_mult
-        return period * (cycle if mult == 1 else (int(mult**cycle) - 1) // (mult - 1))
+        return round_half_up(period * (cycle if mult == 1 else (int(mult**cycle) - 1) // (mult - 1)))
 
-    def _cycle_at(self, period: int, t: int) -> int:
-        if self.period_mult == 1:
-            return t // period
+    def _cycle_at(self, period: Fraction, t: int) -> int:
+        periods, mult = periods_in(t, period), self.period_mult
+        if mult == 1:
+            return periods
         # The logarithm can be one off at the edge of a cycle, so integers decide.
-        guess = int(math.log(t // period * (self.period_mult - 1) + 1, self.period_mult))
-        return next(cycle for cycle in (guess + 1, guess, guess - 1) if self._cycle_start(period, cycle) <= t)
+        guess = int(math.log(periods * (mult - 1) + 1, mult))
+        return next(cycle for cycle in (guess + 1, guess, guess - 1) if (mult**cycle - 1) // (mult - 1) <= periods)
 
     def _cycle_phase(self, phase: Phase, cycle: int) -> Phase:
-        period = phase.steps(self.period, "period")
+        period = phase._period(self.period, "period")
         begin, end = self._cycle_start(period, cycle), self._cycle_start(period, cycle + 1)
         return phase._inner("scheduler", begin=begin, end=end, length=end - begin, _warmed=0)
 
@@ -329,10 +335,10 @@ class Repeat(LrSchedulerConfig):
         return [(0, f"repeat({as_schedule(self.scheduler)._tag})")]
 
     def _turns_passed(self, phase: Phase, step: int) -> int:
-        return self._cycle_at(phase.steps(self.period, "period"), max(step - phase._start, 0))
+        return self._cycle_at(phase._period(self.period, "period"), max(step - phase._start, 0))
 
     def _restarts(self, phase: Phase, stop: int) -> list[int]:
-        period = phase.steps(self.period, "period")
+        period = phase._period(self.period, "period")
         cycles = min(self._cycle_at(period, stop), _MOST_SAMPLED_CYCLES)
         return [phase._start + self._cycle_start(period, i + 1) for i in range(cycles)]
 

@@ -116,6 +116,11 @@ def round_half_up(amount: Fraction) -> int:
     return math.floor(amount + Fraction(1, 2))
 
 
+def periods_in(t: int, period: Fraction) -> int:
+    """How many periods are over at `t`, if each ends at the nearest whole number."""
+    return ((2 * t + 1) * period.denominator - 1) // (2 * period.numerator)
+
+
 def _read_amount(text: str) -> str:
     size, amount = split(text)[0], amount_of(text)
     if amount.clock != TIME and size.denominator != 1:
@@ -242,7 +247,18 @@ class Phase:
             return max(self._known_length("is left out, so it lasts to the end of the run", field), 1)
         return max(self._updates(duration, field), 1)
 
+    def _period(self, duration: float | str, field: str) -> Fraction:
+        """A length that repeats. A share is not rounded, so that four periods of 25% end just with the run."""
+        return (
+            max(self._exact(duration, field), Fraction(1))
+            if split(duration)[1] == "%"
+            else Fraction(self.steps(duration, field))
+        )
+
     def _updates(self, duration: float | str, *field: object) -> int:
+        return round_half_up(self._exact(duration, *field))
+
+    def _exact(self, duration: float | str, *field: object) -> Fraction:
         amount, unit = split(duration)
         if amount and (clock := clock_of(duration) or self._clock) != self._clock:
             problem = f"is in {name_of(clock)}, and its schedule runs on {name_of(self._clock)}"
@@ -255,7 +271,7 @@ class Phase:
             if self.steps_per_epoch is None:
                 raise self._missing("steps_per_epoch", f"is {duration}, in epochs", *field)
             amount *= self.steps_per_epoch
-        return round_half_up(abs(amount))
+        return abs(amount)
 
     def _milestones(self, milestones: Sequence[float | str]) -> list[int]:
         """Milestones on the schedule's own clock. One that lies within the warmup is negative."""

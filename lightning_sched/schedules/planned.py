@@ -101,7 +101,7 @@ class PlannedSchedule:
     def curve(self) -> Curve | None:
         """The unchecked curve on `clock`, once there is just one."""
         is_opening = self.opening is not None and self.warmup_end is None
-        return None if is_opening else self.resolved.schedule.curve(self.resolved.phase)
+        return None if is_opening else self.resolved.curve
 
     @cached_property
     def clock(self) -> Clock:

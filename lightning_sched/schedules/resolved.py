@@ -86,7 +86,7 @@ def _walk(schedule: LrSchedulerConfig, phase: Phase) -> Iterator[Node]:
 class ResolvedSchedule:
     """A schedule on one `clock`, which `total_steps` and the steps of its `rate` count.
 
-    `key` is its name in messages.
+    `key` is its name in messages. For `shift`, see `RunLength`.
     """
 
     schedule: LrSchedulerConfig
@@ -94,18 +94,27 @@ class ResolvedSchedule:
     steps_per_epoch: int | None = None
     key: str = "schedule"
     clock: Clock = UPDATES
+    shift: int = 0
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), tuple(getattr(self, field.name) for field in fields(self))  # without the curve
 
     @cached_property
     def phase(self) -> Phase:
-        return _whole_run(self.total_steps, self.steps_per_epoch, self.key, self.clock)
+        total = self.total_steps and max(self.total_steps + self.shift, 1)
+        phase = _whole_run(total, self.steps_per_epoch, self.key, self.clock)
+        return replace(phase, _start=-self.shift, _stop=self.total_steps) if self.shift else phase
+
+    @cached_property
+    def curve(self) -> Curve:
+        """The unchecked `rate`."""
+        self._refuse_missing_length()
+        curve, shift = self.schedule.curve(self.phase), self.shift
+        return (lambda t: curve(max(t + shift, 0))) if shift else curve
 
     @cached_property
     def rate(self) -> LearningRate:
-        self._refuse_missing_length()
-        return LearningRate(self.schedule.curve(self.phase))
+        return LearningRate(self.curve)
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -176,11 +185,16 @@ BUDGET_AND_STEPS = "is the run's length, and so is total_steps; keep one of the 
 
 @dataclass(frozen=True)
 class RunLength:
-    """A run has `total_steps` or a `budget`, or its length is unknown."""
+    """A run has `total_steps` or a `budget`, or its length is unknown.
+
+    If past epochs have made `shift` updates fewer than `steps_per_epoch` says, a schedule with durations in epochs
+    runs that far ahead of the step. So it keeps its place in the epochs.
+    """
 
     total_steps: int | None = None
     steps_per_epoch: int | None = None
     budget: str | None = None
+    shift: int = 0
 
     @cached_property
     def total(self) -> Amount | None:
@@ -193,7 +207,9 @@ class RunLength:
         return self.total.clock if self.total else None
 
     def resolve(self, schedule: LrSchedulerConfig, key: str, clock: Clock) -> ResolvedSchedule:
-        return ResolvedSchedule(schedule, *self._on(clock), key, clock)
+        resolved = ResolvedSchedule(schedule, *self._on(clock), key, clock)
+        is_shifted = self.shift and "steps_per_epoch" in resolved.lengths_used
+        return replace(resolved, shift=self.shift) if is_shifted else resolved
 
     def _on(self, clock: Clock) -> tuple[int | None, int | None]:
         """The lengths of the run and of an epoch, as far as they are known on this clock."""
@@ -239,7 +255,7 @@ def _own_stretches(schedule: LrSchedulerConfig, phase: Phase) -> list[Stretch]:
     assert phase._stop is not None
     found = []
     for (begin, shape), (end, _) in pairwise([*schedule._turns(phase), (phase._stop, None)]):
-        start, stop = phase._start + max(begin, 0), min(phase._start + end, phase._stop)
+        start, stop = max(phase._start + max(begin, 0), 0), min(phase._start + end, phase._stop)
         if shape and start < stop:
             found.append(Stretch(start, stop, shape))
     return found

@@ -11,7 +11,7 @@ from lightning_sched.config.base import NOT_IN_BURN
 from lightning_sched.config.errors import ConfigError
 from lightning_sched.config.readers import Bounded, NonNegative, Positive, PositiveCount, Share
 from lightning_sched.schedules.base import LrSchedulerConfig, Turns
-from lightning_sched.schedules.durations import Duration, Milestone, Phase, check_order
+from lightning_sched.schedules.durations import Duration, Milestone, Phase, check_order, periods_in
 from lightning_sched.schedules.resolved import Curve
 
 
@@ -232,11 +232,11 @@ class Step(LrSchedulerConfig):
     _peak_field = "initial_lr"
 
     def curve(self, phase: Phase) -> Curve:
-        size = phase.steps(self.step_size, "step_size")
-        return lambda t: self.initial_lr * self.gamma ** (t // size)
+        size = phase._period(self.step_size, "step_size")
+        return lambda t: self.initial_lr * self.gamma ** periods_in(t, size)
 
     def _turns_passed(self, phase: Phase, step: int) -> int:
-        return max(step - phase._start, 0) // phase.steps(self.step_size, "step_size")
+        return periods_in(max(step - phase._start, 0), phase._period(self.step_size, "step_size"))
 
 
 @dataclass(frozen=True)

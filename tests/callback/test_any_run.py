@@ -75,10 +75,13 @@ class Subject(L.LightningModule):
     count_samples = count_tokens
 
     def on_train_start(self):
-        """Lightning may lose batches at a resume, and the length that is announced then is the one to follow."""
+        """Lightning may lose or repeat batches at a resume. The test checks that the last length is the real one."""
         self.events += [("total", int(total)) for total in re.findall(r"total_steps: \d+ -> (\d+)", self.read_log())]
 
+    note_the_length = on_train_start
+
     def on_train_batch_start(self, batch, batch_idx):
+        self.note_the_length()
         optimizer = self.trainer.optimizers[0]
         first = optimizer.param_groups[0]
         if self.step == self.case.added_at and len(optimizer.param_groups) == 1:
@@ -119,6 +122,7 @@ class Subject(L.LightningModule):
         self.events.append(("validation",))
 
     def on_train_epoch_end(self):
+        self.note_the_length()
         self.events.append(("epoch_end", self.current_epoch))
         self.log("epoch_end", self.case.metric(self.current_epoch))
 
@@ -180,10 +184,11 @@ def run_again(case, trainer, callback):
 
 
 def is_ordinary(case, events):
-    """Whether the data is honest, and Lightning has trained the batches of the unbroken run. Then we must be silent."""
+    """Whether Lightning has trained the batches of the unbroken run. Then we must be silent."""
     batches, unbroken = ([each for each in run if each[0] == "batch"] for run in (events, unbroken_events(case)))
     may_lose_a_metric = case.monitor == "epoch_end" and case.interruptions
-    return batches == unbroken and case.data != "overstated" and not may_lose_a_metric
+    may_lose_a_length = case.data == "overstated" and case.interruptions
+    return batches == unbroken and not may_lose_a_length and not may_lose_a_metric
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("DRAWN_RUNS", "150"))))
@@ -215,7 +220,9 @@ def test_each_update_gets_its_rate(seed, caplog, clock, monkeypatch):
             assert expected_rates(case, unbroken_events(case)) == rates, case
         assert expected_rates(case, events) == rates, case
         totals = [event[1] for event in events if event[0] == "total"]
-        assert case.data == "overstated" or totals[-1:] in ([], [len(rates)]), "the new length is the real one"
+        # A resume starts such data anew, so its epoch has a length that no other has shown.
+        is_unforeseeable = case.data == "overstated" and case.interruptions
+        assert is_unforeseeable or totals[-1:] in ([], [len(rates)]), "the new length is the real one"
         return models[-1].trainer, callback
 
     refusal = None

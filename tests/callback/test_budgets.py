@@ -39,7 +39,7 @@ class Takes(L.Callback):
 def test_uneven_batches_and_accumulation_that_changes(unit):
     sizes, logger = [3, 1, 4, 1, 5], Memory()
     data = DataLoader([torch.zeros(size) for size in sizes], batch_size=None)
-    callback = ScheduleCallback(LINE, budget=f"40 {unit}", count_tokens=torch.numel if unit == "tokens" else None)
+    callback = ScheduleCallback(LINE, budget=f"40 {unit}", **{f"count_{unit}": torch.numel})
     more = [GradientAccumulationScheduler({1: 2, 2: 3})]
     model = fit(callback, data=data, callbacks=more, logger=logger, log_every_n_steps=1)
     before = list(accumulate([*sizes, 4, 5, 5, 8], initial=0))
@@ -103,7 +103,11 @@ class ReadsItsOwn(Probe):
         (in_tokens, {"min_steps": 3}, "budget: .*min_steps or min_epochs"),
         (in_tokens, {"min_epochs": 1}, "budget: .*min_steps or min_epochs"),
         (in_tokens, {"model": ReadsItsOwn()}, "dataloader_iter"),
-        (lambda: ScheduleCallback(LINE, budget="9samples"), {"data": DataLoader("ab")}, "count_samples: .*no batch"),
+        (
+            lambda: ScheduleCallback(LINE, budget="9samples"),
+            {"data": DataLoader("ab")},
+            "count_samples: .*no first dim",
+        ),
     ],
 )
 def test_refusals(make, arguments, message):
@@ -402,11 +406,10 @@ def test_the_plan_check_speaks_in_the_unit(run, unit):
         run(Cosine(0.1, f"50{unit}"))
 
 
-def test_a_larger_budget_that_enters_the_warmup_again(run, unit):
-    schedule = Warmup(Cosine(0.1), "20%")
+def test_a_larger_budget_keeps_the_finished_warmup(run, unit):
+    schedule = Warmup(0.1, "20%")
     run(schedule, save=True)
-    with pytest.warns(ScheduleWarning, match=r"enters a phase again.*num_iters=20(tokens|samples|s)$"):
-        run(schedule, budget=200, ckpt=3)
+    assert run(schedule, budget=200, ckpt=3)[:2] == close([0.1, 0.1])
 
 
 @pytest.mark.gpu
@@ -425,3 +428,17 @@ def test_counting_waits_for_the_device_only_for_a_count_that_is_on_it():
         return sum("lightning_sched/" in each.filename and "synchronizing" in str(each.message) for each in caught)
 
     assert (syncs(lambda batch: 5), syncs(torch.sum)) == (0, 12)
+
+
+@pytest.mark.parametrize("length", [2, 7])
+def test_batches_with_time_first_are_refused_without_a_count(length):
+    model, data = Probe(), DataLoader(torch.zeros(12, length), 4, collate_fn=lambda rows: torch.stack(rows).T)
+    with pytest.raises(ConfigError, match=f"first dimension is {length}, and the loader's batch_size is 4"):
+        fit(ScheduleCallback(LINE, budget="12 samples"), model, data)
+    assert not model.rates
+
+
+def test_a_last_batch_that_is_smaller_counts_as_it_is():
+    assert fit(ScheduleCallback(LINE, budget="12 samples"), data=DataLoader(range(6), 4)).rates == line(
+        [0, 4, 6, 10], 12
+    )

@@ -75,7 +75,10 @@ def test_budgets():
     before = [tokens for tokens in accumulate(sizes, initial=0) if tokens < 400]
     rates = [0.1 * (1 - tokens / 400) for tokens in before]
     assert on_both_ranks("tokens") == [close(rates)] * 2
-    assert on_both_ranks("collectives") == [len(rates)] * 2
+    assert on_both_ranks("collectives") == [2 * len(rates)] * 2, "one for each batch"
+    assert on_both_ranks("mid_resumed") == [close(rates[2:])] * 2
+    assert on_both_ranks("observed") == [0.5, 0.5]
+    assert on_both_ranks("differ") == [[1, "the ranks have different schedules"]] * 2
     assert on_both_ranks("tokens_resumed") == [close(rates[3:])] * 2
     assert on_both_ranks("bad_count") == [
         "another rank's count of tokens or samples is not a whole number of 0 or more",

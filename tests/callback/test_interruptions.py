@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import OnExceptionCheckpoint
 import lightning_sched as ls
 from lightning_sched import ConfigError, Linear, Plateau, ScheduleCallback, ScheduleWarning
 
-from support.harness import Probe, RaisesAt, close, fit, messages, stream
+from support.harness import Probe, RaisesAt, close, cosine, fit, messages, stream
 
 
 def crash_and_resume(make_callback, hook, step, **arguments):
@@ -40,12 +40,31 @@ def test_a_crash_moves_no_validation_that_is_counted_across_epochs(hook, step):
     assert before + after == close([1] * 6 + [0.5] * 3 + [0.25] * 3 + [0.125] * 2)
 
 
-def test_a_finished_warmup_that_is_entered_again_gets_a_warning_with_the_way_out():
-    fit(ls.Warmup(3e-4, "5%"), data=30, max_steps=100, save=True)
-    with pytest.warns(ScheduleWarning, match=r"\(total_steps 100 -> 1000\) moves this warmup, so at step 20") as told:
-        fit(ls.Warmup(3e-4, "5%"), data=30, max_steps=1000, ckpt=20)
-    assert str(told.pop(ScheduleWarning).message).endswith("write it in updates: schedule.num_iters=5")
-    assert fit(ls.Warmup(3e-4, 5), data=30, max_steps=1000, ckpt=20).rates == close([3e-4] * 980)
+@pytest.mark.parametrize("total", [40, 200, 1000])
+def test_a_finished_warmup_keeps_its_updates_through_every_later_resume(total, caplog):
+    schedule = ls.Warmup(ls.Cosine(0.1), "5%")
+    fit(schedule, data=30, max_steps=100, save=True)
+    fit(schedule, data=30, max_steps=total, ckpt=20).trainer.save_checkpoint("end.ckpt")
+    assert "schedule.num_iters: the warmup is over, and keeps its 5 updates" in messages(caplog)[0]
+    assert fit(schedule, data=30, max_steps=total + 10, ckpt="end.ckpt").rates[-5:] == close(
+        cosine(0.1, total + 5, total)
+    )
+    assert fit(schedule, data=30, max_steps=total, ckpt=20).rates == close(cosine(0.1, total - 5, 15))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "step", "expected"),
+    [
+        (ls.Noam(1.0, "10%"), None, 39, (512 * 40) ** -0.5),
+        (ls.Warmup(lambda t: 1.0, "5%"), None, 20, 1.0),
+        (ls.Composed([0.5, ls.Warmup(1.0, "5%")]), None, 20, 0.5),
+        (ls.Warmup(1.0, "5%"), ls.Warmup(2 / 3, "5%"), 20, 2 / 3),
+        (ls.Warmup(1.0, "5%"), None, 3, 4 / 50),
+        (ls.Warmup(1.0, "5%"), ls.Warmup(1.0, "30%"), 19, 20 / 300),
+    ],
+)
+def test_only_a_warmup_that_is_finished_and_not_edited_is_kept(old, new, step, expected):
+    assert resumed(old, new or old, step)[1] == close([expected])
 
 
 def resumed(old, new, step, total=1000, **options):
@@ -54,6 +73,7 @@ def resumed(old, new, step, total=1000, **options):
     first.load_state_dict({}, step=step)
     second = ls.Scheduler(torch.optim.SGD([torch.zeros(1)]), new, total_steps=total, **options)
     second.load_state_dict(first.state_dict())
+    second.optimizer.step()
     return first.get_last_lr(), second.get_last_lr()
 
 
@@ -64,7 +84,6 @@ def resumed(old, new, step, total=1000, **options):
         (ls.Step(1.0, "30%"), 40, "schedule.step_size=30", ls.Step(1.0, 30)),
         (ls.Sequential([1.0, 0.1], ["50%"]), 60, "schedule.milestones=[50]", ls.Sequential([1.0, 0.1], [50])),
         (ls.Repeat(ls.Cosine(1.0), "25%"), 30, "schedule.period=25", ls.Repeat(ls.Cosine(1.0), 25)),
-        (ls.Noam(1.0, "10%"), 30, "schedule.warmup_steps=10", ls.Noam(1.0, 10)),
         (
             ls.Warmup(ls.MultiStep(1.0, ["30%"]), 10),
             40,
@@ -136,4 +155,5 @@ def test_a_phase_in_epochs_that_longer_epochs_enter_again_is_told_by_its_key():
     with pytest.warns(
         ScheduleWarning, match=r"^schedule\.schedulers\.1: the new length \(steps_per_epoch 10 -> 30\) moves"
     ):
-        scheduler(30).load_state_dict(first.state_dict())
+        (second := scheduler(30)).load_state_dict(first.state_dict())
+        second.optimizer.step()

@@ -1,11 +1,11 @@
 import lightning as L
 import pytest
-from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
 from torch.utils.data import DataLoader
 
-from lightning_sched import ConfigError, Cosine, MultiStep, ScheduleCallback, ScheduleWarning, Warmup
+from lightning_sched import ConfigError, Cosine, Linear, MultiStep, ScheduleCallback, ScheduleWarning, Step, Warmup
 
-from support.harness import Overstated, Probe, close, cosine, fit, make_trainer, stream
+from support.harness import Overstated, Probe, close, cosine, fit, make_trainer, messages, stream
 
 
 @pytest.mark.parametrize(
@@ -81,27 +81,48 @@ def one_warning(match, *arguments, **keywords):
     assert [each.category for each in caught].count(ScheduleWarning) == 1
 
 
-def test_a_run_that_departs_from_its_plan_gets_one_warning():
+def test_a_length_that_is_given_or_cannot_be_foreseen_stays_with_one_notice():
     one_warning("did not finish: .* 20 of its 100", Cosine(0.1), data=stream(20), max_steps=100, max_epochs=1)
-    one_warning("now set to make 15", Cosine(0.1), data=stream(5), max_steps=100, max_epochs=3)
     one_warning("gone past", ScheduleCallback(Cosine(0.1), total_steps=3), data=stream(9), max_epochs=1)
     one_warning("now set to make 6", ScheduleCallback(Cosine(0.1, 2), total_steps=2), max_steps=6)
     one_warning("now set to make 5", ScheduleCallback(Cosine(0.1), total_steps=9), max_steps=5)
 
 
-@pytest.mark.parametrize(
-    ("schedule", "match"), [(Cosine(0.1), "set to make 8"), (Warmup(0.1, "1ep"), "an epoch has 2")]
-)
-def test_a_reloaded_loader_of_another_size_is_noticed_at_once(schedule, match):
-    class Shrinking(L.LightningDataModule):
-        def train_dataloader(self):
-            return DataLoader(range(2 if self.trainer.current_epoch else 4))
+def test_a_stream_that_ends_before_max_steps_is_planned_again_after_its_first_epoch(caplog):
+    rates = fit(Cosine(0.1), data=stream(5), max_steps=100, max_epochs=3).rates
+    assert rates == close(cosine(0.1, 100)[:5] + cosine(0.1, 15, 5))
+    assert [each.splitlines()[1] for each in messages(caplog)] == ["  total_steps: 100 -> 15"]
 
-    model = Probe()
-    trainer = make_trainer(schedule, max_epochs=3, reload_dataloaders_every_n_epochs=1, limit_val_batches=0)
-    with pytest.raises(ScheduleWarning, match=match):  # the test settings make it an error
-        trainer.fit(model, Shrinking())
-    assert len(model.rates) == 4
+
+def with_epochs_of(sizes, schedule, make_loader=lambda size: DataLoader(range(size)), ckpt=None, **arguments):
+    class Changing(Probe):
+        def train_dataloader(self):
+            return make_loader(sizes[self.current_epoch])
+
+    every = ModelCheckpoint(".", "{step}", every_n_train_steps=1, save_top_k=-1, auto_insert_metric_name=False)
+    model, limits = Changing(), {"max_epochs": len(sizes), "limit_val_batches": 0} | arguments
+    make_trainer(schedule, [every], reload_dataloaders_every_n_epochs=1, **limits).fit(model, ckpt_path=ckpt)
+    return model.rates
+
+
+@pytest.mark.parametrize(
+    ("schedule", "sizes", "expected"),
+    [
+        (Cosine(0.1), [4, 2, 2], cosine(0.1, 12)[:4] + cosine(0.1, 8, 4)),
+        (Cosine(0.1), [2, 4, 4], cosine(0.1, 6)[:2] + cosine(0.1, 10, 2)),
+        (Warmup(Cosine(0.1), "25%"), [2, 2, 8, 8], [0.05, 0.1, *cosine(0.1, 6)[:2], *cosine(0.1, 18, 2)]),
+        (MultiStep(1.0, ["2ep", "3ep"]), [4, 2, 3, 5], [1] * 6 + [0.1] * 3 + [0.01] * 5),
+        (Warmup(Step(1.0, "1ep"), 2), [6, 1, 1], [0.5, 1, 1, 1, 1, 1, 1, 0.1]),
+    ],
+)
+def test_a_reloaded_loader_of_another_size_is_planned_for_and_resumes(schedule, sizes, expected):
+    assert with_epochs_of(sizes, schedule) == close(expected)
+    assert with_epochs_of(sizes, schedule, ckpt="7.ckpt") == close(expected[7:])
+
+
+def test_a_last_epoch_that_is_longer_than_the_others_keeps_the_rate_low_and_above_0():
+    rates = with_epochs_of([5, 5, 8], Linear(1.0, 0), stream, max_steps=1000)
+    assert rates[5:] == close([1 - t / 15 for t in range(5, 15)] + [1 / 16, 1 / 17, 1 / 18])
 
 
 def test_the_plan_is_checked_before_the_first_update():
@@ -121,27 +142,27 @@ def test_the_default_epoch_limit_is_no_length_also_with_a_late_timer():
         fit(Cosine(0.1), Timed())
 
 
-@pytest.mark.parametrize("accumulation", [1, 2])
-def test_epochs_that_are_shorter_than_their_data_says_are_told_after_the_first(accumulation):
-    schedule, model, per_epoch = MultiStep(1.0, ["2ep", "3ep"]), Probe(), 4 // accumulation
-    setup = {"data": DataLoader(Overstated(4, 8)), "max_epochs": 4, "accumulate_grad_batches": accumulation}
-    hint = f"pass steps_per_epoch={per_epoch} to ScheduleCallback"
-    with pytest.raises(ScheduleWarning, match=f"Epoch 0 made {per_epoch} updates, .* on {2 * per_epoch}. .*{hint}"):
-        fit(schedule, model, **setup)
-    assert len(model.rates) == per_epoch
-    followed = fit(ScheduleCallback(schedule, steps_per_epoch=per_epoch), **setup)
-    assert followed.rates == close([1] * 2 * per_epoch + [0.1] * per_epoch + [0.01] * per_epoch)
+@pytest.mark.parametrize(("batches", "accumulation", "per_epoch"), [(4, 1, 4), (4, 2, 2), (5, 2, 2)])
+def test_epochs_that_are_shorter_than_their_data_says_are_counted_as_they_are(batches, accumulation, per_epoch):
+    setup = {"data": DataLoader(Overstated(batches, 8)), "max_epochs": 4, "accumulate_grad_batches": accumulation}
+    expected = [1] * 2 * per_epoch + [0.1] * per_epoch + [0.01] * per_epoch
+    assert fit(MultiStep(1.0, ["2ep", "3ep"]), **setup).rates == close(expected)
+    assert fit(Cosine(0.1), **setup).rates[per_epoch:] == close(cosine(0.1, 4 * per_epoch, per_epoch))
 
 
-def test_epochs_that_the_module_ends_early_are_told_with_the_real_length():
+def test_a_resume_knows_the_real_length_of_an_epoch(caplog):
+    setup = {"data": DataLoader(Overstated(4, 8)), "max_epochs": 4}
+    fit(Cosine(0.1), callbacks=[ModelCheckpoint(".", "{epoch}", save_top_k=-1)], **setup)
+    strict = ScheduleCallback(Cosine(0.1), on_resume="error")
+    assert fit(strict, ckpt="epoch=0.ckpt", **setup).rates[-12:] == close(cosine(0.1, 16, 4))
+
+
+def test_epochs_that_the_module_ends_early_are_planned_for():
     class EndsEarly(Probe):
         def on_train_batch_start(self, batch, batch_idx):
             return -1 if batch_idx == 3 else None
 
-    with pytest.raises(ScheduleWarning, match=r"Epoch 0 made 3 updates.*pass steps_per_epoch=3 and total_steps=12 to"):
-        fit(Cosine(0.1), EndsEarly(), max_epochs=4)
-    followed = ScheduleCallback(Cosine(0.1), steps_per_epoch=3, total_steps=12)
-    assert fit(followed, EndsEarly(), max_epochs=4).rates == close(cosine(0.1, 12))
+    assert fit(Cosine(0.1), EndsEarly(), max_epochs=4).rates == close(cosine(0.1, 32)[:3] + cosine(0.1, 12, 3))
 
 
 def test_a_given_length_is_believed_over_a_streams_until_an_epoch_has_run():

@@ -146,3 +146,11 @@ def test_another_module_does_not_inherit_the_cuts_of_the_last(caplog):
     trainer.fit(model, DataLoader(range(1)), DataLoader(range(1)))
     assert model.rates == close([0.1])
     assert "this Trainer's fit of another module" in messages(caplog)[-1]
+
+
+def test_a_second_fit_may_have_another_type_of_optimizer():
+    model = fit(lambda t: 0.1 / (t + 1), max_steps=2)
+    model.make_optimizer = lambda module: torch.optim.Adamax(module.parameters())
+    model.trainer.fit_loop.epoch_loop.max_steps = 4
+    model.trainer.fit(model, torch.utils.data.DataLoader(range(8)))
+    assert model.rates == pytest.approx([0.1 / t for t in (1, 2, 3, 4)])

@@ -48,10 +48,11 @@ def test_uneven_stepping_needs_a_length_only_if_the_schedule_does():
     assert fit(Warmup(0.1, 2), ManualProbe(uneven), data=3, max_epochs=1).rates == close([0.05] + [0.1] * 8)
 
 
-def test_a_late_departure_gets_one_warning():
-    with pytest.warns(ScheduleWarning, match="in batch 12") as caught:
-        fit(Cosine(0.1), ManualProbe(lambda batch: (1, int(batch < 12))), max_epochs=2)
-    assert [each.category for each in caught].count(ScheduleWarning) == 1
+@pytest.mark.parametrize("later", [0, 2])
+def test_after_a_late_departure_each_schedule_still_ends_with_the_run(later):
+    moves = fit(Linear(1.0, 0), ManualProbe(lambda batch: (1, later if 12 <= batch < 14 else 1)), max_epochs=2).moves
+    assert moves["w"] == close([1 - t / 16 for t in range(16)])
+    assert moves["v"][-2:] == close([2 / (14 + 2 * later), 1 / (14 + 2 * later)])
 
 
 def test_closures_count_once_and_get_their_own_rate():

@@ -12,7 +12,7 @@ from torch.optim import SGD
 from torch.optim.swa_utils import SWALR
 from torch.utils.data import DataLoader
 
-from lightning_sched import ConfigError, Cosine, ScheduleCallback, ScheduleWarning, SgdConfig, Warmup
+from lightning_sched import ConfigError, Cosine, ScheduleCallback, SgdConfig, Warmup
 
 from support.harness import Probe, Probing, close, cosine, fit, make_trainer, messages, needs
 
@@ -203,11 +203,14 @@ def test_an_unfrozen_group_follows_changed_settings():
     assert decays(0.001, None, ckpt=3) == [0.001, 0.001]
 
 
-def test_a_rule_that_an_unfrozen_group_misses_gets_a_warning():
-    with pytest.warns(ScheduleWarning, match=r"backbone\.weight was frozen.*lacks the weight_decay"):
-        finetune(
-            Unfreezes(), lambda module: SgdConfig().init(module, groups={"match": "backbone.*", "weight_decay": 0.1})
-        )
+def test_an_unfrozen_group_gets_its_rules_also_after_a_resume():
+    def make(module):
+        return SgdConfig().init(module, groups={"match": "backbone.*", "lr_scale": 0.5})
+
+    plain = finetune(Unfreezes(), SgdConfig().init)["backbone.weight"]
+    halved = [rate / 2 for rate in plain]
+    assert finetune(Unfreezes(), make, save=True)["backbone.weight"] == close(halved)
+    assert finetune(Unfreezes(), make, ckpt=5)["backbone.weight"] == close(halved[5:])
 
 
 def test_a_finder_that_would_undo_a_resume_is_refused():

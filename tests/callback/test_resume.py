@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import lightning_sched as ls
-from lightning_sched import ConfigError, Cosine, Linear, ScheduleCallback, Warmup
+from lightning_sched import ConfigError, Cosine, Linear, ScheduleCallback, Step, Warmup
 
 from support import strategies
 from support.harness import (
@@ -253,10 +253,9 @@ def test_a_resume_with_other_batches_ends_with_its_schedule(step, change, total)
     assert fit(Cosine(0.1), max_epochs=2, ckpt=step, **change).rates == close(cosine(0.1, total, step))
 
 
-def test_epochs_are_refused_once_their_length_has_changed():
-    fit(Warmup(0.1, "1ep"), max_epochs=2, save=True)
-    with pytest.raises(ConfigError, match="differ in their number of updates; pass steps_per_epoch"):
-        fit(Warmup(0.1, "1ep"), max_epochs=3, ckpt=3, data=4)
+def test_a_schedule_keeps_its_place_in_the_epochs_when_their_length_changes():
+    fit(Step(1.0, "1ep"), max_epochs=2, save=True)
+    assert fit(Step(1.0, "1ep"), max_epochs=3, ckpt=3, data=4).rates == close([1] + [0.1] * 4 + [0.01] * 4)
 
 
 @pytest.mark.parametrize("validate", [False, True])
@@ -407,7 +406,7 @@ def test_a_ramp_past_the_end_is_refused_and_a_change_that_a_cooldown_ignores_is_
 def test_a_group_added_during_a_ramp_or_cooldown_keeps_its_ratio_and_resumes(policy, main):
     def run(schedule, **arguments):
         model = Probe(lambda module: SGD([module.w]), ("w", "v"))
-        adder = AddsGroup("on_train_batch_start", step=4, lr=main[2] / 10)
+        adder = AddsGroup("on_train_batch_start", step=4, lr=max(main[2:]) / 10)
         return fit(schedule, model, callbacks=[adder], **arguments).moves
 
     run(0.2, max_steps=2, save=True)

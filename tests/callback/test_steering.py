@@ -8,6 +8,7 @@ from pathlib import Path
 import lightning as L
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 import lightning_sched as ls
 from lightning_sched import ConfigError, Linear, ScheduleCallback, ScheduleWarning
@@ -147,8 +148,10 @@ def submit(**keys):
     return lambda callback: RequestFolder("run").submit(Request(**keys))
 
 
-def watched(actions=(), **arguments):
-    return fit(ScheduleCallback(0.1, control="run"), callbacks=[At(actions)], **{"max_steps": 6} | arguments).rates
+def watched(actions=(), callbacks=(), **arguments):
+    return fit(
+        ScheduleCallback(0.1, control="run"), callbacks=[At(actions), *callbacks], **{"max_steps": 6} | arguments
+    ).rates
 
 
 def answers(kind):
@@ -207,11 +210,12 @@ def test_a_folder_that_vanishes_gets_a_warning():
         assert watched({1: lambda callback: Path("run").rename("gone")}) == close([0.1] * 6)
 
 
-@pytest.mark.parametrize("how", ["last", "requeue"])
+@pytest.mark.parametrize("how", ["newest", "requeue"])
 def test_a_run_that_goes_on_makes_its_later_requests_again(how, caplog, monkeypatch):
-    whole = watched({0: submit(scale=0.5), 2: submit(scale=0.2), 3: submit(cooldown=2)}, save=True)
+    requests = {0: submit(scale=0.5), 2: submit(scale=0.2), 3: submit(cooldown=2)}
+    only_once = ModelCheckpoint(".", "2", every_n_train_steps=2, monitor="loss", enable_version_counter=False)
+    whole, checkpoint = watched(requests, **{"newest": {"callbacks": [only_once]}, "requeue": {"save": True}}[how]), 2
     assert whole == close([0.1, 0.05, 0.05, 0.01, 0.01, 0.005])
-    checkpoint = Path("2.ckpt").rename("last.ckpt") if how == "last" else "2.ckpt"
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1" if how == "requeue" else "0")
     for _ in range(2):
         assert watched(ckpt=checkpoint) == close(whole[2:])
@@ -226,10 +230,22 @@ def test_a_named_checkpoint_is_a_rollback(caplog):
 
 
 def test_a_start_that_fails_before_its_first_update_sets_nothing_aside():
-    whole = watched({2: submit(scale=0.5)}, save=True)
+    only_once = ModelCheckpoint(".", "2", every_n_train_steps=2, monitor="loss")
+    whole = watched({2: submit(scale=0.5)}, callbacks=[only_once])
     with pytest.raises(ZeroDivisionError):
         watched({0: lambda callback: 1 / 0})
-    assert watched(ckpt=Path("2.ckpt").rename("last.ckpt")) == close(whole[2:])
+    assert watched(ckpt=2) == close(whole[2:])
+
+
+def test_an_earlier_checkpoint_is_a_rollback_whatever_its_name():
+    watched({2: submit(scale=0.5)}, save=True)
+    assert watched(ckpt=Path("2.ckpt").rename("last.ckpt"))[:3] == close([0.1] * 3)
+
+
+def test_a_newer_cooldown_wins_over_one_that_would_be_made_again():
+    only_once = ModelCheckpoint(".", "1", every_n_train_steps=1, monitor="loss")
+    watched({3: submit(cooldown=1)}, callbacks=[only_once])
+    assert watched({1: submit(cooldown=4)}, ckpt=1) == close([0.1, 0.1, 0.075, 0.05, 0.025])
 
 
 def test_a_folder_that_cannot_be_made():

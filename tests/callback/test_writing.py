@@ -78,9 +78,9 @@ def test_an_unfrozen_parameter_that_joins_no_optimizer_gets_a_warning():
         def on_train_batch_start(self, batch, batch_idx):
             self.v.requires_grad_(batch_idx > 0)
 
-    model = Thaws(ls.SgdConfig().init, ("w", "v"))
+    model = Thaws(lambda module: torch.optim.SGD([module.w]), ("w", "v"))
     model.v.requires_grad_(False)
-    with pytest.warns(ScheduleWarning, match=r"\(v\) were frozen") as caught:
+    with pytest.warns(ScheduleWarning, match=r"v is unfrozen now, but you have given it to no optimizer") as caught:
         fit(0.1, model, max_steps=4)
     assert [each.category for each in caught].count(ScheduleWarning) == 1
 

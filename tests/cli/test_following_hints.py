@@ -40,13 +40,12 @@ def test_a_length_that_the_message_asks_for_is_a_key_of_the_command():
     assert "0 - 4 " in command(f"show trainer.max_epochs=-1 warmup=5% {key}=100").stdout
 
 
-def test_a_warmup_that_a_longer_run_enters_again():
-    train("warmup=25% trainer.max_steps=4 schedule=constant")
-    line = "show schedule=constant trainer.max_steps=100 ckpt_path=run/last.ckpt"
-    hint = re.search(r"write it in updates: (\S+)", command(f"{line} warmup=25%", warns="enters a phase again").stderr)[
-        1
-    ]
-    assert hint == "warmup=1"
+def test_a_drop_that_a_longer_run_takes_back():
+    train("schedule=step schedule.step_size=50% trainer.max_steps=4")
+    line = "show schedule=step trainer.max_steps=100 ckpt_path=run/last.ckpt"
+    told = command(f"{line} schedule.step_size=50%", warns="enters a phase again").stderr
+    hint = re.search(r"write it in updates: (\S+)", told)[1]
+    assert hint == "schedule.step_size=2"
     assert command(f"{line} {hint}").stderr == ""
 
 

@@ -17,6 +17,7 @@ import torch
 import yaml
 
 from lightning_sched.cli.overrides import IS_HYDRA_1_3
+from lightning_sched.plan.state import CALLBACK_KEY
 
 from support import steered
 from support.commands import COMMAND, TINY, command, fork, start, train
@@ -112,7 +113,8 @@ def test_the_command_on_two_ranks_is_steered_and_keeps_the_checkpoint_before_its
         step = steer("cooldown=4")
         assert process.wait(60) == 0
     assert logged_rates() == close([1e-3] * (step + 1) + [7.5e-4, 5e-4, 2.5e-4])
-    assert torch.load("run/before_cooldown.ckpt")["global_step"] == (step - 1) // 2 * 2
+    assert torch.load("run/before_cooldown.ckpt")["global_step"] == step
+    assert not torch.load("run/before_cooldown.ckpt")["callbacks"][CALLBACK_KEY]["optimizers"][0]["plan"]["edits"]
     assert "no run answers. The request is withdrawn" in command("steer run scale=2", check=False).stderr
     assert list(Path("run/requests/new").iterdir()) == []
 

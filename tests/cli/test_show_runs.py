@@ -91,9 +91,11 @@ def test_what_a_crash_leaves_of_the_last_row_is_dropped(tail):
     assert list(read_rows(Path("metrics.csv"))) == [(0, {"lr": "0.5", "train_loss": "3"})]
 
 
-def test_zeros_that_a_crash_leaves_around_whole_rows_are_skipped():
+def test_zeros_that_a_crash_leaves_and_a_row_that_it_cuts_are_skipped():
     Path("metrics.csv").write_text("lr,step\n0.5,0\n\0\0\0000.2,1\n0.1,2\0\0")
-    assert list(read_rows(Path("metrics.csv"))) == [(0, {"lr": "0.5"}), (1, {"lr": "0.2"}), (2, {"lr": "0.1"})]
+    assert list(read_rows(Path("metrics.csv"))) == [(0, {"lr": "0.5"}), (1, {"lr": "0.2"})]
+    Path("metrics.csv").write_text("lr,step\n0.5,369\n0.4,37")
+    assert list(read_rows(Path("metrics.csv"))) == [(369, {"lr": "0.5"})]
 
 
 def test_a_checkpoint_beside_the_log_gives_the_rest_of_the_plan():

@@ -257,3 +257,22 @@ def test_pyyaml_without_libyaml():
     script = "import sys; sys.modules['yaml._yaml'] = None; import yaml, lightning_sched as ls; "
     script += "print(yaml.__with_libyaml__, ls.Cosine.load('a.yaml') == ls.Cosine(0.1))"
     assert run(sys.executable, "-c", script).stdout == "False True\n"
+
+
+@pytest.mark.parametrize("key", ["_target_", "class_path"])
+@pytest.mark.parametrize("name", ["Adagrad", "RMSprop", "Adam", "AdamW"])
+def test_the_hint_for_torchs_optimizer_gives_its_defaults(key, name):
+    with pytest.raises(ConfigError, match="is not one of our optimizer configs") as caught:
+        ls.OptimizerConfig.parse({key: f"torch.optim.{name}", "init_args": {"lr": 0.1}})
+    config = eval(re.search(r"name (\S+\(.*?\))", str(caught.value))[1], {"lightning_sched": ls})
+    (ours,), (theirs,) = (
+        make([torch.zeros(1, requires_grad=True)]).param_groups for make in (config.init, getattr(torch.optim, name))
+    )
+    shared = (ours.keys() & theirs.keys()) - {"params", "lr"}
+    assert {"eps", "weight_decay"} <= shared
+    assert {key: ours[key] for key in shared} == {key: theirs[key] for key in shared}
+
+
+def test_the_hint_for_a_scheduler_that_was_stepped_once_an_epoch_offers_epochs():
+    with pytest.raises(ConfigError, match='write a length of 50 as "50ep"'):
+        ls.LrSchedulerConfig.parse({"_target_": "torch.optim.lr_scheduler.CosineAnnealingLR", "T_max": 50})

@@ -162,6 +162,15 @@ def test_the_command_resumes_and_shows_a_folder_of_deepspeeds():
     assert Path("run/last.ckpt").is_dir()
     assert "run  3" in command("show run").stdout
 
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, ("made",)
+
+    for file in Path("run/last.ckpt").rglob("*optim_states.pt"):
+        torch.save(MakesAFolder(), file)
+    assert "could run code" in command("resume run trainer.max_steps=5", env=environment, check=False).stderr
+    assert not Path("made").exists()
+
 
 def test_on_xla_a_changing_rate_compiles_nothing_and_muon_stays_on_the_device():
     import torch_xla

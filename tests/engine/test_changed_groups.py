@@ -116,22 +116,23 @@ class Unfreezes(BaseFinetuning):
             self.unfreeze_and_add_param_group(module.backbone, optimizer, lr=1e-4, initial_denom_lr=1)
 
 
-def test_a_group_that_joins_in_the_warmup_is_told_its_peak_and_the_scale_that_was_meant(caplog):
+def test_a_group_that_joins_in_the_warmup_peaks_at_its_own_rate(caplog):
     model = Probe(only_w)
     model.backbone = torch.nn.Linear(1, 1, bias=False, dtype=torch.float64)
-    with pytest.warns(ScheduleWarning, match="keeps that ratio, 10, and so will reach 0.01. To peak at 0.0001") as told:
-        fit(Warmup(1e-3, 100), model, 101, max_steps=101, callbacks=[Unfreezes()])
-    assert model.moves["backbone.weight"][-1] == pytest.approx(1e-2)
+    fit(Warmup(1e-3, 100), model, 101, max_steps=101, callbacks=[Unfreezes()])
+    assert model.moves["backbone.weight"] == pytest.approx([1e-6 * min(t + 1, 100) for t in range(101)])
     assert messages(caplog) == [
-        "Group group1 was added at step 0, and follows the schedule at a ratio of 10. Its rate is 0.0001 now, and "
-        "peaks at 0.01."
+        "Group group1 was added at step 0, and follows the schedule at a ratio of 0.1. Its rate is 1e-06 now, and "
+        "peaks at 0.0001."
     ]
 
-    scale = float(re.search(r'\[1\]\["lr_scale"\] = (.*)\.$', str(told.pop(ScheduleWarning).message))[1])
-    adds = AddsGroup("on_train_epoch_start", 0, lr=1e-4, lr_scale=scale)
-    assert max(fit(Warmup(1e-3, 100), Probe(only_w, "wv"), 101, max_steps=101, callbacks=[adds]).moves["v"]) == close(
-        1e-4
-    )
+
+def test_the_same_in_a_loop_whose_warmup_starts_at_0():
+    model = Weights("wv")
+    optimizer = SGD([model.w], lr=0.7)
+    scheduler = Scheduler(optimizer, Warmup(0.1, 2, initial_lr=0))
+    optimizer.add_param_group({"params": [model.v], "lr": 0.02})
+    assert loop(model, optimizer, scheduler, 4)["v"] == close([0, 0.01, 0.02, 0.02])
 
 
 @pytest.mark.parametrize("keys", [{}, {"lr": 0.7}, {"lr": float("0.7")}])
@@ -220,16 +221,6 @@ def test_an_added_group_is_announced_with_its_rates_from_here_on_under_the_plate
     ]
 
 
-@pytest.mark.parametrize(("ratio", "rise", "warns"), [(1.5, 1.5, True), (1.0, 1.5, False), (1.5, 1.005, False)])
-def test_the_warning_needs_a_rate_above_the_schedules_that_will_rise(ratio, rise, warns, recwarn):
-    model = Weights("wv")
-    optimizer = only_w(model)
-    scheduler = Scheduler(optimizer, lambda t: [0.1, 0.1 * rise][t], total_steps=3)  # it has no last value
-    optimizer.add_param_group({"params": [model.v], "lr": 0.1 * ratio})
-    scheduler.get_last_lr()
-    assert len(recwarn) == warns
-
-
 def test_a_scale_that_was_constructed_can_be_removed():
     optimizer = SGD([{"params": [torch.zeros(1)], "lr_scale": 0.5}])
     scheduler = Scheduler(optimizer, 0.1)
@@ -265,7 +256,7 @@ def test_under_a_scheduler_an_added_groups_overwritten_rate_is_put_back():
 
 def test_a_group_that_is_added_at_rate_0_is_refused_with_its_step():
     with pytest.raises(ConfigError, match="added at step 0, while the rate is 0"):
-        adds = AddsGroup("on_train_batch_start", 0, lr=0.1)
+        adds = AddsGroup("on_train_batch_start", 0, lr=0)
         fit(Warmup(0.1, 2, initial_lr=0), Probe(only_w, "wv"), max_steps=4, callbacks=[adds])
 
 

@@ -64,7 +64,7 @@ def test_saving_includes_a_group_that_was_just_added_and_changes_nothing():
 def test_saving_survives_what_the_next_update_refuses():
     model, engine = start(Warmup(1, 2, initial_lr=0))
     engine.before_update()
-    engine.first.optimizer.add_param_group({"params": [model.v], "lr": 0.1})
+    engine.first.optimizer.add_param_group({"params": [model.v], "lr": 0})
     assert engine.state().first_optimizer.step == 0
     with pytest.raises(ConfigError, match="while the rate is 0"):
         engine.before_update()

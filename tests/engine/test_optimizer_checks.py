@@ -97,7 +97,7 @@ def test_a_graph_may_capture_only_values_that_never_change(monkeypatch):
 
     with pytest.raises(ConfigError, match="CUDA graph holds the learning rate"):
         capture(Cosine(0.1))
-    with pytest.raises(ConfigError, match="capturing the scheduled hyperparameters"):
+    with pytest.raises(ConfigError, match="capturing a scheduled hyperparameter"):
         capture(0.1, hyperparameters={"momentum": Cosine(0.9)})
     scheduler = capture(0.1)
     with pytest.raises(ConfigError, match="CUDA graph holds the learning rate"):

@@ -6,9 +6,9 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import lightning_sched as ls
-from lightning_sched import ConfigError, Linear, ParamGroup, ScheduleCallback, Scheduler, ScheduleWarning
+from lightning_sched import ConfigError, Linear, ParamGroup, ScheduleCallback, Scheduler, ScheduleWarning, param_groups
 
-from support.harness import ManualProbe, Memory, Probe, close, fit, messages
+from support.harness import ManualProbe, Memory, Probe, close, fit, make_trainer, messages
 from support.loops import Weights, load, loop, save
 
 
@@ -75,7 +75,7 @@ def test_what_cannot_be_scheduled(path, message):
 
 
 def test_a_tensor_that_would_round():
-    with pytest.warns(ScheduleWarning, match="values.momentum: is a tensor of torch.bfloat16"):
+    with pytest.raises(ConfigError, match="values.momentum: is a tensor of torch.bfloat16"):
         fit(ScheduleCallback(0.1, values={"momentum": 0.999}), WithValues(), max_steps=1, precision="bf16-true")
 
 
@@ -195,3 +195,33 @@ def test_a_value_that_would_not_reach_the_batch():
     for values, message in [({"tau": 1}, "computed anew"), ({"momentum": 1, "alias": 2}, "the same tensor as")]:
         with pytest.raises(ConfigError, match=message):
             fit(ScheduleCallback(0.1, values=values), Computed(), max_steps=2)
+
+
+@pytest.mark.parametrize("is_format_2", [False, True])
+@pytest.mark.parametrize("stage", ["validate", "test"])
+def test_an_evaluation_from_a_checkpoint_has_its_values(stage, is_format_2):
+    def model():
+        probe = Probe(metrics=lambda module: module.share)
+        probe.share, probe.test_step = 9.0, probe.validation_step
+        return probe
+
+    callback = ScheduleCallback(0.1, values={"share": Linear(1.0, 0.0)})
+    fit(callback, model(), max_steps=4, save=True)
+    if is_format_2:
+        checkpoint = torch.load("3.ckpt")
+        del checkpoint["callbacks"][callback.state_key]["optimizers"][0]["values"]
+        torch.save(checkpoint, "3.ckpt")
+    evaluate = getattr(make_trainer(callback), stage)
+    assert evaluate(model(), torch.utils.data.DataLoader(range(2)), ckpt_path="3.ckpt", verbose=False) == [
+        {"metric": 0.5}
+    ]
+
+
+def test_a_tensor_beta_is_filled_and_each_group_has_its_own():
+    model, betas = Weights("wv"), (torch.tensor(0.9), torch.tensor(0.99))
+    groups = param_groups(model, {"match": "v", "hyperparameters": {"momentum": 0.25}})
+    optimizer = torch.optim.Adam(groups, betas=betas, foreach=False)
+    scheduler = Scheduler(optimizer, 0.1, hyperparameters={"momentum": Linear(0.5, 0, 4)})
+    captured = [group["betas"][0] for group in optimizer.param_groups]
+    loop(model, optimizer, scheduler, 1)
+    assert [each.item() for each in (*captured, betas[0])] == pytest.approx([0.375, 0.25, 0.9])

@@ -319,7 +319,7 @@ def test_a_rate_that_is_overwritten_in_the_inner_optimizer_after_a_load_is_put_b
         assert update(model, optimizer)["w"] == close(COSINE[1])
 
 
-def test_a_wrapper_that_was_loaded_before_its_scheduler_was_constructed_is_told():
+def test_a_wrapper_that_was_loaded_before_its_scheduler_was_constructed_goes_on():
     first, model = scheduled(Plain), Weights("wv")
     loop(*first, 4)
     optimizer = Plain(two_groups(model))
@@ -327,8 +327,7 @@ def test_a_wrapper_that_was_loaded_before_its_scheduler_was_constructed_is_told(
     optimizer.param_groups = optimizer.inner.param_groups
     scheduler = Scheduler(optimizer, Cosine(0.1), total_steps=10)
     scheduler.load_state_dict(first[2].state_dict())
-    with pytest.warns(ScheduleWarning, match="loaded before Scheduler was constructed"):
-        update(model, optimizer)
+    assert loop(model, optimizer, scheduler, 2) == {name: close(moves) for name, moves in loop(*first, 2).items()}
 
 
 def test_copies_stay_apart_in_the_keys_that_we_do_not_write():

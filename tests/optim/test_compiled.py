@@ -30,7 +30,7 @@ def train(config, device, dtype, switch_at=None):
         if step == switch_at:
             optimizer, (state,) = config.with_compiled(False).init(params), save(optimizer)
             optimizer.load_state_dict(state)
-            assert not optimizer.param_groups[0]["compiled"]
+            assert not optimizer.groups_with_flags()[0]["compiled"]
         group = optimizer.param_groups[0]
         group.update(lr=0.01 * step, weight_decay=0.1 * step)
         if "betas" in group:

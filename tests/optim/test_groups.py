@@ -15,7 +15,6 @@ from lightning_sched import (
     ModuleLrSchedulerConfig,
     MuonConfig,
     ParamGroup,
-    ScheduleWarning,
     SgdConfig,
     param_groups,
 )
@@ -124,16 +123,6 @@ def test_a_shared_parameter_is_held_once_and_known_by_either_name():
     model.head.weight = model.stem.weight
     groups = param_groups(model, [ParamGroup(match="head.weight", lr_scale=2)])
     assert [len(group["params"]) for group in groups] == [1, 5]
-
-
-def test_a_parameter_that_is_unfrozen_outside_the_optimizer_gets_one_warning():
-    model = network()
-    model.stem.requires_grad_(False)
-    optimizer = SgdConfig().init(model, lr=0.1)
-    model.stem.requires_grad_(True)
-    with pytest.warns(ScheduleWarning, match=r"stem\.weight.*will not train"):
-        step(model, optimizer)
-    step(model, optimizer)
 
 
 def test_a_mixed_optimizer_equals_its_parts():

@@ -1,14 +1,15 @@
-"""`LayerDecay` on models with several parts. Each warning's hint is followed."""
+"""`LayerDecay` on models with several parts. Each refusal's hint is followed."""
 
 import ast
 import re
 from collections import OrderedDict
 
 import pytest
+import torch
 import transformers
 from torch import nn
 
-from lightning_sched import ConfigError, LayerDecay, ScheduleWarning, param_groups
+from lightning_sched import ConfigError, LayerDecay, param_groups
 from lightning_sched.optim.groups.rules import read_groups
 
 
@@ -44,10 +45,10 @@ def hinted(argument, message):
     return ast.literal_eval(re.search(rf'{argument}=(".*?"|\[.*?\])', str(message))[1])
 
 
-def warning_of(model, *rules):
-    with pytest.warns(ScheduleWarning) as caught:
+def refusal_of(model, *rules):
+    with pytest.raises(ConfigError) as caught:
         scales(model, *rules)
-    return str(caught[0].message)
+    return str(caught.value)
 
 
 def test_each_tower_has_its_own_stack():
@@ -58,14 +59,15 @@ def test_each_tower_has_its_own_stack():
 
 def test_without_within_a_parameter_still_takes_one_rule():
     rules = LayerDecay(0.75, "text.layers.*"), LayerDecay(0.75, "vision.layers.*")
-    with pytest.warns(ScheduleWarning, match=r'groups\.1: text\.norm\.weight comes before.*add within="vision"'):
-        found = scales(towers(), *rules)
+    with pytest.raises(ConfigError, match=r'groups\.1: text\.norm\.weight comes before.*add within="vision"'):
+        scales(towers(), *rules)
+    found = scales(towers(), rules[0], rules[1].with_within("*"))
     assert (found["text.layers.11"], found["vision.layers.11"]) == (0.75, 0.75)
     assert (found["text.embed"], found["vision.embed"]) == pytest.approx((0.75**13, 0.75**13))
 
 
 def test_a_rule_that_takes_another_tower_for_its_stem_is_told_what_to_add():
-    message = warning_of(towers(), LayerDecay(0.75, "vision.layers.*"))
+    message = refusal_of(towers(), LayerDecay(0.75, "vision.layers.*"))
     assert "scales it by 0.024. To leave text alone" in message
     followed = scales(towers(), LayerDecay(0.75, "vision.layers.*", hinted("within", message)))
     assert followed == pytest.approx(tower_scales("text", 1) | tower_scales("vision", 0.75) | {"head": 1})
@@ -83,8 +85,8 @@ def test_a_rule_that_takes_another_tower_for_its_stem_is_told_what_to_add():
         (module(adapter=linear(), backbone=tower(4)), "backbone.layers.*", "adapter", "backbone.embed"),
     ],
 )
-def test_any_part_that_is_only_declared_before_the_layers_is_told(model, layers, spared, stem):
-    within = hinted("within", warning_of(model, LayerDecay(0.5, layers)))
+def test_any_part_that_is_only_declared_before_the_layers_is_refused(model, layers, spared, stem):
+    within = hinted("within", refusal_of(model, LayerDecay(0.5, layers)))
     followed = scales(model, LayerDecay(0.5, layers, within))
     assert (followed[spared], followed[stem]) == (1, 0.5**5)
 
@@ -95,30 +97,30 @@ def test_a_frozen_tower_is_no_matter():
     assert scales(model, LayerDecay(0.5, "vision.layers.*")) == tower_scales("vision", 0.5) | {"head": 1}
 
 
-def test_all_layers_of_one_rule_are_one_stack_and_two_towers_in_one_pattern_are_told():
-    message = warning_of(towers(), LayerDecay(0.9, "*.layers.*"))
+def test_all_layers_of_one_rule_are_one_stack_and_two_towers_in_one_pattern_are_refused():
+    message = refusal_of(towers(), LayerDecay(0.9, "*.layers.*"))
     assert "joins text.layers and vision.layers into one stack of 24 layers" in message
     assert scales(towers(), LayerDecay(0.9, hinted("layers", message)))["text.layers.11"] == pytest.approx(0.9**13)
     stages = module(stages=nn.Sequential(tower(2), tower(2)))
     assert scales(stages, LayerDecay(0.5, "stages.*.layers.*"))["stages.0.layers.0"] == 0.5**4
 
 
-def test_a_whole_stack_that_counts_as_one_layer_is_told():
+def test_a_whole_stack_that_counts_as_one_layer_is_refused():
     model = module(vision=tower())
-    layers = hinted("layers", warning_of(model, LayerDecay(0.5, "vision.layers")))
+    layers = hinted("layers", refusal_of(model, LayerDecay(0.5, "vision.layers")))
     assert scales(model, LayerDecay(0.5, layers)) == tower_scales("vision", 0.5)
 
 
 def test_numbered_towers_are_not_taken_for_stages():
-    assert "joins encoder1.layers and encoder2.layers" in warning_of(
+    assert "joins encoder1.layers and encoder2.layers" in refusal_of(
         module(encoder1=tower(), encoder2=tower()), LayerDecay(0.5, "encoder*.layers.*")
     )
 
 
 @pytest.mark.parametrize("pattern", ["net.blocks.*.*", "net"])
-def test_a_pattern_at_the_wrong_depth_is_told(pattern):
+def test_a_pattern_at_the_wrong_depth_is_refused(pattern):
     model = module(net=module(blocks=nn.Sequential(*(module(attention=linear(), mlp=linear()) for _ in range(3)))))
-    assert hinted("layers", warning_of(model, LayerDecay(0.5, pattern))) == "net.blocks.*"
+    assert hinted("layers", refusal_of(model, LayerDecay(0.5, pattern))) == "net.blocks.*"
 
 
 def test_a_patch_embedding_outside_the_encoder_is_its_stem():
@@ -127,8 +129,8 @@ def test_a_patch_embedding_outside_the_encoder_is_its_stem():
     )
 
 
-def test_two_rules_for_the_same_layers_are_told():
-    message = warning_of(tower(), LayerDecay(0.5, "layers.*"), LayerDecay(0.9, "layers.*"))
+def test_two_rules_for_the_same_layers_are_refused():
+    message = refusal_of(tower(), LayerDecay(0.5, "layers.*"), LayerDecay(0.9, "layers.*"))
     assert message.startswith("groups.1: an earlier LayerDecay holds layers.0.weight too")
 
 
@@ -168,16 +170,43 @@ SMALL = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 4, "num_
         ("bert", "ForSequenceClassification", "bert.encoder.layer.*"),
         ("llama", "ForCausalLM", "model.layers.*"),
         ("gpt2", "ForCausalLM", "transformer.h.*"),
+        ("roberta", "ForMaskedLM", "roberta.encoder.layer.*"),
+        ("deberta-v2", "ForSequenceClassification", "deberta.encoder.layer.*"),
+        ("electra", "ForSequenceClassification", "electra.encoder.layer.*"),
+        ("gpt_neox", "ForCausalLM", "gpt_neox.layers.*"),
+        ("mixtral", "ForCausalLM", "model.layers.*"),
     ],
 )
-def test_a_usual_transformer_gets_no_warning(kind, head, layers):
+def test_a_usual_transformer_is_not_refused(kind, head, layers):
     config = transformers.AutoConfig.for_model(kind, **SMALL)
-    found = scales(getattr(transformers, f"AutoModel{head}").from_config(config), LayerDecay(0.5, layers))
+    with torch.device("meta"):
+        found = scales(getattr(transformers, f"AutoModel{head}").from_config(config), LayerDecay(0.5, layers))
     assert sorted(set(found.values())) == [0.5**depth for depth in (5, 4, 3, 2, 1, 0)]
 
 
-def test_clip_is_told_and_then_right():
+def test_clip_is_refused_and_then_right():
     model = transformers.CLIPModel(transformers.CLIPConfig(text_config=SMALL, vision_config=SMALL))
-    within = hinted("within", warning_of(model, LayerDecay(0.5, "vision_model.encoder.layers.*")))
+    within = hinted("within", refusal_of(model, LayerDecay(0.5, "vision_model.encoder.layers.*")))
     found = scales(model, LayerDecay(0.5, "vision_model.encoder.layers.*", within))
     assert {name.partition(".")[0] for name, scale in found.items() if scale != 1} == {"vision_model"}
+
+
+@pytest.mark.parametrize(
+    ("layers", "names"),
+    [
+        (
+            "blocks.*",
+            "vit_tiny_patch16_224 vit_small_r26_s32_224 deit_tiny_distilled_patch16_224 beit_base_patch16_224",
+        ),
+        ("blocks.*", "eva02_tiny_patch14_224 mixer_b16_224 cait_xxs24_224 xcit_nano_12_p16_224 efficientnet_b0"),
+        ("stages.*.blocks.*", "convnext_tiny maxvit_tiny_tf_224 poolformer_s12 resnetv2_50 pvt_v2_b0 davit_tiny"),
+        ("layers.*.blocks.*", "swin_tiny_patch4_window7_224"),
+        ("layer*.*", "resnet50"),
+        ("features.denseblock*", "densenet121"),
+    ],
+)
+def test_timms_models_are_not_refused(layers, names):
+    timm = pytest.importorskip("timm")
+    for name in names.split():
+        found = scales(module(model=timm.create_model(name), head=linear()), LayerDecay(0.9, f"model.{layers}"))
+        assert (found["head"], min(found.values())) == (1, next(iter(found.values()))), name

@@ -100,10 +100,12 @@ def test_lambs_update_has_the_norm_of_its_weight_unless_that_is_0():
     assert [param.tolist() for param in params] == [pytest.approx([250, 400]), pytest.approx([-0.1, 0], abs=1e-6)]
 
 
-def test_adafactor_warns_once_if_its_relative_step_caps_the_rate():
-    with pytest.warns(ScheduleWarning, match="update 5 gets 0.447 in the place of 0.5.*relative_step=False") as caught:
-        ours = train(AdafactorConfig(), lr=0.5)
-    assert len(caught) == 1
+def test_adafactors_relative_step_caps_the_rate_with_a_notice_before_the_run():
+    optimizer = AdafactorConfig().init([torch.zeros(1, requires_grad=True)])
+    with pytest.warns(ScheduleWarning, match="update 5 gets 0.447 in the place of 0.5.*relative_step=False"):
+        Scheduler(optimizer, 0.5, total_steps=10)
+    Scheduler(optimizer, 0.5, total_steps=4)
+    ours = train(AdafactorConfig(), lr=0.5)
     torch.testing.assert_close(ours, train(torchs_adafactor, lr=0.5))
     assert not torch.allclose(train(AdafactorConfig(relative_step=False), lr=0.5)[0], ours[0])
 

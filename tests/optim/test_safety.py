@@ -1,6 +1,8 @@
 """What torch's fused kernels would not check."""
 
 import copy
+import weakref
+from collections import Counter
 from dataclasses import dataclass
 
 import pytest
@@ -9,7 +11,9 @@ from torch import nn
 
 import lightning_sched as ls
 from lightning_sched import AdamWConfig, ConfigError
+from lightning_sched.optim.step.half import noise_for
 
+from support.harness import needs
 from support.optimizers import ALL, name
 
 
@@ -224,3 +228,68 @@ def test_a_masked_logit_stays_masked(config):
     config.init([logits], lr=0.1).step()
     assert logits[1] == -torch.inf
     assert logits[0] < 0 < logits[2]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("is_strided", [False, True])
+def test_a_nan_gradient_shows_in_the_weight_under_lion(dtype, is_strided):
+    weight = torch.ones(4, dtype=dtype)[:: 1 + is_strided].requires_grad_()
+    weight.grad = torch.ones_like(weight).index_fill_(0, torch.tensor(0), torch.nan)
+    ls.LionConfig().init([weight], lr=0.5).step()
+    assert weight[0].isnan()
+    assert weight[1] == 0.5
+
+
+@pytest.mark.parametrize(
+    "config", [ls.SgdConfig(gradient_clipping={"norm": 1}), ls.LambConfig(), ls.AdafactorConfig(relative_step=False)]
+)
+def test_the_norm_of_a_huge_tensor_is_right(config):
+    size = 2**24 + 5
+    weight = torch.full((size,), 0.3, requires_grad=True)
+    weight.grad = torch.full((size,), 0.7)
+    rate = 0.15 * size**0.5 if isinstance(config, ls.SgdConfig) else 0.5
+    config.init([weight], lr=rate).step()
+    assert weight[-1].item() == pytest.approx(0.15, rel=1e-5)
+
+
+def test_a_group_with_another_optimizer_takes_nothing_from_the_outer_one():
+    rule = ls.ParamGroup(match="bias", optimizer=ls.LionConfig())
+    mixed = (
+        ls.SgdConfig(momentum=0.9, compensated=False).init(torch.nn.Linear(1, 1), 0.1, [rule]).groups_with_flags()[1]
+    )
+    (alone,) = ls.LionConfig().init(torch.nn.Linear(1, 1), 0.1).groups_with_flags()
+    assert mixed.keys() == alone.keys()
+    assert mixed["compensated"]
+
+
+@pytest.mark.parametrize("interval", [21, 55, 89, 233, 1024, 65536])
+def test_the_noise_of_rounding_is_even_for_a_weight_with_rare_gradients(interval):
+    quarters = Counter(noise_for(1 + interval * i) // 2**14 for i in range(400))
+    assert min(quarters[each] for each in range(4)) >= 60
+
+
+@needs(torch="2.5")
+@pytest.mark.parametrize("compensated", [False, True])
+def test_a_flattened_distributed_state_resumes(compensated):
+    from torch.distributed.checkpoint import state_dict as dcp
+
+    def build():
+        model = torch.nn.Linear(2, 1)
+        return model, ls.AdamWConfig(compensated=compensated).init(model, 0.1, "no_decay")
+
+    first, second, options = build(), build(), dcp.StateDictOptions(flatten_optimizer_state_dict=True)
+    first[0](torch.ones(2)).backward()
+    first[1].step()
+    dcp.set_optimizer_state_dict(*second, dcp.get_optimizer_state_dict(*first, options=options), options=options)
+    torch.testing.assert_close(second[1].state[second[0].bias], first[1].state[first[0].bias])
+
+
+def test_parameters_that_are_swapped_out_of_the_groups_are_freed():
+    model = torch.nn.Linear(2, 1)
+    model.bias.requires_grad_(False)
+    optimizer, old = ls.AdamWConfig().init(model, 0.1), list(map(weakref.ref, model.parameters()))
+    model = torch.nn.Linear(2, 1)
+    optimizer.param_groups[0]["params"] = [model.weight]
+    assert old[0]() is None
+    optimizer.step()
+    assert old[1]() is None

@@ -65,7 +65,7 @@ def test_a_resume_with_a_change_passes_through_at_most_30_files():
     with tracing(files):
         run(callback, max_steps=6, ckpt=3)
     assert "plan/resume.py" in files
-    assert len(files) <= 30, sorted(files)
+    assert len(files) <= 30, " ".join(sorted(files))
 
 
 def test_only_the_integrations_name_their_libraries():

@@ -70,12 +70,14 @@ def test_an_edit_between_the_two_steps_begins_with_the_next_update():
     assert (loop(*parts, 2)["w"], scheduler.finished) == (close([0.1, 0.05]), True)
 
 
-@pytest.mark.parametrize(("restarts", "expected"), [("0", [0.1, 0.1, 0.1]), ("1", [0.1, 0.1, 0.05])])
-def test_only_a_restarted_job_makes_later_requests_again(restarts, expected, eager_watch, monkeypatch):
+@pytest.mark.parametrize(("restarts", "saves_again", "last"), [("0", True, 0.1), ("1", True, 0.05), ("0", False, 0.05)])
+def test_later_requests_are_made_again_unless_it_is_a_rollback(restarts, saves_again, last, eager_watch, monkeypatch):
     first = build(control="run")
     loop(*first, 1)
     states = save(*first[1:])
     loop(*first, 1)
+    if saves_again:
+        save(*first)
     RequestFolder("run").submit(Request(scale=0.5))
     assert loop(*first, 2)["w"] == close([0.1, 0.05])
     assert loop(*copy.deepcopy(first), 1)["w"] == close([0.05])
@@ -83,6 +85,6 @@ def test_only_a_restarted_job_makes_later_requests_again(restarts, expected, eag
     monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", restarts)
     second = build(control="run")
     load(second[1:], states)
-    assert loop(*second, 3)["w"] == close(expected)
+    assert loop(*second, 3)["w"] == close([0.1, 0.1, last])
     with pytest.warns(ScheduleWarning, match="A newer run watches"):
         loop(*first, 1)

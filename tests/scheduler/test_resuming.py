@@ -13,7 +13,7 @@ from lightning_sched import ConfigError, Cosine, Linear, ScheduleCallback, Sched
 
 from support import strategies
 from support.harness import Probe, close, cosine, fit, messages, needs
-from support.loops import Weights, load, loop, save
+from support.loops import Weights, load, loop, save, update
 
 EITHER_ORDER = pytest.mark.parametrize("scheduler_first", [False, True], ids=["optimizer first", "scheduler first"])
 
@@ -130,7 +130,7 @@ def test_an_added_group_resumes_once_it_is_added_again(scheduler_first, caplog):
         optimizer.add_param_group({"params": [model.v], "lr": 0.005})
     states = save(*first)
     second[2].state_dict()  # as torch.distributed.checkpoint asks for it
-    assert resumed(second, states, scheduler_first, 3)["v"] == close([0.005, 0.0075, 0.01])
+    assert resumed(second, states, scheduler_first, 3)["v"] == close([0.0025, 0.00375, 0.005])
     assert not messages(caplog)
     with pytest.raises(ConfigError, match="add that group before"):
         parts()[2].load_state_dict(states[2])
@@ -217,12 +217,25 @@ def test_a_bad_state_is_refused(change, message):
         scheduler.load_state_dict({"t_initial": 3})
 
 
-def test_an_optimizer_that_is_loaded_alone_is_told_of(caplog):
-    states, parts = checkpoint(build(Cosine(0.1), total_steps=4), 2), build(Cosine(0.1), total_steps=4)
-    parts[1].load_state_dict(states[1])
-    assert loop(*parts, 4)["w"] == close(cosine(0.1, 4))
-    (message,) = messages(caplog)
-    assert "the Scheduler's was not, so the schedule is at step 0" in message
+@pytest.mark.parametrize(("schedule", "momentum"), [(Cosine(0.1), 0), (0.1, 0.5)], ids=["by its rates", "by its state"])
+def test_a_trained_optimizer_that_is_loaded_alone_into_a_new_run_is_refused(schedule, momentum):
+    first, parts = (build(schedule, momentum=momentum, total_steps=4) for _ in range(2))
+    parts[1].load_state_dict(checkpoint(first, 2)[1])
+    with pytest.raises(ConfigError, match=r"load_state_dict\(\{\}, step=N\)"):
+        loop(*parts, 1)
+    assert parts[0].read()["w"] == 0
+    parts[2].load_state_dict({}, step=0)
+    loop(*parts, 1)
+    assert parts[2].metrics["lr"] == 0.1
+
+
+def test_an_optimizer_that_is_rolled_back_alone_keeps_the_schedule(caplog):
+    parts = build(Cosine(0.1), total_steps=4)
+    early = checkpoint(parts, 1)[1]
+    loop(*parts, 1)
+    parts[1].load_state_dict(early)
+    assert loop(*parts, 2)["w"] == close(cosine(0.1, 4, 2))
+    assert "stays at step 2" in messages(caplog)[0]
 
 
 @EITHER_ORDER
@@ -295,7 +308,7 @@ def test_the_callback_and_the_scheduler_make_the_same_updates(schedules, rules, 
 
 
 @pytest.mark.parametrize("make", [SGD, torch.optim.Adam])
-def test_an_optimizer_that_was_loaded_before_construction_is_told_of(make):
+def test_an_optimizer_that_was_loaded_before_construction_is_refused_if_it_has_lost_its_rate(make):
     model = Weights()
     first, second = make(model.parameters(), lr=0.5), make(model.parameters(), lr=0.5)
     states = checkpoint((model, first, Scheduler(first, Linear(1, 0), total_steps=4, relative=True)), 2)
@@ -303,7 +316,7 @@ def test_an_optimizer_that_was_loaded_before_construction_is_told_of(make):
     scheduler = Scheduler(second, Linear(1, 0), total_steps=4, relative=True)
     scheduler.load_state_dict(states[2])
     before = model.read()
-    with pytest.raises(ScheduleWarning, match="Construct Scheduler first"):  # the test settings make it an error
+    with pytest.raises(ConfigError, match="Construct Scheduler first"):
         loop(model, second, scheduler, 1)
     assert model.read() == before
 
@@ -326,13 +339,6 @@ def test_a_step_without_a_state_takes_over_from_a_loaded_optimizer(is_optimizer_
         each()
     assert loop(*parts, 3)["w"] == close([0.05, 0.525, 1])
     assert "weight_decay: 0 -> 1e-30" in messages(caplog)[0]
-
-
-def test_an_optimizer_loaded_alone_is_noticed_by_its_state_too(caplog):
-    states, parts = checkpoint(build(0.1, momentum=0.5), 2), build(0.1, momentum=0.5)
-    parts[1].load_state_dict(states[1])
-    loop(*parts, 1)
-    assert "the Scheduler's was not" in messages(caplog)[0]
 
 
 def test_skipping_ahead_keeps_the_plan_and_the_cuts(caplog):
@@ -369,3 +375,74 @@ def test_the_running_state_that_an_earlier_phase_left_in_the_groups_is_no_settin
     states = checkpoint(whole, 2)
     assert resumed(second_phase(0), states, False, 2) == loop(*whole, 2)
     assert not messages(caplog)
+
+
+@pytest.mark.parametrize("decay", [0.2, 0.4])
+def test_an_optimizer_that_was_loaded_before_construction_is_right_unless_its_settings_have_changed(decay, caplog):
+    def make(decay):
+        model = Weights("wv")
+        return model, SGD([{"params": [model.w]}, {"params": [model.v], "lr": 0.25}], lr=1.0, weight_decay=decay)
+
+    def schedule(optimizer):
+        falling = {"weight_decay": Linear(0.1, 0)}
+        return Scheduler(optimizer, ls.Sequential([0.1, 0, 0.2], [1, 2]), total_steps=4, hyperparameters=falling)
+
+    first, second = make(0.2), make(decay)
+    states = checkpoint((*first, original := schedule(first[1])), 1)
+    load(second, states[:2])
+    scheduler = schedule(second[1])
+    scheduler.load_state_dict(states[2])
+    if decay == 0.2:
+        assert loop(*second, scheduler, 3) == loop(*first, original, 3)
+        assert not messages(caplog)
+    else:
+        with pytest.raises(ConfigError, match="Construct Scheduler first"):
+            loop(*second, scheduler, 1)
+
+
+@pytest.mark.parametrize("steps_after_the_load", [False, True])
+@pytest.mark.parametrize("budget", [None, "40 tokens"])
+def test_a_state_from_between_the_update_and_the_call_resumes_exactly(budget, steps_after_the_load):
+    def run(parts, count):
+        return [(update(*parts[:2])["w"], parts[2].step(tokens=10))[0] for _ in range(count)]
+
+    first, second = (build(Linear(0.4, 0), budget=budget, total_steps=None if budget else 4) for _ in range(2))
+    run(first, 1)
+    update(*first[:2])
+    first[2].scale(0.5)
+    load(second, save(*first))
+    if steps_after_the_load:
+        second[2].step(tokens=10)
+    assert second[2].last_epoch == 2
+    assert run(second, 2) == close([0.1, 0.05])
+    first[2].step(tokens=10)
+    assert run(first, 2) == close([0.1, 0.05])
+
+
+@EITHER_ORDER
+def test_a_rollback_keeps_what_no_update_has_used_and_says_what_it_undoes(scheduler_first, caplog):
+    parts = build(0.8)
+    early = checkpoint(parts, 1)
+    parts[2].scale(0.1)
+    loop(*parts, 2)
+    parts[2].scale(0.5)
+    parts[1].param_groups[1]["lr_scale"] = 0.25
+    for _ in range(2):
+        load(parts, early, scheduler_first)
+    assert loop(*parts, 2) == {"w": close([0.4] * 2), "v": close([0.1] * 2)}
+    assert "The load undoes these changes:\n  from step 1, all rates are multiplied by 0.1" in messages(caplog)
+
+
+def test_an_unused_edit_that_the_state_holds_is_not_made_twice():
+    parts = build(0.8)
+    loop(*parts, 1)
+    parts[2].scale(0.5)
+    load(parts, save(*parts))
+    assert loop(*parts, 1)["w"] == close([0.4])
+
+
+def test_a_notice_from_a_load_comes_with_the_first_update():
+    first, second = (build(ls.Step(0.1, "50%"), total_steps=total) for total in (4, 40))
+    load(second, checkpoint(first, 3))
+    with pytest.warns(ScheduleWarning, match="enters a phase again"):
+        loop(*second, 1)

@@ -1,6 +1,8 @@
 import copy
+import cProfile
 import gc
 import pickle
+import pstats
 import weakref
 
 import pytest
@@ -422,3 +424,14 @@ def test_updates_at_rate_0_after_the_end_are_told_of_also_without_a_call():
     loop(model, optimizer, scheduler, 2)
     with pytest.warns(ScheduleWarning, match="ended at step 2, and the run goes on at rate 0"):
         assert [update(model, optimizer)["w"] for _ in range(2)] == [0, 0]
+
+
+def test_the_work_of_construction_grows_as_the_number_of_groups():
+    def calls(count):
+        model = torch.nn.ParameterList(torch.zeros(1) for _ in range(count))
+        groups = [{"params": [each], "lr": 1 / (1 + i), "name": "alike"} for i, each in enumerate(model)]
+        optimizer, profile = torch.optim.SGD(groups), cProfile.Profile()
+        profile.runcall(Scheduler, optimizer, Cosine(0.123), total_steps=10, module=model)
+        return pstats.Stats(profile).total_calls
+
+    assert calls(1000) < 6 * calls(200)

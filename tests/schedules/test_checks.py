@@ -25,6 +25,7 @@ from lightning_sched.schedules.checks import check_schedule
 from lightning_sched.schedules.resolved import ResolvedSchedule
 
 from support import strategies
+from support.harness import fit
 
 
 @pytest.mark.parametrize(
@@ -37,7 +38,6 @@ from support import strategies
         (MultiStep(0.1, [50, 150]), "schedule.milestones.1", "step 150 is never reached"),
         (Cooldown(Warmup(0.1, 10), "100%"), "schedule.num_iters", "starts at step 0"),
         (Warmup(MultiStep(0.1, [5, 50]), 10), "schedule.scheduler.milestones.0", "step 5 lies within the warmup"),
-        (Piecewise([0, 80, "60%"], [0.1] * 3), "schedule.milestones.2", "step 60 lies before the previous point"),
         (Composed([1.0, Cosine(1e-3)], "sum"), "schedule.reduction", "above 1 from step 0"),
         (Warmup(0.1, 100), "schedule.num_iters", "warmup lasts until step 100"),
         (Noam(1.0), "schedule.warmup_steps", "warmup lasts until step 4000"),
@@ -110,3 +110,12 @@ def test_plot_keeps_a_short_warmup_visible():
     whole, zoom = Warmup(Cosine(0.1), 100).plot(total_steps=10**9).axes
     assert whole.lines[0].get_xdata()[-1] == 10**9 - 1
     assert list(zoom.lines[0].get_ydata()[:2]) == pytest.approx([0.001, 0.002])
+
+
+def test_points_that_come_out_of_order_are_refused_but_not_in_a_dev_run():
+    schedule = Piecewise([0, 80, "60%"], [0.1] * 3)
+    with pytest.raises(
+        ConfigError, match=r"schedule\.milestones\.2: step 60 lies before the previous point, at step 80"
+    ):
+        fit(schedule, max_steps=100)
+    assert fit(schedule, fast_dev_run=True).rates == [0.1]

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import lightning_sched as ls
 from lightning_sched import (
     Composed,
     ConfigError,
@@ -162,3 +163,12 @@ def test_any_schedule_works_for_any_run_and_in_any_order(schedule, total):
     values = [rate.at(t) for t in steps]
     assert all(0 <= value < math.inf for value in values)
     assert [rate.at(t) for t in reversed(steps)] == values[::-1]
+
+
+@pytest.mark.parametrize("total", [1000, 1001, 1002, 1003])
+def test_periods_that_are_shares_end_with_the_run(total):
+    rates = first_rates(ls.Repeat(ls.Cosine(0.1), "25%"), total, total_steps=total)
+    restarts = [t for t, rate in enumerate(rates) if rate == 0.1]
+    assert restarts == [int(total * i / 4 + 0.5) for i in range(4)]
+    assert max(rates[t - 1] for t in restarts) < 1e-5
+    assert first_rates(ls.Step(1.0, "25%", 0.5), total, total_steps=total)[-1] == 0.125

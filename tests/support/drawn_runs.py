@@ -17,26 +17,28 @@ def _share(percent, total):
     return math.floor(percent * total / 100 + 0.5)
 
 
-def _warm_cosine(t, total, per_epoch):
-    warmup = _share(25, total)
+def _warm_cosine(t, total, warmup):
     if t < warmup:
         return PEAK * (t + 1) / warmup
     return PEAK * (1 + math.cos(math.pi * (t - warmup) / (total - warmup))) / 2
 
 
-def _cooldown(t, total, per_epoch):
+def _cooldown(t, total, warmup):
     length = _share(40, total)
     return PEAK * min((total - t) / length, 1) if length else PEAK
 
 
 # Each has a config, and its rate at `t` of `total` updates, tokens, samples or milliseconds.
 SCHEDULES = {
-    "constant": (ls.Constant(PEAK), lambda t, total, per_epoch: PEAK),
-    "function": (lambda t: PEAK / (1 + t), lambda t, total, per_epoch: PEAK / (1 + t)),
-    "linear": (ls.Linear(PEAK, 0), lambda t, total, per_epoch: PEAK * (1 - t / total)),
+    "constant": (ls.Constant(PEAK), lambda t, total, warmup: PEAK),
+    "function": (lambda t: PEAK / (1 + t), lambda t, total, warmup: PEAK / (1 + t)),
+    "linear": (ls.Linear(PEAK, 0), lambda t, total, warmup: PEAK * (1 - t / total)),
     "warm cosine": (ls.Warmup(ls.Cosine(PEAK), "25%"), _warm_cosine),
     "cooldown": (ls.Cooldown(PEAK, "40%"), _cooldown),
-    "by epochs": (ls.Step(PEAK, "1ep", 0.5), lambda t, total, per_epoch: PEAK / 2 ** (t // per_epoch)),
+    "by epochs": (
+        ls.Step(PEAK, "1ep", 0.5),
+        lambda t, total, warmup: PEAK,
+    ),  # and halved in each of the Trainer's epochs
 }
 ON_ANY_CLOCK = ["linear", "warm cosine", "cooldown"]
 
@@ -188,25 +190,28 @@ def unbroken_events(case):
             count = epoch * case.batches + batch + 1 if every is None else batch + 1
             if case.validation is not None and count % interval == 0 and (epoch + 1) % (every or 1) == 0:
                 events.append(("validation",))
+        events += [("total", case.total)] * (epoch == 0 and case.data == "overstated" and not case.clock)
         events.append(("epoch_end", epoch))
     return events
 
 
 def expected_rates(case, events):
-    """For each update among the events, the rates of `w` and `v`. `("total", n)` is a resume with a new length."""
+    """For each update among the events, the rates of `w` and `v`. `("total", n)` is a new length of the run."""
     curve, total = _curve(case, events), case.planned_total
+    warmup = _share(25, case.budget if case.clock else total)
     multiplier = torch.optim.SGD([torch.zeros(1)], lr=1.0)
     plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(multiplier, factor=0.5, patience=case.patience, eps=0)
     rates = []
     for event, value in _with_metrics(case, events):
         t = len(rates)
         if event == "total":
-            total = value
+            total, warmup = value, warmup if t >= warmup else _share(25, value)
         elif event == "update":
-            rate = curve(t, total)[0] * multiplier.param_groups[0]["lr"]
+            rate = curve(t, total, warmup)[0] * multiplier.param_groups[0]["lr"]
+            rate /= 2**value if case.schedule == "by epochs" else 1
             is_rescaled, is_added = (at is not None and t >= at for at in (case.rescaled_at, case.added_at))
             rates.append([rate / 2 if is_rescaled else rate, rate / 4 if is_added else 0])
-        elif event == case.monitor and not curve(t, total)[1]:
+        elif event == case.monitor and not curve(t, total, warmup)[1]:
             plateau.step(value)
     return rates
 
@@ -228,16 +233,16 @@ def _curve(case, events):
     positions, warmup = consumed(case, events), case.warmup_updates
     start = positions[min(warmup, len(positions) - 1)]
 
-    def rate(t, total):
+    def rate(t, total, share):
         if not case.clock:
-            return SCHEDULES[case.schedule][1](t, total, case.planned_per_epoch)
-        return SCHEDULES[case.schedule][1](min(t, case.budget) - start, case.budget - start, None)
+            return SCHEDULES[case.schedule][1](t, total, share)
+        return SCHEDULES[case.schedule][1](min(t, case.budget) - start, case.budget - start, share)
 
-    def at(update, total):
+    def at(update, total, share):
         if update < warmup:
             return PEAK * (update + 1) / warmup, True
         t = positions[update]
-        return rate(t, total), t > 0 and all(rate(i, total) < rate(i + 1, total) for i in range(t))
+        return rate(t, total, share), t > 0 and all(rate(i, total, share) < rate(i + 1, total, share) for i in range(t))
 
     return at
 
@@ -259,7 +264,7 @@ def _with_metrics(case, events):
             yield event, place[0]
         elif event == "update":
             updates += 1
-            yield event, None
+            yield event, epoch
         elif event == "validation" and not is_validated:
             is_validated = True
             yield event, case.metric(updates)

@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader
 
 import lightning_sched as ls
 from lightning_sched.engine import meter
+from lightning_sched.engine.ranks import GroupRanks
 
 from support.harness import WEIGHTS_ONLY, Probe, fit, make_trainer
 from support.loops import Weights, loop
@@ -172,11 +173,13 @@ def budgets():
             report(name, model.trainer, str(error))
 
     saver = ModelCheckpoint("tokens", "{step}", every_n_train_steps=3, save_top_k=-1)
-    with patch.object(torch.distributed, "all_reduce", wraps=torch.distributed.all_reduce) as all_reduce:
-        run("tokens", accumulate_grad_batches=2, callbacks=[saver])
-    ours = [call for call in all_reduce.call_args_list if call.args[0].dtype == torch.int64 and call.args[0].ndim]
+    mid = ModelCheckpoint("mid", "{step}")
+    mid.on_train_batch_end = lambda trainer, *args: args[-1] == 4 and trainer.save_checkpoint("mid.ckpt")
+    with patch.object(GroupRanks, "sum", autospec=True, side_effect=GroupRanks.sum) as collectives:
+        run("tokens", accumulate_grad_batches=2, callbacks=[saver, mid])
     rank = torch.distributed.get_rank()
-    Path(f"collectives.{rank}.json").write_text(json.dumps(len(ours)))
+    Path(f"collectives.{rank}.json").write_text(json.dumps(collectives.call_count))
+    run("mid_resumed", accumulate_grad_batches=2, ckpt="mid.ckpt")
     run("tokens_resumed", accumulate_grad_batches=2, ckpt="tokens/step=3.ckpt")
     run("bad_count", count=lambda rank, batch: -rank)
 
@@ -191,6 +194,27 @@ def budgets():
         optimizer = torch.optim.SGD(model.parameters())
         moves = loop(model, optimizer, ls.Scheduler(optimizer, ls.Linear(0.1, 0.0), budget="4s"), 4)["w"]
     Path(f"scheduler_time.{rank}.json").write_text(json.dumps(moves))
+
+    # Rank 0 is in one more group than rank 1, which would make torch give a new group two names.
+    torch.distributed.new_group([0])
+    both = torch.distributed.new_group([0, 1])
+    with patch.object(torch.distributed, "get_backend", return_value="nccl"):
+        scheduler = ls.Scheduler(optimizer, 0.1, plateau=ls.Plateau("loss"), process_group=both, control="watched")
+        scheduler.observe(rank)
+        loop(model, optimizer, scheduler, 6)
+    Path(f"observed.{rank}.json").write_text(json.dumps(json.loads(scheduler.state_dict()["state"])["plateau"]["best"]))
+
+    parallel = nn.parallel.DistributedDataParallel(model)
+    scheduler = ls.Scheduler(optimizer, ls.Cosine(0.1), total_steps=10 + rank)
+    try:
+        for _ in range(10):
+            parallel(0).backward()
+            optimizer.step()
+            scheduler.step()
+    except ls.ConfigError as error:
+        Path(f"differ.{rank}.json").write_text(json.dumps([scheduler.last_epoch, str(error)[:34]]))
+    if rank == 0:  # nothing waits for the others
+        loop(model, optimizer, ls.Scheduler(optimizer, 0.1), 5)
 
     # Under tensor parallelism both ranks have the same batch.
     on_two["strategy"] = ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2)

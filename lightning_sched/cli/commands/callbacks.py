@@ -1,9 +1,13 @@
 """The command's own callbacks: they keep the run's folder, validate at the end, and stop the run in time."""
 
+import errno
+import hashlib
+import os
 import shutil
 import signal
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,9 +25,13 @@ from lightning_sched.callback.internals import Interruption
 from lightning_sched.cli.runs.folder import RunFolder
 from lightning_sched.cli.runs.metrics import MetricsFile
 from lightning_sched.cli.runs.start import Start
-from lightning_sched.config.errors import printable
+from lightning_sched.config import files
+from lightning_sched.config.errors import ConfigError, Messages, printable, with_details
+from lightning_sched.engine.controller import Controller
+from lightning_sched.plan.state import CALLBACK_KEY, as_data
 
 DIVERGED = 3  # an exit status
+_SETTINGS = "lightning_sched.settings"  # in a checkpoint
 
 if TYPE_CHECKING:
     _Checkpoint = lightning.pytorch.callbacks.Checkpoint
@@ -62,19 +70,27 @@ class WriteToFolder(EitherCallback):
 
 
 class KeepLatest(_Checkpoint):
-    """Keeps one checkpoint, which is whole whenever the process is killed, and the last one before a cooldown."""
+    """Keeps one checkpoint, which is whole whenever the process is killed, and the one from the start of a cooldown."""
 
     def __init__(self, folder: RunFolder, every: int, metrics: MetricsFile | None) -> None:
         self._folder, self._every, self._metrics = folder, every, metrics
         self._seen = self._saved = 0
-        self._holds_a_cooldown = False  # whether the folder's checkpoint is from within one
-        self._awaits_validation = False  # in the checkpoint that is being saved
+        self._has_kept_the_start = False  # of the run's cooldown
+        # Of the checkpoint that is being saved.
+        self._awaits_validation = self._leaves_out_the_cooldown = False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._seen = self._saved = trainer.global_step
-        self._holds_a_cooldown = bool(_cooldown_progress(trainer))
+        self._has_kept_the_start = any(
+            each.plan.cooldown and each.position[each.plan.cooldown.clock] > each.plan.cooldown.start
+            for each in _controllers(trainer)
+        )
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        self._save_if_a_cooldown_starts(trainer)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        self._save_if_a_cooldown_starts(trainer)
         is_due = trainer.global_step // self._every > self._seen // self._every
         self._seen = trainer.global_step
         # A stop is saved here and not at the end, from where Lightning would skip the rest of the epoch.
@@ -96,32 +112,58 @@ class KeepLatest(_Checkpoint):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         Interruption(has_made_its_update=False, awaits_validation=self._awaits_validation).record_in(checkpoint)
+        for index, controller in enumerate(_controllers(trainer) if self._leaves_out_the_cooldown else ()):
+            saved = checkpoint["callbacks"][CALLBACK_KEY]["optimizers"]
+            saved[[i for i, each in enumerate(saved) if each][index]] = as_data(controller.before_cooldown)
+
+    def _save_if_a_cooldown_starts(self, trainer: Trainer) -> None:
+        starts = [each.before_cooldown and each.before_cooldown.step == each.step for each in _controllers(trainer)]
+        if any(starts) and not self._has_kept_the_start:
+            self._has_kept_the_start = self._leaves_out_the_cooldown = True
+            scratch, kept = self._write(trainer), self._folder.before_cooldown
+            self._leaves_out_the_cooldown = False
+            if trainer.is_global_zero:
+                self._folder.change([*self._folder.keeping(kept), (scratch, kept)])
+            trainer.strategy.barrier()
 
     def _save(self, trainer: Trainer) -> None:
         if self._saved == trainer.global_step:
             return
-        self._saved, scratch = trainer.global_step, self._folder.checkpoint.with_suffix(".partial")
-        trainer.save_checkpoint(scratch, weights_only=False)
-        is_cooling = _cooldown_progress(trainer) is not None
+        self._saved, scratch = trainer.global_step, self._write(trainer)
+        is_cooling = any(each.plan.cooldown for each in _controllers(trainer))
         if trainer.is_global_zero:
             try:
-                self._replace(scratch, begins_a_cooldown=is_cooling and not self._holds_a_cooldown)
+                self._replace(scratch, keeps_the_last=is_cooling and not self._has_kept_the_start)
             except PermissionError:  # as on Windows, while another process reads it
-                print(f"warning: last.ckpt is in use, so this checkpoint stays in {scratch.name}", file=sys.stderr)
-        self._holds_a_cooldown = is_cooling
+                _remove(self._folder.next_checkpoint)
+                scratch.replace(self._folder.next_checkpoint)
+        self._has_kept_the_start = is_cooling
         trainer.strategy.barrier()
 
-    def _replace(self, scratch: Path, begins_a_cooldown: bool) -> None:
+    def _write(self, trainer: Trainer) -> Path:
+        scratch = self._folder.checkpoint.with_suffix(".partial")
+        if trainer.is_global_zero:
+            _remove(scratch)  # which a kill has left
+        trainer.strategy.barrier()
+        trainer.save_checkpoint(scratch, weights_only=False)
+        if trainer.is_global_zero:
+            if not scratch.exists():  # Lightning swallows the error
+                raise PermissionError(errno.EACCES, "the checkpoint could not be written there", str(scratch))
+            files.sync(scratch)
+        return scratch
+
+    def _replace(self, scratch: Path, keeps_the_last: bool) -> None:
+        """A cooldown from the last checkpoint, or one that began within a batch, has that one as its start."""
         folder, last, previous = self._folder, self._folder.checkpoint, self._folder.previous_checkpoint
-        # A folder, as a sharded checkpoint is, cannot be replaced in one move. A resume knows the name in between.
-        if last.is_dir() or (last.exists() and (begins_a_cooldown or scratch.is_dir())):
+        if keeps_the_last and last.exists():
+            folder.change([*folder.keeping(folder.before_cooldown), (last, folder.before_cooldown), (scratch, last)])
+        elif last.is_dir() or (last.exists() and scratch.is_dir()):  # one move cannot replace a sharded checkpoint
             _remove(previous)
-            last.rename(previous)
-        scratch.replace(last)
-        if begins_a_cooldown and previous.exists():
-            folder.keep(folder.before_cooldown)
-            previous.rename(folder.before_cooldown)
+            folder.change([(last, previous), (scratch, last)])
+        else:
+            scratch.replace(last)
         _remove(previous)
+        _remove(folder.next_checkpoint)
 
 
 def _remove(path: Path) -> None:
@@ -131,13 +173,52 @@ def _remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _cooldown_progress(trainer: Any) -> int | None:
-    """How far the run is into a cooldown from a checkpoint or an edit, on its clock. `None` if it is in none."""
+def _controllers(trainer: Any) -> list[Controller]:
     runs = (each._fits.latest_run() for each in trainer.callbacks if isinstance(each, ScheduleCallback))
-    for controller in (run.engine.first for run in runs if run):
-        if cooldown := controller.plan.cooldown:
-            return controller.position[cooldown.clock] - cooldown.start
-    return None
+    return [controller for run in runs if run for controller in run.engine.controllers.values()]
+
+
+class CompareSettings(EitherCallback):
+    """Announces the keys of the task and the Trainer that differ from the checkpoint's."""
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self._settings = dict(_leaves(config))
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint[_SETTINGS] = _sealed(self._settings)
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        old, beside = checkpoint.get(_SETTINGS, {}), RunFolder(Path(trainer.ckpt_path or "").parent)
+        if not old and beside.holds_a_run:  # before format 3, only the run's folder has them
+            with suppress(ConfigError):
+                old = _sealed(dict(_leaves(beside.read_config())))
+        new, lines = _sealed(self._settings), []
+        for key in [key for key in old | new if old.get(key) != new.get(key)] if old else ():
+            before = "" if isinstance(old.get(key), str) else f"{old.get(key)} "
+            lines.append(
+                printable(f"{key}: {before}-> {'another text' if isinstance(new.get(key), str) else new.get(key)}")
+            )
+        if lines:
+            heading = "These settings differ from those of the checkpoint's run:"
+            Messages(is_rank_zero=trainer.is_global_zero).announce(with_details(heading, lines))
+
+
+def _leaves(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if not key:
+        node = {name: node.get(name) for name in ("model", "data", "trainer", "seed")}
+    if isinstance(node, Mapping | list):
+        for name, child in node.items() if isinstance(node, Mapping) else enumerate(node):
+            yield from _leaves(child, f"{key}.{name}".lstrip("."))
+    else:
+        yield key, node
+
+
+def _sealed(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A text may be a secret, and checkpoints are passed around. So only its hash is kept."""
+    return {
+        key: value if isinstance(value, int | float | None) else hashlib.sha256(ascii(value).encode()).hexdigest()
+        for key, value in settings.items()
+    }
 
 
 class Stopped(SystemExit):
@@ -196,8 +277,11 @@ class StopOnSignal(EitherCallback):
     def __init__(self, saver: KeepLatest | None) -> None:
         self._saver = saver
         self.received = self._step = 0
+        self._is_training, self._pid = False, 0
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._pid = os.getpid()
+        signal.signal(signal.SIGINT, self._note_ctrl_c)  # before the loaders' workers start, which must outlast it
         if number := internals.requeue_signal(trainer):  # Lightning then installs no handler of its own
             signal.signal(number, self._note)
 
@@ -206,7 +290,7 @@ class StopOnSignal(EitherCallback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         signal.signal(signal.SIGTERM, self._note)
-        self._step = trainer.global_step
+        self._step, self._is_training = trainer.global_step, True
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         def on_any_rank(decision: bool) -> bool:
@@ -216,14 +300,22 @@ class StopOnSignal(EitherCallback):
         received = self.received
         if not has_updated or not on_any_rank(received != 0) or on_any_rank(trainer.should_stop):
             return
-        requeue = internals.requeue_signal(trainer)
-        number = requeue if requeue and on_any_rank(received == requeue) else signal.SIGTERM
+        others = filter(None, (internals.requeue_signal(trainer), signal.SIGINT))
+        number = next((each for each in others if on_any_rank(received == each)), signal.SIGTERM)
         if self._saver:
             self._saver.save_after_batch(trainer)
         if trainer.is_global_zero:
             print(f"\nStopped by {signal.Signals(number).name} after {self._step:,} updates.", file=sys.stderr)
         trainer.strategy.barrier()
         raise Stopped(128 + number)
+
+    def _note_ctrl_c(self, number: int, frame: object) -> None:
+        if os.getpid() != self._pid:
+            return
+        if self.received == number or not self._is_training:
+            raise KeyboardInterrupt
+        self.received = number
+        os.write(2, b"\nStopping after this update, to save it. Press Ctrl-C again to leave at once.\n")
 
     def _note(self, number: int, frame: object) -> None:
         self.received = self.received or number

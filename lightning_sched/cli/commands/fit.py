@@ -27,6 +27,7 @@ from lightning_sched.callback import budget, internals
 from lightning_sched.callback.hooks import ScheduleCallback
 from lightning_sched.cli.commands.callbacks import (
     DIVERGED,
+    CompareSettings,
     KeepLatest,
     StopIfDiverged,
     StopOnSignal,
@@ -52,6 +53,8 @@ from lightning_sched.optim.groups.assignment import param_groups
 from lightning_sched.optim.groups.rules import GroupRule
 from lightning_sched.plan.state import position_at
 
+_STOPS = (signal.SIGTERM, signal.SIGINT)
+
 
 def fit(job: Job, start: Start, rank_command: Sequence[str] = ()) -> float | None:
     """`rank_command` starts each other process of this machine, if the Trainer wants any."""
@@ -73,18 +76,24 @@ def fit(job: Job, start: Start, rank_command: Sequence[str] = ()) -> float | Non
     _give_optimizer(job, model, pl)
     trainer = _make_trainer(job, start, pl)
     internals.start_ranks_with(trainer, rank_command)
-    if job.ckpt_path and "://" not in job.ckpt_path and not integrations.own_loop(trainer):  # which loads by itself
+    integrations.load_no_code(trainer)
+    if job.ckpt_path and "://" not in job.ckpt_path and not integrations.own_loop(trainer):  # which has its own classes
         read_checkpoint(job.ckpt_path)
     takes_weights_only = "weights_only" in inspect.signature(trainer.fit).parameters  # from Lightning 2.6 on
     safely = {"weights_only": True} if takes_weights_only else {}
     if internals.spawns_its_ranks(trainer):  # this process only waits for them
         signal.signal(signal.SIGTERM, lambda number, _: trainer.strategy.launcher.kill(number))
+    on_ctrl_c = signal.getsignal(signal.SIGINT)
+    if internals.spawns_its_ranks(trainer):  # the terminal sends it to them too
+        signal.signal(signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, on_ctrl_c))
     try:
         with _reporting_lightnings_errors():
             trainer.fit(model, data, ckpt_path=job.ckpt_path, **safely)
     except (Stopped, ProcessExitedException) as stop:
         status = stop.code if isinstance(stop, Stopped) else stop.exit_code
-        if status not in (DIVERGED, 128 + signal.SIGTERM, 128 + (internals.requeue_signal(trainer) or signal.SIGTERM)):
+        if status != DIVERGED and status not in [
+            128 + each for each in (*_STOPS, internals.requeue_signal(trainer)) if each
+        ]:
             raise
         _wait_for_the_other_ranks(trainer)
         if status != DIVERGED:
@@ -95,12 +104,14 @@ def fit(job: Job, start: Start, rank_command: Sequence[str] = ()) -> float | Non
         return math.nan  # a sweep over rates expects some runs to diverge, and goes on
     except SystemExit as stop:  # Lightning's own answer to a SIGTERM that came before training has the status 0
         sys.exit(128 + signal.SIGTERM if trainer.received_sigterm else stop.code)
+    finally:
+        signal.signal(signal.SIGINT, on_ctrl_c)
     _wait_for_the_other_ranks(trainer)
     loss = trainer.callback_metrics.get("val_loss")
     if trainer.is_global_zero:
         _report_end(trainer, loss, start.folder)
-        if internals.find_callback(trainer, "StopOnSignal").received == signal.SIGTERM:  # a sweep must not go on
-            sys.exit(128 + signal.SIGTERM)
+        if (received := internals.find_callback(trainer, "StopOnSignal").received) in _STOPS:  # a sweep must not go on
+            sys.exit(128 + received)
     return None if loss is None else float(loss)
 
 
@@ -154,7 +165,7 @@ def _make_trainer(job: Job, start: Start, pl: ModuleType) -> Any:
     saves = arguments.get("enable_checkpointing", True) and not arguments.get("fast_dev_run")
     saver = KeepLatest(folder, job.checkpoint_every, metrics if into_the_folder else None) if saves else None
     ours = [WriteToFolder(start, metrics), ValidateAtEnd(), StopIfDiverged(), StopOnSignal(saver)]
-    ours += [saver] if saver else []
+    ours += [CompareSettings(job.resolved()), *([saver] if saver else [])]
     arguments["callbacks"] = [_make_schedule_callback(job, start), *arguments.get("callbacks", []), *ours]
     has_bar = any(isinstance(callback, pl.callbacks.ProgressBar) for callback in arguments["callbacks"])
     if arguments.get("enable_progress_bar", True) and not has_bar:
@@ -210,7 +221,7 @@ def _report_stop(trainer: Any, status: int, folder: RunFolder) -> None:
     """Report a stop by a signal, on rank 0. The other ranks end quietly, since Lightning kills rank 0 if one fails."""
     if not trainer.is_global_zero:
         return
-    if status != 128 + signal.SIGTERM:
+    if status - 128 not in _STOPS:
         print(printable(slurm.requeue()), file=sys.stderr)
     elif folder.newest_checkpoint():
         print(

@@ -4,11 +4,19 @@ import importlib.util
 import os
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from lightning_sched.cli.hydra_job import as_plain, overridden_keys, overrides, reporting_mistakes, selected_option
+from lightning_sched.cli.hydra_job import (
+    as_plain,
+    overridden_keys,
+    overrides,
+    reporting_mistakes,
+    save_hydras_files,
+    selected_option,
+)
 from lightning_sched.cli.job import Job, refuse_missing_module, search_the_current_folder
 from lightning_sched.cli.runs import slurm
 from lightning_sched.cli.runs.folder import RunFolder
@@ -39,13 +47,23 @@ def train(config: DictConfig, resumed: RunFolder | None = None) -> float | None:
 
     is_first_process = all(os.environ.get(name, "0") == "0" for name in _RANK_VARIABLES)
     with RequestFolder(folder.path).locked() if is_first_process else nullcontext():
+        if is_first_process:
+            folder.finish_change()
+        if is_first_process and kind is StartKind.NEW:
+            save_hydras_files(config, folder.path)
         began_from = folder.starting_checkpoint() if kind is StartKind.RESUME else settings.get("ckpt_path")
         if kind is StartKind.RESUME:
             settings["ckpt_path"] = folder.checkpoint_to_resume()
+            folder.refuse_a_changed_start()
         job = Job(settings, given, selected_option("schedule"))
         with job.terms.reporting():
             _refuse_early(job)
-            start = Start(folder, kind, job.resolved() | {"ckpt_path": _absolute(began_from)}, key)
+            saved: dict[str, Any] = job.resolved() | {"ckpt_path": _absolute(began_from)}
+            if job.options.control:  # `steer` has another working folder
+                saved["callback"] = saved["callback"] | {
+                    "control": str(Path(job.options.control).expanduser().resolve())
+                }
+            start = Start(folder, kind, saved, key)
             if is_first_process:
                 start.claim_if_empty()
             if is_first_process and kind is StartKind.RESUME:

@@ -1,16 +1,23 @@
 """`RunFolder`: the files of a run. Whatever is replaced in it is kept under a number."""
 
+import hashlib
+import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from lightning_sched import integrations
 from lightning_sched.cli.runs.metrics import Row, read_columns, read_rows, write_rows
 from lightning_sched.config import files
 from lightning_sched.config.errors import ConfigError, in_file, printable, shown
-from lightning_sched.config.readers import check_tree, read_mapping
+from lightning_sched.config.readers import MAX_BYTES, check_bytes, check_tree, read_mapping
 from lightning_sched.plan.requests import Accepted, RequestFolder
+
+Moves = list[tuple[Path, Path]]
+
+_STAGED = ".partial"  # the suffix of a new file, which may replace another
 
 
 def _numbered(path: Path, number: int) -> Path:
@@ -31,8 +38,11 @@ class RunFolder:
         self.metrics = self.path / "metrics.csv"
         self.checkpoint = self.path / "last.ckpt"
         self.previous_checkpoint = self.path / "last.previous.ckpt"  # only while a sharded one is being replaced
+        self.next_checkpoint = self.path / "last.next.ckpt"  # only while another process keeps `last.ckpt` open
         self.before_cooldown = self.path / "before_cooldown.ckpt"
         self.resumes = self.path / "resumes.txt"  # the step of each, one on a line
+        self._origin = self.path / ".origin"  # the fingerprint of the checkpoint that the run began from
+        self._journal = self.path / ".moves"  # of a change that has been decided, until it is done
 
     @property
     def holds_a_run(self) -> bool:
@@ -43,22 +53,26 @@ class RunFolder:
             raise ConfigError(f"{shown(str(self.path))} has no config.yaml, so it is not a folder that train has made")
         with in_file(self.config):
             try:  # not `files.read_file`, which refuses the escapes of a path that the locale could not decode
-                config = yaml.safe_load(self.config.read_bytes())
+                with self.config.open("rb") as file:
+                    check_bytes(data := file.read(MAX_BYTES + 1))
+                files.check_events(yaml.parse(data, yaml.SafeLoader))
+                config = yaml.safe_load(data)
             except (yaml.YAMLError, RecursionError) as error:
                 raise ConfigError(printable(f"is not valid YAML: {' '.join(str(error).split())[:200]}")) from None
             check_tree(config)
             return read_mapping(config)
 
-    def write_config(self, config: dict[str, Any]) -> None:
+    def with_config(self, config: dict[str, Any], began_from: str | None) -> Moves:
+        """`began_from` is where the config's `ckpt_path` is now, unless the run goes on from it as before."""
         text = files.encode(config, "yaml").encode()
-        with files.replacing(self.config) as scratch:
-            scratch.write_bytes(text)
-            if self.config.exists() and (old := self.config.read_bytes()) != text:
-                _numbered(self.config, free_number(self.config)).write_bytes(old)
+        moves = self.keeping(self.config) if self.config.exists() and self.config.read_bytes() != text else []
+        moves.append(self._staged(self.config, text))
+        return moves + ([self._staged(self._origin, _fingerprint(began_from))] if began_from else [])
 
     def newest_checkpoint(self) -> Path | None:
         own = [path for path in (self.checkpoint, self.previous_checkpoint) if path.exists()]
-        return max([*own[:1], *self.requeue_checkpoints()], key=lambda path: path.stat().st_mtime, default=None)
+        others = [path for path in (self.next_checkpoint, *self.requeue_checkpoints()) if path.exists()]
+        return max([*others, *own[:1]], key=lambda path: path.stat().st_mtime, default=None)
 
     def starting_checkpoint(self) -> str | None:
         """The checkpoint that the run began from. One within the folder is also found after the folder has moved."""
@@ -69,13 +83,21 @@ class RunFolder:
         was_kept_here = len(moved.suffixes) > 1 or moved == self.before_cooldown
         return str(moved) if was_kept_here and moved.exists() and not Path(start).exists() else start
 
+    def refuse_a_changed_start(self) -> None:
+        start = None if self.newest_checkpoint() else self.starting_checkpoint()
+        if start and self._origin.exists() and self._origin.read_bytes() != _fingerprint(start) != b"":
+            raise ConfigError(
+                printable(f"the run has no checkpoint of its own yet, and {start} has changed since it began from ")
+                + "that. Name the checkpoint to go on from with ckpt_path="
+            )
+
     def checkpoint_to_resume(self) -> str | None:
         newest = self.newest_checkpoint()
         return str(newest) if newest else self.starting_checkpoint()
 
     def checkpoints(self) -> list[Path]:
         """The checkpoints among which `resume` looks for the newest."""
-        return [self.checkpoint, self.previous_checkpoint, *self.requeue_checkpoints()]
+        return [self.checkpoint, self.previous_checkpoint, self.next_checkpoint, *self.requeue_checkpoints()]
 
     def requests(self) -> RequestFolder:
         callback = self.read_config().get("callback") if self.holds_a_run else None
@@ -118,42 +140,58 @@ class RunFolder:
 
     def go_on_from(self, step: int) -> None:
         """Leave the metrics before `step` in `metrics.csv`, and keep the later ones in a file of their own."""
-        self.note_resume(step)
+        self.change([self._with_resume(step)])
         if self.metrics.exists():
             columns, replaced = self.columns(), self.path / "metrics.replaced.csv"
             if later := [each for each in read_rows(self.metrics) if each[0] >= step]:
                 write_rows(_numbered(replaced, free_number(replaced)), columns, later)
             write_rows(self.metrics, columns, (each for each in self.rows() if each[0] < step))
 
-    def roll_back(self, step: int, checkpoint: Path) -> dict[Path, Path]:
-        """Keep the branch that is left under one number, and take up that of `checkpoint`. Return the new names."""
-        self.note_resume(step)
+    def rolled_back(self, step: int, checkpoint: Path) -> Moves:
+        """Keep the branch that is left under one number, and take up that of `checkpoint`."""
         own = checkpoint.with_name(checkpoint.name.replace("last.", "metrics.", 1)).with_suffix(".csv")
-        if (
-            checkpoint.parent == self.path
-            and checkpoint.name.startswith("last.")
-            and own != self.metrics
-            and own.exists()
-        ):
-            columns, rows = read_columns(own), read_rows(own)  # it was kept together with that checkpoint
-        else:
-            columns, rows = self.columns(), self.rows()
-        next_metrics = self.path / ".metrics.csv"
-        write_rows(next_metrics, columns, (each for each in rows if each[0] < step))
-        moved = self.keep(self.metrics, *self.checkpoints())
-        next_metrics.replace(self.metrics)
-        return moved
+        was_kept = checkpoint.parent == self.path and checkpoint.name.startswith("last.") and own != self.metrics
+        columns, rows = (
+            (read_columns(own), read_rows(own)) if was_kept and own.exists() else (self.columns(), self.rows())
+        )
+        write_rows(staged := self.metrics.with_suffix(_STAGED), columns, (each for each in rows if each[0] < step))
+        return [self._with_resume(step), *self.keeping(self.metrics, *self.checkpoints()), (staged, self.metrics)]
 
-    def note_resume(self, step: int) -> None:
-        marks = {*self.resumed_at(), *(until for _, until in self.metrics_files() if until)}
-        with files.replacing(self.resumes) as scratch:
-            lines = (f"{mark}\n" for mark in sorted({*marks, step}) if mark <= step)
-            scratch.write_text("".join(lines), encoding="utf-8")
-
-    def keep(self, *paths: Path) -> dict[Path, Path]:
-        """Rename those of these files that exist, all with one number. Return their new names."""
+    def keeping(self, *paths: Path) -> Moves:
+        """The moves that give those of these files that exist one new number."""
         number = free_number(*paths)
-        return {path: path.rename(_numbered(path, number)) for path in paths if path.exists()}
+        return [(path, _numbered(path, number)) for path in paths if path.exists()]
+
+    def change(self, moves: Moves) -> None:
+        """Make all of these moves or, after a kill, none. Writing them down decides, and a resume can finish them."""
+        with files.replacing(self._journal) as scratch:
+            scratch.write_text(json.dumps([[source.name, target.name] for source, target in moves]))
+        try:
+            self.finish_change()
+        except PermissionError:
+            self._journal.unlink()
+            raise
+
+    def finish_change(self) -> None:
+        for names in json.loads(self._journal.read_bytes()) if self._journal.exists() else ():
+            source, target = (self.path / Path(name).name for name in names)
+            if source.exists() and (source.suffix == _STAGED or not target.exists()):  # or else it has been made
+                source.replace(target)
+        self._journal.unlink(missing_ok=True)
+
+    def finish_a_killed_change(self) -> None:
+        if self._journal.exists():
+            with RequestFolder(self.path).locked():
+                self.finish_change()
+
+    def _with_resume(self, step: int) -> tuple[Path, Path]:
+        marks = {step, *self.resumed_at(), *(until for _, until in self.metrics_files() if until)}
+        return self._staged(self.resumes, "".join(f"{mark}\n" for mark in sorted(marks) if mark <= step).encode())
+
+    def _staged(self, path: Path, content: bytes) -> tuple[Path, Path]:
+        with files.replacing(staged := path.with_suffix(_STAGED)) as scratch:
+            scratch.write_bytes(content)
+        return staged, path
 
     def _began_from_its_own_checkpoint(self) -> bool:
         """Whether `ckpt_path` lay in this folder. Format 1 saved that path as typed, relative to an unknown folder."""
@@ -166,3 +204,13 @@ class RunFolder:
 
 def _first_step(path: Path) -> int | None:
     return next((step for step, _ in read_rows(path, ())), None)
+
+
+def _fingerprint(checkpoint: str) -> bytes:
+    """A checkpoint's file ends with the checksums of its parts. One that is not here has no fingerprint."""
+    path = integrations.main_file_of(Path(checkpoint)) if Path(checkpoint).is_dir() else Path(checkpoint)
+    if not path.is_file():
+        return b""
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - 2**20, 0))
+        return hashlib.sha256(file.read()).hexdigest().encode()

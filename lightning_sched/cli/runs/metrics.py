@@ -29,7 +29,7 @@ def read_rows(path: Path, only: Sequence[str] | None = None) -> Iterator[tuple[i
     columns = read_columns(path)
     wanted = [(name, index) for index, name in enumerate(columns) if name != "step" and (only is None or name in only)]
     with in_file(path), _open(path) as file:
-        reader = csv.reader(_whole_lines(file, len(columns)))
+        reader = csv.reader(_whole_lines(file))
         next(reader, None)
         step, at = None, columns.index("step") if columns else 0
         row: Row = {}
@@ -53,10 +53,10 @@ def write_rows(path: Path, columns: Iterable[str], rows: Iterable[tuple[int, Row
         writer.writerows({**row, "step": step} for step, row in rows)
 
 
-def _whole_lines(file: Iterable[str], cells: int) -> Iterator[str]:
-    """Yield the complete lines. A crash may leave a last line that is cut short, or zeros in its place."""
+def _whole_lines(file: Iterable[str]) -> Iterator[str]:
+    """A crash may leave a last line that is cut short, even within a number, or zeros in its place."""
     for line in file:
-        if line.endswith(("\n", "\r")) or line.count(",") >= cells - 1:
+        if line.endswith(("\n", "\r")):
             yield line.replace("\0", "")
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_sched.cli.runs import slurm
-from lightning_sched.cli.runs.folder import RunFolder
+from lightning_sched.cli.runs.folder import Moves, RunFolder
 from lightning_sched.config.errors import printable
 
 
@@ -26,26 +26,28 @@ class Start:
     def claim_if_empty(self) -> None:
         """A job that is killed while it starts can then be resumed too."""
         if self.kind is StartKind.NEW and not any(path.exists() for path in self._earlier_files()):
-            self._write_config(self.config)
+            self._change([], self.config)
 
     def commit(self, step: int) -> None:
         """`step` is that of the first row that the job logs."""
-        folder, moved = self.folder, {}
+        folder, moves = self.folder, []
         began_from = Path(self.config["ckpt_path"] or "").resolve()
         if self.kind is StartKind.RESUME:
             folder.go_on_from(step)
         elif self.kind is StartKind.ROLLBACK:
-            moved = folder.roll_back(step, began_from)
+            moves = folder.rolled_back(step, began_from)
         elif any(path.exists() for path in self._earlier_files() if path != folder.config):
-            moved = folder.keep(*self._earlier_files())
-        if moved:
-            print(printable(f"The folder's earlier files are kept as {', '.join(new.name for new in moved.values())}."))
-        self._write_config(self.config | {"ckpt_path": str(moved[began_from])} if began_from in moved else self.config)
+            moves = folder.keeping(*self._earlier_files())
+        kept = {old: new for old, new in moves if old in self._earlier_files()}
+        self._change(moves, self.config | {"ckpt_path": str(kept[began_from])} if began_from in kept else self.config)
+        if kept:
+            print(printable(f"The folder's earlier files are kept as {', '.join(new.name for new in kept.values())}."))
 
     def _earlier_files(self) -> list[Path]:
         return [self.folder.config, self.folder.metrics, self.folder.resumes, *self.folder.checkpoints()]
 
-    def _write_config(self, config: dict[str, Any]) -> None:
-        self.folder.write_config(config)
+    def _change(self, moves: Moves, config: dict[str, Any]) -> None:
+        own = self.folder.with_config(config, None if self.kind is StartKind.RESUME else self.config["ckpt_path"])
+        self.folder.change([*moves, *(move for move in own if move[0] not in dict(moves))])
         if self.slurm_key:
             slurm.remember(self.slurm_key, self.folder, is_a_new_run=self.kind is StartKind.NEW)

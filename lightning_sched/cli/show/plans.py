@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from omegaconf import DictConfig
@@ -20,9 +20,17 @@ from lightning_sched.optim.groups.rules import ParamGroup
 from lightning_sched.plan.hindsight import check_other_clocks
 from lightning_sched.plan.options import Options
 from lightning_sched.plan.plan import GroupPlan, Plan
-from lightning_sched.plan.planner import Lengths, check_plan, given_lengths, make_plan, options_for, run_lengths
+from lightning_sched.plan.planner import (
+    Lengths,
+    check_plan,
+    given_lengths,
+    make_plan,
+    options_for,
+    reentered_phases,
+    run_lengths,
+)
 from lightning_sched.plan.requests import Accepted
-from lightning_sched.plan.resume import ResumePoint, differences, history_after, reconcile, reentered_phases
+from lightning_sched.plan.resume import ResumePoint, differences, history_after, reconcile
 from lightning_sched.plan.state import as_data, scale_of
 from lightning_sched.schedules.base import LrSchedulerConfig, read_named_schedules
 from lightning_sched.schedules.durations import UPDATES, Amount, MissingLength, amount_of, read_budget
@@ -120,11 +128,11 @@ def _show_resume(job: Job, saved: SavedRun, accepted: list[Accepted]) -> tuple[D
     if end.size <= point.position[end.clock] and not is_overruled:
         print(f"\nThese overrides end the run at {end.as_place()}, so it would make no update.")
         return None
-    lengths = run_lengths(lengths, given_lengths(options), state, options)
+    lengths = run_lengths({**lengths, "shift": old.shift}, given_lengths(options), state, options)
     configured = make_plan(job.schedule, options, lengths, old.groups, old.base_rate)
     plan, plateau, lines = reconcile(point, configured, options, _optimizer_changes(job, old))
     with_rules = replace(plan, groups=_groups_with_schedules(job))
-    warnings = check_plan(replace(with_rules, warmup_ends={})) + reentered_phases(point, plan)
+    warnings = check_plan(replace(with_rules, warmup_ends={})) + reentered_phases(plan, old, point.position)
     warnings += _check_at_this_pace(with_rules, saved.pace)
     if plan.limit and old.limit and plan.limit != old.limit and not lines:
         lines = [f"the end of the run: {old.limit.as_place()} -> {plan.limit.as_place()}"]
@@ -156,7 +164,7 @@ def _check_at_this_pace(plan: Plan, pace: Pace) -> list[str]:
 def _print_other_schedules(job: Job, plan: Plan, pace: Pace, end: Amount) -> None:
     """Print the schedules of groups, hyperparameters and values, as they are written."""
     for each in [*plan.group_schedules.values(), *plan.other_schedules]:
-        alone = Plan(each.schedule, (), plan.total_steps, plan.steps_per_epoch, budget=plan.budget, key=each.key)
+        alone = Plan(each.schedule, (), key=each.key, **asdict(plan.run))
         name = job.terms.reword(Phrase(Key(each.path)))
         try:
             table = phases(drawing_of(replace(alone, warmup_ends=plan.warmup_ends), pace, end), "value")

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import difflib
 import re
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from lightning_sched import integrations
-from lightning_sched.config.errors import ConfigError, ScheduleWarning, printable
+from lightning_sched.config.errors import ConfigError, printable
 from lightning_sched.optim import keys
 from lightning_sched.optim.groups.layer_decay import (
     doubts_about,
@@ -89,15 +88,18 @@ def make_groups(
     parts = list(map(_parts_of, members))
     _apply_rules(rules, [part for each in parts for part in each], base)
 
-    outcomes: dict[tuple[Any, ...], list[Member]] = {}
-    for member in (_as_one(whole, each, base) for whole, each in zip(members, parts)):
-        if member.tensor.requires_grad:
-            outcomes.setdefault(_outcome(member, base), []).append(member)
-    if not outcomes:
+    trained = [_as_one(whole, each, base) for whole, each in zip(members, parts) if whole.tensor.requires_grad]
+    if not trained:
         raise ConfigError("there is no parameter to optimize: none was given, or all are frozen")
+    return as_groups(trained, base, {})
 
+
+def as_groups(members: Iterable[Member], base: OptimizerConfig | None, taken: dict[str, int]) -> list[dict[str, Any]]:
+    """The rules have been applied to the `members`. `taken` holds the names of other groups."""
+    outcomes: dict[tuple[Any, ...], list[Member]] = {}
+    for member in members:
+        outcomes.setdefault(_outcome(member, base), []).append(member)
     groups: list[dict[str, Any]] = []
-    taken: set[str] = set()
     for (lr_scale, weight_decay, schedule, optimizer, _), sharing in outcomes.items():
         name = keys.unique_name(_label(sharing), taken)
         group: dict[str, Any] = {"params": [member.tensor for member in sharing], keys.NAME: name}
@@ -141,7 +143,7 @@ def _apply_layer_decays(rules: Mapping[int, LayerDecay], members: list[Member]) 
             member.layer_label, member.layer_scale = holder.places[position].label, holder.places[position].scale
     for index, stack in zip(rules, stacks):
         for doubt in doubts_about(stack, stacks, names, [member.tensor.requires_grad for member in members]):
-            warnings.warn(f"groups.{index}: {doubt}", ScheduleWarning, stacklevel=2)
+            raise ConfigError(f'{doubt} If the rule is meant as it is, write within="*"', "groups", index)
 
 
 def _why_no_layer(rule: LayerDecay, members: list[Member]) -> str:

@@ -1,57 +1,125 @@
-"""Notices a frozen parameter that is unfrozen while no optimizer holds it."""
+"""Parameters that were frozen when their optimizer was built. Each joins it under its rules, once it is unfrozen.
 
-import warnings
-from collections.abc import Iterable, Mapping
-from typing import Any
+Until then they are in no group, so that `BaseFinetuning` or the user can add them at a rate of their own.
+"""
 
+from __future__ import annotations
+
+import weakref
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
 from torch.optim import Optimizer
 
-from lightning_sched.config.errors import ScheduleWarning, printable
-from lightning_sched.optim.groups.assignment import Member
+from lightning_sched import integrations
+from lightning_sched.config.errors import ConfigError, printable
+from lightning_sched.optim import keys
+from lightning_sched.optim.groups.assignment import Member, as_groups
+
+if TYPE_CHECKING:
+    from lightning_sched.optim.configs import OptimizerConfig
 
 
-class FrozenWatch:
-    def __init__(self, members: Iterable[Member] = ()) -> None:
-        self._frozen = [member for member in members if not member.tensor.requires_grad]
-        self._by_tensor = {id(member.tensor): member for member in self._frozen}
+class FrozenParameters:
+    def __init__(self, members: Sequence[Member] = (), base: OptimizerConfig | None = None) -> None:
+        labels = [member.names[0] if member.names else f"parameter {i}" for i, member in enumerate(members)]
+        self._waiting = {label: each for label, each in zip(labels, members) if not each.tensor.requires_grad}
+        self._base = base
+        self.siblings: Sequence[weakref.ref[Optimizer]] = ()  # a parameter that one of them holds is left to it
 
-    def hand_over(self) -> None:
-        """Leave `check` to the callback, which knows all of the optimizers."""
-        self._frozen = []
+    def watch(self, optimizer: Optimizer) -> None:
+        """Join at the first gradient, before a gradient scaler or clipping goes through the groups."""
+        owner = weakref.ref(optimizer)
 
-    def check_added(self, group: Mapping[str, Any]) -> None:
-        """Warn if a newly unfrozen parameter joins a group that lacks a setting which the rules gave it."""
-        for member in filter(None, (self._by_tensor.get(id(tensor)) for tensor in group["params"])):
-            settings = {"lr_scale": 1.0} | member.settings
-            settings["lr_scale"] *= member.layer_scale
-            lost = [
-                key
-                for key, value in settings.items()
-                if value != group.get(key, 1.0) and (key, value) != ("lr_scale", 1)
-            ]
-            if lost:
-                name = printable(member.names[0]) if member.names else "A parameter"
-                warnings.warn(
-                    f"{name} was frozen when the optimizer was built, so the group that it joins "
-                    f"now lacks the {', '.join(lost)} that the rules set for it. Put that into the added group.",
-                    ScheduleWarning,
-                    stacklevel=3,
-                )
-                return
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
+        def join(*_: Any) -> None:
+            if (optimizer := owner()) is not None:
+                frozen: FrozenParameters = optimizer.frozen  # type: ignore[attr-defined]
+                frozen.join(optimizer, [label for label, each in frozen._waiting.items() if each.tensor.requires_grad])
 
-    def check(self, optimizers: Iterable[Optimizer]) -> None:
-        """Warn once for each batch of parameters that has been unfrozen."""
-        unfrozen = [member for member in self._frozen if member.tensor.requires_grad]
-        if not unfrozen:
+        def on_gradient(tensor: Tensor) -> None:
+            hooks.pop(id(tensor)).remove()
+            join()
+
+        hooks = {}
+        for tensor in (member.tensor for member in self._waiting.values()):
+            if type(tensor) is Parameter and tensor.is_floating_point() and not tensor.is_inference():
+                hooks[id(tensor)] = tensor.requires_grad_().register_post_accumulate_grad_hook(on_gradient)
+                weakref.finalize(optimizer, hooks[id(tensor.requires_grad_(False))].remove)
+        if self._waiting:  # for a gradient that has come in another way, as a shard's does
+            optimizer.register_step_pre_hook(join)
+
+    def join(self, optimizer: Optimizer, labels: Collection[str]) -> None:
+        """Add those of these parameters that are still in no group."""
+        if not (members := {label: self._waiting.pop(label) for label in labels if label in self._waiting}):
             return
-        self._frozen = [member for member in self._frozen if not member.tensor.requires_grad]
-        held = {id(p) for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
-        lost = [member.names[0] if member.names else "?" for member in unfrozen if id(member.tensor) not in held]
-        if lost:
-            warnings.warn(
-                f"{len(lost)} parameters ({printable(', '.join(lost[:3]))}) were frozen when the optimizer was "
-                "built. They are unfrozen now, but in no optimizer, so they will not train. Add them with "
-                "optimizer.add_param_group, as BaseFinetuning does.",
-                ScheduleWarning,
-                stacklevel=2,
-            )
+        optimizers = [optimizer, *filter(None, (each() for each in self.siblings))]
+        held = {id(tensor) for each in optimizers for group in each.param_groups for tensor in group["params"]}
+        labels_by_id = {id(each.tensor): label for label, each in members.items() if id(each.tensor) not in held}
+        if labels_by_id and integrations.steps_copies(optimizer):
+            problem = f"{min(labels_by_id.values())} was frozen when the optimizer was sharded, so it cannot train now"
+            raise ConfigError(printable(f"{problem}; unfreeze it from the start, and hold it with a schedule at 0"))
+        taken = {str(group.get(keys.NAME)): 1 for group in optimizer.param_groups}
+        for group in as_groups(map(members.__getitem__, labels_by_id.values()), self._base, taken):
+            group[keys.UNFROZEN] = [labels_by_id[id(tensor)] for tensor in group["params"]]
+            _add(optimizer, {keys.LR_SCALE: 1.0} | group)
+
+    def join_as_saved(self, optimizer: Optimizer, saved: Iterable[Mapping[str, Any]]) -> None:
+        for group in saved:
+            self.join(optimizer, group.get(keys.UNFROZEN, ()))
+
+    def under_their_rules(self, group: dict[str, Any]) -> list[dict[str, Any]]:
+        """Complete a group that the user adds, and split it where the rules tell its parameters apart."""
+        if keys.RULE in group or not self._waiting or isinstance(group["params"], set):  # a saved group is complete
+            return [group]
+        given = group["params"] = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
+        waiting = {id(member.tensor): label for label, member in self._waiting.items()}
+        parts: list[tuple[dict[str, Any], list[Any]]] = []
+        for item in given:
+            member = self._waiting.pop(waiting.get(id(item[1] if isinstance(item, tuple) else item), ""), None)
+            added = self._settings_for(member, group) if member else {}
+            part = next((items for settings, items in parts if settings == added), None)
+            parts += [(added, [item])] if part is None else []
+            (part or []).append(item)
+        if not any(added for added, _ in parts):
+            return [group]
+        return [group | added | {"params": items} for added, items in parts]
+
+    def _settings_for(self, member: Member, group: Mapping[str, Any]) -> dict[str, Any]:
+        """What the rules have set and the `group` has not. Their scale multiplies a rate that it gives."""
+        (ruled,), (plain,) = (as_groups([each], self._base, {}) for each in (member, Member(member.tensor)))
+        own = ruled.keys() - {"params", keys.NAME, keys.PARAMETER_NAMES, *group}
+        inherited = plain if ruled[keys.RULE] == plain[keys.RULE] else {}
+        settings = {key: ruled[key] for key in own if key not in inherited or ruled[key] != inherited[key]}
+        if "lr" in group and keys.LR_SCALE in settings and keys.SCHEDULE not in settings:
+            settings["lr"] = group["lr"] * settings.pop(keys.LR_SCALE)
+        return settings
+
+
+def _add(optimizer: Optimizer, group: dict[str, Any]) -> None:
+    """Start at the rate that the other groups have now. A torch scheduler knows only the groups that it began with."""
+    following = [each for each in optimizer.param_groups if each.get(keys.LR_SCALE, 1) and keys.SCHEDULE not in each]
+    if not any("initial_lr" in each for each in following):
+        for first in following[:1]:
+            group["lr"] = first["lr"] / first.get(keys.LR_SCALE, 1) * group[keys.LR_SCALE]
+        optimizer.add_param_group(group)
+        return
+    settings = group.keys() - {
+        "params",
+        keys.NAME,
+        keys.PARAMETER_NAMES,
+        keys.UNFROZEN,
+        keys.COMPENSATED,
+        keys.COMPILED,
+    }
+    alike = (each for each in following if all(each.get(key, 1) == group[key] for key in settings))
+    if (home := next(alike, None)) is None:
+        problem = (
+            f"{group[keys.UNFROZEN][0]} is unfrozen and needs a group of its own, which a torch scheduler would miss"
+        )
+        raise ConfigError(printable(f"{problem}; use Scheduler or ScheduleCallback"))
+    for key in group.keys() & {"params", keys.PARAMETER_NAMES, keys.UNFROZEN}:
+        home[key] = [*home.get(key, ()), *group[key]]

@@ -1,6 +1,6 @@
-"""Where `LayerDecay` rules place a module's parameters, and warnings if that is hardly what was meant.
+"""Where `LayerDecay` rules place a module's parameters, and why a rule is refused that is hardly meant so.
 
-A rule sees only names and their order, so the warnings go by how models are usually built. The rule can settle each.
+A rule sees only names and their order, so the doubts go by how models are usually built. `within="*"` settles all.
 """
 
 import re
@@ -93,11 +93,14 @@ def patterns_meant(globs: Sequence[str], names: Sequence[str]) -> list[str]:
 _INPUT_NAMES = re.compile(r"emb|stem|patch|token|pos(?!e)|input|feature|front|shared|w[tp]e|conv_proj", re.IGNORECASE)
 _OUTPUT_NAMES = re.compile(r"head|classifier|logit|pooler|^fc$|(^|_)out(put)?(_|$)", re.IGNORECASE)
 _NUMBERED_TOWER = re.compile(r"(tower|branch|encoder|backbone|model|net|expert)e?s?[._]?\d+", re.IGNORECASE)
+_STEMS_OF_ANY_SIZE = ("patch_embed", "embeddings", "stem")  # a hybrid ViT has a whole ResNet there
 _MOST_TENSORS_IN_A_STEM = 40  # a ResNet-18 has 62, and the convolutions in front of wav2vec 2 have up to 28
 
 
 def doubts_about(stack: Stack, stacks: Sequence[Stack], names: Names, trained: Sequence[bool]) -> Iterator[str]:
     """`stacks` holds those of all rules. `trained` says which parameters require a gradient."""
+    if "*" in (stack.rule.within or ()):  # the whole model is meant, as it is
+        return
     held = [index for index in stack.places if holder_of(index, stacks) is stack]
     if lost := [index for index, place in stack.places.items() if place.role == Role.LAYER and index not in held]:
         yield (
@@ -121,8 +124,7 @@ def doubts_about(stack: Stack, stacks: Sequence[Stack], names: Names, trained: S
             within = _within(stack, parts, [names[each][0] for each in held])
             yield (
                 f"{printable(names[index][0])} comes before the layers, so the rule takes it for their stem and "
-                f"scales it by {scale:.2g}. To leave {printable(part)} alone, add within={within}. "
-                'If it is meant, add within="*".'
+                f"scales it by {scale:.2g}. To leave {printable(part)} alone, add within={within}."
             )
             return
 
@@ -175,7 +177,8 @@ def _foreign_parts(stack: Stack, stem: Sequence[str], other_layers: Sequence[str
     foreign = []
     for part, members in parts.items():
         name = part.rpartition(".")[2]
-        is_a_tower = len(members) > _MOST_TENSORS_IN_A_STEM or any(matching_prefix(x, [part]) for x in other_layers)
+        is_large = len(members) > _MOST_TENSORS_IN_A_STEM and name not in _STEMS_OF_ANY_SIZE
+        is_a_tower = is_large or any(matching_prefix(x, [part]) for x in other_layers)
         is_a_head = _OUTPUT_NAMES.search(name)
         is_outside = part.count(".") < deepest  # the module around the layers has a stem of its own
         is_unexplained = (is_outside or _repeated_blocks(members)) and not _INPUT_NAMES.search(name)

@@ -1,10 +1,11 @@
 """Adafactor: Shazeer and Stern, 2018. It has no momentum, and keeps a matrix's mean squares by row and by column."""
 
-import torch
+import math
+
 from torch import Tensor
 
 from lightning_sched.optim.step.batch import Batch, Group
-from lightning_sched.optim.step.rule import Constants, Scalar, UpdateRule
+from lightning_sched.optim.step.rule import Constants, Scalar, UpdateRule, norm
 
 
 def adafactor(
@@ -43,29 +44,16 @@ def adafactor(
 
 
 def _root_mean_square(tensor: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(tensor) / tensor.numel() ** 0.5  # type: ignore[no-any-return]
+    return norm(tensor) / tensor.numel() ** 0.5  # type: ignore[no-any-return]
 
 
 def _constants(group: Group, batch: Batch) -> Constants:
     settings = {name: float(group[name]) for name in ("epsilon_1", "epsilon_2", "clip_threshold", "weight_decay")}
     return settings | {
         "newest_share": batch.count ** float(group["decay_rate"]),
-        "largest_step": _largest_step(group, batch),
+        "largest_step": batch.count**-0.5 if group["relative_step"] else math.inf,
         "scale_parameter": group["scale_parameter"],
     }
-
-
-def _largest_step(group: Group, batch: Batch) -> float:
-    return float(batch.count**-0.5) if group["relative_step"] else torch.inf
-
-
-def _check_rate(batch: Batch, group: Group, lr: float) -> str | None:
-    if lr <= _largest_step(group, batch):
-        return None
-    return (
-        f"With relative_step=True, Adafactor caps its rate at 1 / sqrt(updates), so update {batch.count} gets "
-        f"{_largest_step(group, batch):.3g} in the place of {lr:.3g}. For the rate as it is, set relative_step=False."
-    )
 
 
 RULE = UpdateRule(
@@ -74,5 +62,4 @@ RULE = UpdateRule(
     _constants,
     is_elementwise=False,
     reduced_moments={"row_var": -1, "col_var": -2},
-    check_rate=_check_rate,
 )

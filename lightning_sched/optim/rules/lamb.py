@@ -5,7 +5,7 @@ from torch import Tensor
 
 from lightning_sched.optim.rules.adam import adam_constants, adam_direction, run_fused
 from lightning_sched.optim.step.batch import Batch, Group, Route
-from lightning_sched.optim.step.rule import Constants, Scalar, UpdateRule, plus_decay
+from lightning_sched.optim.step.rule import Constants, Scalar, UpdateRule, norm, plus_decay
 
 
 def lamb(
@@ -13,7 +13,7 @@ def lamb(
 ) -> None:
     direction = plus_decay(adam_direction(grad, **more), weight, weight_decay)
     if use_trust_ratio:
-        lr = lr * _trust_ratio(weight.norm(), direction.norm())
+        lr = lr * _trust_ratio(norm(weight), norm(direction))
     weight.sub_(lr * direction)
 
 
@@ -39,7 +39,8 @@ def _kernel(batch: Batch, group: Group, lr: float) -> None:
         if not group["use_trust_ratio"]:
             torch._foreach_add_(block.params, directions, alpha=-lr)
             continue
-        ratios = _trust_ratio(*(torch.stack(torch._foreach_norm(each)) for each in (block.params, directions)))
+        norms = (lambda tensors: list(map(norm, tensors))) if batch.route is Route.CPU else torch._foreach_norm
+        ratios = _trust_ratio(*(torch.stack(norms(each)) for each in (block.params, directions)))
         if batch.route is Route.CPU:  # where reading the ratios costs nothing, and saves a pass
             for param, direction, ratio in zip(block.params, directions, ratios.tolist()):
                 param.add_(direction, alpha=-lr * ratio)

@@ -17,7 +17,8 @@ def lion(
     one_minus_beta_2: Scalar,
     weight_decay: Scalar,
 ) -> None:
-    direction = exp_avg.lerp(grad, one_minus_beta_1).sign()
+    mixed = exp_avg.lerp(grad, one_minus_beta_1)
+    direction = mixed.sign().where(mixed.abs() < torch.inf, torch.nan)  # torch's sign of NaN is 0, which would hide it
     weight.sub_(lr * plus_decay(direction, weight, weight_decay))
     exp_avg.lerp_(grad, one_minus_beta_2)
 
@@ -41,6 +42,7 @@ def _kernel(batch: Batch, group: Group, lr: float) -> None:
         else:
             directions = list(torch._foreach_lerp(means, grads, 1 - beta_1))
         torch._foreach_lerp_(means, grads, 1 - beta_2)
+        torch._foreach_add_(block.params, directions, alpha=0)  # NaN, for a direction that is not finite
         torch._foreach_sign_(directions)
         if group["weight_decay"]:
             torch._foreach_add_(directions, block.params, alpha=group["weight_decay"])

@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_sched.config.errors import ConfigError, printable
 from lightning_sched.optim import keys
 from lightning_sched.optim.step.batch import Batch, Group
-from lightning_sched.optim.step.rule import Constants, Scalar, UpdateRule
+from lightning_sched.optim.step.rule import Constants, Scalar, UpdateRule, norm
 from lightning_sched.optim.step.shards import is_sharded, sharded_like
 
 # Such a CPU has no bfloat16 product. Rounding float32 products gives its numbers several times faster.
@@ -69,7 +69,7 @@ def _orthogonalized(matrix: Tensor, eps: Any, ns_coefficients: Sequence[float], 
     def rounded(tensor: Tensor) -> Tensor:
         return tensor.copy_(tensor.bfloat16()) if is_emulated else tensor
 
-    x = rounded(matrix.div_(matrix.norm().clamp(min=eps)))
+    x = rounded(matrix.div_(norm(matrix).clamp(min=eps)))
     x = x.bfloat16() if in_bfloat16 and not is_emulated else x
     is_tall = x.shape[0] > x.shape[1]
     x = x.T if is_tall else x

@@ -24,7 +24,7 @@ def update_compiled(rule: UpdateRule, batch: Batch, group: Group, lr: Scalar) ->
     # The floats travel in one tensor, after the rate and the noise. A change of a flag compiles another graph.
     values = [0.0 if isinstance(lr, Tensor) else lr, half.noise_for(batch.count), *(constants[name] for name in names)]
     numbers = torch.tensor(values, dtype=torch.promote_types(first.dtype, torch.float32), device="cpu")
-    numbers = numbers.to(first.device, non_blocking=True)
+    numbers = numbers.to(first.device, non_blocking=first.is_cuda)  # MPS would read them after they are freed
     if isinstance(lr, Tensor):
         numbers[0] = lr
 

@@ -5,6 +5,7 @@ there until they move the weight. It is itself bfloat16, and rounded stochastica
 """
 
 from collections.abc import Mapping
+from hashlib import blake2b
 
 import torch
 from torch import Tensor
@@ -17,14 +18,18 @@ NARROW = torch.bfloat16  # for state in 16 bits. float16 would lack the range
 
 _DROPPED_BITS = 1 << 16
 _GOLDEN_STEP = 40503  # this is the golden section of `_DROPPED_BITS`, so its multiples spread most evenly
+_STRETCH = 64  # updates
 
 
 def noise_for(count: int) -> int:
     """The noise for stochastic rounding.
 
-    It depends only on the count of updates, so ranks agree and a resume is exact.
+    It depends only on the count of updates, so ranks agree and a resume is exact. The golden steps spread evenly, but
+    a weight that gets a gradient only now and then could fall into step with them. So each stretch starts anew.
     """
-    return count * _GOLDEN_STEP % _DROPPED_BITS
+    stretch = count // _STRETCH
+    start = stretch and int.from_bytes(blake2b(stretch.to_bytes(8, "little"), digest_size=2).digest(), "little")
+    return (start + count * _GOLDEN_STEP) % _DROPPED_BITS
 
 
 def widen(param: Tensor, grad: Tensor, state: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, dict[str, Tensor]]:

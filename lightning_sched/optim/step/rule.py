@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_sched.optim.step.batch import Batch, Group
+from lightning_sched.optim.step.shards import is_sharded
 
 Scalar = float | Tensor  # a compiled formula gets its numbers as tensors, so that they can change
 Constants = dict[str, Any]
@@ -34,7 +35,6 @@ class UpdateRule:
         leaves_other_rows: Whether, in this group, a row without a gradient stays as it is.
         sparse_kernel: A faster way for such a group than gathering its rows.
         check_group: Raises `ConfigError` for a group that the rule cannot take.
-        check_rate: A warning, if a batch will not get this rate.
     """
 
     formula: Callable[..., None]
@@ -49,13 +49,26 @@ class UpdateRule:
     leaves_other_rows: Callable[[Group], bool] = lambda group: False
     sparse_kernel: Callable[[Tensor, Tensor, float], None] | None = None
     check_group: Callable[[Group], None] = lambda group: None
-    check_rate: Callable[[Batch, Group, float], str | None] | None = None
 
     def moment_shape(self, name: str, shape: Sequence[int]) -> tuple[int, ...]:
         sizes = list(shape)
         if name in self.reduced_moments:
             sizes[self.reduced_moments[name]] = 1
         return tuple(sizes)
+
+
+_ROW = 1024
+
+
+def norm(tensor: Tensor) -> Tensor:
+    """On the CPU torch's norm adds up in one running sum, which ends 1% low for a huge tensor. So go by rows."""
+    wide = torch.promote_types(tensor.dtype, torch.float32)
+    if not tensor.is_cpu or torch.compiler.is_compiling() or tensor.numel() <= 4 * _ROW:
+        return torch.linalg.vector_norm(tensor, dtype=wide)  # type: ignore[no-any-return]
+    if is_sharded(tensor) or not tensor.is_contiguous():
+        return tensor.to(wide).square().sum().sqrt()
+    rows, rest = tensor.view(-1).tensor_split([tensor.numel() // _ROW * _ROW])
+    return torch.cat([torch.linalg.vector_norm(rows.view(-1, _ROW), dim=1, dtype=wide), rest]).square_().sum().sqrt_()
 
 
 def plus_decay(update: Tensor, weight: Tensor, weight_decay: Scalar) -> Tensor:

@@ -13,7 +13,7 @@ from lightning_sched.optim import keys
 from lightning_sched.optim.step import half, shards
 from lightning_sched.optim.step.batch import Batch, Group, Route
 from lightning_sched.optim.step.compiled import update_compiled
-from lightning_sched.optim.step.rule import Scalar, UpdateRule
+from lightning_sched.optim.step.rule import Scalar, UpdateRule, norm
 
 _HALF_BLOCKS = 4  # to a float32 block, since a 16-bit tensor takes more passes and more copies
 
@@ -45,13 +45,13 @@ def _changed(grad: Tensor, group: Group) -> Tensor:
         return grad.clamp(-group["clip_value"], group["clip_value"])
     if group["clip_norm"] is None:
         return grad
-    norm = torch.linalg.vector_norm(grad, dtype=torch.promote_types(grad.dtype, torch.float32))
-    if hasattr(norm, "full_tensor"):
-        norm = norm.full_tensor()  # over all shards
+    length = norm(grad)
+    if hasattr(length, "full_tensor"):
+        length = length.full_tensor()  # over all shards
     if grad.is_cpu:  # where reading a value costs nothing, and can save the copy
-        size = norm.item()
+        size = length.item()
         return grad if size <= group["clip_norm"] else grad * (group["clip_norm"] / size)
-    return grad * (group["clip_norm"] / norm).clamp(max=1)  # type: ignore[no-any-return]
+    return grad * (group["clip_norm"] / length).clamp(max=1)  # type: ignore[no-any-return]
 
 
 def _update_rows(

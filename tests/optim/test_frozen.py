@@ -1,0 +1,142 @@
+"""A parameter that is unfrozen trains under its rules. One that the optimizer has lost is refused."""
+
+import gc
+import weakref
+
+import lightning as L
+import pytest
+import torch
+
+from lightning_sched import ConfigError, Linear, ParamGroup, ScheduleCallback, Scheduler, SgdConfig
+
+from support.harness import ManualProbe, Probe, close, fit
+from support.loops import Weights, load, loop, save, update
+
+HALVED = [ParamGroup(match="v", lr_scale=0.5)]
+
+
+def with_v_frozen(named=True, **arguments):
+    model = Weights("wv")
+    model.v.requires_grad_(False)
+    return model, SgdConfig(momentum=arguments.pop("momentum", None)).init(
+        model if named else model.parameters(), **arguments
+    )
+
+
+def test_it_trains_under_its_rules_without_a_scheduler():
+    model, optimizer = with_v_frozen(lr=0.2, groups=HALVED)
+    assert update(model, optimizer) == {"w": 0.2, "v": 0}
+    optimizer.param_groups[0]["lr"] = 0.1
+    model.v.requires_grad_()
+    assert update(model, optimizer) == close({"w": 0.1, "v": 0.05})
+
+
+@pytest.mark.parametrize("scheduler_first", [False, True])
+@pytest.mark.parametrize("named", [False, True])
+def test_it_keeps_its_rate_and_its_moments_through_a_resume(named, scheduler_first):
+    def build():
+        model, optimizer = with_v_frozen(named, momentum=0.5)
+        return model, optimizer, Scheduler(optimizer, Linear(0.4, 0, 4))
+
+    first, second = build(), build()
+    loop(*first, 1)
+    first[0].v.requires_grad_()
+    assert loop(*first, 1)["v"] == close([0.3])
+    load(second, save(*first), scheduler_first)
+    second[0].v.requires_grad_()
+    assert loop(*second, 2)["v"] == close([0.2 * 1.5, 0.1 * 1.75])
+
+
+def test_its_first_gradient_is_unscaled():
+    model, optimizer = with_v_frozen(lr=0.1)
+    model.float().v.requires_grad_()
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(model()).backward()
+    scaler.step(optimizer)
+    assert model.read() == pytest.approx({"w": -0.1, "v": -0.1})
+
+
+def test_it_follows_a_torch_scheduler_or_is_refused():
+    for groups in ([], HALVED):
+        model, optimizer = with_v_frozen(lr=0.4, groups=groups)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+        loop(model, optimizer, scheduler, 1)
+        model.v.requires_grad_()
+        if groups:
+            with pytest.raises(ConfigError, match="v is unfrozen and needs a group of its own"):
+                update(model, optimizer)
+        else:
+            assert loop(model, optimizer, scheduler, 2)["v"] == close([0.2, 0.1])
+
+
+class Unfreezes(L.Callback):
+    def on_train_batch_start(self, trainer, module, *_):
+        if trainer.global_step == 2:
+            module.v.requires_grad_()
+
+
+def test_under_a_trainer_it_stays_unfrozen_after_a_resume():
+    def run(**arguments):
+        model = Probe(lambda module: SgdConfig().init(module, groups=HALVED), "wv")
+        model.v.requires_grad_(False)
+        return fit(Linear(0.5, 0), model, max_steps=5, callbacks=[Unfreezes()], **arguments).moves["v"]
+
+    assert run(save=True) == close([0, 0, 0.15, 0.1, 0.05])
+    assert run(ckpt=3) == close([0.1, 0.05])
+
+
+def test_one_that_another_optimizer_holds_is_left_to_it():
+    class Shared(ManualProbe):
+        def configure_optimizers(self):
+            self.v.requires_grad_(False)
+            return SgdConfig().init(self), torch.optim.SGD([self.v])
+
+    model = fit(
+        ScheduleCallback([0.1, 0.2]),
+        Shared(lambda batch: (1, int(batch > 1))),
+        max_epochs=1,
+        data=4,
+        callbacks=[Unfreezes()],
+    )
+    assert model.v.item() == close(-0.4)
+
+
+def test_a_group_that_the_user_adds_gets_the_rules_and_is_split_by_them():
+    model = Weights("wuv")
+    model.u.requires_grad_(False), model.v.requires_grad_(False)
+    optimizer = SgdConfig().init(model, lr=0.1, groups=[*HALVED, ParamGroup(match="u", weight_decay=0.25)])
+    optimizer.add_param_group({"params": [model.u.requires_grad_(), model.v.requires_grad_()], "lr": 0.02})
+    assert [(each["lr"], each["weight_decay"]) for each in optimizer.param_groups] == [
+        (0.1, 0),
+        (0.02, 0.25),
+        (0.01, 0),
+    ]
+    assert update(model, optimizer) == close({"w": 0.1, "u": 0.02, "v": 0.01})
+
+
+def test_the_model_does_not_keep_the_optimizer_alive():
+    model, optimizer = with_v_frozen(lr=0.1)
+    optimizer = weakref.ref(optimizer)
+    gc.collect()
+    assert optimizer() is None
+    assert not model.v._post_accumulate_grad_hooks
+
+
+def test_a_parameter_that_is_replaced_after_the_optimizer_was_built_is_refused():
+    class Replaces(Probe):
+        def on_train_start(self):
+            self.v = torch.nn.Parameter(torch.zeros(1, dtype=torch.float64))
+
+    with pytest.raises(ConfigError, match="v would never train"):
+        fit(0.1, Replaces(names="wv"), max_steps=1)
+    model = Weights()
+    optimizer = torch.optim.SGD(model.parameters())
+    scheduler = Scheduler(optimizer, 0.1, module=model)
+    model.load_state_dict({"w": torch.ones(1)}, assign=True)
+    with pytest.raises(ConfigError, match="w would never train"):
+        loop(model, optimizer, scheduler, 1)
+
+
+def test_a_probe_on_a_backbone_that_is_neither_frozen_nor_trained_is_not_refused():
+    model = fit(0.1, Probe(lambda module: torch.optim.SGD([module.w]), "wv"), max_steps=2)
+    assert model.rates == close([0.1, 0.1])
