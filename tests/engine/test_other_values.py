@@ -75,7 +75,7 @@ def test_what_cannot_be_scheduled(path, message):
 
 
 def test_a_tensor_that_would_round():
-    with pytest.raises(ConfigError, match="values.momentum: is a tensor of torch.bfloat16"):
+    with pytest.raises(ConfigError, match=r"values\.momentum: is a tensor of torch\.bfloat16"):
         fit(ScheduleCallback(0.1, values={"momentum": 0.999}), WithValues(), max_steps=1, precision="bf16-true")
 
 
