@@ -16,6 +16,7 @@ from lightning_sched.plan.state import RealEpoch, State
 from lightning_sched.schedules.resolved import LENGTHS
 
 _TRIAL_BATCHES = 10
+_LEEWAY = 1.1  # by which epochs of one kind differ
 _DRIFT = 0.01  # of the rest of the run. Each new plan stays in the checkpoints, so a smaller one waits
 
 
@@ -151,16 +152,19 @@ class LengthTracker:
         self.known = State(first_epoch=saved.first_epoch, real_epoch=saved.real_epoch)
         self._is_manual = not trainer.lightning_module.automatic_optimization
         self._is_whole = not first_batch  # whether this epoch has run from its start
-        self._has_seen_an_epoch = False
+        self._last_epoch: RealEpoch | None = None  # that has run whole in this fit
         self.expected_end = 0.0  # of this epoch, in batches
 
     def remaining(self, batch: int | None) -> RemainingRun:
         return remaining_run(self._trainer, batch, self.known)
 
     def look_ahead(self, batch: int) -> None:
-        """Call it before an epoch's first batch, and before any from its `expected_end` on."""
+        """Call it before an epoch's first batch, from its `expected_end` on, and when the Trainer's limits change."""
+        real = self.known.real_epoch
+        if real and real.stated and self._is_whole and batch > real.begun * _LEEWAY + 1:  # that epoch was an exception
+            self.known, real = replace(self.known, real_epoch=None), None
         self._update(remaining := self.remaining(batch))
-        updates, real = remaining.updates_in(1), self.known.real_epoch
+        updates = remaining.updates_in(1)
         end = batch + updates * self._trainer.accumulate_grad_batches if updates else math.inf
         self.expected_end = max(end, real.begun) if real and real.batches == remaining.batches else end
 
@@ -195,12 +199,15 @@ class LengthTracker:
             batches -= batches % trainer.accumulate_grad_batches
         is_whole, self._is_whole = self._is_whole, True
         if is_whole and batches and not is_stopping:
-            real = None if batches == stated else RealEpoch(batches, begun, stated)
-            self.known, self._has_seen_an_epoch = replace(self.known, real_epoch=real), True
+            # One short epoch after a longer one may be an exception, so the longer of the last two counts.
+            earlier, self._last_epoch = self._last_epoch, RealEpoch(batches, begun, stated)
+            longer = earlier if earlier and earlier.stated == stated and earlier.batches > batches else self._last_epoch
+            real = None if longer.batches == stated else longer
+            self.known = replace(self.known, real_epoch=real)
             remaining = self.remaining(0)  # `max_epochs` has counted this epoch by now, and `current_epoch` has not
             remaining = replace(remaining, epoch=remaining.epoch + 1, epochs_done=remaining.epochs_done + 1)
             self._refuse_if_ranks_may_differ(remaining)
-            if real and remaining.updates_left != 0:  # so that the epoch's checkpoint has it
+            if batches != stated and remaining.updates_left != 0:  # so that the epoch's checkpoint has it
                 self._update(remaining)
 
     def at_end(self) -> None:
@@ -220,7 +227,7 @@ class LengthTracker:
                 continue
             # Until a whole epoch has run, trust a user who gives a shorter length than the data reports.
             is_doubtful = internals.trains_on_a_stream(self._trainer) or "steps_per_epoch" in given
-            may_end_sooner = is_doubtful and not self._has_seen_an_epoch and remaining.epochs_left is not None
+            may_end_sooner = is_doubtful and not self._last_epoch and remaining.epochs_left is not None
             if (foreseen := controller.step + left) < total or (foreseen > total and not may_end_sooner):
                 self._notice(index, f"was planned for {total} updates, but the run is now set to make {foreseen}")
 

@@ -44,6 +44,7 @@ class Run:
         self._is_in_batch, self._is_after_batch = False, internals.resumes_in_validation(trainer)
         self._has_begun, self._batches_begun = False, 0  # in this fit, and in this epoch
         self._next_batch = first_batch  # or `None` if this epoch has none left
+        self._limits: tuple[int | None, ...] = ()
         self._length = LengthTracker(trainer, engine, saved, first_batch)
 
         engine.take_charge()
@@ -70,7 +71,9 @@ class Run:
             self._plateau.before_batch(batch_idx)
         if self.engine.meter:  # before `training_step`, which may change the batch
             self.engine.meter.start_batch({clock: count(batch) for clock, count in self._counters.items()})
-        if batch_idx == 0 or batch_idx >= self._length.expected_end:
+        limits = self._trainer.max_steps, self._trainer.max_epochs, self._trainer.accumulate_grad_batches
+        if batch_idx == 0 or batch_idx >= self._length.expected_end or limits != self._limits:
+            self._limits = limits
             self._length.look_ahead(batch_idx)
         self.engine.set_attributes()
         self._write()

@@ -26,6 +26,7 @@ from lightning_sched.engine.groups import Snapshot
 from lightning_sched.engine.optimizers import live_rates, second_scheduler_error, takes_load_hooks
 from lightning_sched.engine.ranks import GroupRanks, Ranks
 from lightning_sched.optim.keys import COMPENSATION, readable_name
+from lightning_sched.optim.optimizer import BurnOptimizer
 from lightning_sched.plan.options import Options
 from lightning_sched.plan.planner import Lengths, for_each_optimizer
 from lightning_sched.plan.resume import ResumePoint
@@ -101,6 +102,8 @@ class FitStart:
         for index, snapshot in self.engine.snapshots.items():
             optimizer, attachment = snapshot.optimizer, self.engine.attachments[index]
             snapshot.is_finetuned = self._is_finetuned
+            if isinstance(inner := snapshot.reached[-1], BurnOptimizer):
+                inner.frozen.are_left_out = self._is_finetuned
             attachment.take(snapshot)
             for group in optimizer.param_groups:  # a finder steps it without any callback, so it needs some rate
                 group["lr"] = 0.0 if math.isnan(group["lr"]) else group["lr"]

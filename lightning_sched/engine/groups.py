@@ -42,6 +42,7 @@ class Snapshot:
         self.defaults = {key: value for each in stack for key, value in getattr(each, "defaults", {}).items()}
         self.default_rate = math.nan if self.defaults.get("lr") is None else float(self.defaults["lr"])
         self.found_rate: float | None = None  # what a learning-rate finder has picked
+        self.has_been_scheduled = optimizer in _attachments
         self.is_finetuned = False  # whether a callback adds groups, at a fraction of the first group's present rate
         self.run_optimizers: Sequence[Optimizer] = [optimizer]
         self._frozen = (
@@ -109,7 +110,7 @@ class Snapshot:
                 f"{printable(lost[-1])} would never train: the optimizer holds a tensor that the model no longer has. "
                 "Replace or load parameters before the optimizer is built"
             )
-        if unfrozen := [name for name in lost if name in self._frozen]:
+        if unfrozen := [name for name in lost if name in self._frozen and not self.is_finetuned]:
             problem = f"{printable(unfrozen[0])} is unfrozen now, but you have given it to no optimizer"
             messages.warn(f"{problem}. To train it, call optimizer.add_param_group.", "unfrozen")
 
@@ -214,7 +215,9 @@ def with_added_groups(
             # What the group had inherited from the optimizer follows the defaults as they are now.
             defaults = plain_settings(snapshot.defaults)
             inherited = {key: defaults[key] for key in defaults if old.settings.get(key) == saved.defaults.get(key)}
-            group = replace(group, settings={**old.settings, **inherited})
+            joined = getattr(getattr(snapshot.reached[-1], "frozen", None), "as_joined", {})
+            ruled = joined.get(tuple(old.settings.get(keys.UNFROZEN, ())), {})  # likewise what the rules set
+            group = replace(group, settings={**old.settings, **inherited, **plain_settings(ruled)})
         plan = plan.with_group(index, group, position)
     return plan
 

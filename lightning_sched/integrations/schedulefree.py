@@ -11,11 +11,11 @@ if TYPE_CHECKING:
 class ModeSwitch:
     """Puts the optimizers in train mode only when a batch starts, so everything else sees the evaluation weights."""
 
-    def __init__(self, optimizers: list[Any], module: Module) -> None:
+    def __init__(self, optimizers: list[Any], module: Module | None) -> None:
         self._optimizers = optimizers
         self._is_in_batch = self._is_followed = False
         # A checkpoint of the weights alone calls no callback, but it does ask for the module's state.
-        self._hook = module.register_state_dict_pre_hook(self.evaluate_between_batches)
+        self._hook: Any = None if module is None else module.register_state_dict_pre_hook(self.evaluate_between_batches)
 
     def start_batch(self) -> None:
         self._is_in_batch = True
@@ -39,7 +39,10 @@ class ModeSwitch:
         hooks = [module.register_forward_pre_hook(self._before_forward)]
         for owner in (module, *self._optimizers):  # a saved optimizer says which weights are saved beside it
             hooks.append(owner.register_state_dict_pre_hook(self.evaluate_if_followed))
-        return hooks
+        return hooks + [each.register_step_post_hook(lambda *_: self.end_batch()) for each in self._optimizers]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ModeSwitch, ([], None)  # a copy of the module, as for an average of its weights, has our hooks too
 
     def evaluate_if_followed(self, *_: Any) -> None:
         """A loop that has never called the module's `forward` would not be switched back."""

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from lightning_sched import integrations
 from lightning_sched.config.base import allow_in_checkpoints
-from lightning_sched.config.errors import ConfigError, within
+from lightning_sched.config.errors import ConfigError, printable, within
 from lightning_sched.config.readers import read_non_negative
 from lightning_sched.optim import keys
 from lightning_sched.optim.groups.assignment import make_groups, members_of
@@ -61,7 +61,9 @@ def build_optimizer(
     if not config._takes_groups:
         if rules or len(torch_groups) > 1:
             raise ConfigError("lbfgs takes all parameters at once, so it cannot have groups", "groups")
-        return LBFGS(torch_groups, rate, config._settings())
+        lbfgs = LBFGS(torch_groups, rate, config._settings())
+        lbfgs.frozen = FrozenParameters(members)
+        return lbfgs
     optimizer = BurnOptimizer(torch_groups, {"lr": rate, **config._group_keys()})
     optimizer.frozen = FrozenParameters(members, config)
     optimizer.frozen.watch(optimizer)
@@ -100,11 +102,13 @@ class BurnOptimizer(Optimizer):
             for name in [name for name in own or () if isinstance(own[name], _Uncast)]:
                 own[name] = own[name].beside(param)
         super().__setstate__(state)
+        if "frozen" in state:  # a copy, and not a load
+            self.frozen.watch(self)
         if _match_loaded_state not in self._optimizer_load_state_dict_pre_hooks.values():  # pickling drops hooks
             self.register_load_state_dict_pre_hook(_match_loaded_state)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_flags": self._flags}
+        return super().__getstate__() | {"_flags": self._flags, "frozen": self.frozen}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         with self.register_load_state_dict_pre_hook(_carry_moments):  # last, so that no other hook sees it
@@ -215,12 +219,16 @@ def _flat_pieces_error(group: Mapping[str, Any]) -> ConfigError:
 class LBFGS(torch.optim.LBFGS):
     """torch's LBFGS. It is a subclass because Lightning recognises that optimizer by its type."""
 
+    frozen = FrozenParameters()
+
     def __init__(self, groups: list[dict[str, Any]], lr: float | Tensor, settings: dict[str, Any]) -> None:
         super().__init__([{"lr": lr} | group for group in groups], **settings)
         self.defaults["lr"] = lr  # set afterwards, since the constructor refuses NaN
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         rate_of(self.param_groups[0])
+        for label in self.frozen.unfrozen:
+            raise ConfigError(printable(f"lbfgs cannot take in {label}, which is unfrozen now; build it anew"))
         params = self.param_groups[0]["params"]
         if integrations.is_flattened(params) or any(is_sharded(each) or not each.is_contiguous() for each in params):
             raise ConfigError("lbfgs joins all tensors into one vector, so they cannot be sharded or channels-last")
@@ -242,6 +250,12 @@ class _Uncast:
 
 
 def _match_loaded_state(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
+    for group in optimizer.param_groups:  # a finetuning callback may have put those of torch's optimizer in their place
+        group |= (
+            {}
+            if keys.RULE in group
+            else {key: optimizer.defaults[key] for key in optimizer.defaults.keys() - {*group, *_FLAGS}}
+        )
     cast(BurnOptimizer, optimizer).frozen.join_as_saved(optimizer, state_dict["param_groups"])
     return match_state(state_dict, optimizer.param_groups, live_wins_if_regrouped=True)
 

@@ -129,7 +129,11 @@ class Loader:
                 "the optimizer's state was loaded before Scheduler was constructed, and has overwritten the rates or "
                 "the settings that you gave it. Construct Scheduler first, and then load both"
             )
-        if self._loaded and not point:
+        # Rates that nobody here has written, in a trained optimizer, come from a load before we were constructed.
+        is_foreign = not self._snapshot.has_been_scheduled and self._snapshot.default_rate not in self._snapshot.rates
+        if not point and (
+            self._loaded or (self._was_trained and is_foreign and not self._has_resumed and not engine.first.step)
+        ):
             self._check_a_lone_load()
         self.is_pending, self._point, self._loaded, self._new_scales = False, None, [], {}
         while self._warnings:
@@ -137,7 +141,7 @@ class Loader:
 
     def _check_a_lone_load(self) -> None:
         step, problem = self._engine.first.step, "the optimizer's state was loaded and the Scheduler's was not"
-        has_new_rates = self._loaded_rates not in (self._snapshot.rates, list(self._engine.first.values.groups))
+        has_new_rates = self._loaded_rates not in ([], self._snapshot.rates, list(self._engine.first.values.groups))
         if step == 0 and (has_new_rates or _has_made_updates(self._snapshot.reached[-1])):
             raise ConfigError(
                 f"{problem}, so a trained optimizer would start the schedule over. Load scheduler.state_dict() too, or "

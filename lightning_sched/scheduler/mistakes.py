@@ -42,6 +42,10 @@ class Order:
         return type(None), ()
 
     @property
+    def has_seen_backward(self) -> bool:
+        return self._passes[0] > 0
+
+    @property
     def has_seen_gradients(self) -> bool:
         return self._mark() != [0]
 
@@ -53,9 +57,10 @@ class Order:
         # Calls without new gradients in between preview the rates, or skip ahead.
         self._was_ready = self.has_seen_gradients and not is_repeated and all(each.isfinite().all() for each in parts)
 
-    def check_first_update(self) -> None:
+    def check_first_update(self, is_a_new_run: bool) -> None:
+        """A loop may skip a batch before its backward pass. Only the first call of a new run is not taken for that."""
         uses_those_gradients = self._was_ready and self._mark() == self._at_the_call
-        if uses_those_gradients or (self._calls_before_backward == 1 and self._passes[0]):
+        if uses_those_gradients or (is_a_new_run and self._calls_before_backward == 1 and self.has_seen_backward):
             raise ConfigError(
                 f"Scheduler.step() came before optimizer.step(), so each update would get the next one's rate. {RULE}"
             )

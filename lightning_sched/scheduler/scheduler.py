@@ -244,9 +244,10 @@ class Scheduler(LRScheduler):
             step: The number of updates that were made, if the state's `last_epoch` is not that number.
         """
         engine = self._current_engine()
+        is_behind = self._updates.is_behind  # then the loop's call for that update may still come
         with _naming_the_argument():
-            has_counted_ahead = self._loader.load(state_dict, step, has_updated=self._updates.is_behind)
-        self._updates.restart(has_counted_ahead)
+            has_counted_ahead = self._loader.load(state_dict, step, has_updated=is_behind)
+        self._updates.restart(has_counted_ahead or is_behind)
         self._has_reached_the_end = self.finished
         self._may_have_observed, self._folder_to_watch = True, engine.options.control  # the saved run may have observed
         if self.finished and engine.first.plan.budget and not engine.first.plan.cooldown:

@@ -20,6 +20,7 @@ from lightning_sched.scheduler.mistakes import RULE, Order, WeightCheck
 # A gradient scaler skips updates too, up to about twenty in a row, so a mismatch has to last this long.
 _WINDOW = 32
 _FEWEST_UPDATES = 4
+_FIRST_UPDATES = 10  # no scaler explains calls that are missing
 
 
 class Pace:
@@ -39,7 +40,7 @@ class Pace:
         if self.calls == _WINDOW and self.is_active:  # it may be a loop that only previews the rates
             self._messages.warn(
                 f"Scheduler.step() was called {_WINDOW} times while its optimizer made no update. Is it called for "
-                f"each micro-batch, or is another optimizer being stepped? {RULE} To skip ahead, use "
+                f"each micro-batch, or does a gradient scaler skip every update? {RULE} To skip ahead, use "
                 "load_state_dict({}, step=N).",
                 "pace",
             )
@@ -49,7 +50,8 @@ class Pace:
         gaps = self._gaps
         gaps.append(self.calls)
         self.calls = 0
-        if len(gaps) < _FEWEST_UPDATES or max(len(gaps), sum(gaps)) < _WINDOW:
+        lags_from_the_start = not self._has_started_well and len(gaps) == _FIRST_UPDATES and sum(gaps) <= 2
+        if not lags_from_the_start and (len(gaps) < _FEWEST_UPDATES or max(len(gaps), sum(gaps)) < _WINDOW):
             return
         self._gaps, usual = [], median(gaps)
         if self.is_active and not 1 <= usual < 2:
@@ -117,7 +119,7 @@ class Updates:
     def takes_back_a_call(self) -> bool:
         """Whether this call of `Scheduler.step` is for the update that the loaded state has counted already."""
         was_ahead, self._has_counted_ahead = self._has_counted_ahead, False
-        return was_ahead and self._order is not None and not self._order.has_seen_gradients
+        return was_ahead and self._order is not None and not self._order.has_seen_backward
 
     def count_call(self) -> None:
         """Record a call of `Scheduler.step`."""
@@ -194,7 +196,7 @@ class Updates:
     def _after_update(self) -> None:
         if self._order:  # only now, since a closure computes its gradients within the update
             order, self._order, self._has_counted_ahead = self._order, None, False
-            order.check_first_update()
+            order.check_first_update(is_a_new_run=self._engine.resumed_at is None)
         self._engine.first.after_update()
 
     def _can_see_this_update(self, controller: Controller) -> bool:

@@ -175,3 +175,22 @@ def test_a_given_length_is_believed_over_a_streams_until_an_epoch_has_run():
 
 def test_short_epochs_are_no_matter_to_a_run_that_max_steps_ends():
     assert fit(Cosine(0.1), data=DataLoader(Overstated(3, 6)), max_steps=10).rates == close(cosine(0.1, 10))
+
+
+@pytest.mark.parametrize("short", [0, 1])
+def test_one_short_epoch_does_not_shorten_the_others(short):
+    class SkipsOnce(Probe):
+        def on_train_batch_start(self, batch, batch_idx):
+            return -1 if (self.current_epoch, batch_idx) == (short, 2) else None
+
+    rates = fit(Cosine(1.0), SkipsOnce(), data=20, max_epochs=4).rates
+    known_from = 22 if short else 8  # without a longer epoch before it, the next one has to show that
+    assert rates[known_from:] == close(cosine(1.0, 62, known_from))
+
+
+def test_a_limit_that_is_raised_within_an_epoch_is_planned_for():
+    class Extends(Probe):
+        def on_train_batch_end(self, *_):
+            self.trainer.fit_loop.epoch_loop.max_steps = 10 if self.global_step >= 3 else 5
+
+    assert fit(Cosine(0.1), Extends(), data=50, max_steps=5).rates == close(cosine(0.1, 5)[:3] + cosine(0.1, 10, 3))

@@ -1,13 +1,15 @@
 """A parameter that is unfrozen trains under its rules. One that the optimizer has lost is refused."""
 
+import copy
 import gc
 import weakref
 
 import lightning as L
 import pytest
 import torch
+from lightning.pytorch.callbacks import BaseFinetuning
 
-from lightning_sched import ConfigError, Linear, ParamGroup, ScheduleCallback, Scheduler, SgdConfig
+from lightning_sched import ConfigError, LBFGSConfig, Linear, ParamGroup, ScheduleCallback, Scheduler, SgdConfig
 
 from support.harness import ManualProbe, Probe, close, fit
 from support.loops import Weights, load, loop, save, update
@@ -140,3 +142,46 @@ def test_a_parameter_that_is_replaced_after_the_optimizer_was_built_is_refused()
 def test_a_probe_on_a_backbone_that_is_neither_frozen_nor_trained_is_not_refused():
     model = fit(0.1, Probe(lambda module: torch.optim.SGD([module.w]), "wv"), max_steps=2)
     assert model.rates == close([0.1, 0.1])
+
+
+def test_a_changed_rule_reaches_it_at_a_resume(caplog):
+    def build(decay):
+        model, optimizer = with_v_frozen(groups={"match": "v", "weight_decay": decay})
+        model.v.requires_grad_()
+        return model, optimizer, Scheduler(optimizer, 0.1)
+
+    first, second = build(0.1), build(0.5)
+    loop(*first, 2)
+    load(second, save(*first))
+    assert loop(*second, 1)["v"] == close([0.1 * (1 + 0.5 * first[0].v.item())])
+    assert "weight_decay: 0.1 -> 0.5" in caplog.text
+
+
+def test_it_joins_a_copy_of_the_optimizer_too_and_lbfgs_refuses_it():
+    model, optimizer = copy.deepcopy(with_v_frozen(lr=0.2, groups=HALVED))
+    lbfgs = LBFGSConfig().init(model, lr=1)
+    model.v.requires_grad_()
+    assert update(model, optimizer) == close({"w": 0.2, "v": 0.1})
+    with pytest.raises(ConfigError, match="lbfgs cannot take in v"):
+        lbfgs.step(model)
+
+
+class LeavesTheBiasOut(BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.backbone)
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.make_trainable(module.backbone)
+            optimizer.add_param_group({"params": [module.backbone.weight], "lr": 0.01})
+
+
+def test_a_finetuning_callback_says_what_trains_also_after_a_run_with_torchs_optimizer():
+    def run(make, **arguments):
+        model = Probe(make)
+        model.backbone = torch.nn.Linear(1, 1).double()
+        return fit(0.1, model, data=2, max_epochs=3, callbacks=[LeavesTheBiasOut()], **arguments).moves
+
+    assert run(SgdConfig().init)["backbone.bias"] == [0] * 6
+    run(lambda module: torch.optim.SGD([module.w]), save=True)
+    assert run(SgdConfig().init, ckpt=3)["backbone.weight"] == close([0.01] * 3)

@@ -12,7 +12,7 @@ from lightning_sched import ConfigError, Cosine, Linear, Scheduler, ScheduleWarn
 
 from support.commands import run
 from support.harness import close, cosine
-from support.loops import Weights, loop, save
+from support.loops import Weights, load, loop, save, update
 
 
 def build(schedule=None, **arguments):
@@ -106,3 +106,40 @@ def test_a_schedulefree_optimizer_is_switched_as_its_module_is_called():
         return seen
 
     assert train(switches_itself=False) == close(train(switches_itself=True))
+
+
+def test_a_short_run_that_steps_once_an_epoch_is_refused():
+    model, optimizer, scheduler = build()
+    with pytest.raises(ConfigError, match="falls behind"):
+        for index in range(12):
+            update(model, optimizer)
+            scheduler.step() if index % 5 == 4 else None
+
+
+def test_a_trained_optimizer_that_was_loaded_before_construction_and_alone_is_refused():
+    model = Weights()
+    first, second = (torch.optim.Adam(model.parameters()) for _ in range(2))
+    loop(model, first, Scheduler(first, Warmup(0.1, 5)), 2)
+    second.load_state_dict(first.state_dict())
+    with pytest.raises(ConfigError, match="would start the schedule over"):
+        loop(model, second, Scheduler(second, Warmup(0.1, 5)), 1)
+
+
+def test_a_rollback_between_an_update_and_its_call_skips_no_rate():
+    model, optimizer, scheduler = build()
+    loop(model, optimizer, scheduler, 1)
+    early = save(optimizer, scheduler)
+    model().backward()
+    optimizer.step()
+    load((optimizer, scheduler), early)
+    scheduler.step()
+    assert scheduler.get_last_lr() == close(cosine(0.1, 10)[1:2])
+
+
+def test_a_copy_of_a_schedulefree_model_keeps_its_weights():
+    model = Weights()
+    optimizer = schedulefree.SGDScheduleFree(model.parameters())
+    loop(model, optimizer, Scheduler(optimizer, 0.1, module=model), 3)
+    average = torch.optim.swa_utils.AveragedModel(model).eval()
+    with torch.no_grad():
+        assert average(None).item() == model.w.item()

@@ -29,6 +29,23 @@ class FrozenParameters:
         self._waiting = {label: each for label, each in zip(labels, members) if not each.tensor.requires_grad}
         self._base = base
         self.siblings: Sequence[weakref.ref[Optimizer]] = ()  # a parameter that one of them holds is left to it
+        self.are_left_out = False  # a finetuning callback says which of them train
+        self.as_joined: dict[tuple[str, ...], dict[str, Any]] = {}  # each such group, before any load or schedule
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A rule's schedule may hold a function, which a pickled group loses too."""
+        plain = {
+            label: each
+            for label, each in self._waiting.items()
+            if not (each.hyperparameters or "schedule" in each.settings)
+        }
+        return vars(self) | {"_waiting": plain, "siblings": ()}
+
+    @property
+    def unfrozen(self) -> list[str]:
+        return (
+            [] if self.are_left_out else [label for label, each in self._waiting.items() if each.tensor.requires_grad]
+        )
 
     def watch(self, optimizer: Optimizer) -> None:
         """Join at the first gradient, before a gradient scaler or clipping goes through the groups."""
@@ -38,7 +55,17 @@ class FrozenParameters:
         def join(*_: Any) -> None:
             if (optimizer := owner()) is not None:
                 frozen: FrozenParameters = optimizer.frozen  # type: ignore[attr-defined]
-                frozen.join(optimizer, [label for label, each in frozen._waiting.items() if each.tensor.requires_grad])
+                frozen.join(optimizer, frozen.unfrozen)
+
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
+        def before_step(optimizer: Any, *_: Any) -> None:
+            unfrozen = optimizer.frozen.unfrozen
+            has_gradient = any(optimizer.frozen._waiting[label].tensor.grad is not None for label in unfrozen)
+            if unfrozen and not (has_gradient or optimizer.state or any(each["lr"] for each in optimizer.param_groups)):
+                # A distributed checkpoint makes its template by such a step, and cannot take one more group in it.
+                problem = f"{unfrozen[0]} is unfrozen and has no state yet, which a distributed checkpoint needs"
+                raise ConfigError(printable(f"{problem}; unfreeze it before you build the optimizer"))
+            join()
 
         def on_gradient(tensor: Tensor) -> None:
             hooks.pop(id(tensor)).remove()
@@ -47,10 +74,11 @@ class FrozenParameters:
         hooks = {}
         for tensor in (member.tensor for member in self._waiting.values()):
             if type(tensor) is Parameter and tensor.is_floating_point() and not tensor.is_inference():
+                is_unfrozen = tensor.requires_grad  # only such a tensor takes a hook
                 hooks[id(tensor)] = tensor.requires_grad_().register_post_accumulate_grad_hook(on_gradient)
-                weakref.finalize(optimizer, hooks[id(tensor.requires_grad_(False))].remove)
+                weakref.finalize(optimizer, hooks[id(tensor.requires_grad_(is_unfrozen))].remove)
         if self._waiting:  # for a gradient that has come in another way, as a shard's does
-            optimizer.register_step_pre_hook(join)
+            optimizer.register_step_pre_hook(before_step)
 
     def join(self, optimizer: Optimizer, labels: Collection[str]) -> None:
         """Add those of these parameters that are still in no group."""
@@ -66,6 +94,7 @@ class FrozenParameters:
         for group in as_groups(map(members.__getitem__, labels_by_id.values()), self._base, taken):
             group[keys.UNFROZEN] = [labels_by_id[id(tensor)] for tensor in group["params"]]
             _add(optimizer, {keys.LR_SCALE: 1.0} | group)
+            self.as_joined[tuple(group[keys.UNFROZEN])] = optimizer.param_groups[-1] | {"params": []}
 
     def join_as_saved(self, optimizer: Optimizer, saved: Iterable[Mapping[str, Any]]) -> None:
         for group in saved:
