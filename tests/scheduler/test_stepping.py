@@ -252,15 +252,7 @@ def test_another_wrong_pace_gets_one_warning_and_changes_no_rate(calls):
 
 
 @pytest.mark.parametrize(
-    "calls",
-    [
-        [1] * 4 + [0] * 31,
-        [2] * 15,
-        [25] + [1] * 99,
-        [20, 2] + [1] * 99,
-        [1, 1, 2] * 50,
-        [1] * 40 + [9, 1, 5] + [1] * 40,
-    ],
+    "calls", [[0] * 9, [2] * 15, [25] + [1] * 99, [20, 2] + [1] * 99, [1, 1, 2] * 50, [1] * 40 + [9, 1, 5] + [1] * 40]
 )
 def test_a_short_mismatch_and_skipped_updates_get_no_warning(calls):
     assert paced(calls)[-1] == close(1 / (sum(calls[:-1]) + 1))
