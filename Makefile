@@ -49,17 +49,17 @@ test-xla: .venv-xla/.ready
 test-loggers: .venv-loggers/.ready
 	.venv-loggers/bin/python -m pytest -q tests/loggers
 
-# The comparisons with timm, which needs another build of torch. They would be skipped if it did not import.
+# The comparisons with timm, and Triton's kernels. They need another build of torch, and would be skipped without it.
 test-peers: .venv-peers/.ready
-	.venv-peers/bin/python -c "import timm.optim, timm.scheduler"
-	.venv-peers/bin/python -m pytest -q -k timm
+	.venv-peers/bin/python -c "import timm.optim, timm.scheduler, triton"
+	.venv-peers/bin/python -m pytest -q -k "timm or triton"
 
 benchmarks: .venv-peers/.ready
 	.venv-peers/bin/python benchmarks/callback.py
 	.venv-peers/bin/python benchmarks/scheduler.py
 	.venv-peers/bin/python benchmarks/preview.py
 	.venv-peers/bin/python benchmarks/optimizers.py
-	.venv-peers/bin/python benchmarks/compiled.py
+	.venv-peers/bin/python benchmarks/kernels.py
 	.venv-peers/bin/python benchmarks/sparse.py
 	.venv-peers/bin/python benchmarks/bfloat16.py
 
@@ -71,7 +71,7 @@ pictures: .venv/.dev
 
 .venv/.runtime: pyproject.toml requirements/pins.txt
 	$(PYTHON) -m venv .venv
-	.venv/bin/python -m pip install -q -c requirements/pins.txt -e .
+	.venv/bin/python -m pip install -q -c requirements/pins.txt -e ".[fast]"
 	touch $@
 
 .venv/.dev: .venv/.runtime requirements/dev.txt requirements/tools.txt

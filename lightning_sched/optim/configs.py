@@ -103,7 +103,7 @@ class _RuleConfig(OptimizerConfig, union=True):
     """An optimizer whose update rule is in `optim/rules`."""
 
     compensated: bool = field(default=True, metadata=NOT_IN_BURN)
-    compiled: bool = field(default=False, metadata=NOT_IN_BURN)
+    compiled: bool | None = field(default=None, metadata=NOT_IN_BURN)
 
     def _group_keys(self) -> dict[str, Any]:
         return super()._group_keys() | {keys.COMPENSATED: self.compensated, keys.COMPILED: self.compiled}
@@ -137,7 +137,7 @@ class AdaGradConfig(_RuleConfig, tag="adagrad"):
         lr_decay: Slows the updates down over time, on top of the schedule.
         epsilon: Keeps the division finite. torch's default is 1e-10.
         compensated: Keep what rounding drops from a 16-bit weight, so that small updates add up.
-        compiled: Run the update through `torch.compile`.
+        compiled: Whether to use our kernels. By default they are used where they can be; `True` requires them.
 
     Example:
         >>> import torch
@@ -175,7 +175,7 @@ class RmsPropConfig(_RuleConfig, tag="rmsprop"):
         epsilon: Keeps the division finite. torch's default is 1e-8.
         centered: Subtract the square of the average gradient from `v`.
         compensated: Keep what rounding drops from a 16-bit weight, so that small updates add up.
-        compiled: Run the update through `torch.compile`.
+        compiled: Whether to use our kernels. By default they are used where they can be; `True` requires them.
 
     Example:
         >>> import torch
@@ -212,7 +212,7 @@ class SgdConfig(_RuleConfig):
         momentum: A `MomentumConfig`, or a number for momentum without dampening.
         gradient_clipping: A `GradientClippingConfig`, which clips each tensor on its own.
         compensated: Keep what rounding drops from a 16-bit weight, so that small updates add up.
-        compiled: Run the update through `torch.compile`.
+        compiled: Whether to use our kernels. By default they are used where they can be; `True` requires them.
 
     Example:
         >>> import torch
@@ -250,7 +250,7 @@ class AdamConfig(_RuleConfig):
         epsilon: Keeps the division finite. torch's default is 1e-8.
         amsgrad: Divide by the largest `v` so far.
         compensated: Keep what rounding drops from a 16-bit weight, so that small updates add up.
-        compiled: Run the update through `torch.compile`.
+        compiled: Whether to use our kernels. By default they are used where they can be; `True` requires them.
 
     Example:
         >>> import torch
@@ -293,7 +293,7 @@ class AdamWConfig(_RuleConfig, tag="adamw"):
         cautious_weight_decay: Decay only the weights that have the same sign as their `m`.
         amsgrad: Divide by the largest `v` so far.
         compensated: Keep what rounding drops from a 16-bit weight, so that small updates add up.
-        compiled: Run the update through `torch.compile`.
+        compiled: Whether to use our kernels. By default they are used where they can be; `True` requires them.
 
     Example:
         >>> import torch
@@ -341,7 +341,7 @@ class AdanConfig(_RuleConfig):
         weight_decay: Decoupled decay.
         no_prox: Decay as AdamW does, in the place of the last division.
         compensated: Keep what rounding drops from a 16-bit weight, so that small updates add up.
-        compiled: Run the update through `torch.compile`.
+        compiled: Whether to use our kernels. By default they are used where they can be; `True` requires them.
 
     Example:
         >>> import torch
@@ -383,7 +383,7 @@ class MuonConfig(_RuleConfig):
             `0.2 * sqrt(max(rows, columns))`, with which Muon can share a rate with AdamW.
         ns_dtype: The precision of the iteration, `"float32"` or `"bfloat16"`. torch uses bfloat16.
         compensated: Keep what rounding drops from a 16-bit weight, so that small updates add up.
-        compiled: Run the update through `torch.compile`.
+        compiled: Whether to use our kernels. By default they are used where they can be; `True` requires them.
 
     Example:
         >>> import torch
@@ -426,7 +426,7 @@ class LionConfig(_RuleConfig):
         beta_2: The decay of the momentum.
         weight_decay: Decoupled decay.
         compensated: Keep what rounding drops from a 16-bit weight, so that small updates add up.
-        compiled: Run the update through `torch.compile`.
+        compiled: Whether to use our kernels. By default they are used where they can be; `True` requires them.
 
     Example:
         >>> import torch
@@ -463,7 +463,7 @@ class LambConfig(_RuleConfig):
         weight_decay: Decay, which is part of the update that is scaled.
         use_trust_ratio: Multiply by `norm(w) / norm(d)`. That ratio is 1 if either norm is 0.
         compensated: Keep what rounding drops from a 16-bit weight, so that small updates add up.
-        compiled: Run the update through `torch.compile`.
+        compiled: Whether to use our kernels. By default they are used where they can be; `True` requires them.
 
     Example:
         >>> import torch
@@ -507,7 +507,7 @@ class AdafactorConfig(_RuleConfig):
         scale_parameter: Multiply the rate by the root mean square of the tensor.
         weight_decay: Decoupled decay.
         compensated: Keep what rounding drops from a 16-bit weight, so that small updates add up.
-        compiled: Run the update through `torch.compile`.
+        compiled: Whether to use our kernels. By default they are used where they can be; `True` requires them.
 
     Example:
         >>> import torch

@@ -175,7 +175,11 @@ class BurnOptimizer(Optimizer):
             self._has_updated = True
         groups = self.groups_with_flags()
         rules, rates = [RULES[group[keys.RULE]] for group in groups], list(map(rate_of, groups))
-        checked = [CheckedGroup(rule, group, self.state) for rule, group in zip(rules, groups)]
+        by_id, memos = dict(zip(map(id, self.state), self.state.values())), self.__dict__.setdefault("_memos", {})
+        checked = [
+            CheckedGroup(rule, group, self.state, by_id, memos.setdefault(index, {}))
+            for index, (rule, group) in enumerate(zip(rules, groups))
+        ]
         # In manual optimization the step runs within the Trainer's autocast.
         with torch._C._DisableAutocast():
             for rule, group, lr, tensors in zip(rules, groups, rates, checked):

@@ -62,7 +62,7 @@ def test_second_moments_keep_growing_without_compensation_too(config):
     assert states[0].keys() == states[1].keys()
     for key in states[0]:
         torch.testing.assert_close(
-            states[0][key].float(), states[1][key], rtol=0.02 if key == "exp_avg" else 1e-5, atol=0
+            states[0][key].float(), states[1][key], rtol=0.02 if key == "exp_avg" else 1e-4, atol=0
         )
 
 

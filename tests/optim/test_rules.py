@@ -17,7 +17,7 @@ from lightning_sched import (
     SgdConfig,
 )
 from lightning_sched.optim.rules import muon
-from lightning_sched.optim.step import batch, batching
+from lightning_sched.optim.step import batch, batching, update
 
 from support.harness import BURN, burn_lines
 from support.optimizers import ALL, ANY_SHAPE, name
@@ -26,6 +26,8 @@ PROBLEM = json.loads((BURN / "optimizer_problem.json").read_text())
 
 
 def use_path(monkeypatch, path):
+    if path != "fused":  # which is the default: a kernel of torch's or of ours, if there is one
+        monkeypatch.setattr(update, "_run_our_kernel", lambda *_: False)
     if path == "blocks":
         monkeypatch.setattr(batch, "CPU_BLOCK", 5)
     elif path != "fused":  # an accelerator's code runs on the CPU too

@@ -1,10 +1,12 @@
 """Adafactor: Shazeer and Stern, 2018. It has no momentum, and keeps a matrix's mean squares by row and by column."""
 
 import math
+from functools import lru_cache, reduce
 
+import torch
 from torch import Tensor
 
-from lightning_sched.optim.step.batch import Batch, Group
+from lightning_sched.optim.step.batch import ACCELERATOR_BLOCK, CPU_BLOCK, Batch, Group
 from lightning_sched.optim.step.rule import Constants, Scalar, UpdateRule, norm
 
 
@@ -24,32 +26,54 @@ def adafactor(
     scale_parameter: bool,
     weight_decay: Scalar,
 ) -> None:
-    if row_var is not None and col_var is not None:
-        squares, (rows, columns) = grad * grad, grad.shape[-2:]
-        row_var.lerp_(squares.sum(-1, keepdim=True) / columns + epsilon_1, newest_share)
-        col_var.lerp_(squares.sum(-2, keepdim=True) / rows + epsilon_1, newest_share)
-        del squares  # so that the direction gets their memory
-        row_shares = row_var / row_var.mean(-2, keepdim=True)
-        direction = (grad * row_shares.rsqrt()).mul_(col_var.rsqrt())
-    else:
-        assert variance is not None
-        direction = grad * variance.lerp_(grad * grad + epsilon_1, newest_share).rsqrt()
     step = lr.clamp(max=largest_step) if isinstance(lr, Tensor) else min(lr, largest_step)
     if scale_parameter:
         step = step * _root_mean_square(weight).clamp(min=epsilon_2)
-    step = step / (_root_mean_square(direction) / clip_threshold).clamp(min=1)
-    if isinstance(weight_decay, Tensor) or weight_decay:
+    if weight_decay:
         weight.mul_(1 - lr * weight_decay)
-    weight.addcmul_(direction, -step)
+    if variance is not None:
+        direction = variance.lerp_(grad.square().add_(epsilon_1), newest_share).rsqrt().mul_(grad)
+        weight.addcmul_(direction, -step / (_root_mean_square(direction) / clip_threshold).clamp(min=1))
+        return
+    assert row_var is not None and col_var is not None
+    (rows, columns), blocks = grad.shape[-2:], _in_blocks(grad, weight, row_var)
+    column_sums = []
+    for part, _, own_rows in blocks:
+        squares = part * part
+        own_rows.lerp_(squares.sum(-1, keepdim=True) / columns + epsilon_1, newest_share)
+        column_sums.append(squares.sum(-2, keepdim=True))
+        del squares  # so that the next temporary gets their memory
+    col_var.lerp_(reduce(torch.add, column_sums) / rows + epsilon_1, newest_share)
+    mean, by_column = row_var.mean(-2, keepdim=True), col_var.rsqrt()
+
+    @lru_cache(maxsize=1)  # the size of the whole comes first, so all blocks but one are computed twice
+    def direction_of(index: int) -> Tensor:
+        part, _, own_rows = blocks[index]
+        return (part * (own_rows / mean).rsqrt()).mul_(by_column)
+
+    size = reduce(torch.hypot, (norm(direction_of(index)) for index in range(len(blocks)))) / grad.numel() ** 0.5
+    step = -step / (size / clip_threshold).clamp(min=1)
+    for index in reversed(range(len(blocks))):
+        blocks[index][1].addcmul_(direction_of(index), step)
+
+
+def _in_blocks(matrix: Tensor, *others: Tensor) -> list[tuple[Tensor, ...]]:
+    """Some rows of each at a time, so that no temporary is as large as the matrix."""
+    limit = CPU_BLOCK if matrix.is_cpu else ACCELERATOR_BLOCK
+    if matrix.numel() <= limit or type(matrix.data) is not Tensor:
+        return [(matrix, *others)]
+    rows = max(matrix.shape[-2] * limit // matrix.numel(), 1)
+    return list(zip(*(each.split(rows, -2) for each in (matrix, *others))))
 
 
 def _root_mean_square(tensor: Tensor) -> Tensor:
     return norm(tensor) / tensor.numel() ** 0.5  # type: ignore[no-any-return]
 
 
-def _constants(group: Group, batch: Batch) -> Constants:
+def _constants(group: Group, batch: Batch, lr: Scalar) -> Constants:
     settings = {name: float(group[name]) for name in ("epsilon_1", "epsilon_2", "clip_threshold", "weight_decay")}
     return settings | {
+        "lr": lr,
         "newest_share": batch.count ** float(group["decay_rate"]),
         "largest_step": batch.count**-0.5 if group["relative_step"] else math.inf,
         "scale_parameter": group["scale_parameter"],
@@ -57,9 +81,9 @@ def _constants(group: Group, batch: Batch) -> Constants:
 
 
 RULE = UpdateRule(
-    adafactor,
     lambda group, ndim: ["row_var", "col_var"] if ndim > 1 else ["variance"],
     _constants,
+    update=adafactor,
     is_elementwise=False,
     reduced_moments={"row_var": -1, "col_var": -2},
 )

@@ -1,40 +1,35 @@
 """AdaGrad: Duchi, Hazan and Singer, 2011."""
 
+from collections.abc import Callable
+
 import torch
-from torch import Tensor
 
 from lightning_sched.config.errors import ConfigError
 from lightning_sched.optim.step.batch import Batch, Group, Route
-from lightning_sched.optim.step.rule import Constants, Scalar, UpdateRule, plus_decay
+from lightning_sched.optim.step.formula import Results, Symbol
+from lightning_sched.optim.step.rule import Constants, Scalar, UpdateRule, decay_of, plus_decay
 
 
 def adagrad(
-    weight: Tensor, grad: Tensor, lr: Scalar, *, sum: Tensor, weight_decay: Scalar, eps: Scalar, slowdown: Scalar
-) -> None:
+    weight: Symbol, grad: Symbol, sum: Symbol, minus_lr: Symbol, weight_decay: Symbol | None, eps: Symbol, whole: Symbol
+) -> Results:
     grad = plus_decay(grad, weight, weight_decay)
-    sum.addcmul_(grad, grad)
-    weight.sub_(lr * slowdown * grad / (sum.sqrt() + eps))
+    sum = sum.addcmul(grad, grad, whole)
+    return {"sum": sum, "weight": weight.addcdiv(grad, sum.sqrt() + eps, minus_lr)}
 
 
-def _constants(group: Group, batch: Batch) -> Constants:
-    slowdown = 1 / (1 + (batch.count - 1) * float(group["lr_decay"]))
-    return {"weight_decay": float(group["weight_decay"]), "eps": float(group["eps"]), "slowdown": slowdown}
+def _constants(group: Group, batch: Batch, lr: Scalar) -> Constants:
+    slowdown = 1 + (batch.count - 1) * float(group["lr_decay"])
+    return {"minus_lr": -lr / slowdown, "weight_decay": decay_of(group), "eps": float(group["eps"]), "whole": 1.0}
 
 
-def _kernel(batch: Batch, group: Group, lr: float) -> None:
-    if batch.route is Route.CPU:
+def _fused(batch: Batch, group: Group, lr: Scalar) -> Callable[[], None] | None:
+    def call() -> None:
         settings = {name: group[name] for name in ("lr_decay", "weight_decay", "eps")}
         sums = batch.moments["sum"]
         torch._fused_adagrad_(batch.params, batch.grads, sums, batch.counts(), lr=lr, maximize=False, **settings)
-        return
-    lr *= _constants(group, batch)["slowdown"]
-    for block in batch.blocks():
-        grads, decay = block.grads, group["weight_decay"]
-        grads = list(torch._foreach_add(grads, block.params, alpha=decay)) if decay else grads
-        torch._foreach_addcmul_(block.moments["sum"], grads, grads)
-        scales = torch._foreach_sqrt(block.moments["sum"])
-        torch._foreach_add_(scales, group["eps"])
-        torch._foreach_addcdiv_(block.params, grads, scales, value=-lr)
+
+    return call if batch.route is Route.CPU else None
 
 
 def _check_group(group: Group) -> None:
@@ -43,10 +38,10 @@ def _check_group(group: Group) -> None:
 
 
 RULE = UpdateRule(
-    adagrad,
     lambda group, ndim: ["sum"],
     _constants,
-    _kernel,
+    adagrad,
+    fused=_fused,
     leaves_other_rows=lambda group: not group["weight_decay"],
     check_group=_check_group,
 )

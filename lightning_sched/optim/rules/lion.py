@@ -1,52 +1,37 @@
 """Lion: Chen et al., 2023."""
 
-import torch
-from torch import Tensor
-
-from lightning_sched.optim.step.batch import Batch, Group, Route, scratch_like
-from lightning_sched.optim.step.rule import Constants, Scalar, UpdateRule, plus_decay
+from lightning_sched.optim.step.batch import Batch, Group
+from lightning_sched.optim.step.formula import Results, Symbol
+from lightning_sched.optim.step.rule import Constants, Scalar, UpdateRule, decay_of, plus_decay
 
 
 def lion(
-    weight: Tensor,
-    grad: Tensor,
-    lr: Scalar,
-    *,
-    exp_avg: Tensor,
-    one_minus_beta_1: Scalar,
-    one_minus_beta_2: Scalar,
-    weight_decay: Scalar,
-) -> None:
-    mixed = exp_avg.lerp(grad, one_minus_beta_1)
-    direction = mixed.sign().where(mixed.abs() < torch.inf, torch.nan)  # torch's sign of NaN is 0, which would hide it
-    weight.sub_(lr * plus_decay(direction, weight, weight_decay))
-    exp_avg.lerp_(grad, one_minus_beta_2)
-
-
-def _constants(group: Group, batch: Batch) -> Constants:
-    beta_1, beta_2 = map(float, group["betas"])
+    weight: Symbol,
+    grad: Symbol,
+    exp_avg: Symbol,
+    minus_lr: Symbol,
+    share_1: Symbol,
+    share_2: Symbol,
+    weight_decay: Symbol | None,
+    nothing: Symbol,
+) -> Results:
+    mixed = exp_avg.lerp(grad, share_1)
+    weight = weight.add_times(mixed, nothing)  # the sign of NaN is 0, which would hide it
     return {
-        "one_minus_beta_1": 1 - beta_1,
-        "one_minus_beta_2": 1 - beta_2,
-        "weight_decay": float(group["weight_decay"]),
+        "weight": weight.add_times(plus_decay(mixed.sign(), weight, weight_decay), minus_lr),
+        "exp_avg": exp_avg.lerp(grad, share_2),
     }
 
 
-def _kernel(batch: Batch, group: Group, lr: float) -> None:
-    beta_1, beta_2 = group["betas"]
-    for block in batch.blocks():
-        means, grads = block.moments["exp_avg"], block.grads
-        if batch.route is Route.CPU:
-            columns = zip(means, grads, scratch_like(grads))
-            directions = [torch.lerp(mean, grad, 1 - beta_1, out=out) for mean, grad, out in columns]
-        else:
-            directions = list(torch._foreach_lerp(means, grads, 1 - beta_1))
-        torch._foreach_lerp_(means, grads, 1 - beta_2)
-        torch._foreach_add_(block.params, directions, alpha=0)  # NaN, for a direction that is not finite
-        torch._foreach_sign_(directions)
-        if group["weight_decay"]:
-            torch._foreach_add_(directions, block.params, alpha=group["weight_decay"])
-        torch._foreach_add_(block.params, directions, alpha=-lr)
+def _constants(group: Group, batch: Batch, lr: Scalar) -> Constants:
+    beta_1, beta_2 = map(float, group["betas"])
+    return {
+        "minus_lr": -lr,
+        "share_1": 1 - beta_1,
+        "share_2": 1 - beta_2,
+        "weight_decay": decay_of(group),
+        "nothing": 0.0,
+    }
 
 
-RULE = UpdateRule(lion, lambda group, ndim: ["exp_avg"], _constants, _kernel)
+RULE = UpdateRule(lambda group, ndim: ["exp_avg"], _constants, lion)

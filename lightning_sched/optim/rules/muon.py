@@ -48,10 +48,10 @@ def muon(
     weight.mul_(1 - lr * weight_decay).sub_(_whole_matrix(direction, iteration).mul_(lr * adjustment))
 
 
-def _constants(group: Group, batch: Batch) -> Constants:
+def _constants(group: Group, batch: Batch, lr: Scalar) -> Constants:
     numbers = {name: float(group[name]) for name in ("momentum", "weight_decay", "eps")}
     others = {name: group[name] for name in ("nesterov", "adjust_lr_fn", "ns_coefficients", "ns_steps", "ns_dtype")}
-    return numbers | others | {"dampening": 0.0 if batch.is_first else float(group["dampening"])}
+    return numbers | others | {"lr": lr, "dampening": 0.0 if batch.is_first else float(group["dampening"])}
 
 
 def _whole_matrix(matrix: Any, iteration: Constants) -> Any:
@@ -88,5 +88,9 @@ def _plus_product(weight: float, matrix: Tensor, product_weight: float, gram: Te
 
 
 RULE = UpdateRule(
-    muon, lambda group, ndim: ["momentum_buffer"], _constants, is_elementwise=False, check_group=_refuse_non_matrices
+    lambda group, ndim: ["momentum_buffer"],
+    _constants,
+    update=muon,
+    is_elementwise=False,
+    check_group=_refuse_non_matrices,
 )

@@ -1,92 +1,43 @@
-"""RmsProp (Hinton, 2012), centered as in Graves, 2013. torch has no fused kernel for it."""
+"""RmsProp (Hinton, 2012), centered as in Graves, 2013."""
 
-import torch
-from torch import Tensor
-
-from lightning_sched.optim.parts import RmsPropMomentum
-from lightning_sched.optim.step.batch import Batch, Group, Route, scratch_like
-from lightning_sched.optim.step.rule import (
-    NEARLY_ONE,
-    Constants,
-    Scalar,
-    UpdateRule,
-    fused_averages,
-    fused_step,
-    plus_decay,
-)
+from lightning_sched.optim.step.batch import Batch, Group
+from lightning_sched.optim.step.formula import Results, Symbol
+from lightning_sched.optim.step.rule import Constants, Scalar, UpdateRule, decay_of, plus_decay
 
 _MOMENTS = ("square_avg", "grad_avg", "momentum_buffer")
 
 
 def rmsprop(
-    weight: Tensor,
-    grad: Tensor,
-    lr: Scalar,
-    *,
-    square_avg: Tensor,
-    grad_avg: Tensor | None = None,
-    momentum_buffer: Tensor | None = None,
-    weight_decay: Scalar,
-    one_minus_alpha: Scalar,
-    momentum: Scalar,
-    eps: Scalar,
-) -> None:
+    weight: Symbol,
+    grad: Symbol,
+    square_avg: Symbol,
+    weight_decay: Symbol | None,
+    grad_avg: Symbol | None = None,
+    momentum_buffer: Symbol | None = None,
+    **n: Symbol,
+) -> Results:
     grad = plus_decay(grad, weight, weight_decay)
-    variance = square_avg.lerp_(grad * grad, one_minus_alpha)
-    if grad_avg is not None:
-        grad_avg.lerp_(grad, one_minus_alpha)
-        variance = (square_avg - grad_avg * grad_avg).clamp(min=0)  # rounding takes a steady gradient's below 0
-    direction = grad / (variance.sqrt() + eps)
-    if momentum_buffer is not None:
-        direction = momentum_buffer.mul_(momentum).add_(direction)
-    weight.sub_(lr * direction)
+    variance = (square_avg * n["alpha"]).addcmul(grad, grad, n["share"])
+    new = {"square_avg": variance}
+    if grad_avg:
+        mean = new["grad_avg"] = grad_avg.lerp(grad, n["share"])
+        variance = variance.addcmul(mean, mean, n["minus_1"]).maximum(n["nothing"])  # rounding can take it below 0
+    if momentum_buffer is None:
+        return new | {"weight": weight.addcdiv(grad, variance.sqrt() + n["eps"], n["minus_lr"])}
+    buffer = (momentum_buffer * n["momentum"]).addcdiv(grad, variance.sqrt() + n["eps"], n["whole"])
+    return new | {"momentum_buffer": buffer, "weight": weight.add_times(buffer, n["minus_lr"])}
 
 
 def _moments(group: Group, ndim: int) -> list[str]:
     return [name for name, is_needed in zip(_MOMENTS, (True, group["centered"], group["momentum"])) if is_needed]
 
 
-def _constants(group: Group, batch: Batch) -> Constants:
-    settings = {name: float(group[name]) for name in ("weight_decay", "momentum", "eps")}
-    return settings | {"one_minus_alpha": 1 - float(group["alpha"])}
-
-
-def _kernel(batch: Batch, group: Group, lr: float) -> None:
-    stage, alpha = RmsPropMomentum(group["momentum"], group["eps"]), group["alpha"]
-    for block in batch.blocks():
-        params, grads = block.params, block.grads
-        squares, means, buffers = (block.moments.get(name, []) for name in _MOMENTS)
-        if group["weight_decay"]:
-            grads = list(torch._foreach_add(grads, params, alpha=group["weight_decay"]))
-        elif batch.route is Route.CPU:  # the borrowed kernel writes to the gradients
-            grads = scratch_like(grads)
-            torch._foreach_copy_(grads, block.grads)
-        if batch.route is not Route.CPU:
-            torch._foreach_mul_(squares, alpha)
-            torch._foreach_addcmul_(squares, grads, grads, value=1 - alpha)
-            if means:
-                torch._foreach_lerp_(means, grads, 1 - alpha)
-            torch._foreach_add_(params, stage.transform(grads, _variances(squares, means), buffers), alpha=-lr)
-            continue
-        # The kernel averages the squares itself, but a centered variance must be handed to it.
-        if means:
-            fused_averages(means, squares, grads, alpha)
-        variances, beta = _variances(squares, means), NEARLY_ONE if means else alpha
-        targets, keep, rate = (buffers, stage.momentum, -1.0) if buffers else (params, 1.0, lr)
-        fused_step(targets, grads, variances, grads, beta=beta, eps=stage.epsilon, keep=keep, rate=rate)
-        if buffers:
-            torch._foreach_add_(params, buffers, alpha=-lr)
-        del grads, variances  # so that the next block gets their memory
-
-
-def _variances(squares: list[Tensor], means: list[Tensor]) -> list[Tensor]:
-    if not means:
-        return squares
-    variances = list(torch._foreach_addcmul(squares, means, means, value=-1))
-    torch._foreach_clamp_min_(variances, 0)
-    return variances
+def _constants(group: Group, batch: Batch, lr: Scalar) -> Constants:
+    settings = {name: float(group[name]) for name in ("alpha", "momentum", "eps")}
+    fixed = {"minus_1": -1.0, "nothing": 0.0, "whole": 1.0}
+    return settings | fixed | {"minus_lr": -lr, "share": 1 - settings["alpha"], "weight_decay": decay_of(group)}
 
 
 RULE = UpdateRule(
-    rmsprop, _moments, _constants, _kernel, settings_with_state={"centered": "grad_avg", "momentum": "momentum_buffer"}
+    _moments, _constants, rmsprop, settings_with_state={"centered": "grad_avg", "momentum": "momentum_buffer"}
 )

@@ -1,11 +1,9 @@
 """`Batch`: tensors that one call of a rule updates, and how to walk through them."""
 
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import lru_cache
-from itertools import accumulate, compress
+from itertools import compress
 from typing import Any
 
 import torch
@@ -47,6 +45,10 @@ class Batch:
     @property
     def columns(self) -> list[list[Tensor]]:
         return [self.params, self.grads, *self.moments.values()]
+
+    def by_name(self) -> dict[str, list[Tensor]]:
+        """The columns, as a formula calls them."""
+        return {"weight": self.params, "grad": self.grads, **self.moments}
 
     def has_aliases(self) -> bool:
         """Whether two parameters are the same memory, as tied weights are after a load with `assign=True`."""
@@ -97,20 +99,6 @@ class Batch:
                 continue
             for pieces in zip(*(flat(column[start]).split(limit) for column in columns)):
                 yield self.with_columns(*([piece] for piece in pieces))
-
-
-def scratch_like(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Temporaries for one column of a dense block on the CPU, whose tensors may be split. The next call reuses them."""
-    memory = _scratch_memory(CPU_BLOCK, tensors[0].dtype, threading.get_ident())
-    starts = accumulate(map(Tensor.numel, tensors), initial=0)
-    return [memory.as_strided(each.shape, each.stride(), start) for each, start in zip(tensors, starts)]
-
-
-@lru_cache(maxsize=2)
-def _scratch_memory(size: int, dtype: torch.dtype, thread: int) -> Tensor:
-    """A buffer that is kept between steps, since allocating memory takes as long as a pass over it."""
-    with torch.inference_mode(False):
-        return torch.empty(size, dtype=dtype, device="cpu")
 
 
 def flat(tensor: Tensor) -> Tensor:

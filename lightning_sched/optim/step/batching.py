@@ -1,9 +1,10 @@
 """Checks a group's tensors, makes their moments, and sorts them into batches by the route that is right for them.
 
-The fused kernels walk raw memory and check nothing, so nothing that disagrees may reach them.
+The kernels walk raw memory and check nothing, so nothing that disagrees may reach them.
 """
 
 from collections.abc import Mapping, MutableMapping, Sequence
+from contextlib import suppress
 from itertools import chain
 from operator import attrgetter, itemgetter
 from typing import Any
@@ -21,11 +22,12 @@ from lightning_sched.optim.step.rule import UpdateRule
 from lightning_sched.optim.step.shards import is_sharded, local
 
 _State = MutableMapping[Tensor, dict[str, Any]]
+Memo = dict[tuple[Any, ...], Any]
 
 _ORDINARY = {Tensor, Parameter}
 _WITH_FUSED_KERNELS = ("cuda", "mps", "xpu")
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
-_SHAPE, _DTYPE, _LAYOUT = attrgetter("shape"), attrgetter("dtype"), attrgetter("layout")
+_SHAPE, _DTYPE, _LAYOUT, _DEVICE, _GRAD = map(attrgetter, ("shape", "dtype", "layout", "device", "grad"))
 
 _IS_BEFORE_2_5 = torch.__version__ < "2.5"
 
@@ -33,12 +35,16 @@ _IS_BEFORE_2_5 = torch.__version__ < "2.5"
 class CheckedGroup:
     """A group whose tensors can all be updated. Constructing it raises otherwise, and writes nothing."""
 
-    def __init__(self, rule: UpdateRule, group: Group, state: _State) -> None:
-        self._rule, self._group, self._state = rule, group, state
-        self.params = [param for param in group["params"] if param.grad is not None]
-        self._grads = [param.grad for param in self.params]
+    def __init__(
+        self, rule: UpdateRule, group: Group, state: _State, states_by_id: Mapping[int, Any], memo: Memo
+    ) -> None:
+        """`states_by_id` is `state` without a tensor's slow hash. `memo` is kept from this group's last step."""
+        self._rule, self._group, self._state, self._states_by_id = rule, group, state, states_by_id
+        grads = list(map(_GRAD, group["params"]))
+        self.params = [param for param, grad in zip(group["params"], grads) if grad is not None]
+        self._grads = [grad for grad in grads if grad is not None]
         self._steps: list[Tensor] = []
-        self._usual = self._as_one_batch() if self.params else None
+        self._usual = self._as_one_batch(memo) if self.params else None
         for param in [] if self._usual else self.params:
             self._check_kind(param)
             self._check_shapes(param)
@@ -61,37 +67,47 @@ class CheckedGroup:
                 column.append(tensor)
         return list(batches.values())
 
-    def _as_one_batch(self) -> Batch | None:
-        """Return the group as one batch, or `None` if any tensor needs special care.
-
-        This is the usual and fast case.
-        """
+    def _as_one_batch(self, memo: Memo) -> Batch | None:
+        """Return the group as one batch, or `None` if any tensor needs special care. This is the fast case."""
         params, grads, first = self.params, self._grads, self.params[0]
-        if not self._rule.is_elementwise or first.is_complex() or set(map(_LAYOUT, grads)) != {torch.strided}:
+        if not self._rule.formula or first.is_complex() or grads[0].is_sparse:
             return None
-        names, states = list(self._moment_shapes(first)), list(map(self._state.get, params))
+        names, states = list(self._moment_shapes(first)), list(map(self._states_by_id.get, map(id, params)))
         try:
             steps, *moments = (list(map(itemgetter(name), states)) for name in ("step", *names))  # type: ignore[arg-type]
         except (KeyError, TypeError):
             return None
-        tensors, shapes = [*chain(params, grads, *moments)], list(map(_SHAPE, params))
-        dtypes = [first.dtype, first.dtype, *(self._dtype_of(name, first) for name in names)]
-        is_usual = (
-            set(map(type, chain(params, steps))) <= _ORDINARY
-            and all(set(map(_DTYPE, column)) == {dtype} for column, dtype in zip([params, grads, *moments], dtypes))
-            and len(set(map(Tensor.get_device, tensors))) == 1
-            and all(map(Tensor.is_contiguous, tensors))
-            and not any(map(Tensor.is_neg, grads))
-            and all(list(map(_SHAPE, column)) == shapes for column in (grads, *moments))
-            and all(map(attrgetter("is_cpu"), steps))
-            and (COMPENSATION in names or not any(COMPENSATION in own for own in states))  # type: ignore[operator]
-            and len(counts := set(map(Tensor.item, steps))) == 1
-        )
-        if not is_usual:
+        tensors, key = [*chain(params, grads, steps, *moments)], (len(params), *names)
+        if key not in memo or not memo[key].check(*tensors):
+            memo.clear()
+            if not self._are_alike(steps, dict(zip(names, moments))):
+                return None
+            with suppress(AttributeError, TypeError):  # torch's private way to compare all that `_are_alike` has read
+                memo[key] = torch._C._dynamo.guards.TensorGuards(
+                    *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+                )
+        has_stale_state = COMPENSATION not in names and COMPENSATION in chain(*states)  # type: ignore[arg-type]
+        if has_stale_state or len(counts := set(map(Tensor.item, steps))) > 1:
             return None
         self._steps = steps
-        route, count = _route([first, grads[0]]), int(counts.pop()) + 1
-        return Batch(route, count, False, params, grads, dict(zip(names, moments)))
+        return Batch(_route([first, grads[0]]), int(counts.pop()) + 1, False, params, grads, dict(zip(names, moments)))
+
+    def _are_alike(self, steps: list[Tensor], moments: Mapping[str, list[Tensor]]) -> bool:
+        params, grads, first = self.params, self._grads, self.params[0]
+        tensors, shapes = [*chain(params, grads, *moments.values())], list(map(_SHAPE, params))
+        dtypes = [first.dtype, first.dtype, *(self._dtype_of(name, first) for name in moments)]
+        return (
+            set(map(type, chain(tensors, steps))) <= _ORDINARY
+            and set(map(_LAYOUT, grads)) == {torch.strided}
+            and all(
+                set(map(_DTYPE, each)) == {dtype} for each, dtype in zip([params, grads, *moments.values()], dtypes)
+            )
+            and len(set(map(_DEVICE, tensors))) == 1
+            and all(map(Tensor.is_contiguous, tensors))
+            and not any(map(Tensor.is_neg, tensors))
+            and all(list(map(_SHAPE, column)) == shapes for column in (grads, *moments.values()))
+            and all(map(attrgetter("is_cpu"), steps))
+        )
 
     def _check_kind(self, param: Tensor) -> None:
         if param.dtype == torch.complex32:

@@ -41,13 +41,13 @@ def widen(param: Tensor, grad: Tensor, state: Mapping[str, Tensor]) -> tuple[Ten
 
 
 def narrow(
-    param: Tensor, state: Mapping[str, Tensor], weight: Tensor, moments: Mapping[str, Tensor], noise: int | Tensor
+    param: Tensor, state: Mapping[str, Tensor], weight: Tensor, moments: Mapping[str, Tensor], noise: int
 ) -> None:
     """Round what `widen` has copied, and write it back. The copies are overwritten."""
     param, weight = local(param), local(weight)
     param.copy_(weight)
     if COMPENSATION in state:
-        remainder = _finite_or_zero(weight.sub_(param))  # a weight that is not finite has none
+        remainder = weight.sub_(param).nan_to_num_(0.0, 0.0, 0.0)  # a weight that is not finite has none
         _round_stochastically(remainder, state[COMPENSATION], noise)
     for name, moment in moments.items():
         if state[name].dtype != moment.dtype:
@@ -66,13 +66,7 @@ def _at_most_half_a_step(compensation: Tensor, weight: Tensor, dtype: torch.dtyp
     return compensation.float().clamp_(max=bound).clamp_(min=bound.neg_())
 
 
-def _finite_or_zero(tensor: Tensor) -> Tensor:
-    if torch.compiler.is_compiling():  # the compiler tests for NaN one element at a time
-        return tensor.where(tensor.abs() < torch.inf, 0.0)
-    return tensor.nan_to_num_(0.0, 0.0, 0.0)
-
-
-def _round_stochastically(wide: Tensor, out: Tensor, noise: int | Tensor) -> None:
+def _round_stochastically(wide: Tensor, out: Tensor, noise: int) -> None:
     """Round away from zero with the probability that the dropped bits give. A NaN may become 0."""
     bits = local(wide).view(torch.int32).add_(noise).bitwise_and_(-_DROPPED_BITS)
     local(out).copy_(bits.view(torch.float32))

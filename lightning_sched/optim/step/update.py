@@ -1,10 +1,12 @@
-"""One batch's update: clip the gradients, and run the rule by the fastest way that is right for its tensors.
+"""One batch's update, by the fastest way that is right for its tensors: a kernel of torch's or of ours, or plain torch.
 
-The fast kernels call torch's private functions, so each is tried against its formula before it gets a real tensor.
+A kernel calls torch's private functions or walks raw memory, so each is tried against plain torch before its first use.
 """
 
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -12,7 +14,8 @@ from torch import Tensor
 from lightning_sched.optim import keys
 from lightning_sched.optim.step import half, shards
 from lightning_sched.optim.step.batch import Batch, Group, Route
-from lightning_sched.optim.step.compiled import update_compiled
+from lightning_sched.optim.step.kernel import back_end, run_kernel
+from lightning_sched.optim.step.plain import run_plain
 from lightning_sched.optim.step.rule import Scalar, UpdateRule, norm
 
 _HALF_BLOCKS = 4  # to a float32 block, since a 16-bit tensor takes more passes and more copies
@@ -24,7 +27,36 @@ def update(rule: UpdateRule, batch: Batch, group: Group, lr: Scalar) -> None:
     if batch.route is Route.ROWS:
         for param, grad, moments in batch.rows():
             _update_rows(rule, batch, group, lr, param, grad, moments)
-    elif _changes_gradients(group):
+    elif not _run_our_kernel(rule, batch, group, lr):
+        _update_with_torch(rule, batch, group, lr)
+
+
+def _run_our_kernel(rule: UpdateRule, batch: Batch, group: Group, lr: Scalar) -> bool:
+    """Return whether it has made the update."""
+    first, wish, formula = batch.params[0], group.get(keys.COMPILED), rule.formula
+    if wish is False or formula is None or not batch.is_dense:
+        return False
+    if shards.is_sharded(first) and group["clip_norm"] is not None:  # that norm is over all shards
+        return False
+    is_torchs_as_fast = first.dtype not in half.HALF and not _changes_gradients(group) and rule.fused(batch, group, lr)
+    module = None if is_torchs_as_fast and not wish else back_end(first.device.type, is_required=bool(wish))
+    if is_torchs_as_fast or module is None or first.dtype not in module.DTYPES:
+        return False
+
+    def run(batch: Batch, group: Group, lr: Scalar) -> bool:
+        return run_kernel(module, formula, batch, group, rule.constants(group, batch, lr))
+
+    batch = _local(batch)
+    return _is_trusted(module, run, _update_with_torch, rule, batch, group, lr) and run(batch, group, lr)
+
+
+def _local(batch: Batch) -> Batch:
+    is_sharded = shards.is_sharded(batch.params[0])
+    return batch.with_columns(*(list(map(shards.local, each)) for each in batch.columns)) if is_sharded else batch
+
+
+def _update_with_torch(rule: UpdateRule, batch: Batch, group: Group, lr: Scalar) -> None:
+    if _changes_gradients(group):
         for block in batch.blocks(splits_tensors=False):  # a few copies at a time
             _update_whole_tensors(
                 rule, replace(block, grads=[_changed(grad, group) for grad in block.grads]), group, lr
@@ -65,27 +97,20 @@ def _update_rows(
     indices, tables = grad.indices()[0], [param, *moments.values()]
     weights, *states = rows = [table.index_select(0, indices) for table in tables]
     gathered = batch.with_columns([weights], [grad.values()], *([state] for state in states))
-    update(rule, replace(gathered, route=Route.PLAIN), group, lr)
+    _update_with_torch(rule, replace(gathered, route=Route.PLAIN), group, lr)
     for table, values in zip(tables, rows):
         table.index_copy_(0, indices, values)
 
 
 def _update_whole_tensors(rule: UpdateRule, batch: Batch, group: Group, lr: Scalar) -> None:
-    if rule.is_elementwise and shards.is_sharded(batch.params[0]):
-        batch = batch.with_columns(*(list(map(shards.local, column)) for column in batch.columns))
-    is_compiled = group.get(keys.COMPILED) and batch.is_dense
-    if not is_compiled and batch.params[0].dtype not in half.HALF:
+    batch = _local(batch) if rule.is_elementwise else batch
+    if batch.params[0].dtype not in half.HALF:
         _run(rule, batch, group, lr)
-        return
-    if batch.has_aliases():  # the two ways below work on copies, of which the last would win
+    elif batch.has_aliases():  # the update works on copies, of which the last would win
         for row in zip(*batch.columns):
             _update_whole_tensors(rule, batch.with_columns(*([tensor] for tensor in row)), group, lr)
-        return
-    # These two ways take one tensor at a time.
-    for part in batch.with_small_tensors_joined() if rule.is_elementwise and batch.is_dense else [batch]:
-        if is_compiled:
-            update_compiled(rule, part, group, lr)
-        else:
+    else:
+        for part in batch.with_small_tensors_joined() if rule.is_elementwise and batch.is_dense else [batch]:
             for block in part.blocks(rule.is_elementwise, _HALF_BLOCKS):
                 _update_in_float32(rule, block, group, lr)
 
@@ -100,55 +125,71 @@ def _update_in_float32(rule: UpdateRule, batch: Batch, group: Group, lr: Scalar)
 
 
 def _run(rule: UpdateRule, batch: Batch, group: Group, lr: Scalar) -> None:
-    takes_the_rate = not isinstance(lr, Tensor) or rule.takes_a_tensor_rate(group)
-    if rule.kernel and batch.is_dense and takes_the_rate and kernel_works(rule, batch, group, lr):
-        rule.kernel(batch, group, lr)
+    def run_fused(batch: Batch, group: Group, lr: Scalar) -> None:
+        cast(Callable[[], None], rule.fused(batch, group, lr))()
+
+    if (
+        batch.is_dense
+        and rule.fused(batch, group, lr)
+        and _is_trusted(torch, run_fused, _run_plain, rule, batch, group, lr)
+    ):
+        run_fused(batch, group, lr)
+    else:
+        _run_plain(rule, batch, group, lr)
+
+
+def _run_plain(rule: UpdateRule, batch: Batch, group: Group, lr: Scalar) -> None:
+    constants = rule.constants(group, batch, lr)
+    if rule.formula and batch.is_dense and not batch.has_aliases():
+        for block in batch.blocks(rule.is_elementwise):
+            run_plain(rule.formula, block.by_name(), constants)
         return
-    constants = rule.constants(group, batch)
     for param, grad, moments in batch.rows():
-        if shards.has_a_single_shard(param):
-            with shards.gathered([param, grad.to(param.dtype, copy=True), *moments.values()]) as (weight, grad, *whole):
-                rule.formula(weight, grad, lr, **dict(zip(moments, whole)), **constants)
-        else:
-            rule.formula(param, grad.to(param.dtype), lr, **moments, **constants)
+        is_gathered = shards.has_a_single_shard(param)
+        row = [param, grad.to(param.dtype, copy=is_gathered), *moments.values()]
+        with shards.gathered(row) if is_gathered else nullcontext(row) as whole:
+            tensors = dict(zip(["weight", "grad", *moments], whole))
+            if rule.formula:
+                run_plain(rule.formula, {name: [tensor] for name, tensor in tensors.items()}, constants)
+            elif rule.update:
+                rule.update(**tensors, **constants)
 
 
-_RATE = 0.125
-_DECAYS = (0.0, 0.5)  # one verdict serves all groups, and a usual decay is too small to show in one step
+_RATE, _DECAY = 0.125, 0.5  # a usual decay is too small to show in one step
+_SWITCHING_NUMBERS = ("weight_decay", "clip_value", "clip_norm")  # whether each is set changes the kernel
 _verdicts: dict[tuple[Any, ...], bool] = {}
 
 
-def kernel_works(rule: UpdateRule, batch: Batch, group: Group, lr: Scalar) -> bool:
+def _is_trusted(
+    maker: object,
+    kernel: Callable[..., Any],
+    plain: Callable[..., None],
+    rule: UpdateRule,
+    batch: Batch,
+    group: Group,
+    lr: Scalar,
+) -> bool:
     first = batch.params[0]
-    flags = [name for name, value in group.items() if value is True]
-    key = (rule.formula, batch.route, first.device, first.dtype, isinstance(lr, Tensor), *batch.moments, *flags)
+    flags = [name for name, value in group.items() if value is True or (value and name in _SWITCHING_NUMBERS)]
+    key = (maker, rule.formula, first.device, first.dtype, isinstance(lr, Tensor), *batch.moments, *flags)
     if key not in _verdicts:
-        _verdicts[key] = all(
-            _agrees_with_the_formula(rule, batch, {**group, "weight_decay": each}, lr) for each in _DECAYS
-        )
+        rate = torch.full_like(lr, _RATE) if isinstance(lr, Tensor) else _RATE
+        group = {**group, "weight_decay": _DECAY if group["weight_decay"] else 0.0}
+        got, expected = _small_batch(batch), _small_batch(batch)
+        plain(rule, expected, group, rate)
+        try:
+            kernel(got, group, rate)
+        except (AttributeError, NotImplementedError, RuntimeError, TypeError):  # it is gone, or takes other arguments
+            if group.get(keys.COMPILED) and maker is not torch:
+                raise
+        pairs = [(ours.cpu(), theirs.cpu()) for (ours,), (theirs,) in zip(got.columns, expected.columns)]
+        limit = 0.02 if first.dtype in half.HALF else 1e-4
+        _verdicts[key] = all(torch.allclose(*pair, rtol=limit, atol=limit, equal_nan=True) for pair in pairs)
     return _verdicts[key]
-
-
-def _agrees_with_the_formula(rule: UpdateRule, batch: Batch, group: Group, lr: Scalar) -> bool:
-    rate = torch.full_like(lr, _RATE) if isinstance(lr, Tensor) else _RATE
-    fast, plain = _small_batch(batch), _small_batch(batch)
-    ((weight, grad, moments),) = plain.rows()
-    rule.formula(weight, grad, rate, **moments, **rule.constants(group, plain))
-    try:
-        assert rule.kernel is not None
-        rule.kernel(fast, group, rate)
-    except (AttributeError, NotImplementedError, RuntimeError, TypeError):  # it is gone, or takes other arguments
-        return False
-    pairs = zip(fast.columns, plain.columns)
-    return all(torch.allclose(got, expected, rtol=1e-3, atol=1e-4, equal_nan=True) for (got,), (expected,) in pairs)
 
 
 def _small_batch(like: Batch) -> Batch:
     """Make a small batch for the trial. Its moments lie between 0 and 1, so that no variance is negative."""
-
-    def column(low: float, high: float) -> list[Tensor]:
-        first = like.params[0]
-        return [torch.linspace(low, high, 40, dtype=first.dtype, device=first.device)]
-
-    batch = like.with_columns(column(-1, 2), column(0.9, -0.7), *(column(0.3, 0.6) for _ in like.moments))
-    return replace(batch, count=3, is_first=False)
+    ranges = [(-1, 2), (0.9, -0.7), *[(0.3, 0.6)] * len(like.moments)]
+    columns = ([torch.linspace(*ends, 40, device="cpu").to(each[0])] for ends, each in zip(ranges, like.columns))
+    return replace(like.with_columns(*columns), count=3, is_first=False)

@@ -1,0 +1,157 @@
+"""Our kernels give what plain torch does, and touch no memory that they should not."""
+
+import importlib.util
+import os
+import sys
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+import torch
+from torch import nn
+
+import lightning_sched as ls
+from lightning_sched.optim.step import kernel, update
+
+from support import back_ends
+from support.commands import run
+from support.loops import save
+from support.optimizers import name
+
+needs_numba = pytest.mark.skipif(not importlib.util.find_spec("numba"), reason="no Numba")
+CPU, GPU = pytest.param("cpu", marks=needs_numba), pytest.param("cuda", marks=pytest.mark.gpu)
+SOME = [ls.AdamWConfig(), ls.LambConfig(), ls.AdanConfig(grad_clipping={"norm": 1})]
+
+
+@pytest.mark.parametrize("device", [CPU, GPU])
+@pytest.mark.parametrize("seed", range(int(os.environ.get("DRAWN_BATCHES", "36"))))
+def test_a_kernel_gives_what_plain_torch_does(seed, device):
+    back_ends.assert_like_plain_torch(seed, device)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="no Triton")
+@pytest.mark.parametrize("task", ["interpret", "compile"])
+def test_tritons_kernels_without_a_gpu(task, tmp_path):
+    switches = {"TRITON_INTERPRET": str(int(task == "interpret")), "TRITON_CACHE_DIR": str(tmp_path)}
+    printed = run(sys.executable, back_ends.__file__, task, env=os.environ | switches).stdout
+    assert task == "interpret" or {line.split()[-1] for line in printed.splitlines()} == {"80", "90", "gfx942"}
+
+
+def stepped(config, dtype=torch.bfloat16, steps=3, optimizer=None, size=20 * kernel.CHUNK + 3):
+    if optimizer is None:
+        optimizer = config.init([nn.Parameter(torch.linspace(-1, 2, each).to(dtype)) for each in (size, 5)], lr=0.01)
+    for _ in range(steps):
+        for param in optimizer.param_groups[0]["params"]:
+            param.grad = param.detach().sin()
+        optimizer.step()
+    return optimizer
+
+
+def outcome(optimizer):
+    return optimizer.param_groups[0]["params"], list(optimizer.state.values())
+
+
+@needs_numba
+@pytest.mark.parametrize("config", SOME, ids=name)
+def test_it_is_the_default_and_gives_the_same_bits_on_any_number_of_threads(config):
+    outcomes = []
+    for threads in (2, 3, 1):
+        torch.set_num_threads(threads)
+        with patch.object(update, "run_kernel", wraps=update.run_kernel) as run_kernel:
+            outcomes.append(outcome(stepped(config)))
+        assert (torch.get_num_threads(), run_kernel.call_count >= 3) == (threads, True)
+    torch.testing.assert_close(outcomes[:2], [outcomes[2]] * 2, rtol=0, atol=0)
+    assert all(update._verdicts.values())
+
+
+@needs_numba
+@pytest.mark.parametrize("first", [False, True])
+def test_a_checkpoint_moves_between_the_kernel_and_plain_torch(first):
+    before = stepped(ls.AdanConfig(compiled=first), torch.float32)
+    after = ls.AdanConfig(compiled=not first).init([nn.Parameter(each.clone()) for each in outcome(before)[0]])
+    after.load_state_dict(*save(before))
+    with patch.object(update, "run_kernel", wraps=update.run_kernel) as run_kernel:
+        stepped(None, optimizer=after)
+    assert run_kernel.called != first
+    torch.testing.assert_close(outcome(after), outcome(stepped(None, optimizer=before)), rtol=1e-4, atol=1e-5)
+
+
+@needs_numba
+def test_a_gradient_scaler_unscales_and_skips_as_with_torch():
+    weight, scaler = nn.Parameter(torch.zeros(40)), torch.amp.GradScaler("cpu")
+    optimizer = ls.RmsPropConfig(alpha=0, momentum=0, epsilon=1).init([weight], lr=0.5)
+    for factor in (1, torch.inf, 3):
+        optimizer.zero_grad()
+        scaler.scale(factor * weight.sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert weight.tolist() == [-0.5 * (1 / 2 + 3 / 4)] * 40
+
+
+@needs_numba
+@pytest.mark.parametrize("change", ["new memory", "strided", "another dtype", "overlapping", "shared moments"])
+def test_a_tensor_that_changes_between_steps_is_updated_as_by_plain_torch(change):
+    def changed(config):
+        optimizer = stepped(config, torch.float32, size=5)
+        (first, second), states = outcome(optimizer)
+        kept = first.data
+        match change:
+            case "new memory":
+                first.data = first.data.clone()
+            case "strided":
+                first.data = first.data.repeat_interleave(2)[::2]
+            case "another dtype":
+                first.data = first.data.double()
+            case "overlapping":
+                both = torch.linspace(0, 1, 7)
+                first.data, second.data = both[:5], both[2:]
+            case "shared moments":
+                states[1]["exp_avg"] = states[0]["exp_avg"]
+        return outcome(stepped(None, optimizer=optimizer, steps=1)), kept
+
+    torch.testing.assert_close(changed(ls.LionConfig()), changed(ls.LionConfig(compiled=False)))
+
+
+@needs_numba
+def test_a_kernel_that_disagrees_with_plain_torch_is_not_used(monkeypatch):
+    expected = outcome(stepped(ls.LionConfig(compiled=False), torch.float32))
+    monkeypatch.setattr(update, "_verdicts", {})
+    monkeypatch.setattr(update, "run_kernel", lambda _, __, batch, *more: batch.params[0].zero_() is not None)
+    torch.testing.assert_close(outcome(stepped(ls.LionConfig(), torch.float32)), expected)
+
+
+STEPS = """
+import sys, torch, lightning_sched as ls
+assert "numba" not in sys.modules
+{}
+weight = torch.zeros(100_000, requires_grad=True)
+weight.grad = torch.ones_like(weight)
+torch.set_num_threads(2)
+optimizer = ls.LionConfig().init([weight], lr=0.5)
+optimizer.step()
+for _ in torch.utils.data.DataLoader(range(2), num_workers=1):
+    optimizer.step()
+print(weight.unique().tolist())
+try:
+    ls.LionConfig(compiled=True).init([weight], lr=0.5).step()
+except ls.ConfigError as error:
+    print(error)
+"""
+
+
+def test_without_numba_the_default_works_and_compiled_says_what_to_install():
+    weights, error = run(sys.executable, "-c", STEPS.format('sys.modules["numba"] = None')).stdout.splitlines()
+    assert weights == "[-1.5]"
+    assert error.startswith("optimizer.compiled: needs numba")
+    assert ".[fast]" in error
+
+
+@needs_numba
+@pytest.mark.parametrize("is_writable", [True, False])
+def test_it_is_cached_if_it_can_be_and_steps_on_after_a_loader_has_forked(is_writable):
+    Path("file").touch()
+    home = os.environ | {"XDG_CACHE_HOME": str(Path("cache" if is_writable else "file/cache").absolute())}
+    assert run(sys.executable, "-c", STEPS.format(""), env=home).stdout == "[-1.5]\n"
+    if is_writable:
+        again = run(sys.executable, "-c", STEPS.format(""), env=home | {"NUMBA_DEBUG_CACHE": "1"}).stdout
+        assert (again.count("data loaded"), "saved" in again) == (2, False)
