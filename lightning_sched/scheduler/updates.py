@@ -124,7 +124,9 @@ class Updates:
     def count_call(self) -> None:
         """Record a call of `Scheduler.step`."""
         if self.is_awaited:
-            self._note_a_call_without_an_update()
+            self.used = self._engine.first.values
+            if self._pace.calls < _WINDOW:  # a longer series only previews the rates
+                self._note_a_call_without_an_update()
         self.is_awaited, self._hooks.depth = True, 0  # a step that raised has never ended
         if self._engine.first.is_in_charge:
             self._pace.count_call()
@@ -132,7 +134,6 @@ class Updates:
     def _note_a_call_without_an_update(self) -> None:
         """A gradient scaler has skipped the update, unless the gradients or the weights show otherwise."""
         controller = self._engine.first
-        self.used = controller.values
         sees_updates = self._pace.is_active and fires_step_hooks(controller.optimizer)
         if controller.is_in_charge and sees_updates and not integrations.steps_copies(controller.optimizer):
             if not controller.snapshot.wraps_others:  # which may step an optimizer that has none of our hooks
