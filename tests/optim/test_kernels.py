@@ -155,3 +155,23 @@ def test_it_is_cached_if_it_can_be_and_steps_on_after_a_loader_has_forked(is_wri
     if is_writable:
         again = run(sys.executable, "-c", STEPS.format(""), env=home | {"NUMBA_DEBUG_CACHE": "1"}).stdout
         assert (again.count("data loaded"), "saved" in again) == (2, False)
+        for entry in Path("cache").rglob("*.nb?"):
+            entry.write_bytes(b"")
+        assert run(sys.executable, "-c", STEPS.format(""), env=home).stdout == "[-1.5]\n"
+        assert not list(Path("cache").rglob("*.nb?"))
+
+
+@needs_numba
+def test_numbas_switch_for_debugging_leaves_the_step_to_torch():
+    switch = os.environ | {"NUMBA_DISABLE_JIT": "1"}
+    assert run(sys.executable, "-c", STEPS.format(""), env=switch).stdout == "[-1.5]\n"
+
+
+@pytest.mark.parametrize("limit", [1e3, 1e39])
+def test_extreme_settings_and_a_masked_logit(limit):
+    weight = nn.Parameter(torch.tensor([1.0, -torch.inf]))
+    optimizer = ls.AdamWConfig(beta_1=0, beta_2=0, grad_clipping={"norm": limit}).init([weight], lr=0.1)
+    for size in (100, 5e-6):
+        weight.grad = torch.tensor([size, 0])
+        optimizer.step()
+    assert weight.tolist() == pytest.approx([1 - 0.1 - 0.1 / 3, -torch.inf], rel=1e-4)

@@ -12,19 +12,21 @@ from lightning_sched.optim.step.rule import Constants, Scalar, decay_of, plus_de
 
 
 def adamw(
-    weight: Symbol, grad: Symbol, weight_decay: Symbol | None, is_cautious: bool, step: Symbol, **more: Symbol
+    weight: Symbol, grad: Symbol, weight_decay: Symbol | None, keep: Symbol | None, step: Symbol, **more: Symbol
 ) -> Results:
     new, scale = adam_moments(grad, **more)
-    decayed = plus_decay(weight, weight.where_alike(new["exp_avg"]) if is_cautious else weight, weight_decay)
+    decayed = weight * keep if keep else plus_decay(weight, weight.where_alike(new["exp_avg"]), weight_decay)
     return new | {"weight": decayed.addcdiv(new["exp_avg"], scale, step)}
 
 
 def _constants(group: Group, batch: Batch, lr: Scalar) -> Constants:
-    decay = decay_of(group)
-    return adam_constants(group, batch, lr) | {
-        "weight_decay": decay and -lr * decay,
-        "is_cautious": bool(group["cautious_weight_decay"]),
+    """A cautious decay is added. Any other multiplies, so that an infinite weight stays one."""
+    decay, is_cautious = decay_of(group), group["cautious_weight_decay"]
+    own = {
+        "weight_decay": -lr * decay if decay and is_cautious else None,
+        "keep": 1 - lr * decay if decay and not is_cautious else None,
     }
+    return adam_constants(group, batch, lr) | own
 
 
 def _fused(batch: Batch, group: Group, lr: Scalar) -> Callable[[], None] | None:

@@ -19,7 +19,7 @@ EXPRESSIONS = {
     "div": "{0} / {1}",
     "sqrt": "sqrt({0})",
     "abs": "abs({0})",
-    "lerp": "{0} + {2} * ({1} - {0})",
+    "lerp": "({0} - {2} * {0}) + {2} * {1}",  # which is exact at both ends
     "add_times": "{0} + {2} * {1}",
     "addcmul": "{0} + {3} * {1} * {2}",
     "addcdiv": "{0} + {3} * {1} / {2}",

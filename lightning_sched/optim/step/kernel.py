@@ -31,7 +31,7 @@ from lightning_sched.optim.step.formula import (
 CHUNK = 4096  # elements. Each is one task with its own sums, so that no result depends on the number of threads
 
 _BACK_ENDS = {"cpu": ("numba", 'pip install ".[fast]", or numba'), "cuda": ("triton", "pip install triton")}
-_FRAMES_NUMBERS = ("sign", "clip_norm", "clip_value", "minus_clip_value", "half_step", "smallest", "minus_one", "noise")
+_FRAMES_NUMBERS = "sign clip_norm clip_value minus_clip_value half_step smallest plus_one minus_one noise"
 
 
 @dataclass(frozen=True)
@@ -122,6 +122,7 @@ def _frames_constants(group: Group, batch: Batch) -> dict[str, Any]:
         "minus_clip_value": limit and -limit,
         "half_step": torch.finfo(dtype).eps / 2,
         "smallest": torch.finfo(dtype).smallest_normal if dtype == torch.float16 else None,
+        "plus_one": 1.0,
         "minus_one": -1.0,
         "noise": float(half.noise_for(batch.count)),
     }
@@ -129,10 +130,10 @@ def _frames_constants(group: Group, batch: Batch) -> dict[str, Any]:
 
 def _framed(formula: Formula, arguments: dict[str, Any]) -> Results:
     """The same steps as `update.py` and `half.py` take around plain torch."""
-    own = {name: arguments.pop(name) for name in _FRAMES_NUMBERS}
+    own = {name: arguments.pop(name) for name in _FRAMES_NUMBERS.split()}
     weight, grad, lost = arguments.pop("weight"), arguments.pop("grad"), arguments.pop(COMPENSATION, None)
     if own["clip_norm"]:
-        grad = grad * (own["clip_norm"] / grad.norm().maximum(own["clip_norm"]))
+        grad = grad * (own["plus_one"] / (grad.norm() / own["clip_norm"]).maximum(own["plus_one"]))
     if own["clip_value"]:
         grad = grad.minimum(own["clip_value"]).maximum(own["minus_clip_value"])
     if lost:

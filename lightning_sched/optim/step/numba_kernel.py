@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import pickle
 import sys
 import threading
 from collections.abc import Callable
@@ -25,6 +26,7 @@ from lightning_sched.optim.step.kernel import CHUNK, Launch, Pass
 # Elsewhere the compiler may convert float16 by a function that Numba lacks.
 DTYPES = [torch.float32, torch.float64, torch.bfloat16]
 DTYPES += [torch.float16] if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") else []
+DTYPES = [] if numba.config.DISABLE_JIT else DTYPES
 
 _FEWEST_SHARED_CHUNKS = 16  # for less, waking the threads takes longer than the work
 _STORED_AS = {torch.float32: "float32", torch.float64: "float64", torch.bfloat16: "uint16", torch.float16: "uint16"}
@@ -96,13 +98,14 @@ _process = os.getpid()  # a pool does not survive a fork
 
 def _launch(kernel: Any, table: Tensor, numbers: Tensor, norms: Tensor, sums: Tensor, chunks: int) -> None:
     addresses, threads = [each.data_ptr() for each in (table, numbers, norms, sums)], torch.get_num_threads()
-    if threads == 1 or chunks < _FEWEST_SHARED_CHUNKS or os.getpid() != _process:
+    pool = min(threads, numba.config.NUMBA_NUM_THREADS)
+    if pool == 1 or chunks < _FEWEST_SHARED_CHUNKS or os.getpid() != _process:
         kernel.ctypes(*addresses, 0, chunks)
         return
     with _lock:
         earlier = numba.get_num_threads()
-        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-        _on_all_threads()(kernel.address, *addresses, chunks, threads)
+        numba.set_num_threads(pool)
+        _on_all_threads()(kernel.address, *addresses, chunks, pool)
         numba.set_num_threads(earlier)
         if torch.get_num_threads() != threads:  # Numba has started the OpenMP pool that it shares with torch
             torch.set_num_threads(threads)
@@ -130,7 +133,10 @@ def _compile(source: str, decorator: Callable[..., Any]) -> Any:
             with files.replacing(path) as scratch:
                 scratch.write_text(source)
         exec(compile(source, path, "exec"), vars(module))
-        return decorator(cache=True)(module.kernel)
+        with suppress(EOFError, pickle.UnpicklingError):
+            return decorator(cache=True)(module.kernel)
+        for damaged in path.parent.glob(f"__pycache__/{name}.*"):  # the next process writes them anew
+            damaged.unlink()
     exec(source, vars(module))
     return decorator()(module.kernel)
 
