@@ -8,7 +8,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 import lightning_sched as ls
 from lightning_sched import ConfigError, Linear, ParamGroup, ScheduleCallback, Scheduler, ScheduleWarning, param_groups
 
-from support.harness import ManualProbe, Memory, Probe, close, fit, make_trainer, messages
+from support.harness import ManualProbe, Memory, Probe, close, fit, make_trainer, messages, needs
 from support.loops import Weights, load, loop, save
 
 
@@ -217,6 +217,7 @@ def test_an_evaluation_from_a_checkpoint_has_its_values(stage, is_format_2):
     ]
 
 
+@needs(torch="2.7")
 def test_a_tensor_beta_is_filled_and_each_group_has_its_own():
     model, betas = Weights("wv"), (torch.tensor(0.9), torch.tensor(0.99))
     groups = param_groups(model, {"match": "v", "hyperparameters": {"momentum": 0.25}})

@@ -15,6 +15,7 @@ from lightning_sched.optim.step import kernel, update
 
 from support import back_ends
 from support.commands import run
+from support.harness import needs
 from support.loops import save
 from support.optimizers import name
 
@@ -30,6 +31,7 @@ def test_a_kernel_gives_what_plain_torch_does(seed, device):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="no Triton")
+@needs(torch="2.8")
 @pytest.mark.parametrize("task", ["interpret", "compile"])
 def test_tritons_kernels_without_a_gpu(task, tmp_path):
     switches = {"TRITON_INTERPRET": str(int(task == "interpret")), "TRITON_CACHE_DIR": str(tmp_path)}
@@ -172,6 +174,6 @@ def test_extreme_settings_and_a_masked_logit(limit):
     weight = nn.Parameter(torch.tensor([1.0, -torch.inf]))
     optimizer = ls.AdamWConfig(beta_1=0, beta_2=0, grad_clipping={"norm": limit}).init([weight], lr=0.1)
     for size in (100, 5e-6):
-        weight.grad = torch.tensor([size, 0])
+        weight.grad = torch.tensor([size, 0.0])
         optimizer.step()
     assert weight.tolist() == pytest.approx([1 - 0.1 - 0.1 / 3, -torch.inf], rel=1e-4)
