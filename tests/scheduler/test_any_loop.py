@@ -27,7 +27,11 @@ class Expected:
     total: int
     warmup: int
     t: int = 0
-    scale: float = 1.0
+    edits: tuple = ()  # each a step and a factor
+
+    @property
+    def scale(self):
+        return math.prod(factor for _, factor in self.edits)
 
     def rate(self):
         if self.t < self.warmup:
@@ -97,7 +101,7 @@ def test_each_update_gets_its_rate_or_the_loop_is_refused_at_once(seed):
         return
     total = random.randint(8, 24)
     loop, expected = Loop(random, total), Expected(total, quarter(total))
-    checkpoints, unused = [], 1.0  # the scales that no update has used yet
+    checkpoints, unused = [], ()  # the scales that no update has used yet
     updates = total + random.choice([0, 0, -3, 3])  # the length may turn out wrong
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The schedule was planned for", ls.ScheduleWarning)
@@ -105,20 +109,22 @@ def test_each_update_gets_its_rate_or_the_loop_is_refused_at_once(seed):
             overflows = loop.scaler.is_enabled() and random.random() < 0.2
             rate = 0 if overflows else expected.rate()
             assert loop.update(overflows) == pytest.approx([rate, rate / 2], rel=1e-5), expected
-            expected, unused = replace(expected, t=expected.t + 1), 1.0
+            expected, unused = replace(expected, t=expected.t + 1), ()
             if not overflows and expected.t <= expected.total and random.random() < 0.15:
                 checkpoints.append((save(*loop.parts), expected))
             loop.scheduler.step()
             if random.random() < 0.15:
                 checkpoints.append((save(*loop.parts), expected))
             if random.random() < 0.1:
-                unused = random.choice([0.5, 0.7, 1.5])
-                loop.scheduler.scale(unused)
-                expected = replace(expected, scale=expected.scale * unused)
+                factor = random.choice([0.5, 0.7, 1.5])
+                loop.scheduler.scale(factor)
+                unused = ((expected.t, factor),)
+                expected = replace(expected, edits=expected.edits + unused)
             if checkpoints and random.random() < 0.2:
                 states, saved = random.choice(checkpoints)
                 if random.random() < 0.5:  # a new process, perhaps with another length
-                    total, unused = random.choice([total, total, total + random.randint(1, 30)]), 1.0
+                    total, unused = random.choice([total, total, total + random.randint(1, 30)]), ()
                     loop.build(total)
                 load(loop.parts, states, scheduler_first=random.random() < 0.5)
-                expected = replace(saved.with_total(total), scale=saved.scale * unused)
+                unused = tuple(edit for edit in unused if edit not in saved.edits)  # the checkpoint has made it already
+                expected = replace(saved.with_total(total), edits=saved.edits + tuple((saved.t, f) for _, f in unused))

@@ -269,7 +269,8 @@ def _with_metrics(case, events):
             is_validated = True
             yield event, case.metric(updates)
         elif event == "epoch_end" and is_open:
-            if case.data == "overstated" and ("batch", place[0], case.batches) in events[index:]:
+            later = [each[2] for each in events[index:] if each[:2] == ("batch", place[0])]
+            if later and 0 < later[0] < stated_batches:
                 continue  # a resume goes on with this epoch
             is_open = False
             yield event, case.metric(place[0])
