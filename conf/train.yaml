@@ -15,6 +15,8 @@ groups: []
 
 callback:
   _target_: lightning_sched.ScheduleCallback
+  guard:
+    sigmas: null  # so it skips only the updates that are not finite
 
 # null leaves a key to Lightning. With no budget and none of the three limits, a run is 600 updates.
 trainer:
@@ -62,6 +64,7 @@ data:
 logger: csv
 ckpt_path: null
 checkpoint_every: 100
+keep_checkpoints: 2
 seed: 0
 imports: []
 

@@ -22,6 +22,7 @@ from lightning_sched.optim.groups.assignment import param_groups
 from lightning_sched.optim.groups.burn import ModuleLrSchedulerConfig
 from lightning_sched.optim.groups.rules import LayerDecay, ParamGroup
 from lightning_sched.optim.parts import GradientClippingConfig, MomentumConfig, RmsPropMomentum, WeightDecayConfig
+from lightning_sched.plan.guard import GradientGuard
 from lightning_sched.plan.plateau import Plateau
 from lightning_sched.schedules.base import Constant, LrSchedulerConfig
 from lightning_sched.schedules.combinators import Composed, Cooldown, Repeat, Sequential, Warmup
@@ -86,6 +87,7 @@ __all__ = [
     "Exponential",
     "ExponentialLrSchedulerConfig",
     "GradientClippingConfig",
+    "GradientGuard",
     "InverseSqrt",
     "LBFGSConfig",
     "LambConfig",

@@ -62,6 +62,8 @@ class ScheduleCallback(EitherCallback):
             Or a list with such a mapping for each optimizer.
         values: Schedules for attributes of the module, by their dotted paths. They are set before each batch.
         plateau: A `Plateau`, which cuts all rates when a logged metric stops improving.
+        guard: A `GradientGuard`, which skips updates with bad gradients and clips the others.
+        diagnostics_every: At every so many updates, log each group's `grad_norm`, `weight_rms` and `update_ratio`.
         on_resume: What to do if the settings differ from the checkpoint's. `"config"` applies the new ones,
             `"checkpoint"` keeps the saved ones, and `"error"` refuses to start.
         resume_ramp: After such a change, move from the saved rate to the new schedule over this duration.

@@ -21,6 +21,8 @@ class UpdateCounter:
         optimizer, hooks = self._controller.optimizer, self._controller.attachment.hooks
         self._steps = StepHooks(self._controller.snapshot.reached, self._begin, self._end)
         hooks += self._steps.hooks
+        if index in engine.monitors:
+            engine.monitors[index].steps = self._steps
         if not fires_step_hooks(optimizer):
             hooks.append(_StepBracket(trainer, optimizer, self._steps))
 

@@ -89,6 +89,11 @@ class Run:
                 controller.verify()
             elif optimizer is controller.optimizer:
                 self._manual[index].before_optimizer_step()
+        for index, monitor in self.engine.monitors.items():
+            scaler = getattr(self._trainer.precision_plugin, "scaler", None)
+            is_still_scaled = scaler and getattr(optimizer, "_step_supports_amp_scaling", False)  # until `step`
+            if optimizer is self.engine.controllers[index].optimizer and not is_still_scaled:
+                monitor.look(scaler and scaler.get_scale)
 
     def after_batch(self, batch_idx: int) -> None:
         trainer, engine = self._trainer, self.engine
@@ -96,6 +101,8 @@ class Run:
         self._next_batch = None if internals.is_last_batch(trainer) else batch_idx + 1
         if self._modes:
             self._modes.end_batch()
+        for monitor in engine.monitors.values():
+            monitor.settle()
         updated = self._count_manual_updates() if self._is_manual else self._count_automatic_update()
         if engine.meter:
             engine.meter.end_batch()
@@ -289,7 +296,8 @@ class _RateLog:
         for index in updated:  # as text, since the number 1e-5 would show as 0.000
             bar[numbered(self._name, index)] = f"{self._engine.controllers[index].values.main:.3g}"
         self._unlogged = (internals.logging_step(self._trainer), updated)
-        if internals.logs_this_batch(self._trainer):
+        monitors = self._engine.monitors
+        if internals.logs_this_batch(self._trainer) or (monitors and any(monitors[i].is_notable for i in updated)):
             self._log(self._name, *self._unlogged)
 
     def catch_up(self) -> None:
@@ -310,5 +318,8 @@ class _RateLog:
         for index in updated:
             controller = self._engine.controllers[index]
             metrics.update(controller.values.metrics(name, controller.plan.group_names, index))
+            if monitor := self._engine.monitors.get(index):  # the module's own metric of such a name wins
+                own = [key for key in ("grad_norm", "skipped") if internals.training_logs(self._trainer, key)]
+                metrics.update({key: value for key, value in monitor.logged(index).items() if key not in own})
         for logger in self._trainer.loggers:
             logger.log_metrics(as_file_names(metrics) if logger in self._file_stores else metrics, step=step)

@@ -73,6 +73,10 @@ class _TrainerRanks(Ranks):
         total: Tensor = self._strategy.reduce(torch.tensor(numbers, device=self._strategy.root_device), reduce_op="sum")
         return total.tolist()
 
+    def sum_on_device(self, tensor: Tensor) -> Tensor:
+        total: Tensor = self._strategy.reduce(tensor.to(self._strategy.root_device, copy=True), reduce_op="sum")
+        return total
+
     def broadcast(self, value: Any) -> Any:
         return self._strategy.broadcast(value)
 
@@ -170,6 +174,8 @@ class FitStart:
             reason = remaining.why_unknown(error.argument)
             error._extend(f", but {reason}; ", engine.messages.pass_argument(error.argument))
             raise
+        for monitor in engine.monitors.values() if self._own_loop else ():
+            monitor.cannot_watch(integrations.STEPS_BY_ITSELF)
         for controller in engine.controllers.values():
             self._fit_the_limits(controller, remaining, time_limit)
             controller.follows_added_groups = internals.find_callback(trainer, "BackboneFinetuning") is not None

@@ -139,7 +139,9 @@ class _ModulePatch:
         self._was_called = True
         params = self._with_names(list(params))
         if self._optimizer is None:
-            return self._own(make_groups(members_of(params, self._module), self._groups, None), **arguments)
+            return self._own(
+                make_groups(members_of(params, self._module), self._groups, None, self._module), **arguments
+            )
         rules = beside_muon(self._module, params) if isinstance(self._optimizer, MuonConfig) else []
         rate = arguments.pop("lr", self._model_rate)
         return build_optimizer(self._optimizer, params, rate, [*rules, *self._groups], self._module, **arguments)

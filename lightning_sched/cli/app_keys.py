@@ -34,7 +34,7 @@ from lightning_sched.cli.selection import (
 from lightning_sched.config.base import field_names, variants_of
 from lightning_sched.config.errors import ConfigError, printable
 from lightning_sched.optim.configs import OptimizerConfig
-from lightning_sched.optim.groups.rules import ParamGroup
+from lightning_sched.optim.groups.rules import MUON_PRESET
 from lightning_sched.schedules.base import LrSchedulerConfig
 
 MODEL_LR = "model.optimizer.lr"
@@ -134,12 +134,16 @@ class AppKeys:
     def _check(self, has_a_scheduler: bool) -> None:
         if self.options.relative:
             raise ConfigError(f"is not needed, since {MODEL_LR} sets the peak; remove it", "callback.relative")
+        if "callback.guard" in self.typed_keys and self._config["callback"]["guard"] and not self.options.guard:
+            raise ConfigError("sets no field; for the default guard, write callback.guard=true", "callback.guard")
         if has_a_scheduler and given_under("model.scheduler", self.typed_keys):
             fix = "remove it, and use schedule= or callback.plateau.monitor="
             raise ConfigError(f"has no effect, since lightning_sched sets the rate; {fix}", "model.scheduler")
         if has_a_scheduler:
             self.notes.append("model.scheduler is unused, since lightning_sched sets the rate.")
-        if self.optimizer is None and any(isinstance(rule, ParamGroup) and rule.optimizer for rule in self.groups):
+        if self.optimizer is None and any(
+            rule == MUON_PRESET or getattr(rule, "optimizer", None) for rule in self.groups
+        ):
             raise ConfigError("the app's own optimizer cannot be mixed with another; add optimizer=adamw", "groups")
         if self.optimizer and self.inherits_its_peak and self.model_rate is None:
             raise ConfigError("is needed, since model.optimizer has no lr", "lr")

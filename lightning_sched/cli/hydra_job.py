@@ -18,7 +18,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from lightning_sched.cli.overrides import IS_HYDRA_1_3, key_of
-from lightning_sched.cli.runs.folder import RunFolder
+from lightning_sched.cli.runs.folder import NEWER_KEYS, RunFolder
 from lightning_sched.config.errors import ConfigError, printable
 
 SAVED_CONFIG = "lightning_sched_saved_run"
@@ -122,7 +122,7 @@ def _names_of(target: str) -> Iterator[str]:
 
 def store_config_of(folder: RunFolder, given: Collection[str], for_show: bool) -> None:
     """Give Hydra a run folder's config in the place of `train.yaml`. `given` holds the keys that are overridden."""
-    config: dict[str, Any] = {"budget": None} | folder.read_config()
+    config: dict[str, Any] = NEWER_KEYS | folder.read_config()
     config["ckpt_path"] = folder.checkpoint_to_resume()
     if "ckpt_path" in given and isinstance(config.get("callback"), dict):  # that cooldown was of another branch
         config["callback"]["cooldown_from_checkpoint"] = None

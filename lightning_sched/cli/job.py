@@ -7,10 +7,11 @@ import sys
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from lightning_sched.cli.runs.folder import NEWER_KEYS
 from lightning_sched.cli.selection import (
     is_a_file,
     path_at,
@@ -37,11 +38,12 @@ from lightning_sched.config.readers import (
     refuse_unknown_keys,
 )
 from lightning_sched.optim.configs import LBFGSConfig
+from lightning_sched.plan.guard import GradientGuard, OptionalGuard
 from lightning_sched.plan.options import Options
 
 _KEYS = (
     "schedule optimizer lr warmup cooldown budget schedule_file optimizer_file groups callback trainer model data "
-    "logger ckpt_path checkpoint_every seed imports"
+    "logger ckpt_path checkpoint_every keep_checkpoints seed imports"
 )
 
 _read_seed = Bounded("from 0 to 2^32 - 1", lambda seed: 0 <= seed < 2**32, read_integer)
@@ -53,7 +55,7 @@ class Job:
 
         `preset` is the option that `schedule=` has selected.
         """
-        config = {"budget": None} | config  # which a run folder of format 1 lacks
+        config = NEWER_KEYS | config
         refuse_unknown_keys(list(config), _KEYS.split(), "the command")
         if removed := set(_KEYS.split()) - set(config):
             raise ConfigError("cannot be removed", min(removed))
@@ -86,6 +88,8 @@ class Job:
         self._refuse_unused_rates()
         with within("checkpoint_every"):
             self.checkpoint_every: int = read_positive_count(config["checkpoint_every"])
+        with within("keep_checkpoints"):
+            self.keep_checkpoints: int = read_positive_count(config["keep_checkpoints"])
         with within("seed"):
             self.seed: int = _read_seed(config["seed"])
 
@@ -130,7 +134,9 @@ def _read_callback(node: Any, budget: Any) -> tuple[str, Options]:
     with within("callback"):
         arguments = read_mapping(node)
         target = read_text(arguments.pop("_target_", None))
-    return target, select_options(arguments, budget)
+    options = select_options(arguments, budget)
+    is_default = options.guard == GradientGuard(sigmas=None)
+    return target, replace(options, guard=OptionalGuard(sigmas=None)) if is_default else options
 
 
 def _read_logger(value: Any) -> str | dict[str, Any]:

@@ -59,8 +59,9 @@ keys:
   budget=            the run's length in tokens, samples or time: 10Btok, 5Msamples, 30s, 90min, 4h or 2d
   cooldown.FIELD=    shape (linear, cosine or sqrt) or final_lr; likewise warmup.initial_lr
   schedule_file=     a saved schedule (.json or .yaml, Burn's or ours), and likewise optimizer_file
-  groups=            no_decay, a file of rules, or rules like '[{{match:"head.*",lr_scale:10}}]'
-  callback.*         ScheduleCallback's arguments, like callback.on_resume=error
+  groups=            no_decay, muon, a file of rules, or rules like '[{{match:"head.*",lr_scale:10}}]'
+  callback.*         ScheduleCallback's arguments, like callback.diagnostics_every=50
+  callback.guard.*   max_norm=1 clips, and sigmas=6 skips spikes; updates that are not finite are skipped by default
   callback.values.*  schedules for the model's attributes, like 'callback.values.drop.p={{type:anneal,start:0.3,end:0}}'
   trainer.*          the Trainer's; without a budget, max_steps, max_epochs or max_time a run is 600 updates
   data.path=         any file for the built-in task to learn
@@ -68,6 +69,7 @@ keys:
   logger=            csv, or tensorboard beside it
   ckpt_path=         a checkpoint to resume from, or to show
   checkpoint_every=  updates between checkpoints
+  keep_checkpoints=  how many of the newest are kept
   seed=              for the weights and the order of the data
   imports=           modules to import first, like [my_shapes]
   output=            show only: write .png, .svg, .csv, .json or .yaml

@@ -12,10 +12,12 @@ from omegaconf import MISSING
 
 from lightning_sched.config.base import Config, field_names, is_ours, to_data, variants_of
 from lightning_sched.optim.configs import OptimizerConfig
+from lightning_sched.plan.guard import GradientGuard
 from lightning_sched.plan.options import Options
 from lightning_sched.plan.plateau import Plateau
 from lightning_sched.schedules.base import LrSchedulerConfig
 
+UNSET = "default"  # for the fields of a guard, where null has a meaning of its own
 _SCHEMAS: dict[str, type] = {}
 
 # In a user's app, each preset's peak is `model.optimizer.lr` unless the user sets that field.
@@ -56,7 +58,8 @@ def _callback_keys() -> dict[str, Any]:
     """The options but `budget`, which is a key of its own. Their usual parts are spelled out, to need no `+`."""
     keys = {field.name: field.default for field in dataclasses.fields(Options) if field.name != "budget"}
     hyperparameters, plateau = dict.fromkeys(["momentum", "weight_decay"]), dict.fromkeys(field_names(Plateau))
-    return keys | {"hyperparameters": hyperparameters, "values": {}, "plateau": plateau}
+    guard = dict.fromkeys(field_names(GradientGuard), UNSET)
+    return keys | {"hyperparameters": hyperparameters, "values": {}, "plateau": plateau, "guard": guard}
 
 
 def _schema(variant: type[Config]) -> type:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from lightning_sched.cli.schemas import UNSET
 from lightning_sched.cli.settings import read_target
 from lightning_sched.config.base import field_names, variants_of
 from lightning_sched.config.errors import ConfigError, in_file, within
@@ -227,6 +228,8 @@ def select_options(node: Any, budget: Any) -> Options:
         arguments = read_mapping(node)
         if isinstance(plateau := arguments.get("plateau"), Mapping):
             arguments["plateau"] = {key: value for key, value in plateau.items() if value is not None} or None
+        if isinstance(guard := arguments.get("guard"), Mapping) and guard:
+            arguments["guard"] = {key: value for key, value in guard.items() if value != UNSET} or None
         with within("values"):
             arguments["values"] = _by_dotted_path(read_mapping(arguments.get("values") or {}))
         if "budget" in arguments:

@@ -29,14 +29,14 @@ from lightning_sched.engine.optimizers import (
 )
 from lightning_sched.engine.values import AttributeWriter, OwnTensors, write_hyperparameters
 from lightning_sched.optim import keys
+from lightning_sched.plan.guard import GuardProgress
 from lightning_sched.plan.hindsight import check_last_update, check_other_clocks
 from lightning_sched.plan.options import Options
-from lightning_sched.plan.plan import BETAS, Plan, Values
+from lightning_sched.plan.plan import BETAS, Plan, Values, main_peak
 from lightning_sched.plan.planner import (
     Lengths,
     check_hyperparameter_names,
     check_plan,
-    main_peak,
     reentered_phases,
     with_ended_warmups,
     with_finished_warmups,
@@ -89,6 +89,7 @@ class Controller:
         self.plan, self.history, self.plateau_scale = plan, History(), 1.0
         self.values = Values(snapshot.own_rate, snapshot.rates)  # the values that were written last
         self.before_cooldown: OptimizerState | None = None  # as it was when an edit began one
+        self.guard_progress = GuardProgress()
         self.is_in_charge = True
         self.released_at: int | None = None  # the step of `release`. Lightning's SWA takes over without it
         self.fixed_because = why_its_rate_is_fixed(self.optimizer)  # the error for any change of the rate
@@ -299,6 +300,7 @@ class Controller:
             history=self.history,
             release=release,
             values=self._attribute_writer().present(plan.values) if plan.values else {},
+            guard=self.guard_progress,
         )
 
     # Changes
@@ -380,6 +382,7 @@ class Controller:
         self.step, self.consumed, self.plateau_scale = point.step, point.consumed, scale_of(plateau)
         self.history, self._rises_until = history_after(point, plan, plateau), 0
         self._replaced_plan = saved.plan if saved else None
+        self.guard_progress = saved.guard if saved else GuardProgress()
         self._attributes = None  # the checkpoint may have set them
         self.is_in_charge, self.released_at = not release, release.step if release else None
         if self._wrapper:

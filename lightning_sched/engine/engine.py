@@ -16,13 +16,14 @@ from lightning_sched.engine.control import Control, RequestReader
 from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.groups import Attachment, Snapshot
 from lightning_sched.engine.meter import Meter
+from lightning_sched.engine.monitor import Monitor
 from lightning_sched.engine.optimizers import check_optimizer
 from lightning_sched.engine.ranks import Ranks
 from lightning_sched.optim.optimizer import BurnOptimizer
 from lightning_sched.optim.state_matching import ANY_ADAM, rule_of
 from lightning_sched.plan.edits import Request, with_edit
 from lightning_sched.plan.options import Options
-from lightning_sched.plan.plan import Edit, Plan, Transition, numbered
+from lightning_sched.plan.plan import Edit, Plan, Transition, numbered, peak_rates
 from lightning_sched.plan.planner import Lengths, for_each_optimizer, given_lengths, make_plan, options_for, run_lengths
 from lightning_sched.plan.plateau import PlateauProgress, resume_plateau
 from lightning_sched.plan.resume import ResumePoint
@@ -74,6 +75,7 @@ class Engine:
                 optimizer.frozen.siblings = list(map(weakref.ref, optimizers))
         self.plateau: PlateauProgress | None = None
         self.meter: Meter | None = None
+        self.monitors: dict[int, Monitor] = {}  # if there is a guard, or diagnostics
         # Raises for a cooldown that the loop would cut short or prolong.
         self.check_cooldown: Callable[[Controller, Transition], None] | None = None
         self._postponed: list[Request] = []  # until the update that is under way has been counted
@@ -152,12 +154,15 @@ class Engine:
 
     def summary(self) -> Any:
         """Everything that decides a rate, for comparing the ranks."""
-        return [*map(_summary, self.controllers.values()), as_data(self.plateau)]
+        shared = [self.plateau, self.options.guard, self.options.diagnostics_every]
+        return [*map(_summary, self.controllers.values()), as_data(shared)]
 
     def take_charge(self) -> None:
         """Replace any earlier run on these optimizers, and write the values of the first update."""
-        for controller in self.controllers.values():
+        for index, controller in self.controllers.items():
             controller.take_charge()
+            if index in self.monitors:
+                controller.attachment.hooks += self.monitors[index].attach()
         self.write()
 
     def watch(self, control: Control) -> None:
@@ -315,18 +320,19 @@ class Engine:
             self._reader.saved_at = self.first.step if step is None else step
 
     def group_table(self) -> str:
-        rows = [("group", "optimizer", "parameters", "follows", "first rate", "decay")]
+        rows = [("group", "optimizer", "parameters", "follows", "first rate", "peak", "decay")]
         for index, controller in self.controllers.items():
             optimizer, snapshot = controller.optimizer, controller.snapshot
             groups = integrations.with_the_models_parameters(snapshot.holder, optimizer.param_groups)
             tensors = [each for group in groups for each in group["params"]]
             shapes = dict(zip(map(id, tensors), integrations.whole_shapes(tensors, snapshot.module)))
-            for group, plan, rate in zip(groups, controller.plan.groups, controller.values.groups):
+            plan, rates = controller.plan, controller.values.groups
+            for group, own, ratio, rate, peak in zip(groups, plan.groups, plan.ratios, rates, peak_rates(plan)):
                 size = sum(math.prod(shapes[id(each)] or each.shape) for each in group["params"])
-                schedule = "own schedule" if plan.schedule else "schedule"
-                follows = schedule if plan.ratio == 1 else f"{schedule} x {plan.ratio:.4g}"
+                schedule = "own schedule" if own.schedule else "schedule"
+                follows = schedule if ratio == 1 else f"{schedule} x {ratio:.4g}"
                 kind, decay = numbered(_kind_of(optimizer, group), index), float(group.get("weight_decay") or 0)
-                rows.append((plan.name, kind, f"{size:,}", follows, f"{rate:.4g}", f"{decay:g}"))
+                rows.append((own.name, kind, f"{size:,}", follows, f"{rate:.4g}", f"{peak:.4g}", f"{decay:g}"))
         return f"Parameter groups:\n{as_table(rows)}"  # the title takes a logger's prefix, so the columns stay aligned
 
     def stop_watching(self) -> None:
@@ -352,6 +358,8 @@ class Engine:
     def _add_controller(self, index: int, plan: Plan) -> Controller:
         self.controllers[index] = Controller(self.snapshots[index], self.attachments[index], plan, self.messages)
         self.first: Controller = self.controllers[min(self.controllers)]
+        if self.options.guard or self.options.diagnostics_every:
+            self.monitors[index] = Monitor(self.controllers[index], self.options, self.ranks, self.messages)
         return self.controllers[index]
 
     def _start_counting(self, counted: Collection[Clock], uncounted: Mapping[Clock, int]) -> None:
@@ -397,6 +405,6 @@ def _summary(controller: Controller) -> Any:
     samples = [plan.rates_at({**controller.position, UPDATES: t}) for t in steps if controller.is_in_charge]
     schedules = [each.schedule for each in plan.all_schedules]
     lengths = [getattr(plan, name) for name in plan.lengths_used]
-    ratios = [group.ratio for group in plan.groups]
+    ratios = [(group.ratio, group.peak) for group in plan.groups]
     counting = [plan.budget, controller.consumed]
     return as_data([schedules, lengths, counting, ratios, plan.base_rate, plan.transition, samples])

@@ -21,8 +21,7 @@ from lightning_sched.engine.optimizers import check_group_keys, constructor_sett
 from lightning_sched.engine.wrappers import Wrapper
 from lightning_sched.integrations import Group
 from lightning_sched.optim import keys
-from lightning_sched.plan.plan import GroupPlan, Plan
-from lightning_sched.plan.planner import main_peak, peak_rates
+from lightning_sched.plan.plan import GroupPlan, Plan, main_peak, peak_rates
 from lightning_sched.plan.state import OptimizerState
 from lightning_sched.schedules.durations import UPDATES, Position
 
@@ -142,8 +141,8 @@ class Snapshot:
 
 
 def _rate_sets_ratio(group: Group) -> bool:
-    """Whether the group's rate decides its ratio. It does not if the group has an `lr_scale` or its own schedule."""
-    return keys.LR_SCALE not in group and keys.SCHEDULE not in group
+    """Whether the group's rate decides its ratio. It does not if the group has an `lr_scale`, a peak or a schedule."""
+    return group.keys().isdisjoint((keys.LR_SCALE, keys.PEAK, keys.SCHEDULE))
 
 
 def _plan_group(group: Group, names: Sequence[str], ratio: float, taken: dict[str, int]) -> GroupPlan:
@@ -151,9 +150,9 @@ def _plan_group(group: Group, names: Sequence[str], ratio: float, taken: dict[st
     name = keys.unique_name(printable(str(group.get(keys.NAME, f"group{len(taken)}"))), taken)
     schedule = keys.schedule_of(group)
     with within(f"group {name}", keys.LR_SCALE):
-        ratio = read_non_negative(group.get(keys.LR_SCALE, 1.0 if schedule else ratio))
-    scheduled = keys.hyperparameters_of(group)
-    return GroupPlan(name, tuple(names), plain_settings(group), ratio, schedule, hyperparameters=scheduled)
+        ratio = read_non_negative(group.get(keys.LR_SCALE, ratio if _rate_sets_ratio(group) else 1.0))
+    scheduled, peak = keys.hyperparameters_of(group), group.get(keys.PEAK)
+    return GroupPlan(name, tuple(names), plain_settings(group), ratio, schedule, hyperparameters=scheduled, peak=peak)
 
 
 def parameter_names(module: Module | None, groups: Sequence[Group]) -> list[tuple[str, ...]]:
@@ -254,7 +253,7 @@ def report_added_group(
     why = ", since its rate is the optimizer's default" if is_inherited else ""
     messages.announce(
         f"Group {group.name} was added at step {position[UPDATES]}, and follows {follows} at a ratio of "
-        f"{group.ratio:.4g}{why}. Its rate is {rate:.4g} now, and peaks at {peak:.4g}."
+        f"{plan.ratios[index]:.4g}{why}. Its rate is {rate:.4g} now, and peaks at {peak:.4g}."
     )
 
 

@@ -15,8 +15,7 @@ from lightning_sched import integrations
 from lightning_sched.config.errors import ConfigError, Messages
 from lightning_sched.optim import keys
 from lightning_sched.optim.optimizer import BurnOptimizer
-from lightning_sched.plan.plan import Plan
-from lightning_sched.plan.planner import peak_rates, sampled_rates
+from lightning_sched.plan.plan import Plan, peak_rates, sampled_rates
 from lightning_sched.schedules.base import LrSchedulerConfig
 from lightning_sched.schedules.durations import UPDATES
 

@@ -3,7 +3,7 @@
 import hashlib
 import pickle
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -20,6 +20,10 @@ class Ranks:
     def sum(self, numbers: Sequence[Any]) -> list[Any]:
         """Sum each number over the ranks. Whole numbers stay exact."""
         return list(numbers)
+
+    def sum_on_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Sum a tensor over the ranks, without waiting for its device."""
+        return tensor
 
     def broadcast(self, value: Any) -> Any:
         """Return the first rank's value."""
@@ -46,6 +50,11 @@ class GroupRanks(Ranks):
         total = torch.tensor(numbers, dtype=dtype, device="cpu")
         _on_the_cpu(self._group or dist.group.WORLD).allreduce([total]).wait()
         return total.tolist()
+
+    def sum_on_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        group = self._group or dist.group.WORLD
+        (_on_the_cpu(group) if tensor.is_cpu else cast(Any, group)).allreduce([tensor := tensor.clone()]).wait()
+        return tensor
 
     def broadcast(self, value: Any) -> Any:
         data = pickle.dumps(value) if self.is_first else b""

@@ -6,6 +6,7 @@ has imported it.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
@@ -28,6 +29,7 @@ FLAT_PIECES = (
     "needs whole tensors, and FSDPStrategy or DeepSpeed's ZeRO has made flat pieces of them. Shard with FSDP2 "
     "(ModelParallelStrategy) instead"
 )
+STEPS_BY_ITSELF = "DeepSpeed keeps the gradients to itself; use its own gradient_clipping, or another strategy"
 JOINED = "the rules tell parameters apart that FSDP has joined into one vector; set its use_orig_params=True"
 UNKNOWN_SHAPE = (
     "selects by shape, and FSDP has flattened these parameters. Only the module that FSDP has wrapped knows their "
@@ -61,6 +63,17 @@ def local_part(tensor: Any) -> Tensor:
     return part.detach()
 
 
+def learn_sharding(params: Sequence[Any], module: Module | None) -> None:
+    """Call it before `shard_of`."""
+    if is_flattened(params):
+        fsdp.learn_sharding(params, module)
+
+
+def shard_of(tensor: Any, param: Tensor) -> tuple[Tensor, int]:
+    """This rank's part of a parameter or of its gradient, and how many different parts there are."""
+    return fsdp.shard_of(tensor) if hasattr(tensor, "placements") else (tensor, getattr(param, "_shards", 1))
+
+
 def joined_in(tensor: Tensor) -> list[tuple[str, int]]:
     """If the tensor joins several parameters: their names within their module, and their numbers of dimensions."""
     return fsdp.joined_in(tensor) if hasattr(tensor, "_is_flat_param") else []
@@ -89,6 +102,13 @@ def steps_copies(optimizer: Any) -> bool:
 def with_the_models_parameters(wrapper: object, groups: Sequence[Group]) -> list[Group]:
     """The groups, with the parameters that the copies in them stand for."""
     return deepspeed.with_the_models_parameters(wrapper, groups) if is_sharding_wrapper(wrapper) else list(groups)
+
+
+def follow_the_step(wrapper: Any) -> None:
+    """Beside a gradient scaler, Accelerate's wrapper keeps the `step` that it found, and puts that back each time."""
+    if "_optimizer_original_step_method" in vars(wrapper):
+        step = wrapper._optimizer_original_step_method = wrapper.optimizer.step
+        wrapper._optimizer_patched_step_method = sys.modules["accelerate.optimizer"].patch_optimizer_step(wrapper, step)
 
 
 def renumbered(saved: Sequence[Any], live: Sequence[Any], names: Any, positions: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 from itertools import chain
 from pathlib import Path
@@ -35,10 +36,29 @@ def set_up_optimizers(strategy: Any, trainer: Any) -> None:
 def _tell_shards_their_shapes(root: Module) -> None:
     from torch.distributed.fsdp import FullyShardedDataParallel
 
-    vectors: list[Any] = [each._flat_param for each in FullyShardedDataParallel.fsdp_modules(root)]
-    for vector in (each for each in vectors if each is not None):
+    units: list[Any] = FullyShardedDataParallel.fsdp_modules(root)
+    for unit in (each for each in units if each._flat_param is not None):
+        vector = unit._flat_param
+        vector._shards = 1 if unit.sharding_strategy.name == "NO_SHARD" else unit.world_size
         for shard, shape in zip(vector._params or (), vector._shapes):
-            shard._whole_shape = tuple(shape)
+            shard._whole_shape, shard._shards = tuple(shape), vector._shards
+
+
+def learn_sharding(params: Sequence[Any], module: Module | None) -> None:
+    def are_known() -> bool:
+        return all(hasattr(each, "_shards") for each in params if hasattr(each, "_fsdp_flattened"))
+
+    if not are_known() and whole_shapes(params, module) and not are_known():
+        raise ConfigError(
+            "only the module that FSDP has wrapped knows how the gradients are sharded; pass it as module="
+        )
+
+
+def shard_of(tensor: Any) -> tuple[Any, int]:
+    if any(each.is_partial() for each in tensor.placements):  # its ranks hold terms of a sum
+        return tensor.full_tensor(), 1
+    sizes = (size for size, each in zip(tensor.device_mesh.shape, tensor.placements) if not each.is_replicate())
+    return tensor.to_local(), math.prod(sizes)
 
 
 def joined_in(vector: Any) -> list[tuple[str, int]]:

@@ -70,7 +70,8 @@ class OptimizerConfig(Config, family="optimizer", union=True):
         Args:
             module_or_parameters: A module, its parameters with or without names, or torch's list of group dicts.
             lr: A fixed rate. Leave it out if a `ScheduleCallback` or a `Scheduler` sets the rate.
-            groups: Rules that give some parameters other settings: `ParamGroup`s, `LayerDecay`s or `"no_decay"`.
+            groups: Rules that give some parameters other settings: `ParamGroup`s, `LayerDecay`s, or the presets
+                `"no_decay"` and `"muon"`.
 
         Example:
             >>> import torch
@@ -387,9 +388,8 @@ class MuonConfig(_RuleConfig):
 
     Example:
         >>> import torch
-        >>> from lightning_sched import ParamGroup
-        >>> matrices = ParamGroup(min_ndim=2, max_ndim=2, optimizer=MuonConfig())
-        >>> optimizer = AdamWConfig().init(torch.nn.Linear(2, 2), groups=[matrices])
+        >>> model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+        >>> optimizer = AdamWConfig().init(model, groups="muon")  # the hidden matrices get a MuonConfig
         >>> [group["name"] for group in optimizer.param_groups]
         ['muon', 'default']
     """

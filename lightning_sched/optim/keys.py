@@ -15,6 +15,7 @@ RULE = "rule"
 NAME = "name"
 PARAMETER_NAMES = "parameter_names"
 LR_SCALE = "lr_scale"
+PEAK = "peak_lr"
 SCHEDULE = "lr_schedule"
 HYPERPARAMETERS = "hyperparameter_schedules"
 UNFROZEN = "unfrozen"  # the parameters that were frozen at first, and have joined by themselves
@@ -24,7 +25,18 @@ COMPENSATION = "compensation"  # in a parameter's state
 _CALLABLE = "callable"
 
 # These say what a group is, and how it is computed. They follow the program, never a checkpoint.
-IDENTITY = (RULE, NAME, PARAMETER_NAMES, "param_names", LR_SCALE, SCHEDULE, HYPERPARAMETERS, COMPENSATED, COMPILED)
+IDENTITY = (
+    RULE,
+    NAME,
+    PARAMETER_NAMES,
+    "param_names",
+    LR_SCALE,
+    PEAK,
+    SCHEDULE,
+    HYPERPARAMETERS,
+    COMPENSATED,
+    COMPILED,
+)
 
 
 class _TextWithValue(str):

@@ -56,7 +56,7 @@ def build_optimizer(
         members, torch_groups = [], [dict(group) for group in given]
     else:
         members = members_of(given, module)
-        torch_groups = make_groups(members, rules, config)
+        torch_groups = make_groups(members, rules, config, given if module is None else module)
 
     if not config._takes_groups:
         if rules or len(torch_groups) > 1:

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Concatenate, Literal, ParamSpe
 
 from lightning_sched.config.base import Config, field_names
 from lightning_sched.config.errors import ConfigError, shown
-from lightning_sched.config.readers import Reader, is_list, read_list, read_positive_count
+from lightning_sched.config.readers import PositiveCount, Reader, is_list, read_list, read_positive_count
+from lightning_sched.plan.guard import GradientGuard, read_guard
 from lightning_sched.plan.plateau import Plateau
 from lightning_sched.schedules.base import LrSchedulerConfig, ScheduleLike, read_named_schedules
 from lightning_sched.schedules.durations import read_budget, read_length, split
@@ -77,6 +78,8 @@ class Options(Config, family="callback", tag="callback"):
     hyperparameters: Annotated[_Named | Sequence[_Named | None] | None, _read_all_hyperparameters] = None
     values: Annotated[_Named | None, read_named_schedules] = None
     plateau: Annotated[Plateau | Mapping[str, Any] | None, _read_plateau] = None
+    guard: Annotated[GradientGuard | Mapping[str, Any] | bool | None, read_guard] = None
+    diagnostics_every: PositiveCount | None = None
     on_resume: Literal["config", "checkpoint", "error"] = "config"
     resume_ramp: Annotated[int | str, partial(read_length, may_be_zero=True)] = 0
     cooldown_from_checkpoint: Annotated[int | str, read_length] | None = None
@@ -88,6 +91,8 @@ class Options(Config, family="callback", tag="callback"):
             raise ConfigError(BUDGET_AND_STEPS, "budget")
         if split(self.resume_ramp)[0] and self.cooldown_from_checkpoint:
             raise ConfigError("a cooldown leaves no curve to ramp to; set one of the two", "resume_ramp")
+        if self.diagnostics_every and self.log_name is None:
+            raise ConfigError("has no effect, since log_name=None turns logging off", "diagnostics_every")
         if self.log_name == "":
             raise ConfigError("is empty; None turns logging off", "log_name")
 

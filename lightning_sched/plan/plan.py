@@ -1,19 +1,23 @@
 """`Plan`: every value of one optimizer as a pure function of a position in the run."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, lru_cache
 from typing import Any, Literal
 
+from lightning_sched.config.errors import ConfigError
 from lightning_sched.schedules.base import LrSchedulerConfig
 from lightning_sched.schedules.combinators import COOLDOWN_SHAPES, CooldownShape
 from lightning_sched.schedules.durations import UPDATES, Amount, Clock, Position
 from lightning_sched.schedules.planned import PlannedSchedule
-from lightning_sched.schedules.resolved import Curve, RunLength
+from lightning_sched.schedules.resolved import Curve, RunLength, sample_steps
 from lightning_sched.schedules.shapes import between
 
 BETAS = {"momentum": 0, "beta_2": 1}  # the names for the entries of a group's `betas`
+_ENDLESS_HORIZON = 100_000  # how far ahead a run of unknown length is looked at
+_ENDLESS_AMOUNT = 10**15  # the same in tokens, samples or milliseconds
 
 
 @dataclass  # not frozen, which would double the cost of making one at each step
@@ -126,6 +130,7 @@ class GroupPlan:
     added: bool = False  # it joined the optimizer mid-run
     constructed_ratio: float | None = None  # kept once an `lr_scale` that was set mid-run has replaced it
     hyperparameters: Mapping[str, LrSchedulerConfig] = field(default_factory=dict)  # these win over the plan's
+    peak: float | None = None  # the main schedule is scaled to peak here, before `ratio` applies
 
 
 @dataclass(frozen=True)
@@ -182,6 +187,15 @@ class Plan:
     @cached_property
     def group_names(self) -> tuple[str, ...]:
         return tuple(group.name for group in self.groups)
+
+    @cached_property
+    def ratios(self) -> list[float]:
+        """Each group's rate over that of the schedule which it follows."""
+        if all(group.peak is None for group in self.groups):
+            return [group.ratio for group in self.groups]
+        if not (top := main_peak(replace(self, edits=(), transition=None, warmup_ends={}))):
+            raise ConfigError("is 0 throughout, so it has no shape that a group's lr could peak on", self.key)
+        return [group.ratio * (1.0 if group.peak is None else group.peak / top) for group in self.groups]
 
     @cached_property
     def scheduled_keys(self) -> set[str]:
@@ -273,7 +287,7 @@ class Plan:
             target = self.unscaled_rates_at({**position, line.clock: line.end}, plateau_scale)
             return line.rates_at(position, target, plateau_scale)
         main = self.main.at(position) * self.base_rate * plateau_scale
-        rates = [main * group.ratio for group in self.groups]
+        rates = [main * ratio for ratio in self.ratios]
         for index in self.group_schedules:
             rates[index] = self.group_schedules[index].at(position) * plateau_scale * self.groups[index].ratio
         return Values(main, rates)
@@ -283,11 +297,11 @@ class Plan:
         plan = replace(self, groups=(*self.groups[:index], group, *self.groups[index + 1 :]))
         if self.transition is None:
             return plan
-        if index < len(self.groups) and self.groups[index].ratio:
-            rate = self.transition.first_group_rates[index] / self.groups[index].ratio
+        if index < len(self.groups) and self.ratios[index]:
+            rate = self.transition.first_group_rates[index] / self.ratios[index]
         else:
             rate = plan.group_schedules[index].at(position) if group.schedule else self.transition.first_rate
-        return replace(plan, transition=self.transition.with_group_rate(index, rate * group.ratio))
+        return replace(plan, transition=self.transition.with_group_rate(index, rate * plan.ratios[index]))
 
     def function_values(self, step: int) -> list[float]:
         """Return what each function schedule gave for the update before `step`.
@@ -304,7 +318,7 @@ class Plan:
     def _shortcut(self) -> tuple[Curve | None, Clock, list[float]]:
         """The main curve if nothing else moves a rate, with its clock and the groups' ratios."""
         is_alone = not (self.edits or self.transition or self.group_schedules)
-        return self.main.curve if is_alone else None, self.main.clock, [group.ratio for group in self.groups]
+        return self.main.curve if is_alone else None, self.main.clock, self.ratios
 
     def _planned(self, schedule: LrSchedulerConfig, key: str) -> PlannedSchedule:
         for path, length in self.finished_warmups.get(key, {}).items():
@@ -319,3 +333,35 @@ def _with_field(node: Any, path: Sequence[str], value: Any) -> Any:
     if isinstance(node, tuple):
         return tuple(_with_field(each, rest, value) if i == int(name) else each for i, each in enumerate(node))
     return replace(node, **{name: _with_field(getattr(node, name), rest, value)}) if hasattr(node, name) else node
+
+
+def peak_rates(plan: Plan, start: Position | None = None, plateau_scale: float = 1.0) -> list[float]:
+    """Each group's highest rate from `start` on, as far as samples of the plan show."""
+    peaks = [0.0] * len(plan.groups)
+    for _, rates in sampled_rates(plan, start, plateau_scale):
+        peaks = list(map(max, peaks, rates))
+    return peaks
+
+
+def sampled_rates(
+    plan: Plan, start: Position | None = None, plateau_scale: float = 1.0
+) -> Iterator[tuple[Position, Sequence[float]]]:
+    """The groups' rates on both sides of every turn, and in between."""
+    start = start or dict.fromkeys([UPDATES, *plan.counted_clocks], 0)
+    positions = [start]
+    for schedule in plan.rate_schedules:
+        resolved, clock = schedule.resolved, schedule.clock
+        horizon = start[clock] + (_ENDLESS_HORIZON if clock == UPDATES else _ENDLESS_AMOUNT)
+        stop = max(plan.limit.size if plan.limit and plan.limit.clock == clock else horizon, start[clock] + 1)
+        samples = sample_steps(replace(resolved, total_steps=resolved.total_steps or stop), stop)
+        positions += [{**start, clock: t} for t in samples if t >= start[clock]]
+        if schedule.opening and schedule.warmup_end is None:
+            positions.append({**start, schedule.opening.length.clock: schedule.opening.length.size})
+    for position in {tuple(each.items()): each for each in positions}.values():
+        with suppress(Exception):  # a user's function need not have a value before its update is due
+            yield position, plan.rates_at(position, plateau_scale).groups
+
+
+def main_peak(plan: Plan, start: Position | None = None, plateau_scale: float = 1.0) -> float:
+    line = plan.transition and replace(plan.transition, first_group_rates=(plan.transition.first_rate,))
+    return peak_rates(replace(plan, groups=(GroupPlan("main", (), {}),), transition=line), start, plateau_scale)[0]

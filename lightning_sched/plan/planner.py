@@ -18,9 +18,6 @@ from lightning_sched.schedules.planned import PlannedSchedule
 from lightning_sched.schedules.resolved import LENGTHS, sample_steps
 from lightning_sched.schedules.shapes import MultiStep, Noam, OneCycle, Piecewise, Step
 
-_ENDLESS_HORIZON = 100_000  # how far ahead a run of unknown length is looked at
-_ENDLESS_AMOUNT = 10**15  # the same in tokens, samples or milliseconds
-
 Lengths = Mapping[str, Any]  # the fields of `RunLength`, and a `time_limit` that can serve as a budget
 
 
@@ -102,38 +99,6 @@ def check_plan(plan: Plan, knows_base_rate: bool = True) -> list[str]:
     for schedule in plan.other_schedules:
         warnings += check_schedule(schedule.resolved, scale=None)
     return warnings
-
-
-def peak_rates(plan: Plan, start: Position | None = None, plateau_scale: float = 1.0) -> list[float]:
-    """Each group's highest rate from `start` on, as far as samples of the plan show."""
-    peaks = [0.0] * len(plan.groups)
-    for _, rates in sampled_rates(plan, start, plateau_scale):
-        peaks = list(map(max, peaks, rates))
-    return peaks
-
-
-def sampled_rates(
-    plan: Plan, start: Position | None = None, plateau_scale: float = 1.0
-) -> Iterator[tuple[Position, Sequence[float]]]:
-    """The groups' rates on both sides of every turn, and in between."""
-    start = start or dict.fromkeys([UPDATES, *plan.counted_clocks], 0)
-    positions = [start]
-    for schedule in plan.rate_schedules:
-        resolved, clock = schedule.resolved, schedule.clock
-        horizon = start[clock] + (_ENDLESS_HORIZON if clock == UPDATES else _ENDLESS_AMOUNT)
-        stop = max(plan.limit.size if plan.limit and plan.limit.clock == clock else horizon, start[clock] + 1)
-        samples = sample_steps(replace(resolved, total_steps=resolved.total_steps or stop), stop)
-        positions += [{**start, clock: t} for t in samples if t >= start[clock]]
-        if schedule.opening and schedule.warmup_end is None:
-            positions.append({**start, schedule.opening.length.clock: schedule.opening.length.size})
-    for position in {tuple(each.items()): each for each in positions}.values():
-        with suppress(Exception):  # a user's function need not have a value before its update is due
-            yield position, plan.rates_at(position, plateau_scale).groups
-
-
-def main_peak(plan: Plan, start: Position | None = None, plateau_scale: float = 1.0) -> float:
-    line = plan.transition and replace(plan.transition, first_group_rates=(plan.transition.first_rate,))
-    return peak_rates(replace(plan, groups=(GroupPlan("main", (), {}),), transition=line), start, plateau_scale)[0]
 
 
 def check_hyperparameter_names(plan: Plan) -> None:

@@ -189,7 +189,7 @@ def _refuse_a_ramp_past_the_end(plan: Plan, position: Position) -> None:
 
 def main_rate_of(rates: Sequence[float], plan: Plan) -> float:
     """The main schedule's rate that these rates of the plan's groups imply."""
-    following = [(group.ratio, rate) for group, rate in zip(plan.groups, rates) if not group.schedule]
+    following = [(ratio, rate) for group, ratio, rate in zip(plan.groups, plan.ratios, rates) if not group.schedule]
     ratio, rate = max(following, default=(1.0, rates[0]))
     return rate / (ratio or 1)
 
@@ -226,8 +226,8 @@ def _saved_transition(point: ResumePoint, plan: Plan) -> Transition | None:
 
 def _regrouped(rates: Values, old: Plan, new: Plan) -> Values:
     """The `old` plan's rates, for the groups of the `new` one."""
-    pairs = zip(new.groups, group_origins(old, new))
-    return Values(rates.main, [rates.groups[found[0]] if found else rates.main * group.ratio for group, found in pairs])
+    pairs = zip(new.ratios, group_origins(old, new))
+    return Values(rates.main, [rates.groups[found[0]] if found else rates.main * ratio for ratio, found in pairs])
 
 
 def with_saved_scales(plan: Plan, saved: Plan) -> Plan:
@@ -313,6 +313,7 @@ def _rate_schedule_changes(old: Plan, new: Plan) -> list[str]:
     lines = _schedule_changes(old.schedule, new.schedule, Key(("schedule",)))
     for before, after in _group_pairs(old, new):
         lines += _schedule_changes(before.schedule, after.schedule, Key((f"group {after.name}: schedule",)))
+        lines += differences(before.peak, after.peak, Key((f"group {after.name}: lr",)))
     return lines
 
 

@@ -11,6 +11,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 
 from lightning_sched.config.base import field_names, to_data
 from lightning_sched.config.errors import ConfigError, shown, within
+from lightning_sched.plan.guard import GuardProgress
 from lightning_sched.plan.plan import Plan
 from lightning_sched.plan.plateau import EpochValue, Plateau, PlateauProgress
 from lightning_sched.schedules.base import LrSchedulerConfig
@@ -120,6 +121,7 @@ class OptimizerState:
     history: History = field(default_factory=History)
     release: Release | None = None
     values: Mapping[str, float] = field(default_factory=dict)  # what the module's scheduled attributes held
+    guard: GuardProgress = field(default_factory=GuardProgress)
 
     def last_values(self) -> Mapping[str, float]:
         """Format 2 did not keep them, so there they come from the plan."""

@@ -72,6 +72,8 @@ class Scheduler(LRScheduler):
         hyperparameters: Schedules for `momentum`, `weight_decay` or any other number in a parameter group.
         values: Schedules for attributes of `module`, by their dotted paths.
         plateau: A `Plateau`, which cuts all rates when the values given to `observe` stop improving.
+        guard: A `GradientGuard`, which skips updates with bad gradients and clips the others.
+        diagnostics_every: At every so many updates, log each group's `grad_norm`, `weight_rms` and `update_ratio`.
         on_resume: What to do if the settings differ from the checkpoint's. `"config"` applies the new ones,
             `"checkpoint"` keeps the saved ones, and `"error"` refuses to start.
         resume_ramp: After such a change, move from the saved rate to the new schedule over this duration.
@@ -111,6 +113,8 @@ class Scheduler(LRScheduler):
             messages.warn(warning)
         self._engine, self._loader = engine, Loader(engine)
         self._updates = Updates(engine, self._loader, Pace(messages, dist.get_world_size() if is_distributed else 1))
+        for wrapper in wrappers if engine.monitors else ():
+            integrations.follow_the_step(wrapper)
         self._comparisons_left, self._posted = _COMPARISONS * (ranks.size > 1), cast(Any, None)
         module, stack = arguments.module, [optimizer, *inner_optimizers(optimizer)]
         self._modes = None if module is None or holder else integrations.mode_switch([stack], module)
@@ -222,7 +226,8 @@ class Scheduler(LRScheduler):
         """What the last update used, under the keys that `ScheduleCallback` logs. Empty before the first."""
         if self._updates.used is None or self._engine.options.log_name is None:
             return {}
-        return self._updates.used.metrics(self._engine.options.log_name, self._engine.first.plan.group_names)
+        metrics = self._updates.used.metrics(self._engine.options.log_name, self._engine.first.plan.group_names)
+        return metrics | self._engine.monitors[0].metrics if self._engine.monitors else metrics
 
     @property
     def finished(self) -> bool:

@@ -123,6 +123,8 @@ class Updates:
 
     def count_call(self) -> None:
         """Record a call of `Scheduler.step`."""
+        if self._engine.monitors and (self._order is None or self._order.has_seen_backward):
+            self._engine.monitors[0].note_call(has_stepped=not self.is_awaited)
         if self.is_awaited:
             self.used = self._engine.first.values
             if self._pace.calls < _WINDOW:  # a longer series only previews the rates
@@ -177,6 +179,8 @@ class Updates:
         _alive.add(self)
         self._engine.take_charge()
         self._hooks, load_hooks = StepHooks(controller.snapshot.reached, begin, end), self._loader.attach()
+        for monitor in self._engine.monitors.values():
+            monitor.steps = self._hooks
         attachment = controller.attachment
         attachment.hooks += [*self._hooks.hooks, *load_hooks]
         if load_hooks:  # this outlives us, so that a later Scheduler can tell that the rates were loaded

@@ -16,7 +16,7 @@ from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from lightning_sched import ConfigError, Plateau, ScheduleCallback, ScheduleWarning
+from lightning_sched import ConfigError, Plateau, ScheduleCallback, ScheduleWarning, param_groups
 
 from support.drawn_runs import BATCH_HOOKS, OTHER_HOOKS, VALIDATION_HOOKS, draw, expected_rates, unbroken_events
 from support.harness import Overstated, close, make_trainer, messages, stream
@@ -67,7 +67,9 @@ class Subject(L.LightningModule):
         raise {"exception": Crash, "ctrl-c": KeyboardInterrupt, "requeue": Requeued}[self.interruption.kind]
 
     def configure_optimizers(self):
-        return WRAPPERS.get(self.case.wrapper, lambda inner: inner)(torch.optim.SGD([self.w], lr=0.777))
+        rules = [{"module_type": "Subject", "match": "w", "lr": self.case.own_peak}]
+        params = param_groups(self, rules)[:1] if self.case.own_peak else [self.w]
+        return WRAPPERS.get(self.case.wrapper, lambda inner: inner)(torch.optim.SGD(params, lr=0.777))
 
     def count_tokens(self, batch):
         return self.case.size(self.current_epoch, self.trainer.fit_loop.batch_idx)
@@ -93,7 +95,7 @@ class Subject(L.LightningModule):
         metric = self.case.training_metric(self.current_epoch, batch_idx)
         self.log("training", metric, on_step=True, on_epoch=True, batch_size=1)
         self.interrupt_if_due("training_step")
-        loss = (self.w + self.v).sum()
+        loss = (self.w + self.v).sum() * (torch.nan if self.step in (self.case.poisoned or ()) else 1)
         if self.automatic_optimization:
             return loss
         self.zero_grad()
@@ -109,7 +111,7 @@ class Subject(L.LightningModule):
         optimizer.step(closure=optimizer_closure)
         self.wait(self.case.milliseconds(step) / 1000)
         moves = before[0] - self.w.item(), before[1] - self.v.item()
-        self.rates.append([move / gradient for move, gradient in zip(moves, self.gradients)])
+        self.rates.append([move and move / gradient for move, gradient in zip(moves, self.gradients)])
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
         self.events.append(("batch", self.current_epoch, batch_idx))
@@ -130,7 +132,9 @@ class Subject(L.LightningModule):
 def make_callback(case):
     plateau = case.monitor and Plateau(case.monitor, factor=0.5, patience=case.patience)
     budgets = {None: None, "time": f"{case.budget / 1000}s"}
-    return ScheduleCallback(case.config, plateau=plateau, budget=budgets.get(case.clock, f"{case.budget} {case.clock}"))
+    budget = budgets.get(case.clock, f"{case.budget} {case.clock}")
+    monitoring = {"guard": case.poisoned and {"sigmas": None}, "diagnostics_every": case.diagnostics_every}
+    return ScheduleCallback(case.config, plateau=plateau, budget=budget, **monitoring)
 
 
 def new_trainer(case, callback, *others):

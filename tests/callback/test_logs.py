@@ -41,7 +41,7 @@ def test_groups_are_shown_and_logged_by_name(caplog):
         fit(ScheduleCallback(Cosine(0.1), log_name="rate"), grouped(), max_steps=3, logger=logger, log_every_n_steps=1)
     assert logger.values("rate") == logger.values("rate/default") == close(cosine(0.1, 3))
     assert logger.values("rate/slow") == close(cosine(0.01, 3))
-    assert "slow sgd 1 schedule x 0.1 0.01 0.25" in " ".join(caplog.text.split())
+    assert "slow sgd 1 schedule x 0.1 0.01 0.01 0.25" in " ".join(caplog.text.split())
 
 
 def test_logging_can_be_turned_off():

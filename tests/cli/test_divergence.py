@@ -21,6 +21,14 @@ class Spoils(L.Callback):
         if trainer.global_step == 5 and is_last_rank and self.lr in (None, trainer.optimizers[0].param_groups[0]["lr"]):
             list(module.parameters())[-1].data.fill_(self.value)
 
+class BadBatch(L.Callback):
+    def on_fit_start(self, trainer, module):
+        def spoil(layer, inputs, output):
+            is_bad = (trainer.global_step, trainer.global_rank) == (2, trainer.world_size - 1)
+            return output * torch.nan if is_bad else None
+
+        module.head.register_forward_hook(spoil)
+
 class Masks(L.Callback):
     def setup(self, trainer, module, stage):
         module.mask = torch.nn.Parameter(torch.tensor([0.0, -torch.inf]))
@@ -59,7 +67,6 @@ def test_a_run_that_diverges_stops_with_an_error_and_keeps_its_last_good_checkpo
     assert result.stderr.count("error: the run has diverged") == 1
     assert "Done" not in result.stdout
     assert "Traceback" not in result.stderr
-    assert len(logged_rates()) <= 6
 
 
 def test_it_is_an_error_without_checkpoints_too():
@@ -84,3 +91,43 @@ def test_a_sweep_goes_on_after_a_run_that_diverges():
 def test_infinities_that_the_model_holds_on_purpose_are_no_divergence():
     train("trainer.max_steps=3 trainer.callbacks=[{_target_:helpers.Masks}]")
     assert torch.load("run/last.ckpt")["global_step"] == 3
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_bad_batch_is_skipped_by_default(devices):
+    result = train(f"trainer.max_steps=6 trainer.devices={devices} trainer.callbacks=[{{_target_:helpers.BadBatch}}]")
+    assert (saved_step(), logged_rates(name="skipped")) == (6, [0, 0, 1, 1, 1, 1])
+    assert [math.isfinite(norm) for norm in logged_rates(name="grad_norm")] == [True, True, False, True, True, True]
+    assert result.stderr.count("is skipped") + result.stdout.count("is skipped") == 1
+
+
+@pytest.mark.parametrize("steps", [12, 60])
+def test_a_rate_that_is_far_too_high_is_an_error_and_replaces_no_good_checkpoint(steps):
+    line = f"lr=1e12 schedule=constant checkpoint_every=1 trainer.max_steps={steps}"
+    result = train(line, check=False, warns="above 1")
+    assert (result.returncode, "the gradient was not finite" in result.stderr) == (3, True)
+    assert "not finite" in Path("run/diverged.txt").read_text()
+    assert min(torch.load(path)["global_step"] for path in Path("run").glob("*.ckpt")) <= 2
+
+
+def test_the_default_guard_gives_way_and_one_that_was_asked_for_is_refused():
+    train("optimizer=lbfgs optimizer.max_iter=2 trainer.max_steps=2")
+    assert "callback.guard: cannot work" in train("optimizer=lbfgs callback.guard.max_norm=1", check=False).stderr
+    assert "callback.guard.max_norm: must be above 0" in train("callback.guard.max_norm=0", check=False).stderr
+    train("callback.guard=null trainer.max_steps=2", "without")
+    assert logged_rates("without", "grad_norm") == []
+
+
+@pytest.mark.parametrize(("keep", "earlier"), [("", [8]), ("keep_checkpoints=1", []), ("keep_checkpoints=3", [6, 8])])
+def test_the_newest_checkpoints_are_kept(keep, earlier):
+    train(f"schedule=constant checkpoint_every=2 trainer.max_steps=8 {keep}")
+    command("resume run trainer.max_steps=10")
+    saved = {path.name: torch.load(path)["global_step"] for path in Path("run").glob("*.ckpt")}
+    assert saved == {"last.ckpt": 10, **{f"step_{step}.ckpt": step for step in earlier}}
+
+
+def test_a_rollback_to_an_earlier_checkpoint_keeps_the_branch_that_it_leaves():
+    train("schedule=constant checkpoint_every=2 trainer.max_steps=6")
+    command("resume run ckpt_path=run/step_4.ckpt lr=1e-4 trainer.max_steps=10")
+    assert {path.stem for path in Path("run").glob("*.ckpt")} == {"last", "step_8", "last.1", "step_4.1"}
+    assert logged_rates()[4:] == [1e-4] * 6

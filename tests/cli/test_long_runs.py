@@ -197,7 +197,7 @@ def test_a_rollback_and_a_new_run_lose_nothing():
     assert logged_rates() == [0.01] * 4 + [0.03] * 2, "the branch that was left comes back with its rows"
     train("trainer.max_steps=1")
     steps = {path.name: torch.load(path)["global_step"] for path in Path("run").glob("*.ckpt")}
-    assert sorted(steps.values()) == [1, 4, 5, 6]
+    assert sorted(steps.values()) == [1, 2, 4, 5, 6]
     assert [len(column(path, "lr")) for path in sorted(Path("run").glob("metrics.?.csv"))] == [4, 5, 6]
 
 

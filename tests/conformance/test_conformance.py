@@ -120,6 +120,18 @@ def test_what_needs_whole_tensors_is_right_or_refused(family, name, outcomes):
         assert_alike(outcomes(family)[name], outcomes("one_process")[name])
 
 
+@pytest.mark.parametrize("family", [*FAMILIES, "guarded_joined", "guarded_replicas"])
+def test_the_guard_and_the_diagnostics_see_what_one_process_sees(family, outcomes):
+    outcome = outcomes(family)["guarded"] if family in FAMILIES else outcomes("fsdps_own")[family]
+    expected = outcomes("one_process")["guarded"]
+    if family in DEEPSPEED:
+        assert "DeepSpeed keeps the gradients" in outcome["refused"]
+    else:
+        assert outcome.get("outputs") == pytest.approx(expected["outputs"], abs=1e-4), outcome
+        assert outcome["measured"] == pytest.approx(expected["measured"], rel=0.02 if "joined" in family else 1e-3)
+        assert 2 in expected["measured"], "both bad updates were skipped"
+
+
 def test_deepspeeds_own_parts(outcomes):
     own = outcomes("deepspeeds_own")
     assert "the optimizer has the scheduler WarmupLR" in own["its_scheduler"]["refused"]

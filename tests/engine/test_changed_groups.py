@@ -185,10 +185,10 @@ def test_a_scheduler_starts_with_the_table_of_its_groups(caplog):
     groups += grouped(torch.nn.Linear(100, 10), [{"name": "head", "schedule": 0.5}])
     Scheduler(SGD(groups, lr=1.0), Warmup(0.1, 2))
     assert [re.split(r"\s{2,}", line) for line in messages(caplog)[0].splitlines()[1:]] == [
-        ["group", "optimizer", "parameters", "follows", "first rate", "decay"],
-        ["group0", "sgd", "1", "schedule", "0.05", "0"],
-        ["group1", "sgd", "1", "schedule x 0.25", "0.0125", "0.1"],
-        ["head", "sgd", "1,010", "own schedule", "0.5", "0"],
+        ["group", "optimizer", "parameters", "follows", "first rate", "peak", "decay"],
+        ["group0", "sgd", "1", "schedule", "0.05", "0.1", "0"],
+        ["group1", "sgd", "1", "schedule x 0.25", "0.0125", "0.025", "0.1"],
+        ["head", "sgd", "1,010", "own schedule", "0.5", "0.5", "0"],
     ]
 
 

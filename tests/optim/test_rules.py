@@ -202,7 +202,7 @@ def test_muon_ignores_autocast_and_refuses_vectors():
     expected = train(MuonConfig(), (8, 4), torch.Tensor.float, torch.Tensor.float)
     with torch.autocast("cpu"):
         assert torch.equal(train(MuonConfig(), (8, 4), torch.Tensor.float, torch.Tensor.float), expected)
-    with pytest.raises(ConfigError, match=r"bias has the shape \[2\].*ParamGroup"):
+    with pytest.raises(ConfigError, match=r"bias has the shape \[2\].*muon"):
         MuonConfig().init(nn.Linear(2, 2))
 
 

@@ -50,13 +50,15 @@ class Loop:
     def __init__(self, random, total):
         self.random, self.is_ours, self.clears_early = random, random.random() < 0.5, random.random() < 0.5
         self.scaler = torch.amp.GradScaler("cpu", init_scale=4.0, enabled=random.random() < 0.5)
+        self.options = {"guard": random.random() < 0.5, "diagnostics_every": random.choice([None, 2])}
         self.build(total)
 
     def build(self, total):
         self.model = Weights("wv").float()
         groups = ls.param_groups(self.model, {"match": "v", "lr_scale": 0.5})
         self.optimizer = ls.SgdConfig().init(groups) if self.is_ours else torch.optim.SGD(groups, lr=0.777)
-        self.scheduler = ls.Scheduler(self.optimizer, ls.Warmup(ls.Linear(PEAK, 0.01), "25%"), total_steps=total)
+        schedule = ls.Warmup(ls.Linear(PEAK, 0.01), "25%")
+        self.scheduler = ls.Scheduler(self.optimizer, schedule, total_steps=total, **self.options)
 
     @property
     def parts(self):
@@ -106,11 +108,12 @@ def test_each_update_gets_its_rate_or_the_loop_is_refused_at_once(seed):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The schedule was planned for", ls.ScheduleWarning)
         for _ in range(updates):
-            overflows = loop.scaler.is_enabled() and random.random() < 0.2
+            overflows = (loop.scaler.is_enabled() or loop.options["guard"]) and random.random() < 0.2
             rate = 0 if overflows else expected.rate()
             assert loop.update(overflows) == pytest.approx([rate, rate / 2], rel=1e-5), expected
             expected, unused = replace(expected, t=expected.t + 1), ()
-            if not overflows and expected.t <= expected.total and random.random() < 0.15:
+            is_seen = not (overflows and loop.scaler.is_enabled())
+            if is_seen and expected.t <= expected.total and random.random() < 0.15:
                 checkpoints.append((save(*loop.parts), expected))
             loop.scheduler.step()
             if random.random() < 0.15:

@@ -87,6 +87,9 @@ class Case:
     second_fit: str | None  # fold (the same Trainer, reset) or trainer (another, with the same callback)
     clock: str | None = None  # of a budget, which the unbroken run uses up with its last update
     warmup_updates: int = 0  # before a linear schedule on that clock
+    poisoned: tuple[int, ...] | None = None  # the updates whose gradient is NaN. `None` means that there is no guard
+    diagnostics_every: int | None = None
+    own_peak: float | None = None  # which a rule gives the first group, by its module's type
 
     @property
     def per_epoch(self):
@@ -167,10 +170,16 @@ def draw(seed):
         ],
         second_fit=random.choice([None] * 4 + ["fold", "trainer"]),
     )
-    if case.schedule not in ON_ANY_CLOCK or random.random() < 0.4:
-        return case
-    warmup_updates = random.choice([0, 2]) if case.schedule == "linear" else 0
-    return replace(case, clock=random.choice(["tokens", "samples", "time"]), warmup_updates=warmup_updates)
+    if case.schedule in ON_ANY_CLOCK and random.random() >= 0.4:
+        warmup_updates = random.choice([0, 2]) if case.schedule == "linear" else 0
+        case = replace(case, clock=random.choice(["tokens", "samples", "time"]), warmup_updates=warmup_updates)
+    has_a_known_peak = case.schedule != "warm cosine" and not case.warmup_updates
+    return replace(
+        case,
+        poisoned=random.choice([None, tuple(random.sample(range(12), 3))]),
+        diagnostics_every=random.choice([None, None, 1, 3]),
+        own_peak=random.choice([None, None, 0.03]) if has_a_known_peak else None,
+    )
 
 
 def unbroken_events(case):
@@ -210,7 +219,9 @@ def expected_rates(case, events):
             rate = curve(t, total, warmup)[0] * multiplier.param_groups[0]["lr"]
             rate /= 2**value if case.schedule == "by epochs" else 1
             is_rescaled, is_added = (at is not None and t >= at for at in (case.rescaled_at, case.added_at))
-            rates.append([rate / 2 if is_rescaled else rate, rate / 4 if is_added else 0])
+            rate *= t not in (case.poisoned or ())
+            own = rate * (case.own_peak or PEAK) / PEAK
+            rates.append([own / 2 if is_rescaled else own, rate / 4 if is_added else 0])
         elif event == case.monitor and not curve(t, total, warmup)[1]:
             plateau.step(value)
     return rates

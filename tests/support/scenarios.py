@@ -43,6 +43,7 @@ class Network(L.LightningModule):
     def __init__(self, make_optimizer):
         super().__init__()
         self.make_optimizer, self.net, self.outputs = make_optimizer, None, None
+        self.poison = {}
 
     def configure_model(self):
         """Layers that are built here never have their real shapes under DeepSpeed's stage 3."""
@@ -72,7 +73,8 @@ class Network(L.LightningModule):
         return self.net(torch.eye(6, device=self.device, dtype=next(self.parameters()).dtype))
 
     def training_step(self, batch):
-        return (self() - 1).square().mean()
+        is_last_rank = self.global_rank == self.trainer.world_size - 1
+        return (self() - 1).square().mean() * (self.poison.get(self.global_step, 1) if is_last_rank else 1)
 
     def validation_step(self, batch):
         """It shows all the weights, however they are sharded."""
@@ -109,6 +111,23 @@ def train(family, make_optimizer=None, schedule=SCHEDULE, options=(), batches=8,
     return {"rates": trainer.strategy.broadcast(logger.rates), "outputs": model.outputs}
 
 
+class Poisons(L.Callback):
+    """On one rank alone."""
+
+    def on_train_start(self, trainer, module):
+        module.poison = {2: float("nan"), 10: 1e3}
+
+
+def guarded(family, **arguments):
+    """In the place of the rates, it gives all that is measured of the updates that are made."""
+    logger, options = Memory(), {"guard": {"max_norm": 0.5}, "diagnostics_every": 4}
+    rules = [{"module_type": "Linear", "match": "net.0.*", "lr": 0.1}]
+    make = partial(ls.SgdConfig(momentum=0.9).init, groups=rules)
+    outcome = train(family, make, options=options, batches=12, callbacks=[Poisons()], logger=logger, **arguments)
+    measured = [each for key in sorted(logger.series) for step, each in logger.series[key].items() if step % 4 == 3]
+    return outcome | {"measured": measured}
+
+
 def scenarios(family):
     """Each is a function, in the order in which they must run."""
 
@@ -137,6 +156,7 @@ def scenarios(family):
         "remainder_by_steps": accumulating(batches=5, max_epochs=-1, max_steps=5),
         "carried": accumulating(batches=20),
         "tokens": accumulating(options={"budget": "100 tokens"}, accumulate_grad_batches=2, max_epochs=-1),
+        "guarded": partial(guarded, family),
         "edits": run(callbacks=[Edits()]),
         "resumed": run(ckpt=ours, options={"on_resume": "error"}),
         "changed": run(ckpt=ours, make_optimizer=lighter, schedule=ls.Cosine(0.01), options={"resume_ramp": 2}),
@@ -219,6 +239,8 @@ def fsdps_own():
         return {}
 
     return {
+        "guarded_joined": lambda: guarded("fsdp", **fsdp(use_orig_params=False, auto_wrap_policy={nn.Linear})),
+        "guarded_replicas": lambda: guarded("fsdp", **fsdp(sharding_strategy="NO_SHARD")),
         "frozen_heap": lambda: train("fsdp", with_a_frozen_heap),
         "without_the_module": without_the_module,
         "joined_by_layer": joined(GROUPS[1:]),

@@ -2,12 +2,14 @@
 
 import errno
 import hashlib
+import math
 import os
 import shutil
 import signal
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,9 +30,11 @@ from lightning_sched.cli.runs.start import Start
 from lightning_sched.config import files
 from lightning_sched.config.errors import ConfigError, Messages, printable, with_details
 from lightning_sched.engine.controller import Controller
+from lightning_sched.engine.engine import Engine
 from lightning_sched.plan.state import CALLBACK_KEY, as_data
 
 DIVERGED = 3  # an exit status
+_FAILURES_AT_THE_END = 5  # a run that ends with so many has met more than a bad batch
 _SETTINGS = "lightning_sched.settings"  # in a checkpoint
 
 if TYPE_CHECKING:
@@ -70,10 +74,11 @@ class WriteToFolder(EitherCallback):
 
 
 class KeepLatest(_Checkpoint):
-    """Keeps one checkpoint, which is whole whenever the process is killed, and the one from the start of a cooldown."""
+    """Keeps the newest checkpoints, which are whole whenever the process is killed, and a cooldown's first one."""
 
-    def __init__(self, folder: RunFolder, every: int, metrics: MetricsFile | None) -> None:
-        self._folder, self._every, self._metrics = folder, every, metrics
+    def __init__(self, folder: RunFolder, every: int, keep: int, metrics: MetricsFile | None) -> None:
+        self._folder, self._every, self._keep, self._metrics = folder, every, keep, metrics
+        self._step_of_last: int | None = None  # of `last.ckpt`, if that is known
         self._seen = self._saved = 0
         self._has_kept_the_start = False  # of the run's cooldown
         # Of the checkpoint that is being saved.
@@ -81,6 +86,8 @@ class KeepLatest(_Checkpoint):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._seen = self._saved = trainer.global_step
+        if trainer.ckpt_path and Path(trainer.ckpt_path).resolve() == self._folder.checkpoint:
+            self._step_of_last = trainer.global_step
         self._has_kept_the_start = any(
             each.plan.cooldown and each.position[each.plan.cooldown.clock] > each.plan.cooldown.start
             for each in _controllers(trainer)
@@ -92,6 +99,8 @@ class KeepLatest(_Checkpoint):
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         self._save_if_a_cooldown_starts(trainer)
         is_due = trainer.global_step // self._every > self._seen // self._every
+        if not trainer.should_stop and _failures(trainer):  # the weights may be the cause, so keep the earlier ones
+            return
         self._seen = trainer.global_step
         # A stop is saved here and not at the end, from where Lightning would skip the rest of the epoch.
         if is_due or trainer.should_stop:
@@ -137,7 +146,7 @@ class KeepLatest(_Checkpoint):
             except PermissionError:  # as on Windows, while another process reads it
                 _remove(self._folder.next_checkpoint)
                 scratch.replace(self._folder.next_checkpoint)
-        self._has_kept_the_start = is_cooling
+        self._has_kept_the_start, self._step_of_last = is_cooling, self._saved
         trainer.strategy.barrier()
 
     def _write(self, trainer: Trainer) -> Path:
@@ -157,13 +166,21 @@ class KeepLatest(_Checkpoint):
         folder, last, previous = self._folder, self._folder.checkpoint, self._folder.previous_checkpoint
         if keeps_the_last and last.exists():
             folder.change([*folder.keeping(folder.before_cooldown), (last, folder.before_cooldown), (scratch, last)])
+        elif self._keep > 1 and self._step_of_last is not None and last.exists():
+            _remove(earlier := folder.checkpoint_at(self._step_of_last))
+            try:
+                earlier.hardlink_to(last)  # so that there is no moment without `last.ckpt`
+                scratch.replace(last)
+            except OSError:  # it is a folder, or the file system has no links
+                _remove(earlier)
+                folder.change([(last, earlier), (scratch, last)])
         elif last.is_dir() or (last.exists() and scratch.is_dir()):  # one move cannot replace a sharded checkpoint
             _remove(previous)
             folder.change([(last, previous), (scratch, last)])
         else:
             scratch.replace(last)
-        _remove(previous)
-        _remove(folder.next_checkpoint)
+        for stale in (previous, folder.next_checkpoint, *folder.checkpoints_by_step()[::-1][self._keep - 1 :]):
+            _remove(stale)
 
 
 def _remove(path: Path) -> None:
@@ -173,9 +190,18 @@ def _remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _controllers(trainer: Any) -> list[Controller]:
+def _engines(trainer: Any) -> list[Engine]:
     runs = (each._fits.latest_run() for each in trainer.callbacks if isinstance(each, ScheduleCallback))
-    return [controller for run in runs if run for controller in run.engine.controllers.values()]
+    return [run.engine for run in runs if run]
+
+
+def _controllers(trainer: Trainer) -> list[Controller]:
+    return [controller for engine in _engines(trainer) for controller in engine.controllers.values()]
+
+
+def _failures(trainer: Trainer) -> int:
+    """The latest updates in a row that the guard has skipped as not finite."""
+    return max((each.guard_progress.failures for each in _controllers(trainer)), default=0)
 
 
 class CompareSettings(EitherCallback):
@@ -226,25 +252,46 @@ class Stopped(SystemExit):
 
 
 class StopIfDiverged(EitherCallback):
-    """Checks the weights whenever anything saves them, and at the end. The updates in between pay nothing."""
+    """Checks the weights whenever anything saves them, and at the end. In between, the guard sees the gradients."""
 
-    def __init__(self) -> None:
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
         self._exempt: set[str] = set()  # such as a learned mask that starts with -inf
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._exempt = set(_not_finite(pl_module))
+        for monitor in (monitor for engine in _engines(trainer) for monitor in engine.monitors.values()):
+            monitor.give_up = partial(self._stop, trainer)
         with_nan = [name for name, weights in _numbers_of(pl_module.named_parameters()) if weights.isnan().any()]
-        if trainer.ckpt_path:
-            _stop_for(
-                with_nan, trainer, "so there is nothing to go on from. Name an earlier checkpoint with ckpt_path="
-            )
+        if trainer.ckpt_path and (problem := _weights_problem(with_nan, trainer)):
+            fix = "Name an earlier checkpoint with ckpt_path="
+            self._stop(trainer, f"{problem}, so there is nothing to go on from. {fix}", marks_the_folder=False)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        self.on_train_end(trainer, pl_module)
+        problem = _weights_problem([name for name in _not_finite(pl_module) if name not in self._exempt], trainer)
+        if problem:
+            fix = "Any earlier checkpoint stays; try a lower lr= or a warmup="
+            self._stop(trainer, f"{problem}, so it is not saved. {fix}")
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        names = [name for name in _not_finite(pl_module) if name not in self._exempt]
-        _stop_for(names, trainer, "so it is not saved. Any earlier checkpoint stays; try a lower lr= or a warmup=")
+        self.on_save_checkpoint(trainer, pl_module, {})
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """A run may end before the guard has lost its patience. It is saved by now, in case the data was at fault."""
+        failures, loss = _failures(trainer), float(trainer.callback_metrics.get("val_loss", 0))
+        has_diverged = failures >= _FAILURES_AT_THE_END or not math.isfinite(loss)
+        if failures and trainer.strategy.reduce_boolean_decision(has_diverged, all=False):
+            self._stop(
+                trainer, f"the gradient was not finite in its last {failures} updates; try a lower lr= or a warmup="
+            )
+
+    def _stop(self, trainer: Trainer, problem: str, marks_the_folder: bool = True) -> None:
+        if trainer.is_global_zero:
+            print(f"\nerror: the run has diverged: {printable(problem)}", file=sys.stderr)
+            if marks_the_folder:
+                self._folder.diverged.write_text(f"{printable(problem)}\n", encoding="utf-8")
+        trainer.strategy.barrier()
+        raise Stopped(DIVERGED)
 
 
 def _not_finite(module: Module) -> list[str]:
@@ -262,13 +309,11 @@ def _numbers_of(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Te
                 yield name, part
 
 
-def _stop_for(names: Sequence[str], trainer: Trainer, outcome: str) -> None:
-    if trainer.strategy.reduce_boolean_decision(bool(names), all=False):
-        if trainer.is_global_zero:
-            problem = f"after {trainer.global_step:,} updates, {names[0] if names else 'a weight'} is not finite"
-            print(f"\nerror: {printable(f'the run has diverged: {problem}, {outcome}')}", file=sys.stderr)
-        trainer.strategy.barrier()
-        raise Stopped(DIVERGED)
+def _weights_problem(names: Sequence[str], trainer: Trainer) -> str | None:
+    """`names` holds this rank's weights that are not finite. All ranks get a problem, or none."""
+    if not trainer.strategy.reduce_boolean_decision(bool(names), all=False):
+        return None
+    return f"after {trainer.global_step:,} updates, {names[0] if names else 'a weight'} is not finite"
 
 
 class StopOnSignal(EitherCallback):

@@ -163,8 +163,9 @@ def _make_trainer(job: Job, start: Start, pl: ModuleType) -> Any:
     for logger in into_the_folder:  # the user's own too, which would delete the rows so far
         internals.set_writer(logger, metrics)
     saves = arguments.get("enable_checkpointing", True) and not arguments.get("fast_dev_run")
-    saver = KeepLatest(folder, job.checkpoint_every, metrics if into_the_folder else None) if saves else None
-    ours = [WriteToFolder(start, metrics), ValidateAtEnd(), StopIfDiverged(), StopOnSignal(saver)]
+    periods = job.checkpoint_every, job.keep_checkpoints
+    saver = KeepLatest(folder, *periods, metrics if into_the_folder else None) if saves else None
+    ours = [WriteToFolder(start, metrics), ValidateAtEnd(), StopIfDiverged(folder), StopOnSignal(saver)]
     ours += [CompareSettings(job.resolved()), *([saver] if saver else [])]
     arguments["callbacks"] = [_make_schedule_callback(job, start), *arguments.get("callbacks", []), *ours]
     has_bar = any(isinstance(callback, pl.callbacks.ProgressBar) for callback in arguments["callbacks"])

@@ -17,6 +17,7 @@ from lightning_sched.plan.requests import Accepted, RequestFolder
 
 Moves = list[tuple[Path, Path]]
 
+NEWER_KEYS: dict[str, Any] = {"budget": None, "keep_checkpoints": 2}  # which the config of an older format lacks
 _STAGED = ".partial"  # the suffix of a new file, which may replace another
 
 
@@ -41,6 +42,7 @@ class RunFolder:
         self.next_checkpoint = self.path / "last.next.ckpt"  # only while another process keeps `last.ckpt` open
         self.before_cooldown = self.path / "before_cooldown.ckpt"
         self.resumes = self.path / "resumes.txt"  # the step of each, one on a line
+        self.diverged = self.path / "diverged.txt"  # why the run has stopped
         self._origin = self.path / ".origin"  # the fingerprint of the checkpoint that the run began from
         self._journal = self.path / ".moves"  # of a change that has been decided, until it is done
 
@@ -96,8 +98,18 @@ class RunFolder:
         return str(newest) if newest else self.starting_checkpoint()
 
     def checkpoints(self) -> list[Path]:
-        """The checkpoints among which `resume` looks for the newest."""
-        return [self.checkpoint, self.previous_checkpoint, self.next_checkpoint, *self.requeue_checkpoints()]
+        """Those of the run's present branch."""
+        newest = [self.checkpoint, self.previous_checkpoint, self.next_checkpoint, *self.requeue_checkpoints()]
+        return [*newest, *self.checkpoints_by_step(), *self.checkpoints_by_step("saved")]
+
+    def checkpoint_at(self, step: int, kind: str = "step") -> Path:
+        """The periodic ones before `last.ckpt` are of the kind `step`, and those that were asked for are `saved`."""
+        return self.path / f"{kind}_{step}.ckpt"
+
+    def checkpoints_by_step(self, kind: str = "step") -> list[Path]:
+        """Oldest first."""
+        steps = (path.stem.partition("_")[2] for path in self.path.glob(f"{kind}_*.ckpt"))
+        return [self.checkpoint_at(step, kind) for step in sorted(map(int, filter(str.isdecimal, steps)))]
 
     def requests(self) -> RequestFolder:
         callback = self.read_config().get("callback") if self.holds_a_run else None
@@ -149,8 +161,9 @@ class RunFolder:
 
     def rolled_back(self, step: int, checkpoint: Path) -> Moves:
         """Keep the branch that is left under one number, and take up that of `checkpoint`."""
-        own = checkpoint.with_name(checkpoint.name.replace("last.", "metrics.", 1)).with_suffix(".csv")
-        was_kept = checkpoint.parent == self.path and checkpoint.name.startswith("last.") and own != self.metrics
+        own = self.path / f"metrics{Path(checkpoint.stem).suffix}.csv"
+        is_of_a_branch = checkpoint.name.startswith(("last.", "step_", "saved_"))
+        was_kept = checkpoint.parent == self.path and is_of_a_branch and own != self.metrics
         columns, rows = (
             (read_columns(own), read_rows(own)) if was_kept and own.exists() else (self.columns(), self.rows())
         )

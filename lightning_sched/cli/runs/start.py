@@ -32,6 +32,7 @@ class Start:
         """`step` is that of the first row that the job logs."""
         folder, moves = self.folder, []
         began_from = Path(self.config["ckpt_path"] or "").resolve()
+        folder.diverged.unlink(missing_ok=True)
         if self.kind is StartKind.RESUME:
             folder.go_on_from(step)
         elif self.kind is StartKind.ROLLBACK:

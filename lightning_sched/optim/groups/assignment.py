@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import difflib
 import re
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from lightning_sched import integrations
-from lightning_sched.config.errors import ConfigError, printable
+from lightning_sched.config.errors import ConfigError, printable, suggest, within
 from lightning_sched.optim import keys
 from lightning_sched.optim.groups.layer_decay import (
     doubts_about,
@@ -18,7 +19,16 @@ from lightning_sched.optim.groups.layer_decay import (
     matching_prefix,
     patterns_meant,
 )
-from lightning_sched.optim.groups.rules import GroupRule, Groups, LayerDecay, ParamGroup, read_groups
+from lightning_sched.optim.groups.muon import muon_rule
+from lightning_sched.optim.groups.rules import (
+    MUON_PRESET,
+    GroupRule,
+    Groups,
+    LayerDecay,
+    ParamGroup,
+    is_of_type,
+    read_groups,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -27,7 +37,7 @@ if TYPE_CHECKING:
 
     Parameters = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 
-_SETTINGS = ("lr_scale", "weight_decay", "schedule", "optimizer")
+_SETTINGS = ("lr", "lr_scale", "weight_decay", "schedule", "optimizer")
 
 
 @dataclass
@@ -59,7 +69,7 @@ def param_groups(module: nn.Module, groups: Groups) -> list[dict[str, Any]]:
         >>> [group["weight_decay"] for group in optimizer.param_groups]
         [0.1, 0.0]
     """
-    return make_groups(members_of(module), read_groups(groups), None)
+    return make_groups(members_of(module), read_groups(groups), None, module)
 
 
 def members_of(source: Any, module: nn.Module | None = None) -> list[Member]:
@@ -82,11 +92,11 @@ def members_of(source: Any, module: nn.Module | None = None) -> list[Member]:
 
 
 def make_groups(
-    members: list[Member], rules: Sequence[GroupRule], base: OptimizerConfig | None
+    members: list[Member], rules: Sequence[GroupRule], base: OptimizerConfig | None, module: Any = None
 ) -> list[dict[str, Any]]:
     """One torch group for each distinct outcome of the rules. `base` is `None` for a foreign optimizer."""
     parts = list(map(_parts_of, members))
-    _apply_rules(rules, [part for each in parts for part in each], base)
+    _apply_rules(rules, [part for each in parts for part in each], base, module if hasattr(module, "modules") else None)
 
     trained = [_as_one(whole, each, base) for whole, each in zip(members, parts) if whole.tensor.requires_grad]
     if not trained:
@@ -100,10 +110,10 @@ def as_groups(members: Iterable[Member], base: OptimizerConfig | None, taken: di
     for member in members:
         outcomes.setdefault(_outcome(member, base), []).append(member)
     groups: list[dict[str, Any]] = []
-    for (lr_scale, weight_decay, schedule, optimizer, _), sharing in outcomes.items():
+    for (*outcome, _), sharing in outcomes.items():
         name = keys.unique_name(_label(sharing), taken)
         group: dict[str, Any] = {"params": [member.tensor for member in sharing], keys.NAME: name}
-        groups.append(group | _group_keys(sharing, lr_scale, weight_decay, schedule, optimizer))
+        groups.append(group | _group_keys(sharing, *outcome))
     return groups
 
 
@@ -122,11 +132,44 @@ def _as_one(whole: Member, parts: list[Member], base: OptimizerConfig | None) ->
     return replace(parts[0], names=whole.names)
 
 
-def _apply_rules(rules: Sequence[GroupRule], members: list[Member], base: OptimizerConfig | None) -> None:
+class Holders:
+    """The modules that hold each parameter themselves, by its names. Sharding keeps those, and not the tensors."""
+
+    def __init__(self, module: Any) -> None:
+        named = () if module is None else module.named_modules(remove_duplicate=False)
+        self._modules = {keys.readable_name(name): each for name, each in named}  # the innermost of wrappers
+
+    def of(self, member: Member) -> list[Any]:
+        paths = (re.sub(r"(^|\.)(parametrizations\.\w+\.)?[^.]*$", "", name) for name in member.names)
+        return [self._modules[path] for path in paths if path in self._modules]
+
+    def refuse_missing(self, names: Any, members: Sequence[Member]) -> None:
+        """A list may name a real class that this model lacks, as a rule for several models does."""
+        if names and not self._modules:
+            raise ConfigError("selects by the type of a module; pass the module in the place of its parameters")
+        holders = [holder for member in members for holder in self.of(member)] if names else []
+        missing = [name for name in names if not any(is_of_type(holder, name) for holder in holders)]
+        for name in missing:
+            if len(missing) == len(names) or not ("." in name or hasattr(sys.modules["torch.nn"], name)):
+                fix = suggest(name, sorted({type(holder).__name__ for holder in holders}))
+                if any(is_of_type(each, name) for each in self._modules.values()):
+                    fix = "to select all that lies within such a module, use match="
+                raise ConfigError(f"the model has no {printable(name)} that holds a parameter itself; {fix}")
+
+
+def _apply_rules(rules: Sequence[GroupRule], members: list[Member], base: OptimizerConfig | None, module: Any) -> None:
+    holders = Holders(module)
     for index, rule in enumerate(rules):
-        if isinstance(rule, ParamGroup) and rule.optimizer and base is None:
+        with within("groups", index):
+            rule = muon_rule(rules, members, holders, base, module) if rule == MUON_PRESET else rule
+        if not isinstance(rule, ParamGroup):
+            continue
+        if rule.optimizer and base is None:
             raise ConfigError("only an OptimizerConfig's init can mix optimizers", "groups", index, "optimizer")
-        if isinstance(rule, ParamGroup) and not _apply(rule, index, members):
+        for name in ("module_type", "exclude_module_type"):
+            with within("groups", index, name):
+                holders.refuse_missing(getattr(rule, name), members)
+        if not _apply(rule, index, members, holders):
             patterns = [*rule.match, *rule.regex]
             raise ConfigError(f"matches no parameter; {_near_names(patterns, members)}", "groups", index)
     _apply_layer_decays({index: rule for index, rule in enumerate(rules) if isinstance(rule, LayerDecay)}, members)
@@ -162,18 +205,21 @@ def _why_no_layer(rule: LayerDecay, members: list[Member]) -> str:
     return printable(f"a pattern starts at the module's root, and its * stops at a dot, so write {fix}")
 
 
-def _apply(rule: ParamGroup, index: int, members: list[Member]) -> bool:
+def _apply(rule: ParamGroup, index: int, members: list[Member], holders: Holders) -> bool:
     if (rule.match or rule.regex or rule.exclude) and not any(member.names for member in members):
         return False
     if (rule.min_ndim is not None or rule.max_ndim is not None) and any(member.ndim is None for member in members):
         raise ConfigError(integrations.UNKNOWN_SHAPE, "groups", index)
     settings = {name: getattr(rule, name) for name in _SETTINGS if getattr(rule, name) is not None}
-    selected = [member for member in members if rule._selects(member.names, member.ndim or 0)]
+    selected = [member for member in members if rule._selects(member.names, member.ndim or 0, holders.of(member))]
     scheduled = rule.hyperparameters or {}
     labels = dict.fromkeys([*settings, *scheduled], rule.name or _default_label(rule, index))
     for member in selected:
         if "weight_decay" in settings:  # the last rule wins over an earlier one's schedule too
             member.hyperparameters.pop("weight_decay", None)
+        for name in ("lr", "schedule") if settings.keys() & {"lr", "schedule"} else ():  # these replace each other
+            member.settings.pop(name, None)
+            member.labels.pop(name, None)
         member.settings |= settings
         member.hyperparameters |= scheduled
         member.labels |= labels
@@ -184,15 +230,23 @@ def _outcome(member: Member, base: OptimizerConfig | None) -> tuple[Any, ...]:
     optimizer = member.settings.get("optimizer", base)
     weight_decay = member.settings.get("weight_decay", optimizer and optimizer._settings().get("weight_decay"))
     lr_scale = member.settings.get("lr_scale", 1.0) * member.layer_scale
-    return lr_scale, weight_decay, member.settings.get("schedule"), optimizer, frozenset(member.hyperparameters.items())
+    peak, schedule = member.settings.get("lr"), member.settings.get("schedule")
+    return peak, lr_scale, weight_decay, schedule, optimizer, frozenset(member.hyperparameters.items())
 
 
 def _group_keys(
-    members: list[Member], lr_scale: float, weight_decay: Any, schedule: Any, optimizer: OptimizerConfig | None
+    members: list[Member],
+    peak: float | None,
+    lr_scale: float,
+    weight_decay: Any,
+    schedule: Any,
+    optimizer: OptimizerConfig | None,
 ) -> dict[str, Any]:
     scheduled = members[0].hyperparameters
     optional = {
         keys.PARAMETER_NAMES: [member.names[0] for member in members] if members[0].names else None,
+        "lr": None if peak is None else peak * lr_scale,  # which holds if nothing schedules the optimizer
+        keys.PEAK: peak,
         keys.LR_SCALE: None if lr_scale == 1 else lr_scale,
         keys.SCHEDULE: schedule and keys.schedule_as_text(schedule),
         keys.HYPERPARAMETERS: keys.hyperparameters_as_text(scheduled) if scheduled else None,
@@ -205,9 +259,10 @@ def _group_keys(
 def _default_label(rule: ParamGroup, index: int) -> str:
     if rule.optimizer:
         return rule.optimizer._tag
-    if rule.weight_decay == 0 and rule.lr_scale is None and rule.schedule is None:
+    if rule.weight_decay == 0 and rule.lr is rule.lr_scale is rule.schedule is None:
         return "no_decay"
-    return "_".join(re.findall(r"\w+", rule.match[0] if rule.match else "")) or f"rule{index}"
+    selectors = [*rule.match, *(name.rpartition(".")[2] for name in cast(Any, rule.module_type)), ""]
+    return "_".join(re.findall(r"\w+", selectors[0])) or f"rule{index}"
 
 
 def _label(members: list[Member]) -> str:

@@ -121,6 +121,7 @@ class FrozenParameters:
         """What the rules have set and the `group` has not. Their scale multiplies a rate that it gives."""
         (ruled,), (plain,) = (as_groups([each], self._base, {}) for each in (member, Member(member.tensor)))
         own = ruled.keys() - {"params", keys.NAME, keys.PARAMETER_NAMES, *group}
+        own -= {keys.PEAK} if "lr" in group else set()
         inherited = plain if ruled[keys.RULE] == plain[keys.RULE] else {}
         settings = {key: ruled[key] for key in own if key not in inherited or ruled[key] != inherited[key]}
         if "lr" in group and keys.LR_SCALE in settings and keys.SCHEDULE not in settings:
@@ -132,12 +133,13 @@ def _add(optimizer: Optimizer, group: dict[str, Any]) -> None:
     """Start at the rate that the other groups have now. A torch scheduler knows only the groups that it began with."""
     following = [each for each in optimizer.param_groups if each.get(keys.LR_SCALE, 1) and keys.SCHEDULE not in each]
     if not any("initial_lr" in each for each in following):
-        for first in following[:1]:
+        for first in [each for each in following if each.get(keys.PEAK) == group.get(keys.PEAK)][:1]:
             group["lr"] = first["lr"] / first.get(keys.LR_SCALE, 1) * group[keys.LR_SCALE]
         optimizer.add_param_group(group)
         return
     settings = group.keys() - {
         "params",
+        "lr",
         keys.NAME,
         keys.PARAMETER_NAMES,
         keys.UNFROZEN,

@@ -20,17 +20,32 @@ if TYPE_CHECKING:
 
     Patterns = str | Sequence[str]
     OptionalPatterns = Patterns | None
+    ModuleTypes = type | str | Sequence[type | str]
     NamedSchedules = Mapping[str, ScheduleLike] | None
     OptionalOptimizer = OptimizerConfig | None
 else:
     Patterns = Annotated[Any, lambda value: _read_patterns(value)]
     OptionalPatterns = Annotated[Any, lambda value: _read_patterns(value) or None]
+    ModuleTypes = Annotated[Any, lambda value: _read_module_types(value)]
     NamedSchedules = Annotated[Any, lambda value: read_named_schedules(value) or None]
     OptionalOptimizer = Annotated[Any, lambda value: None if value is None else read_family("optimizer", value)]
 
 
 def _read_patterns(value: Any) -> tuple[str, ...]:
     return () if value is None else read_list(read_text, value) if is_list(value) else (read_text(value),)
+
+
+def _read_module_types(value: Any) -> tuple[str, ...]:
+    """A class is kept as its full name, so that the rule can be saved."""
+    types = value if is_list(value) else [] if value is None else [value]
+    return _read_patterns([f"{each.__module__}.{each.__name__}" if isinstance(each, type) else each for each in types])
+
+
+def is_of_type(module: object, name: str) -> bool:
+    """`name` is that of its class or of a base class, alone or after a package such as `torch.nn`."""
+    package, _, own = name.rpartition(".")
+    modules = (f"{base.__module__}." for base in type(module).__mro__ if base.__name__ == own)
+    return any(not package or each.startswith(f"{package}.") for each in modules)
 
 
 class GroupRule(Config, family="groups", union=True):
@@ -45,7 +60,7 @@ class GroupRule(Config, family="groups", union=True):
 
 @dataclass(frozen=True, kw_only=True)
 class ParamGroup(GroupRule):
-    """A rule that selects parameters by name or shape, and gives them settings of their own.
+    """A rule that selects parameters by name, shape or module type, and gives them settings of their own.
 
     A parameter is selected if all the given conditions hold. If several rules set the same thing, the last one wins.
 
@@ -56,6 +71,9 @@ class ParamGroup(GroupRule):
         exclude: A glob for names to leave out, or several.
         min_ndim: The least number of dimensions.
         max_ndim: The largest number of dimensions. 1 selects biases and norms.
+        module_type: The class of the module that holds the parameter, or its name, or several. Subclasses count.
+        exclude_module_type: The same, for parameters to leave out.
+        lr: The peak rate of these parameters. They follow the main schedule's shape.
         lr_scale: A factor on the rate.
         weight_decay: The decay of these parameters.
         schedule: A schedule for these parameters, in the place of the main one.
@@ -76,6 +94,9 @@ class ParamGroup(GroupRule):
     exclude: Patterns = ()
     min_ndim: Count | None = None
     max_ndim: Count | None = None
+    module_type: ModuleTypes = ()
+    exclude_module_type: ModuleTypes = ()
+    lr: NonNegative | None = None
     lr_scale: NonNegative | None = None
     weight_decay: NonNegative | None = None
     if TYPE_CHECKING:
@@ -88,6 +109,8 @@ class ParamGroup(GroupRule):
     def validate(self) -> None:
         if "lr" in (self.hyperparameters or ()):
             raise ConfigError("a group's rate follows its field schedule", "hyperparameters", "lr")
+        if self.lr is not None and (self.lr_scale is not None or self.schedule is not None):
+            raise ConfigError("sets the group's peak, and so do lr_scale and schedule; keep one of them", "lr")
         for pattern in self.regex:
             try:
                 re.compile(pattern)
@@ -96,17 +119,21 @@ class ParamGroup(GroupRule):
         if self.optimizer and not self.optimizer._takes_groups:
             raise ConfigError("lbfgs takes all parameters at once, so it cannot serve a group", "optimizer")
 
-    def _selects(self, names: Sequence[str], ndim: int) -> bool:
-        """A shared parameter has several names, and any of them counts."""
+    def _selects(self, names: Sequence[str], ndim: int, holders: Sequence[object]) -> bool:
+        """A shared parameter has several names and holders, and any of them counts."""
 
         def matches(globs: Patterns) -> bool:
             return any(fnmatchcase(name, glob) for glob in globs for name in names)
+
+        def is_held_by(types: Any) -> bool:
+            return any(is_of_type(holder, name) for holder in holders for name in types)
 
         return (
             (self.min_ndim or 0) <= ndim <= (ndim if self.max_ndim is None else self.max_ndim)
             and (not self.match or matches(self.match))
             and (not self.regex or any(re.search(pattern, name) for pattern in self.regex for name in names))
-            and not matches(self.exclude)
+            and (not self.module_type or is_held_by(self.module_type))
+            and not (matches(self.exclude) or is_held_by(self.exclude_module_type))
         )
 
 
@@ -140,7 +167,13 @@ class LayerDecay(GroupRule):
             raise ConfigError("needs a pattern, such as encoder.layer.*", "layers")
 
 
-_PRESETS = {"no_decay": ParamGroup(name="no_decay", max_ndim=1, weight_decay=0.0)}
+@dataclass(frozen=True)
+class _MuonPreset(GroupRule, tag="hidden_matrices"):
+    """Becomes a `ParamGroup` once the module and the main optimizer are known."""
+
+
+MUON_PRESET = _MuonPreset()
+_PRESETS = {"no_decay": ParamGroup(name="no_decay", max_ndim=1, weight_decay=0.0), "muon": MUON_PRESET}
 
 _Rule = GroupRule | Mapping[str, Any] | str
 Groups = _Rule | Sequence[_Rule] | None

@@ -22,7 +22,7 @@ def _refuse_non_matrices(group: Group) -> None:
         if param.ndim != 2 or param.is_complex():
             raise ConfigError(
                 f"Muon takes real matrices only, and {printable(name)} has the shape {list(param.shape)}; "
-                "use AdamWConfig().init(module, groups=[ParamGroup(min_ndim=2, max_ndim=2, optimizer=MuonConfig())])"
+                'use AdamWConfig().init(module, groups="muon"), which gives it the hidden matrices'
             )
 
 
