@@ -57,6 +57,7 @@ test-peers: .venv-peers/.ready
 benchmarks: .venv-peers/.ready
 	.venv-peers/bin/python benchmarks/callback.py
 	.venv-peers/bin/python benchmarks/scheduler.py
+	.venv-peers/bin/python benchmarks/guard.py
 	.venv-peers/bin/python benchmarks/preview.py
 	.venv-peers/bin/python benchmarks/optimizers.py
 	.venv-peers/bin/python benchmarks/kernels.py

@@ -1,8 +1,6 @@
 """`ScheduleCallback`: a list of hooks, each of which hands over to a part."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch
 import pytorch_lightning
@@ -12,14 +10,13 @@ from lightning_sched.callback import internals
 from lightning_sched.callback.budget import announce_if_out_of_time, lift_default_epoch_limit, refuse_skipped_cooldown
 from lightning_sched.callback.fit import Fits
 from lightning_sched.callback.run import Run
-from lightning_sched.config.errors import ConfigError, Messages, shown
+from lightning_sched.config.errors import ConfigError, Messages
 from lightning_sched.engine.control import Control, is_restarted
 from lightning_sched.engine.values import AttributeWriter
 from lightning_sched.plan.edits import Request
-from lightning_sched.plan.options import AnySchedule, Options, read_schedules, takes
+from lightning_sched.plan.options import TrainerOptions, takes
 from lightning_sched.plan.state import CALLBACK_KEY, State, read_state, write_state
 from lightning_sched.schedules.combinators import CooldownShape
-from lightning_sched.schedules.durations import Clock
 
 if TYPE_CHECKING:
     EitherCallback = lightning.pytorch.Callback
@@ -27,20 +24,6 @@ else:
 
     class EitherCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):
         """The Trainers of the two packages each know only their own base class."""
-
-
-def _read_counter(function: Any) -> Any:
-    if function is not None and not callable(function):
-        raise ConfigError(f"expected a function that takes one batch, got {shown(function)}")
-    return function
-
-
-@dataclass(frozen=True)
-class _CallbackArguments(Options):
-    schedule: Annotated[AnySchedule | Sequence[AnySchedule | None], read_schedules]
-    _: KW_ONLY
-    count_tokens: Annotated[Callable[[Any], Any] | None, _read_counter] = None
-    count_samples: Annotated[Callable[[Any], Any] | None, _read_counter] = None
 
 
 class ScheduleCallback(EitherCallback):
@@ -68,6 +51,7 @@ class ScheduleCallback(EitherCallback):
             `"checkpoint"` keeps the saved ones, and `"error"` refuses to start.
         resume_ramp: After such a change, move from the saved rate to the new schedule over this duration.
         cooldown_from_checkpoint: Move from the saved rate to 0 over this duration, then stop the run.
+        cooldown_shape: That cooldown's shape: `"linear"`, `"cosine"` or `"sqrt"`.
         log_name: The rate's key in the logs and the progress bar. `None` logs nothing.
         control: A folder to watch for the requests of `lightning-sched steer`.
 
@@ -86,13 +70,12 @@ class ScheduleCallback(EitherCallback):
 
     _control: Control | None = None  # set by the command, which knows whether its run goes on or starts anew
 
-    @takes(_CallbackArguments)
+    @takes(TrainerOptions)
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        arguments = _CallbackArguments(*args, **kwargs)
-        counters: dict[Clock, Any] = {"tokens": arguments.count_tokens, "samples": arguments.count_samples}
+        arguments = TrainerOptions(*args, **kwargs)
         self._schedules: Any = arguments.schedule
         self._options = arguments.shared()
-        self._counters = {clock: counter for clock, counter in counters.items() if counter is not None}
+        self._counters = arguments.counters
         self._fits = Fits(State())
         self._finder_has_run = False
 

@@ -120,12 +120,12 @@ def _names_of(target: str) -> Iterator[str]:
         yield f"{found.__module__}.{found.__qualname__}"
 
 
-def store_config_of(folder: RunFolder, given: Collection[str], for_show: bool) -> None:
+def store_config_of(folder: RunFolder, given: Collection[str], command: str) -> None:
     """Give Hydra a run folder's config in the place of `train.yaml`. `given` holds the keys that are overridden."""
     config: dict[str, Any] = NEWER_KEYS | folder.read_config()
-    config["ckpt_path"] = folder.checkpoint_to_resume()
+    config["ckpt_path"], for_show = folder.checkpoint_to_resume(), command == "show"
     if "ckpt_path" in given and isinstance(config.get("callback"), dict):  # that cooldown was of another branch
-        config["callback"]["cooldown_from_checkpoint"] = None
+        config["callback"] |= {"cooldown_from_checkpoint": None, "cooldown_shape": "linear"}
     for key in ("warmup", "cooldown"):  # so that their length and their other fields can be changed separately
         if not isinstance(config.get(key), Mapping):
             config[key] = {"num_iters": config.get(key)}
@@ -146,7 +146,21 @@ def store_config_of(folder: RunFolder, given: Collection[str], for_show: bool) -
     node = _as_literal({**config, "hydra": hydra})
     if not for_show:
         node["hydra"]["job_logging"] = {"formatters": {"simple": {"format": "%(message)s"}}}
+    if command == "branch":  # it gets a folder as `train` does
+        del node["hydra"]["run"]
+        node["hydra"]["callbacks"] = {"rank": {"_target_": "lightning_sched.cli.show.sweep.RankAtEnd"}}
+        node |= {key: _out_of(folder, node.get(key)) for key in ("trainer", "logger")}
+        node["callback"] = {**node["callback"], "control": None} if isinstance(node.get("callback"), dict) else None
     ConfigStore.instance().store(SAVED_CONFIG, {**node, "defaults": defaults})
+
+
+def _out_of(folder: RunFolder, node: Any, key: str = "") -> Any:
+    """Let what would write into that folder write into the job's own."""
+    if isinstance(node, Mapping):
+        return {name: _out_of(folder, value, str(name)) for name, value in node.items()}
+    if isinstance(node, str) and "dir" in key and (path := Path(node).resolve()).is_relative_to(folder.path):
+        return f"${{hydra:runtime.output_dir}}/{_as_literal(str(path.relative_to(folder.path)))}"
+    return [_out_of(folder, each) for each in node] if isinstance(node, list) else node
 
 
 def _as_literal(node: Any) -> Any:

@@ -12,6 +12,7 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from lightning_sched import __version__
+from lightning_sched.cli.commands.branch import branch_overrides
 from lightning_sched.cli.commands.steer import steer
 from lightning_sched.cli.commands.train import train
 from lightning_sched.cli.hydra_job import SAVED_CONFIG, reporting_system_errors, store_config_of
@@ -26,20 +27,22 @@ from lightning_sched.cli.overrides import (
 )
 from lightning_sched.cli.runs.folder import RunFolder
 from lightning_sched.cli.show.plans import show
-from lightning_sched.cli.show.runs import show_runs
+from lightning_sched.cli.show.sweep import show_folders
 from lightning_sched.config.errors import ConfigError, shown, suggest
 
-_COMMANDS = ("train", "show", "resume", "steer")
+_COMMANDS = ("train", "show", "resume", "branch", "steer")
 
 _HELP = """\
 usage: lightning-sched {{train,show}} [key=value ...] [--multirun] [--cfg job]
-       lightning-sched {{resume,steer,show}} RUN_DIR [key=value ...]
+       lightning-sched {{resume,branch,steer,show}} RUN_DIR [key=value ...]
 
   train   train a model; by default a small transformer on text that ships with Python
   show    draw the schedule that train would use, and list its phases
           with run folders: draw the rates that they used and their loss; with overrides too: preview the resume
+          with a folder of runs: rank them; csv=FILE writes that table
   resume  go on in a run's folder, from its config and its newest checkpoint
-  steer   change a live run: scale=FACTOR [over=DURATION], or cooldown=DURATION [shape=sqrt]; wait=SECONDS
+  branch  start a new run from a run's config and checkpoint; cooldown=DURATION [shape=sqrt] cools it down
+  steer   change a live run: scale=FACTOR [over=DURATION], cooldown=DURATION [shape=sqrt] or save=true; wait=SECONDS
 
 examples:
   lightning-sched train schedule=cosine lr=2e-3 warmup=5% optimizer=rmsprop optimizer.centered=true
@@ -48,6 +51,7 @@ examples:
   lightning-sched train --multirun schedule=cosine,linear lr=1e-3,3e-3
   lightning-sched steer outputs/big scale=0.5 over=100
   lightning-sched resume outputs/big trainer.max_steps=20000
+  lightning-sched branch outputs/big cooldown=500 hydra.run.dir=outputs/cooled
   lightning-sched show outputs/big outputs/small output=runs.png
 
 keys:
@@ -112,27 +116,33 @@ def _run(command: str, *arguments: str) -> None:
     folders, rest = ([], list(arguments)) if command == "train" else split_off_folders(arguments)
     if command in ("train", "show") and not folders:
         _run_hydra(command, train if command == "train" else show, rewrite(rest))
-    elif command == "show" and all(key_of(each) in ("output", "imports") for each in rest):
+    elif command == "show" and all(key_of(each) in ("output", "csv", "imports") for each in rest):
         own = {key_of(each): each.partition("=")[2] for each in rest}
-        show_runs(folders, own.get("output"), own.get("imports", "").strip("[]").replace(",", " ").split())
+        show_folders(
+            folders, own.get("output"), own.get("csv"), own.get("imports", "").strip("[]").replace(",", " ").split()
+        )
     elif len(folders) != 1:
         with_what = " with overrides" if command == "show" else ""
         raise ConfigError(f"{command}{with_what} takes one run folder, got {len(folders)}; keys are written key=value")
     elif command == "steer":
         steer(folders[0], rest)
+    elif command == "branch":
+        overrides = branch_overrides(trunk := RunFolder(folders[0]), rest)
+        store_config_of(trunk, list(map(key_of, overrides)), command)
+        _run_hydra(SAVED_CONFIG, train, rewrite(overrides, is_saved=True))
     else:
         _run_on_saved_config(show if command == "show" else train, RunFolder(folders[0]), rest)
 
 
 def _run_on_saved_config(task: Callable[[DictConfig, RunFolder], Any], folder: RunFolder, rest: Sequence[str]) -> None:
     if task is train and {"-m", "--multirun"} & set(rest):
-        raise ConfigError("a folder holds one run; to branch several, use train --multirun ckpt_path=")
+        raise ConfigError("a folder holds one run; for several, use branch --multirun")
     if task is train and (moved := {"hydra.run.dir", "hydra.sweep.dir"}.intersection(map(key_of, rest))):
-        fix = "To branch into another folder, use train ckpt_path= with the run's keys"
+        fix = "To branch into another folder, use branch"
         raise ConfigError(f"a resume stays in its run's folder. {fix}", min(moved))
     if task is train:
         folder.finish_a_killed_change()
-    store_config_of(folder, list(map(key_of, rest)), for_show=task is show)
+    store_config_of(folder, list(map(key_of, rest)), "show" if task is show else "resume")
     _run_hydra(SAVED_CONFIG, lambda config: task(config, folder), rewrite(rest, is_saved=True))
 
 

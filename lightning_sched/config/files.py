@@ -103,10 +103,10 @@ def _from_json(text: str) -> Any:
 
 
 # PyYAML may have been built without libyaml.
-_SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+FAST_LOADER: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
-class _Loader(_SafeLoader):  # type: ignore[misc]
+class _Loader(FAST_LOADER):  # type: ignore[misc]
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         _without_duplicates((key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode))
         return dict(super().construct_mapping(node, deep))

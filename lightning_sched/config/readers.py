@@ -8,7 +8,7 @@ import math
 import numbers
 import re
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -33,6 +33,15 @@ def check_shape(depth: int, nodes: int) -> None:
         raise ConfigError(TOO_DEEP)
     if nodes > MAX_NODES:
         raise ConfigError(f"holds more than {MAX_NODES:,} values (aliases expanded), which is the limit")
+
+
+def leaves(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Each plain value in a tree, with its dotted key."""
+    if isinstance(node, Mapping | list):
+        for name, child in node.items() if isinstance(node, Mapping) else enumerate(node):
+            yield from leaves(child, f"{key}.{name}".lstrip("."))
+    else:
+        yield key, node
 
 
 def check_tree(tree: object) -> None:

@@ -74,7 +74,7 @@ class RequestReader:
         elif self._updates % _UPDATES_BETWEEN_BROADCASTS == 0:
             made = self._from_rank_zero(lambda: self._take_requests(engine))
             for request_id, request in [] if self._ranks.is_first else made:
-                engine.apply_edit(request, request_id)
+                _promise(engine) if request.save else engine.apply_edit(request, request_id)
 
     def close(self) -> None:
         if self._updates:
@@ -167,7 +167,6 @@ class RequestReader:
         try:
             for request_id in self._folder.waiting():
                 if request := self._answer(engine, request_id):
-                    engine.apply_edit(request, request_id)
                     made.append((request_id, request))
         except OSError as error:
             self._messages.warn(f"Requests in {name} cannot be taken: {error.strerror}. The run goes on.", "control")
@@ -179,6 +178,9 @@ class RequestReader:
         try:
             if (request := self._folder.take(request_id)) is None:
                 return None
+            if request.save:
+                self._folder.promise(request_id, _promise(engine))
+                return request
             if request_id in [*(edit.request_id for edit in edits), *(each.id for each in self._replays)]:
                 raise ConfigError("the run has applied it already")
             edit = engine.check_edit(request)
@@ -187,4 +189,11 @@ class RequestReader:
             self._messages.announce(printable(f"The request {request_id} is refused: {error}"))
             return None
         self._folder.accept(request_id, request, edit, len(edits))
+        engine.apply_edit(request, request_id)
         return request
+
+
+def _promise(engine: Engine) -> Path:
+    if engine.promise_checkpoint is None:
+        raise ConfigError("only a run of the command train, with its checkpoints on, can be asked to save", "save")
+    return engine.promise_checkpoint()

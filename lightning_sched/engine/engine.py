@@ -4,6 +4,7 @@ import math
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
+from pathlib import Path
 from typing import Any, get_args
 
 from torch.nn import Module
@@ -78,6 +79,8 @@ class Engine:
         self.monitors: dict[int, Monitor] = {}  # if there is a guard, or diagnostics
         # Raises for a cooldown that the loop would cut short or prolong.
         self.check_cooldown: Callable[[Controller, Transition], None] | None = None
+        # Has a checkpoint saved after this update, and returns its path.
+        self.promise_checkpoint: Callable[[], Path] | None = None
         self._postponed: list[Request] = []  # until the update that is under way has been counted
         self._latest: list[tuple[Edit, Request]] = []  # the edits of one step
         self._reader: RequestReader | None = None

@@ -75,10 +75,10 @@ class Monitor:
         return [_StandIn(self._controller.optimizer, self._step), *checks]
 
     @torch.no_grad()
-    def look(self, loss_scale: Callable[[], float] | None = None) -> None:
+    def look(self, loss_scale: Callable[[], float] | None = None, scale: Any = None) -> None:
         """Judge and clip the gradients. `step` does that, unless the adapter has, to come before its own clipping.
 
-        `loss_scale` reads a gradient scaler's scale.
+        `loss_scale` reads a gradient scaler's scale. If the gradients still have that, `scale` holds it as a tensor.
         """
         if self._is_stepping and self._has_looked:  # the step has called its closure again
             return
@@ -96,7 +96,7 @@ class Monitor:
             return
         groups = [[p for p in group["params"] if p.requires_grad] for group in controller.optimizer.param_groups]
         norms = Norms(controller.optimizer, self._ranks, controller.snapshot.module)
-        scale = getattr(controller.optimizer, "grad_scale", None)  # a scaler leaves the unscaling to a fused optimizer
+        scale = getattr(controller.optimizer, "grad_scale", scale)  # a scaler leaves the unscaling to a fused optimizer
         if is_due:
             self._diagnosis = Diagnosis(groups, norms, 1 if scale is None else scale)
         if guard:

@@ -29,6 +29,7 @@ _SAMPLES_PER_TENSOR = 256
 _WITHOUT_A_SCHEDULER = {
     "ScheduleCallback": "Return only the optimizer from configure_optimizers, and give the schedule to the callback",
     "Scheduler": "Remove it. To resume its run, construct Scheduler first, and then load the checkpoint",
+    "attach": "Give the Trainer only the optimizer, as in optimizers=(optimizer, None)",
 }
 
 
@@ -49,6 +50,15 @@ def fires_step_hooks(optimizer: Optimizer) -> bool:
 def local_optimizer(optimizer: Optimizer) -> Optimizer:
     """The one that `ZeroRedundancyOptimizer` keeps for this rank, or else `optimizer`."""
     return getattr(optimizer, "optim", optimizer)
+
+
+def unwrapped(optimizer: Optimizer) -> list[Optimizer]:
+    """A framework's wrappers, which only show the groups of the optimizer inside them, and then that optimizer."""
+    inner: Any = getattr(optimizer, "optimizer", None)
+    has_its_own = "param_groups" in getattr(optimizer, "__dict__", ())
+    holds_one = isinstance(inner, Optimizer) or integrations.is_sharding_wrapper(inner)
+    is_wrapped = holds_one and inner.param_groups is optimizer.param_groups and not has_its_own
+    return [optimizer, *unwrapped(inner)] if is_wrapped else [optimizer]
 
 
 def loads_in_its_own_way(optimizer: Optimizer) -> bool:
@@ -162,8 +172,8 @@ def second_scheduler_error(messages: Messages, name: str | None = None) -> Confi
     scheduler = f"the scheduler {name}" if name else "a scheduler (its groups have the key initial_lr)"
     return ConfigError(
         f"the optimizer has {scheduler}, which would write the rate as {messages.owner} does. "
-        f"{_WITHOUT_A_SCHEDULER[messages.owner]}. To change over to it during the run, call release() on the "
-        f"{messages.owner}, and only then construct it"
+        f"{_WITHOUT_A_SCHEDULER[messages.owner]}. To change over to it during the run, call release(), "
+        "and only then construct it"
     )
 
 

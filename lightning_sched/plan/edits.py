@@ -13,19 +13,20 @@ from lightning_sched.schedules.durations import UPDATES, Amount, Duration, Durat
 
 @dataclass(frozen=True)
 class Request(Config, family="request", tag="a request"):
-    """Either a `scale`, reached `over` a duration, or a `cooldown` of some `shape`."""
+    """Either a `scale`, reached `over` a duration, or a `cooldown` of some `shape`, or to `save` a checkpoint."""
 
     scale: Positive | None = None
     over: DurationOrZero = 0
     cooldown: Duration | None = None
     shape: CooldownShape = "linear"
+    save: bool = False  # type: ignore[assignment]  # a request is never written as a config file
 
     def validate(self) -> None:
-        if (self.scale is None) == (self.cooldown is None):
-            raise ConfigError("give either scale= or cooldown=")
-        if self.cooldown is not None and self.over != 0:
+        if (self.scale is not None) + (self.cooldown is not None) + self.save != 1:
+            raise ConfigError("give either scale= or cooldown=, or save=true")
+        if self.scale is None and self.over != 0:
             raise ConfigError("belongs to scale; a cooldown's length is cooldown=", "over")
-        if self.scale is not None and self.shape != "linear":
+        if self.cooldown is None and self.shape != "linear":
             raise ConfigError("belongs to cooldown; a scale is reached in a straight line", "shape")
 
     def as_overrides(self) -> str:

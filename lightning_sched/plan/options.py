@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from inspect import Parameter, Signature, signature
 from pathlib import Path
@@ -14,7 +14,8 @@ from lightning_sched.config.readers import PositiveCount, Reader, is_list, read_
 from lightning_sched.plan.guard import GradientGuard, read_guard
 from lightning_sched.plan.plateau import Plateau
 from lightning_sched.schedules.base import LrSchedulerConfig, ScheduleLike, read_named_schedules
-from lightning_sched.schedules.durations import read_budget, read_length, split
+from lightning_sched.schedules.combinators import CooldownShape
+from lightning_sched.schedules.durations import Clock, read_budget, read_length, split
 from lightning_sched.schedules.resolved import BUDGET_AND_STEPS
 
 
@@ -83,6 +84,7 @@ class Options(Config, family="callback", tag="callback"):
     on_resume: Literal["config", "checkpoint", "error"] = "config"
     resume_ramp: Annotated[int | str, partial(read_length, may_be_zero=True)] = 0
     cooldown_from_checkpoint: Annotated[int | str, read_length] | None = None
+    cooldown_shape: CooldownShape = "linear"
     log_name: str | None = "lr"
     control: Annotated[str | Path | None, _read_folder] = None
 
@@ -91,6 +93,8 @@ class Options(Config, family="callback", tag="callback"):
             raise ConfigError(BUDGET_AND_STEPS, "budget")
         if split(self.resume_ramp)[0] and self.cooldown_from_checkpoint:
             raise ConfigError("a cooldown leaves no curve to ramp to; set one of the two", "resume_ramp")
+        if self.cooldown_shape != "linear" and not self.cooldown_from_checkpoint:
+            raise ConfigError("is that of cooldown_from_checkpoint, which is not set", "cooldown_shape")
         if self.diagnostics_every and self.log_name is None:
             raise ConfigError("has no effect, since log_name=None turns logging off", "diagnostics_every")
         if self.log_name == "":
@@ -99,6 +103,27 @@ class Options(Config, family="callback", tag="callback"):
     def shared(self) -> "Options":
         """Without the arguments that an adapter has added."""
         return Options(**{name: getattr(self, name) for name in field_names(Options)})
+
+
+def _read_counter(function: Any) -> Any:
+    if function is not None and not callable(function):
+        raise ConfigError(f"expected a function that takes one batch, got {shown(function)}")
+    return function
+
+
+@dataclass(frozen=True)
+class TrainerOptions(Options):
+    """The arguments of an adapter that sees the batches."""
+
+    schedule: Annotated[AnySchedule | Sequence[AnySchedule | None], read_schedules]
+    _: KW_ONLY
+    count_tokens: Annotated[Callable[[Any], Any] | None, _read_counter] = None
+    count_samples: Annotated[Callable[[Any], Any] | None, _read_counter] = None
+
+    @property
+    def counters(self) -> dict[Clock, Callable[[Any], Any]]:
+        given: dict[Clock, Any] = {"tokens": self.count_tokens, "samples": self.count_samples}
+        return {clock: counter for clock, counter in given.items() if counter is not None}
 
 
 P = ParamSpec("P")

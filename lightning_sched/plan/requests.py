@@ -4,7 +4,7 @@ requests/new        left by `steer`, which withdraws one by deleting it
 requests/taken      the run is deciding on it
 requests/accepted   with the step at which it took effect, so that it can be made again after a kill
 requests/refused    with the reason
-requests/set_aside  accepted once, on a branch that the run has left
+requests/set_aside  accepted once, and never made again: it was to save, or is on a branch that the run has left
 
 Beside them, `requests/saved` has the step of the run's newest checkpoint. A start from an earlier one is a rollback.
 """
@@ -94,6 +94,10 @@ class RequestFolder:
     def accept(self, request_id: str, request: Request, edit: Edit, number: int) -> None:
         record = {"step": edit.step, "number": number, "request": field_values(request), "summary": str(edit)}
         self._answer("accepted", request_id, record)
+
+    def promise(self, request_id: str, checkpoint: Path) -> None:
+        """Answer a request to save. It changes no rate, so it is never made again."""
+        self._answer("set_aside", request_id, {"summary": f"the run is saved as {checkpoint}", "file": str(checkpoint)})
 
     def refuse(self, request_id: str, reason: str) -> None:
         self._answer("refused", request_id, {"reason": reason})

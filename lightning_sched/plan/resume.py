@@ -159,11 +159,15 @@ def _choose_transition(
         return saved, [f"going on with the cooldown; the run stops at {saved.end_place}"]
     if options.cooldown_from_checkpoint:
         length = plan.run.measure(options.cooldown_from_checkpoint, Key(("cooldown_from_checkpoint",)))
-        if saved and was_cooling and not saved.is_an_edit and Amount(saved.length, saved.clock) == length:
+        is_the_same = saved and (Amount(saved.length, saved.clock), saved.shape) == (length, options.cooldown_shape)
+        if saved and was_cooling and not saved.is_an_edit and is_the_same:
             return saved, []
         if point.saved:
             _saved_plan(point, "cooldown_from_checkpoint")
-        cooldown = start("cooldown", length)
+        if not any(before.groups):
+            problem = f"the rate is 0 at step {point.step}, so nothing is left to cool down; take an earlier checkpoint"
+            raise ConfigError(problem, "cooldown_from_checkpoint")
+        cooldown = replace(start("cooldown", length), shape=options.cooldown_shape)
         end = f"at {cooldown.end_place}" if cooldown.start or not point.step else "after that"
         return cooldown, [f"cooling down to 0 over {length}; the run stops {end}"]
     if saved and not saved.is_over(point.position) and not rates_changed:

@@ -15,7 +15,7 @@ from lightning_sched import integrations
 from lightning_sched.config.errors import ConfigError, shown, with_details, within
 from lightning_sched.config.readers import read_count
 from lightning_sched.engine import loading
-from lightning_sched.engine.engine import Engine
+from lightning_sched.engine.engine import DeriveLengths, Engine
 from lightning_sched.engine.groups import parameter_names, plain_settings
 from lightning_sched.engine.optimizers import has_torch_scheduler, live_rates, loads_in_its_own_way, takes_load_hooks
 from lightning_sched.optim import keys
@@ -57,8 +57,8 @@ def no_lengths(step: int) -> Lengths:
 class Loader:
     """Remembers what has been loaded since the last update."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self._snapshot = engine, engine.first.snapshot
+    def __init__(self, engine: Engine, derive: DeriveLengths = no_lengths) -> None:
+        self._engine, self._snapshot, self._derive = engine, engine.first.snapshot, derive
         self.is_pending = True  # `finish` is due
         self._state, self._point = State(), cast(ResumePoint | None, None)
         self._loaded: list[dict[str, Any]] = []  # the optimizer's groups, before we wrote over them
@@ -203,7 +203,7 @@ class Loader:
     def _resume(self, state: State, point: ResumePoint) -> None:
         if point.saved and self._had_changed_over(point):
             point = replace(point, saved=replace(point.saved, release=Release(point.saved.step)))
-        news = self._engine.resume(state, {0: point}, no_lengths, point.consumed.keys() - {TIME})
+        news = self._engine.resume(state, {0: point}, self._derive, point.consumed.keys() - {TIME})
         self._state, self._point, self._has_resumed, self.is_pending = state, point, True, True
         if point.saved and point.saved.release and not self._loaded:  # the optimizer's state may never be loaded
             self._loaded = [{"lr": rate} for rate in point.saved.release.rates]

@@ -18,7 +18,7 @@ from lightning_sched.config.readers import is_list
 from lightning_sched.engine.control import Control, is_restarted
 from lightning_sched.engine.engine import RANKS_DIFFER, Engine
 from lightning_sched.engine.meter import read_amount
-from lightning_sched.engine.optimizers import call_uncompiled, inner_optimizers
+from lightning_sched.engine.optimizers import call_uncompiled, inner_optimizers, unwrapped
 from lightning_sched.engine.ranks import GroupRanks, Ranks
 from lightning_sched.plan.edits import Request
 from lightning_sched.plan.options import AnySchedule, Options, takes
@@ -78,6 +78,7 @@ class Scheduler(LRScheduler):
             `"checkpoint"` keeps the saved ones, and `"error"` refuses to start.
         resume_ramp: After such a change, move from the saved rate to the new schedule over this duration.
         cooldown_from_checkpoint: Move from the saved rate to 0 over this duration. Then `finished` is true.
+        cooldown_shape: That cooldown's shape: `"linear"`, `"cosine"` or `"sqrt"`.
         log_name: The rate's key in `metrics`. With `None`, `metrics` is empty.
         control: A folder to watch for the requests of `lightning-sched steer`.
         process_group: The ranks that train this model together. By default all of them.
@@ -103,7 +104,7 @@ class Scheduler(LRScheduler):
         self._folder_to_watch = arguments.control  # from the next step on, when any checkpoint has been loaded
 
         ranks = GroupRanks(arguments.process_group) if is_distributed else Ranks()
-        messages, (*wrappers, optimizer) = Messages("Scheduler", ranks.is_first), _unwrapped(self.optimizer)
+        messages, (*wrappers, optimizer) = Messages("Scheduler", ranks.is_first), unwrapped(self.optimizer)
         holder = next(filter(integrations.is_sharding_wrapper, wrappers), None)
         engine = Engine(messages, arguments.shared(), arguments.schedule, [optimizer], arguments.module, ranks, holder)
         with _naming_the_argument():
@@ -323,15 +324,6 @@ class Scheduler(LRScheduler):
                 "Three quarters of the run are over, and the plateau has had no value. Scheduler does not fetch "
                 f"{shown(plateau.config.monitor)}: call scheduler.observe(value) after each validation."
             )
-
-
-def _unwrapped(optimizer: Optimizer) -> list[Optimizer]:
-    """A framework's wrappers, which only show the groups of the optimizer inside them, and then that optimizer."""
-    inner: Any = getattr(optimizer, "optimizer", None)
-    has_its_own = "param_groups" in getattr(optimizer, "__dict__", ())
-    holds_one = isinstance(inner, Optimizer) or integrations.is_sharding_wrapper(inner)
-    is_wrapped = holds_one and inner.param_groups is optimizer.param_groups and not has_its_own
-    return [optimizer, *_unwrapped(inner)] if is_wrapped else [optimizer]
 
 
 @contextmanager

@@ -93,12 +93,23 @@ def assert_same_run(folder, other):
 @pytest.mark.parametrize("loop", ["trainer", "scheduler"])
 def test_a_second_command_steers_a_users_run_on_two_ranks(loop):
     with running(sys.executable, steered.__file__, loop, until="run/requests/lock") as process:
+        assert "only a run of the command" in command("steer run save=true", check=False).stderr
         scaled, cooled = steer("scale=0.5"), steer("cooldown=4")
         assert process.wait(60) == 0
     rates = [0.1] * scaled + [0.05] * (cooled - scaled) + [0.05, 0.0375, 0.025, 0.0125]
     for rank in (0, 1):
         moves = json.loads(Path(f"moves.{rank}.json").read_text())
         assert moves == {"w": close(rates), "v": close([rate / 2 for rate in rates])}
+
+
+def test_steer_returns_when_the_checkpoint_that_it_has_asked_for_is_there():
+    Path("slow").touch()
+    line = f"train {QUIET} schedule=constant trainer.max_steps=9000 hydra.run.dir=run"
+    with running(*COMMAND, *line.split(), with_callback("Waits"), until="run/metrics.csv"):
+        path, step = re.search(r"saved as (.*saved_(\d+).ckpt)", command("steer run save=true").stdout).groups()
+        assert torch.load(path)["global_step"] == int(step)
+        command(f"branch run cooldown=2 ckpt_path={path} hydra.run.dir=branch")
+    assert column("branch/metrics.csv", "lr") == close({int(step): 1e-3, int(step) + 1: 5e-4})
 
 
 def test_the_command_on_two_ranks_is_steered_and_keeps_the_checkpoint_before_its_cooldown():

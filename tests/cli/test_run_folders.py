@@ -190,7 +190,7 @@ def test_a_checkpoint_that_cannot_replace_an_open_one_is_resumed(monkeypatch):
         command("resume run trainer.max_steps=3")
     assert "goes on from" in (told := command("resume run trainer.max_steps=4").stdout)
     assert "last.next.ckpt" in told
-    assert [(path.name, step_of(path)) for path in Path("run").glob("*.ckpt")] == [("step_1.ckpt", 1), ("last.ckpt", 4)]
+    assert {path.name: step_of(path) for path in Path("run").glob("*.ckpt")} == {"step_1.ckpt": 1, "last.ckpt": 4}
 
 
 def test_an_escaped_interpolation_stays_text(monkeypatch):

@@ -10,7 +10,8 @@ from lightning.pytorch.loggers import CSVLogger
 
 import lightning_sched as ls
 from lightning_sched.cli.runs.metrics import MetricsFile, read_rows
-from lightning_sched.cli.show.runs import LoggedRun, _figure
+from lightning_sched.cli.show.logs import LoggedRun
+from lightning_sched.cli.show.runs import _figure
 
 from support.commands import TINY, command, train
 from support.harness import DATA, close, column, fit

@@ -29,6 +29,7 @@ from lightning_sched.cli.runs.metrics import MetricsFile
 from lightning_sched.cli.runs.start import Start
 from lightning_sched.config import files
 from lightning_sched.config.errors import ConfigError, Messages, printable, with_details
+from lightning_sched.config.readers import leaves
 from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.engine import Engine
 from lightning_sched.plan.state import CALLBACK_KEY, as_data
@@ -80,6 +81,7 @@ class KeepLatest(_Checkpoint):
         self._folder, self._every, self._keep, self._metrics = folder, every, keep, metrics
         self._step_of_last: int | None = None  # of `last.ckpt`, if that is known
         self._seen = self._saved = 0
+        self._promised: Path | None = None  # to `steer`
         self._has_kept_the_start = False  # of the run's cooldown
         # Of the checkpoint that is being saved.
         self._awaits_validation = self._leaves_out_the_cooldown = False
@@ -88,6 +90,8 @@ class KeepLatest(_Checkpoint):
         self._seen = self._saved = trainer.global_step
         if trainer.ckpt_path and Path(trainer.ckpt_path).resolve() == self._folder.checkpoint:
             self._step_of_last = trainer.global_step
+        for engine in _engines(trainer):
+            engine.promise_checkpoint = partial(self._promise, trainer)
         self._has_kept_the_start = any(
             each.plan.cooldown and each.position[each.plan.cooldown.clock] > each.plan.cooldown.start
             for each in _controllers(trainer)
@@ -99,6 +103,8 @@ class KeepLatest(_Checkpoint):
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         self._save_if_a_cooldown_starts(trainer)
         is_due = trainer.global_step // self._every > self._seen // self._every
+        if self._promised:
+            self._keep_the_promise(trainer, self._promised)
         if not trainer.should_stop and _failures(trainer):  # the weights may be the cause, so keep the earlier ones
             return
         self._seen = trainer.global_step
@@ -124,6 +130,19 @@ class KeepLatest(_Checkpoint):
         for index, controller in enumerate(_controllers(trainer) if self._leaves_out_the_cooldown else ()):
             saved = checkpoint["callbacks"][CALLBACK_KEY]["optimizers"]
             saved[[i for i, each in enumerate(saved) if each][index]] = as_data(controller.before_cooldown)
+
+    def _promise(self, trainer: Trainer) -> Path:
+        self._promised = self._folder.checkpoint_at(trainer.global_step, "saved")
+        return self._promised
+
+    def _keep_the_promise(self, trainer: Trainer, path: Path) -> None:
+        self._promised = None
+        self.save_after_batch(trainer)
+        if trainer.is_global_zero and (newest := self._folder.newest_checkpoint()):
+            _remove(scratch := path.with_suffix(".partial"))
+            (shutil.copytree if newest.is_dir() else shutil.copyfile)(newest, scratch)
+            files.sync(scratch)
+            self._folder.change([*self._folder.keeping(path), (scratch, path)])
 
     def _save_if_a_cooldown_starts(self, trainer: Trainer) -> None:
         starts = [each.before_cooldown and each.before_cooldown.step == each.step for each in _controllers(trainer)]
@@ -208,7 +227,7 @@ class CompareSettings(EitherCallback):
     """Announces the keys of the task and the Trainer that differ from the checkpoint's."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
-        self._settings = dict(_leaves(config))
+        self._settings = _task_settings(config)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint[_SETTINGS] = _sealed(self._settings)
@@ -217,7 +236,7 @@ class CompareSettings(EitherCallback):
         old, beside = checkpoint.get(_SETTINGS, {}), RunFolder(Path(trainer.ckpt_path or "").parent)
         if not old and beside.holds_a_run:  # before format 3, only the run's folder has them
             with suppress(ConfigError):
-                old = _sealed(dict(_leaves(beside.read_config())))
+                old = _sealed(_task_settings(beside.read_config()))
         new, lines = _sealed(self._settings), []
         for key in [key for key in old | new if old.get(key) != new.get(key)] if old else ():
             before = "" if isinstance(old.get(key), str) else f"{old.get(key)} "
@@ -229,14 +248,8 @@ class CompareSettings(EitherCallback):
             Messages(is_rank_zero=trainer.is_global_zero).announce(with_details(heading, lines))
 
 
-def _leaves(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    if not key:
-        node = {name: node.get(name) for name in ("model", "data", "trainer", "seed")}
-    if isinstance(node, Mapping | list):
-        for name, child in node.items() if isinstance(node, Mapping) else enumerate(node):
-            yield from _leaves(child, f"{key}.{name}".lstrip("."))
-    else:
-        yield key, node
+def _task_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(leaves({name: config.get(name) for name in ("model", "data", "trainer", "seed")}))
 
 
 def _sealed(settings: Mapping[str, Any]) -> dict[str, Any]:

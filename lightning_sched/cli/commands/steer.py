@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from lightning_sched.cli.runs.folder import RunFolder
@@ -25,11 +26,17 @@ def steer(path: str, arguments: Sequence[str]) -> None:
     request, folder = Request._read(keys), RunFolder(path).requests()
     if not folder.exists():
         raise ConfigError(f"no run watches {shown(path)}; name the folder of train, or the one given as control=")
-    answer = _ask(folder, request, wait)
+    began, answer = time.monotonic(), _ask(folder, request, wait)
     while answer.get("reason") == LEFT_BEFORE_THE_START:  # the run was starting up, and has only now begun to watch
         answer = _ask(folder, request, wait)
     if "summary" not in answer:
         raise ConfigError(printable(f"the run has refused the request: {answer.get('reason')}"))
+    while "file" in answer and not Path(answer["file"]).exists():
+        if not folder.has_a_live_run() and not Path(answer["file"]).exists() and wait is None:
+            raise ConfigError("the run has ended before it could save")
+        if time.monotonic() > began + (_DEFAULT_WAIT if wait is None else wait) + _WAIT_ONCE_TAKEN:
+            raise ConfigError(printable(f"the run has not finished saving {answer['file']} yet"))
+        time.sleep(_PAUSE)
     print(printable(f"Accepted: {answer['summary']}."))
 
 

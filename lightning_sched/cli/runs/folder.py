@@ -54,11 +54,12 @@ class RunFolder:
         if not self.holds_a_run:
             raise ConfigError(f"{shown(str(self.path))} has no config.yaml, so it is not a folder that train has made")
         with in_file(self.config):
-            try:  # not `files.read_file`, which refuses the escapes of a path that the locale could not decode
+            try:  # `files.read_file` and libyaml refuse the escapes of a path that the locale could not decode
                 with self.config.open("rb") as file:
                     check_bytes(data := file.read(MAX_BYTES + 1))
-                files.check_events(yaml.parse(data, yaml.SafeLoader))
-                config = yaml.safe_load(data)
+                loader = yaml.SafeLoader if b"\\uDC" in data else files.FAST_LOADER
+                files.check_events(yaml.parse(data, loader))
+                config = yaml.load(data, loader)
             except (yaml.YAMLError, RecursionError) as error:
                 raise ConfigError(printable(f"is not valid YAML: {' '.join(str(error).split())[:200]}")) from None
             check_tree(config)
@@ -147,6 +148,22 @@ class RunFolder:
         for path, until in self.metrics_files():
             yield from (each for each in read_rows(path, only) if until is None or each[0] < until)
 
+    def first_step(self) -> int | None:
+        return next((step for step, _ in self.rows(())), None)
+
+    def trunk(self) -> "RunFolder | None":
+        """The run that this one has branched from, with the metrics that belong to the checkpoint."""
+        start = Path((self.holds_a_run and self.starting_checkpoint()) or self.checkpoint)
+        trunk = RunFolder(start.parent)
+        trunk.metrics = trunk._metrics_of(start)
+        return trunk if trunk.path != self.path and trunk.holds_a_run and trunk.metrics.exists() else None
+
+    def _metrics_of(self, checkpoint: Path) -> Path:
+        """A checkpoint that was kept under a number shares it with its metrics."""
+        kept = self.path / f"metrics{Path(checkpoint.stem).suffix}.csv"
+        is_of_a_branch = checkpoint.parent == self.path and checkpoint.name.startswith(("last.", "step_", "saved_"))
+        return kept if is_of_a_branch and kept.exists() else self.metrics
+
     def columns(self) -> list[str]:
         return list(dict.fromkeys(name for path, _ in self.metrics_files() for name in read_columns(path)))
 
@@ -161,12 +178,8 @@ class RunFolder:
 
     def rolled_back(self, step: int, checkpoint: Path) -> Moves:
         """Keep the branch that is left under one number, and take up that of `checkpoint`."""
-        own = self.path / f"metrics{Path(checkpoint.stem).suffix}.csv"
-        is_of_a_branch = checkpoint.name.startswith(("last.", "step_", "saved_"))
-        was_kept = checkpoint.parent == self.path and is_of_a_branch and own != self.metrics
-        columns, rows = (
-            (read_columns(own), read_rows(own)) if was_kept and own.exists() else (self.columns(), self.rows())
-        )
+        own = self._metrics_of(checkpoint)
+        columns, rows = (self.columns(), self.rows()) if own == self.metrics else (read_columns(own), read_rows(own))
         write_rows(staged := self.metrics.with_suffix(_STAGED), columns, (each for each in rows if each[0] < step))
         return [self._with_resume(step), *self.keeping(self.metrics, *self.checkpoints()), (staged, self.metrics)]
 

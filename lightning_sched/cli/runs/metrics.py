@@ -24,13 +24,17 @@ def read_columns(path: Path) -> list[str]:
     return columns
 
 
-def read_rows(path: Path, only: Sequence[str] | None = None) -> Iterator[tuple[int, Row]]:
-    """Each step with its cells that are not empty. Neighbouring rows of one step are joined."""
+def read_rows(path: Path, only: Sequence[str] | None = None, end: int | None = None) -> Iterator[tuple[int, Row]]:
+    """Each step with its cells that are not empty. Neighbouring rows of one step are joined.
+
+    With `end`, only so many of the file's last bytes are read.
+    """
     columns = read_columns(path)
     wanted = [(name, index) for index, name in enumerate(columns) if name != "step" and (only is None or name in only)]
     with in_file(path), _open(path) as file:
+        file.seek(start := max(path.stat().st_size - end, 0) if end else 0)
+        next(file if start else csv.reader(file), None)  # a part of a row, or the header
         reader = csv.reader(_whole_lines(file))
-        next(reader, None)
         step, at = None, columns.index("step") if columns else 0
         row: Row = {}
         try:
@@ -41,7 +45,8 @@ def read_rows(path: Path, only: Sequence[str] | None = None) -> Iterator[tuple[i
                     step, row = number, {}
                 row.update({name: cells[index] for name, index in wanted if cells[index]})
         except (csv.Error, IndexError, ValueError):
-            raise ConfigError(f"line {reader.line_num} is not a row with a step and {len(columns)} cells") from None
+            place = "a line near its end" if start else f"line {reader.line_num + 1}"
+            raise ConfigError(f"{place} is not a row with a step and {len(columns)} cells") from None
         if step is not None:
             yield step, row
 
@@ -99,7 +104,7 @@ class MetricsFile:
         if self._early is not None:
             self._early.append((metrics, step))
             return
-        cells = {_as_text(name): _as_cell(value) for name, value in metrics.items() if name != "step"}
+        cells = {_as_text(name): as_cell(value) for name, value in metrics.items() if name != "step"}
         if not cells.keys() <= set(self._columns) or not self._columns:
             self._add_columns(cells)
         if step != self._step:
@@ -135,7 +140,7 @@ class MetricsFile:
             file.truncate()
 
 
-def _as_cell(value: Any) -> str:
+def as_cell(value: Any) -> str:
     return _as_text(value) if isinstance(value, str) else str(value.item() if hasattr(value, "item") else value)
 
 

@@ -1,6 +1,7 @@
 """What `show` puts out: curves and their phases as text, and for `output=` a picture, a table or the schedule."""
 
 import importlib.util
+import math
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -39,29 +40,72 @@ def print_schedule(drawing: Drawing, reached: int | None = None) -> None:
 
 
 def as_chart(
-    lines: Sequence[Line], clock: Clock, end: int, height: int, marks: Sequence[int] = (), from_zero: bool = True
+    lines: Sequence[Line],
+    clock: Clock,
+    end: int,
+    height: int,
+    marks: Sequence[int] = (),
+    limits: tuple[float, float] | None = None,
+    is_log: bool = False,
 ) -> str:
-    """`marks` become vertical lines."""
+    """`marks` become vertical lines. Values beyond the `limits` are drawn at the edge."""
+    values = [value for line in lines for value in line.values]
+    vertical = _Axis(*limits or (min(values) if is_log else 0.0, max(values)), is_log)
+    plot = _new_plot(height, vertical)
+    for line in lines:
+        plot.plot([step / end for step in line.steps], list(map(vertical.share, line.values)), marker=line.marker)
+    for mark in marks:
+        if mark <= end:
+            plot.vertical_line(mark / end)
+    ticks = sorted({end * i // 4 for i in range(5)})
+    plot.xticks([tick / end for tick in ticks], [Amount(tick, clock).as_label() for tick in ticks])
+    return _built(plot)
+
+
+def as_scatter(points: Sequence[tuple[float, float]], failed: Sequence[float], is_log: bool) -> str:
+    """The places that have `failed` get a cross at the top."""
+    places, values = [*(x for x, _ in points), *failed], [y for _, y in points]
+    horizontal, vertical = _Axis(min(places), max(places), is_log), _Axis(min(values), max(values), False)
+    plot = _new_plot(12, vertical)
+    plot.scatter([horizontal.share(x) for x, _ in points], list(map(vertical.share, values)), marker="o")
+    if failed:
+        plot.scatter(list(map(horizontal.share, failed)), [1] * len(failed), marker="x")
+    ticks = sorted(set(places))[:: math.ceil(len(set(places)) / 8)]
+    plot.xticks(list(map(horizontal.share, ticks)), [f"{tick:.3g}" for tick in ticks])
+    return _built(plot)
+
+
+class _Axis(NamedTuple):
+    """All is drawn as shares of the axes, since the library loses very large and very small numbers."""
+
+    low: float
+    high: float
+    is_log: bool
+
+    def share(self, value: float) -> float:
+        low, high, value = map(math.log if self.is_log else float, (self.low, self.high, value))
+        return min(max((value - low) / (high - low or 1.0), 0.0), 1.0)
+
+    def value(self, share: float) -> float:
+        if self.is_log:
+            return float(self.low ** (1 - share) * self.high**share)
+        return self.low + (self.high - self.low or 1.0) * share
+
+
+def _new_plot(height: int, vertical: _Axis) -> Any:
     import plotext  # only `show` pays for it
 
-    values = [value for line in lines for value in line.values]
-    bottom = 0.0 if from_zero else min(values)
-    span = max(values) - bottom or 1.0
     plotext.clear_figure()
     plotext.limit_size(False, False)
     plotext.plotsize(max(min(shutil.get_terminal_size().columns, 100), 40), height)
-    for line in lines:  # as shares of the axes, since the library loses very large and very small numbers
-        shares = [(value - bottom) / span for value in line.values]
-        plotext.plot([step / end for step in line.steps], shares, marker=line.marker)
-    for mark in marks:
-        if mark <= end:
-            plotext.vertical_line(mark / end)
-    ticks = sorted({end * i // 4 for i in range(5)})
-    plotext.xticks([tick / end for tick in ticks], [Amount(tick, clock).as_label() for tick in ticks])
-    plotext.yticks([0, 0.5, 1], [f"{bottom + span * share:8.3g}" for share in (0, 0.5, 1)])
+    plotext.yticks([0, 0.5, 1], [f"{vertical.value(share):8.3g}" for share in (0, 0.5, 1)])
     plotext.xlim(0, 1)
     plotext.ylim(0, 1)
-    return "\n".join(line.rstrip() for line in plotext.uncolorize(plotext.build()).splitlines()) + "\n"
+    return plotext
+
+
+def _built(plot: Any) -> str:
+    return "\n".join(line.rstrip() for line in plot.uncolorize(plot.build()).splitlines()) + "\n"
 
 
 def phases(drawing: Drawing, noun: str = "rate") -> str:
@@ -80,10 +124,10 @@ def phases(drawing: Drawing, noun: str = "rate") -> str:
     return as_table(rows)
 
 
-def check_output(path: str | None, suffixes: Sequence[str] = _SUFFIXES) -> None:
+def check_output(path: str | None, suffixes: Sequence[str] = _SUFFIXES, key: str = "output") -> None:
     suffix = Path(path or "").suffix.lower()
     if path is not None and suffix not in suffixes:
-        raise ConfigError(f"{shown(path)} must end in one of {', '.join(suffixes)}", "output")
+        raise ConfigError(f"{shown(path)} must end in one of {', '.join(suffixes)}", key)
     if suffix in PICTURES and importlib.util.find_spec("matplotlib") is None:
         raise ConfigError("pictures need matplotlib: pip install matplotlib", "output")
 
@@ -99,21 +143,27 @@ def write_output(path: str, drawings: Mapping[str, Drawing], reached: int | None
         with _reporting(path):
             schedule.save(path)
     else:
-        with _reporting(path), files.replacing(path) as scratch, scratch.open("w", encoding="utf-8") as file:
+        with writing(path) as scratch, scratch.open("w", encoding="utf-8") as file:
             file.writelines(_csv_lines(last))
 
 
 def write_picture(path: str, figure: Any) -> None:
-    with _reporting(path), files.replacing(path) as scratch:
+    with writing(path) as scratch:
         figure.savefig(scratch, format=Path(path).suffix.lower()[1:], dpi=130)
 
 
 @contextmanager
-def _reporting(path: str) -> Iterator[None]:
+def writing(path: str, key: str = "output") -> Iterator[Path]:
+    with _reporting(path, key), files.replacing(path) as scratch:
+        yield scratch
+
+
+@contextmanager
+def _reporting(path: str, key: str = "output") -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise ConfigError(f"{shown(path)} cannot be written: {error.strerror}", "output") from None
+        raise ConfigError(f"{shown(path)} cannot be written: {error.strerror}", key) from None
     print(f"\nWrote {printable(path)}")
 
 

@@ -1,0 +1,304 @@
+"""Tells the engine when things happen in a Trainer. Where that has no hook, one of its public methods is wrapped."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import Trainer, TrainerCallback
+from transformers.trainer_utils import has_length
+
+from lightning_sched import integrations
+from lightning_sched.config.errors import ConfigError, Messages, shown, suggest
+from lightning_sched.engine.control import Control, is_restarted
+from lightning_sched.engine.controller import Controller
+from lightning_sched.engine.engine import Engine
+from lightning_sched.engine.optimizers import second_scheduler_error, unwrapped
+from lightning_sched.engine.ranks import GroupRanks, Ranks
+from lightning_sched.plan.edits import Request
+from lightning_sched.plan.options import TrainerOptions
+from lightning_sched.plan.plan import Transition
+from lightning_sched.plan.state import CALLBACK_KEY
+from lightning_sched.scheduler.loader import Loader, saved_form
+from lightning_sched.schedules.combinators import CooldownShape
+from lightning_sched.schedules.durations import TIME, UPDATES, Amount, Clock, MissingLength
+from lightning_sched.transformers import arguments
+
+_COUNTERS = {"tokens": arguments.count_tokens, "samples": arguments.count_samples}
+_ENDLESS_EPOCHS = 10**6
+
+
+def attach(trainer: Trainer, schedule: Any, **options: Any) -> "Attached":
+    """Set the learning rate of every update in transformers' Trainer. Call it before `trainer.train()`.
+
+    Args:
+        trainer: The Trainer. It gives the run's length, its batches and its evaluations.
+        schedule: A schedule, a number, a mapping with a `type`, or a function of the step.
+        options: Those of `ScheduleCallback`. With `relative=True`, the schedule multiplies `learning_rate`.
+
+    Returns:
+        An object with the callback's methods `scale`, `cool_down` and `release`.
+    """
+    if not isinstance(trainer, Trainer):
+        raise ConfigError(f"expected transformers' Trainer, got {shown(trainer)}; Lightning's takes a ScheduleCallback")
+    if any(isinstance(each, Attached) for each in trainer.callback_handler.callbacks):
+        raise ConfigError("this Trainer has a schedule attached already; for another one, make a new Trainer")
+    return Attached(trainer, TrainerOptions(schedule, **options))
+
+
+class _Run:
+    """One start of the Trainer's loop. It is also its `lr_scheduler`, which is saved and asked for the rate."""
+
+    def __init__(self, engine: Engine, loader: Loader) -> None:
+        self.engine, self.loader = engine, loader
+        self.loaded: dict[str, Any] | None = None  # it is applied once the Trainer knows its step
+        self.counts: dict[Clock, Any] = {}  # of the update that is under way
+        self.logs: dict[str, float] = {}  # of the last one
+        self.is_training = self.has_looked = self.has_updated = self.has_stopped = self.has_observed = False
+        self.observed_at = self.epoch_began_at = 0
+        self.unread: set[str] = set()  # the metrics of evaluations that lacked the plateau's
+
+    def step(self) -> None:
+        """The Trainer leaves this out if a gradient scaler has skipped the update, so `on_step_end` counts."""
+
+    def get_last_lr(self) -> list[float]:
+        return [self.engine.first.values.main]
+
+    def state_dict(self) -> dict[str, Any]:
+        self.engine.note_checkpoint()
+        return saved_form(self.engine, has_updated=False)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.loaded = state
+
+
+class Attached(TrainerCallback):
+    def __init__(self, trainer: Any, options: TrainerOptions) -> None:
+        self._trainer, self._options = trainer, options
+        self._messages = Messages("attach", trainer.is_world_process_zero())
+        self._lengths: dict[str, int | None] = {}
+        self._current: _Run | None = None
+        arguments.refuse_what_is_ignored(trainer, options)
+        has_its_own = trainer.lr_scheduler is not None and not trainer._created_lr_scheduler
+        if has_its_own or type(trainer).create_scheduler is not Trainer.create_scheduler:
+            raise ConfigError("the Trainer has a scheduler of its own, which attach would replace; remove that")
+        if options.budget and trainer.args.max_steps <= 0 and repr(trainer.args.num_train_epochs) == "3.0":
+            self._messages.announce("The budget ends the run, in the place of the default of 3 epochs.")
+            trainer.args.num_train_epochs = _ENDLESS_EPOCHS
+        trainer.create_scheduler = self._start
+        for name in ("set_initial_training_values", "get_batch_samples", "save_model"):
+            setattr(trainer, name, partial(getattr(self, f"_{name}"), getattr(trainer, name)))
+        if options.guard or options.diagnostics_every:
+            trainer.accelerator.clip_grad_norm_ = partial(self._clip, trainer.accelerator.clip_grad_norm_)
+        trainer.callback_handler.callbacks.insert(0, self)  # so that the others see the rate that is used
+
+    def scale(self, factor: float, over: int | str = 0) -> None:
+        """As `ScheduleCallback.scale`."""
+        self._edit(Request(scale=factor, over=over))
+
+    def cool_down(self, length: int | str, shape: CooldownShape = "linear") -> None:
+        """As `ScheduleCallback.cool_down`."""
+        self._edit(Request(cooldown=length, shape=shape))
+
+    def release(self) -> None:
+        """As `ScheduleCallback.release`."""
+        self._run.engine.release()
+
+    @property
+    def _run(self) -> _Run:
+        if not (self._current and self._current.is_training):
+            raise ConfigError("only a run that is training can be steered or released; call it from a TrainerCallback")
+        return self._current
+
+    # The start
+
+    def _set_initial_training_values(self, own: Callable[..., Any], args: Any, loader: Any, *more: Any) -> Any:
+        values = own(args, loader, *more)
+        self._lengths = {"total_steps": values[-1], "steps_per_epoch": values[1] if has_length(loader) else None}
+        return values
+
+    def _start(self, num_training_steps: int, optimizer: Any = None) -> _Run:
+        trainer, options = self._trainer, self._options
+        arguments.refuse_what_is_ignored(trainer, options)
+        optimizer = unwrapped(optimizer or trainer.optimizer)[-1]
+        if integrations.is_a(optimizer, "LayerWiseDummyOptimizer"):
+            raise ConfigError(
+                "a layerwise optimizer steps within the backward pass, out of reach; choose another", "optim"
+            )
+        ranks = GroupRanks() if trainer.args.world_size > 1 else Ranks()
+        batch_size = trainer._train_batch_size * trainer.args.gradient_accumulation_steps
+        ranks.replicas = trainer.get_total_train_batch_size(trainer.args) // batch_size
+        messages = Messages("attach", ranks.is_first)
+        engine = Engine(messages, options.shared(), options.schedule, [optimizer], trainer.model, ranks)
+        if math.isnan(engine.snapshots[0].top_rate):
+            engine.snapshots[0].found_rate = trainer.args.learning_rate
+        try:
+            engine.start(lambda step: self._lengths, options.counters)
+        except MissingLength as error:
+            error._extend(f"; pass {error.argument} to attach")
+            raise
+        arguments.refuse_an_ignored_rate(trainer.args, engine.first, options.relative)
+        engine.take_charge()
+        engine.check_cooldown = self._refuse_a_cooldown_past_the_end
+        self._current = run = _Run(engine, Loader(engine, lambda step: self._lengths))
+        engine.first.attachment.hooks += run.loader.attach()
+        trainer.lr_scheduler, trainer._created_lr_scheduler = run, True
+        return run
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if (run := self._current) is None or self._trainer.lr_scheduler is not run:
+            raise second_scheduler_error(self._messages, type(self._trainer.lr_scheduler).__name__)
+        engine, saved = run.engine, state.stateful_callbacks.pop(CALLBACK_KEY, {})
+
+        def begin() -> None:
+            if state.global_step:
+                run.loader.load(run.loaded or saved, state.global_step, has_updated=False)
+            else:
+                for warning in engine.check():
+                    engine.messages.warn(warning)
+            run.loader.finish()
+            if cooldown := engine.first.plan.cooldown:
+                self._refuse_a_cooldown_past_the_end(engine.first, cooldown)
+
+        engine.in_agreement(begin)
+        for wrapper in unwrapped(self._trainer.optimizer)[:-1] if engine.monitors else ():
+            integrations.follow_the_step(wrapper)
+        if (end := engine.first.plan.total_steps) not in (None, state.max_steps) and not engine.first.plan.cooldown:
+            problem = f"The schedule was planned for {end} updates, but the run is now set to make {state.max_steps}."
+            engine.messages.warn(f"{problem} If that is not meant, leave total_steps out.", "length")
+        if self._options.control:
+            engine.watch(Control(str(self._options.control), replays_requests=is_restarted() or None))
+        if engine.messages.is_rank_zero:
+            print(engine.group_table())
+        run.is_training, run.observed_at = True, state.global_step
+        self._stop_if_over()
+
+    # One update
+
+    def _get_batch_samples(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        run, tokenizer = self._run, self._trainer.processing_class
+        batches, size = ([], None) if run.has_stopped else own(*args, **kwargs)  # it would stop only after an update
+        for clock in run.engine.first.consumed.keys() - {TIME}:
+            count = self._options.counters.get(clock) or partial(_COUNTERS[clock], tokenizer=tokenizer)
+            run.counts[clock] = sum(map(count, batches))
+        return batches, size
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if (run := self._run).unread and run.engine.plateau:
+            monitor = run.engine.plateau.config.monitor
+            raise ConfigError(
+                f"{shown(monitor)} is no metric of the evaluation; {suggest(monitor, run.unread)}", "plateau"
+            )
+        run.engine.set_attributes()
+        run.engine.before_update()
+
+    def _clip(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The guard comes before the Trainer's clipping, and so before its unscaling."""
+        run, scaler = self._current, self._trainer.accelerator.scaler
+        if run and run.is_training and not run.has_looked:
+            run.has_looked, one = True, torch.ones((), device=self._trainer.args.device)
+            run.engine.monitors[0].look(scale=scaler and scaler.scale(one))
+        return own(*args, **kwargs)
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._run.engine.before_update()
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._run.has_updated = True
+        self._run.engine.first.after_update()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        run, engine, name = self._run, self._run.engine, self._options.log_name
+        run.logs = engine.first.values.metrics(name, engine.first.plan.group_names) if name else {}
+        for monitor in engine.monitors.values():
+            monitor.settle()
+            monitor.note_call(has_stepped=run.has_looked or not self._trainer.accelerator.optimizer_step_was_skipped)
+            run.logs |= monitor.metrics if name else {}
+            control.should_log |= monitor.is_notable and bool(name)
+        run.has_looked = run.has_updated = False
+        if engine.meter:
+            engine.meter.start_batch(dict(sorted(run.counts.items())))
+            engine.meter.end_batch()
+        engine.count_update(0, state.global_step)
+        engine.after_update(is_the_last=state.global_step >= state.max_steps)
+        self._stop_if_over()
+
+    # Between updates
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        if self._current and "learning_rate" in logs:
+            for row in (logs, state.log_history[-1]):
+                row.update(self._current.logs | row)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **_: Any) -> None:
+        """With several sets of data this is called for each. An evaluation at the start is not read."""
+        run = self._current
+        if run and run.is_training and run.engine.plateau and state.global_step > run.observed_at:
+            monitor = run.engine.plateau.config.monitor
+            if (value := metrics.get(monitor, metrics.get(f"eval_{monitor}"))) is None:
+                run.unread |= set(metrics) if run.engine.plateau.best is None and not run.has_observed else set()
+            else:
+                run.observed_at, run.unread, run.has_observed = state.global_step, set(), True
+                run.engine.observe(run.engine.ranks.mean(value) or 0.0)
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._run.epoch_began_at = state.global_step
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Data may have fewer batches than it states. A resumed epoch shows nothing of that."""
+        run, stated = self._run, self._lengths["steps_per_epoch"]
+        made, is_cut = state.global_step - run.epoch_began_at, control.should_training_stop or control.should_epoch_stop
+        if (
+            stated
+            and 0 < made < stated
+            and state.epoch % 1
+            and not is_cut
+            and run.epoch_began_at != run.engine.resumed_at
+        ):
+            done = math.ceil(state.epoch)
+            total = min(state.global_step + (state.num_train_epochs - done) * made, state.max_steps)
+            run.engine.set_lengths(
+                0, {"total_steps": total, "steps_per_epoch": made, "shift": done * made - state.global_step}
+            )
+
+    def _save_model(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """With `save_only_model` the Trainer saves no scheduler, so our state goes into its own."""
+        if self._trainer.args.save_only_model and self._current and self._current.is_training:
+            self._trainer.state.stateful_callbacks[CALLBACK_KEY] = self._current.state_dict()
+        return own(*args, **kwargs)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        engine, controller, self._run.is_training = self._run.engine, self._run.engine.first, False
+        engine.detach()
+        plan = controller.plan
+        if controller.is_finished:
+            controller.check_in_hindsight()
+        elif (
+            plan.limit
+            and controller.is_in_charge
+            and (plan.budget or plan.cooldown or "total_steps" in plan.lengths_used)
+        ):
+            reached = Amount(controller.position[plan.limit.clock], plan.limit.clock)
+            engine.messages.warn(
+                f"The schedule did not finish: the run ended after {reached} of {plan.limit}.", "length"
+            )
+
+    def _edit(self, request: Request) -> None:
+        self._run.engine.edit(request, is_too_late=self._run.has_updated)
+        self._stop_if_over()
+
+    def _stop_if_over(self) -> None:
+        """It ends as it would at `max_steps`. A later cooldown can undo our own stop."""
+        run, args, control = self._run, self._trainer.args, self._trainer.control
+        if run.engine.is_over or run.has_stopped:
+            control.should_training_stop = run.has_stopped = run.engine.is_over
+        if run.has_stopped and run.engine.first.step != run.engine.resumed_at:
+            control.should_save |= args.save_strategy == "steps"
+            control.should_evaluate |= args.eval_strategy == "steps"
+
+    def _refuse_a_cooldown_past_the_end(self, controller: Controller, cooldown: Transition) -> None:
+        left = self._trainer.state.max_steps - controller.step
+        if cooldown.clock == UPDATES and (needed := cooldown.end - controller.step) > max(left, 0):
+            problem = f"the cooldown needs {needed} more updates, but max_steps or num_train_epochs allow {left}"
+            raise ConfigError(f"{problem}; shorten it, or raise them")

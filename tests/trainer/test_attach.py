@@ -1,0 +1,228 @@
+"""`attach` under real Trainers of transformers. The rates are read from the weights, and compared with Lightning's."""
+
+import json
+import sys
+from itertools import accumulate
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+
+import lightning_sched as ls
+from lightning_sched import ConfigError, Cosine, Linear, ScheduleCallback, ScheduleWarning, Warmup
+from lightning_sched.transformers import attach
+
+from support import transformers_runs
+from support.commands import run
+from support.harness import Overstated, Probe, close, cosine, fit, messages
+from support.transformers_runs import Model, logged, make_trainer, samples, train
+
+SAVING = {"save_strategy": "steps", "save_steps": 3}
+EVALUATING = {"eval_strategy": "steps", "eval_steps": 2}
+
+
+@pytest.fixture(autouse=True)
+def resumes_on_any_torch(monkeypatch):
+    """transformers refuses to load our own files on a torch before 2.6."""
+    monkeypatch.setattr("transformers.trainer.check_torch_load_is_safe", lambda: None)
+
+
+@pytest.mark.parametrize("schedule", [Warmup(Cosine(0.1), "25%"), ls.Step(0.1, "1ep", 0.5)])
+def test_accumulation_with_a_remainder_gives_lightnings_rates(schedule, caplog):
+    trainer = train(schedule, data=10, gradient_accumulation_steps=4, num_train_epochs=4)
+    assert trainer.rates == close(fit(schedule, data=10, accumulate_grad_batches=4, max_epochs=4).rates)
+    assert (len(trainer.rates), logged(trainer), messages(caplog)) == (12, close(trainer.rates), [])
+
+
+def test_the_logged_rate_is_the_main_one_under_layer_decay():
+    def optimizer(module):
+        return ls.SgdConfig().init(module, groups=[ls.LayerDecay(0.5, ["w", "v"], within="*")])
+
+    trainer = train(Cosine(0.1), model=(model := Model()), optimizer=optimizer(model))
+    assert trainer.moves == {
+        k: close(v) for k, v in fit(Cosine(0.1), Probe(optimizer, "wv"), max_epochs=1).moves.items()
+    }
+    assert (logged(trainer), logged(trainer, "lr/layer0")) == (close(cosine(0.1, 8)), close(cosine(0.025, 8)))
+
+
+def test_lora():
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=8, **sizes))
+    model = peft.get_peft_model(llama, peft.LoraConfig(r=2, target_modules=["v_proj"])).double()
+    adapter, rates = next(each for name, each in model.named_parameters() if "lora_B" in name), []
+
+    class Reads(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, *_, **__):
+            self.before = adapter.detach().clone()
+
+        def on_optimizer_step(self, *_, **__):
+            rates.append(((self.before - adapter).norm() / adapter.grad.norm()).item())
+
+    optimizer = ls.SgdConfig().init(model, groups=[{"match": "*lora_B*", "lr": 0.8}])
+    trainer = make_trainer(model, [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 4, optimizer)
+    trainer.pop_callback(transformers_runs.Reads)
+    trainer.add_callback(Reads())
+    attach(trainer, Cosine(0.1))
+    trainer.train()
+    assert (rates, logged(trainer)) == (close(cosine(0.8, 4)), close(cosine(0.1, 4)))
+
+
+@pytest.mark.parametrize("only_the_model", [False, True])
+def test_a_resume_has_the_edits_and_the_counts(only_the_model):
+    def run(**arguments):
+        settings = SAVING | {"save_only_model": only_the_model, "actions": {1: lambda attached: attached.scale(0.5)}}
+        return train(Warmup(Linear(0.1, 0), 4), {"budget": "14 tokens", "on_resume": "error"}, **settings, **arguments)
+
+    whole = run().rates
+    assert whole == close([0.025, 0.025, 0.0375, 0.05, 0.05, 0.05 * 5 / 7, 0.05 * 2 / 7, 0.05 / 7])
+    assert run(resume=3).rates == close(whole[3:])
+    assert run(resume=8, data=20).rates == []
+
+
+@pytest.mark.parametrize("only_the_model", [False, True])
+def test_from_a_run_without_us_it_goes_on_at_the_trainers_step(only_the_model):
+    train(None, save_only_model=only_the_model, **SAVING)
+    assert train(Cosine(0.1), resume=3).rates == close(cosine(0.1, 8, 3))
+
+
+def test_a_resume_with_changes_is_lightnings(caplog):
+    train(Warmup(Cosine(0.1), "25%"), **SAVING)
+    fit(Warmup(Cosine(0.1), "25%"), max_epochs=1, save=True)
+    for options in ({"resume_ramp": 2}, {"cooldown_from_checkpoint": 3, "cooldown_shape": "sqrt"}):
+        schedule = Warmup(Cosine(0.05), "25%")
+        expected = fit(ScheduleCallback(schedule, **options), max_epochs=2, ckpt=3).rates
+        assert train(schedule, options, resume=3, num_train_epochs=2).rates == close(expected)
+        assert "attach resumes at step 3" in messages(caplog)[-1]
+    with pytest.raises(ConfigError, match="needs 9 more updates"):
+        train(schedule, {"cooldown_from_checkpoint": 9}, resume=3)
+
+
+def test_the_length_follows_the_batch_size_that_is_found():
+    settings = {"per_device_train_batch_size": 2, "auto_find_batch_size": True, "learning_rate": 0.1}
+    trainer = train(Cosine(1), {"relative": True}, model=Model(largest_batch=1), **settings)
+    assert trainer.rates == close(cosine(0.1, 8))
+    assert train(None, trainer=trainer).rates == close(cosine(0.1, 8)), "a second call starts over"
+
+
+@pytest.mark.parametrize("unit", ["tokens", "samples"])
+def test_a_budget_stops_the_run_and_counts_no_padding(unit):
+    options = {"budget": f"40 {unit}"}
+    settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "num_train_epochs": 3.0}
+    trainer = train(Linear(0.1, 0), options, data=6, **settings, **SAVING)
+    sizes = {"tokens": [7, 5], "samples": [4, 2]}[unit] * 9
+    assert trainer.rates == close([0.1 * (1 - done / 40) for done in accumulate(sizes, initial=0) if done < 40])
+    assert Path(f"run/checkpoint-{len(trainer.rates)}").exists()
+
+
+def test_a_limit_that_ends_the_run_before_its_schedule_is_reported():
+    with pytest.warns(ScheduleWarning, match="did not finish: the run ended after 15 tokens"):
+        train(Linear(0.1, 0), {"budget": "99 tokens"})
+    with pytest.warns(ScheduleWarning, match="planned for 8 updates, but the run is now set to make 4"):
+        train(Linear(0.1, 0), {"total_steps": 8}, gradient_accumulation_steps=2)
+
+
+def test_data_that_is_shorter_than_it_states():
+    class Short(Overstated):
+        def __iter__(self):
+            return iter(samples(self.size))
+
+    rates = train(Cosine(0.1), data=Short(4, 6), num_train_epochs=3).rates
+    assert rates == close(cosine(0.1, 18)[:4] + cosine(0.1, 12, 4))
+
+
+@pytest.mark.parametrize("monitor", ["loss", "eval_loss"])
+def test_the_plateau_reads_the_evaluations(monitor):
+    losses = [loss for loss in (2.0, 3.0, 1.0, 1.5, 0.1) for _ in range(2)]
+
+    def run(**arguments):
+        model, plateau = Model(losses=losses), ls.Plateau(monitor, factor=0.5, patience=0)
+        return train(0.1, {"plateau": plateau}, model=model, data=10, eval_on_start=True, **EVALUATING, **arguments)
+
+    expected = [0.1] * 4 + [0.05] * 4 + [0.025] * 2
+    assert run(save_strategy="steps", save_steps=4).rates == close(expected)
+    assert run(resume=4).rates == close(expected[4:])
+
+
+def test_a_plateau_without_its_metric_is_refused():
+    with pytest.raises(ConfigError, match="set eval_strategy"):
+        train(0.1, {"plateau": ls.Plateau("loss")})
+    with pytest.raises(ConfigError, match="did you mean eval_loss"):
+        train(0.1, {"plateau": ls.Plateau("val_loss")}, model=Model(losses=[1.0] * 8), **EVALUATING)
+
+
+def test_the_guard_comes_before_the_trainers_clipping():
+    options, model = {"guard": True, "diagnostics_every": 4}, Model({2: torch.nan, 10: 100})
+    trainer = train(Cosine(0.1), options, model=model, data=12, max_grad_norm=2, logging_steps=100)
+    assert trainer.rates == close([0 if t in (2, 10) else rate for t, rate in enumerate(cosine(0.1, 12))])
+    assert logged(trainer, "skipped") == [1, 1, 1, 2, 2]
+    assert logged(trainer, "grad_norm/group0") == close([2**0.5] * 3)
+
+
+@pytest.mark.parametrize("clipping", [0, 10])
+@pytest.mark.parametrize("guard", [None, {"patience": 1, "max_norm": 5}])
+def test_an_update_that_a_scaler_skips_counts(guard, clipping):
+    trainer = make_trainer(Model({1: torch.inf, 2: torch.inf}).float(), max_grad_norm=clipping)
+    trainer.accelerator.scaler = torch.amp.GradScaler("cpu")
+    trainer.accelerator.unscale_gradients = lambda: trainer.accelerator.scaler.unscale_(trainer.optimizer.optimizer)
+    train(Cosine(0.1), {"guard": guard}, trainer=trainer)
+    assert trainer.rates == pytest.approx([0 if t in (1, 2) else x for t, x in enumerate(cosine(0.1, 8))], abs=1e-6)
+    assert logged(trainer, "skipped")[-1:] == ([2] if guard else [])
+
+
+def test_steering_and_other_values():
+    model = Model()
+    model.tau = 0.0
+    options = {"values": {"tau": Linear(1, 0)}, "hyperparameters": {"dampening": 0.5}}
+    trainer = train(0.1, options, model=model, actions={2: lambda attached: attached.cool_down(4)})
+    assert trainer.rates == close([0.1, 0.1, 0.1, 0.075, 0.05, 0.025])
+    assert logged(trainer, "tau") == close([1 - t / 8 for t in range(6)])
+    released = train(Cosine(0.1), actions={2: lambda attached: attached.release()})
+    assert [released.rates, logged(released)] == [close([0.1] + [cosine(0.1, 8)[1]] * 7)] * 2
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [{"learning_rate": 0.3}, {"warmup_steps": 2}, {"lr_scheduler_type": "cosine"}],
+    ids=lambda each: min(each),
+)
+def test_a_setting_that_would_be_ignored_is_refused(arguments):
+    with pytest.raises(ConfigError, match=f"{min(arguments)}: .*would be ignored"):
+        train(Cosine(0.1), **arguments)
+
+
+def test_a_setting_that_agrees_is_not():
+    assert train(Cosine(0.1), learning_rate=0.1, lr_scheduler_type="constant").rates == close(cosine(0.1, 8))
+    model = Model()
+    trainer = train(Cosine(1), {"relative": True}, model=model, optimizer=ls.SgdConfig().init(model), learning_rate=0.2)
+    assert trainer.rates == close(cosine(0.2, 8))
+
+
+def test_another_scheduler_is_refused():
+    trainer = make_trainer()
+    trainer.lr_scheduler = torch.optim.lr_scheduler.LinearLR(trainer.create_optimizer())
+    with pytest.raises(ConfigError, match="a scheduler of its own"):
+        attach(trainer, 0.1)
+    attach(trainer := make_trainer(), 0.1)
+    with pytest.raises(ConfigError, match="attached already"):
+        attach(trainer, 0.2)
+
+
+def test_two_processes():
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    run(
+        *launcher,
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+        transformers_runs.__file__,
+    )
+    for rank in (0, 1):
+        assert json.loads(Path(f"{rank}.json").read_text()) == {
+            "whole": close(cosine(0.1, 8)),
+            "resumed": close(cosine(0.1, 8, 3)),
+            "tokens": close([0.1 * (1 - done / 20) for done in (0, 3, 7, 12, 15, 19)]),
+            "guard": close([0.1, 0.1, 0] + [0.1] * 5),
+            "plateau": close([0.1] * 6 + [0.05] * 2),
+        }
