@@ -34,6 +34,16 @@ def main(folder: Path) -> None:
     for name, seconds in interleaved(runs | {"import hydra alone": partial(python, "-c", "import hydra")}, 9).items():
         print(f"{name}: {seconds:.2f} s")
 
+    python("-m", "lightning_sched", "train", f"hydra.run.dir={folder / 'run'}", "model.width=8", "model.depth=1")
+    for job in range(500):
+        (own := folder / "sweep" / str(job)).mkdir(parents=True)
+        (own / "config.yaml").write_text(
+            (folder / "run/config.yaml").read_text().replace("\nlr: null", f"\nlr: {job + 1}")
+        )
+        (own / "metrics.csv").write_text((folder / "run/metrics.csv").read_text())
+    (seconds,) = interleaved({"": partial(python, "-m", "lightning_sched", "show", str(folder / "sweep"))}, 3).values()
+    print(f"show, a sweep of 500 runs: {seconds:.2f} s")
+
     for layout, parse in PARSERS.items():
         for points in (1000, 10_000):
             path = folder / f"points.{layout}"

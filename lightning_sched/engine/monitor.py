@@ -38,7 +38,8 @@ def _outside_graphs(function: Callable[[], None]) -> None:
 
 def _multiply(gradients: list[Any], factor: float) -> None:
     if parts := [each if type(each) is torch.Tensor else integrations.local_part(each) for each in gradients]:
-        torch._foreach_mul_(parts, factor)
+        is_plain = parts[0].is_cpu and parts[0].dtype == torch.float32  # where a number is made a tensor for each part
+        torch._foreach_mul_(parts, torch.tensor(factor) if is_plain else factor)
 
 
 class Monitor:
@@ -100,13 +101,13 @@ class Monitor:
         if is_due:
             self._diagnosis = Diagnosis(groups, norms, 1 if scale is None else scale)
         if guard:
-            params = [each for group in groups for each in group if each.grad is not None]
+            params = [each for group in groups for each in group]
             total = self._ranks.sum_on_device(norms.of_gradients(params)).sqrt()
             norm = (total if scale is None else total / scale).item()
             loss_scale = loss_scale if scale is None else scale.item
             self._judge(norm, is_excused=not math.isfinite(norm) and loss_scale is not None and loss_scale() > 1)
             if guard.max_norm and not self._skips and (factor := guard.max_norm / (norm + 1e-6)) < 1:
-                _multiply([each.grad for each in params], factor)
+                _multiply([grad for each in params if (grad := each.grad) is not None], factor)
 
     def settle(self) -> None:
         """The update is over, whether `step` has made it or a gradient scaler has left it out."""

@@ -31,22 +31,28 @@ class Norms:
     def parts(self, tensors: Sequence[Any], params: Sequence[Tensor]) -> Parts:
         """Each of the `tensors` is a parameter, or its gradient."""
         size = self.ranks.size
+        if size == 1 and all(type(each) is Tensor and not each.is_sparse for each in tensors):
+            return [(each, 1.0) for each in tensors]
         parts = map(integrations.shard_of, tensors, params)
         return [(part.coalesce().values() if part.is_sparse else part, shards / size) for part, shards in parts]
 
     def of(self, parts: Parts) -> Tensor:
         alike: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
         for part, share in parts:
-            alike[part.device, part.dtype, share].append(part)
+            alike[part.is_cpu or part.device, part.dtype, share, part.numel() > _SAMPLE].append(part)
         total = self.zero
-        for (_, dtype, share), tensors in alike.items():
-            wider: Any = {"dtype": torch.float32} if dtype == torch.float16 else {}  # whose own range ends at 65,504
-            total = total + torch.stack(torch._foreach_norm(tensors, 2, **wider)).to(total).square().sum() * share
+        for (place, dtype, share, is_large), tensors in alike.items():
+            if is_large and place is True and dtype == torch.float32:  # where torch takes a norm on one thread
+                squares = torch.stack([(flat := _flattened(each)).dot(flat) for each in tensors]).to(total)
+            else:
+                wider: Any = {"dtype": torch.float32} if dtype == torch.float16 else {}  # its range ends at 65,504
+                squares = torch.stack(torch._foreach_norm(tensors, 2, **wider)).to(total).square()
+            total = total + squares.sum() * share
         return total
 
     def of_gradients(self, params: Sequence[Tensor]) -> Tensor:
-        params = [each for each in params if each.grad is not None]
-        return self.of(self.parts([each.grad for each in params], params))
+        pairs = [(grad, each) for each in params if (grad := each.grad) is not None]
+        return self.of(self.parts(*zip(*pairs))) if pairs else self.zero
 
 
 class Diagnosis:
@@ -78,9 +84,13 @@ class Diagnosis:
         return metrics
 
 
+def _flattened(tensor: Tensor) -> Tensor:
+    """In the order of its memory, so that a channels-last tensor is not copied."""
+    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).flatten()
+
+
 def _sample(tensor: Tensor) -> Tensor:
     """The stride shares no factor with the tensor's size, so it visits all columns."""
     size = tensor.numel()
     stride = next(each for each in range(size // _SAMPLE + 1, size + 2) if math.gcd(each, size) == 1)
-    in_memory_order = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
-    return in_memory_order.flatten()[::stride].to(torch.promote_types(tensor.dtype, torch.float32))
+    return _flattened(tensor)[::stride].to(torch.promote_types(tensor.dtype, torch.float32))
