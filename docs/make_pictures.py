@@ -1,5 +1,7 @@
-"""Draws the pictures of the README and of docs/schedules.md: make pictures"""
+"""Draws the pictures of the README and of the manual: make pictures"""
 
+import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -61,6 +63,20 @@ def draw_runs(scratch: Path) -> None:
     start(f"show outputs/big outputs/small output={FOLDER.absolute() / 'runs.png'}").wait()
 
 
+def draw_recipes(scratch: Path) -> None:
+    """What the manual's own recipes give."""
+
+    def command(line: str) -> None:
+        subprocess.run([sys.executable, "-m", "lightning_sched", *line.split()[1:]], cwd=scratch, check=True)
+
+    for line in re.findall(r"```bash\n(.*?)```", (FOLDER.parent / "command.md").read_text(), re.DOTALL)[0].splitlines():
+        command(line)
+    shutil.copy(scratch / "sweep.png", FOLDER)
+    recipes = re.findall(r"```python\n(.*?)```", (FOLDER.parent / "recipes.md").read_text(), re.DOTALL)
+    subprocess.run([sys.executable, "-c", next(each for each in recipes if "poison" in each)], cwd=scratch, check=True)
+    command(f"lightning-sched show outputs/poisoned output={FOLDER.absolute() / 'diagnostics.png'}")
+
+
 if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
     recipe = ls.Cooldown(ls.Warmup(3e-4, "2%"), "20%")
@@ -75,3 +91,4 @@ if __name__ == "__main__":
 
     with tempfile.TemporaryDirectory() as scratch:
         draw_runs(Path(scratch))
+        draw_recipes(Path(scratch))

@@ -1,8 +1,9 @@
 """`Run`: the callback's work from the first update to the last. It tells the engine when things happen."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -21,6 +22,7 @@ from lightning_sched.config.errors import ConfigError
 from lightning_sched.engine.control import Control
 from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.engine import Engine
+from lightning_sched.engine.monitor import Monitor
 from lightning_sched.engine.optimizers import inner_optimizers
 from lightning_sched.plan.edits import Request
 from lightning_sched.plan.plan import Transition, numbered
@@ -49,6 +51,10 @@ class Run:
 
         engine.take_charge()
         engine.check_cooldown = self._check_cooldown
+        if engine.monitors:
+            vars(trainer.precision_plugin)["clip_gradients"] = partial(
+                self._clip, trainer.precision_plugin.clip_gradients
+            )
         self._manual: dict[int, UpdateCounter] = {}
         for index in engine.controllers if self._is_manual else ():
             self._manual[index] = UpdateCounter(trainer, engine, index, self._log.after_updates)
@@ -89,11 +95,24 @@ class Run:
                 controller.verify()
             elif optimizer is controller.optimizer:
                 self._manual[index].before_optimizer_step()
-        for index, monitor in self.engine.monitors.items():
-            scaler = getattr(self._trainer.precision_plugin, "scaler", None)
-            is_still_scaled = scaler and getattr(optimizer, "_step_supports_amp_scaling", False)  # until `step`
-            if optimizer is self.engine.controllers[index].optimizer and not is_still_scaled:
-                monitor.look(scaler and scaler.get_scale)
+        scaler = getattr(self._trainer.precision_plugin, "scaler", None) if self.engine.monitors else None
+        monitor = self._monitor_of(optimizer) if scaler else None
+        if scaler and monitor and any(p.grad is not None for group in optimizer.param_groups for p in group["params"]):
+            monitor.expect_step(scaler.get_scale)
+
+    def _clip(
+        self, own: Callable[..., None], optimizer: Optimizer, clip_val: float = 0, *args: Any, **more: Any
+    ) -> None:
+        """The guard comes after the module's own hooks and before Lightning's clipping, where there is no hook."""
+        is_still_scaled = self._is_manual and getattr(self._trainer.precision_plugin, "scaler", None)
+        if clip_val and not is_still_scaled and (monitor := self._monitor_of(optimizer)):
+            monitor.look()
+        own(optimizer, clip_val, *args, **more)
+
+    def _monitor_of(self, optimizer: Optimizer) -> Monitor | None:
+        pairs = self.engine.monitors.items()
+        candidates = optimizer, getattr(optimizer, "optimizer", None)  # it may be Lightning's wrapper
+        return next((each for index, each in pairs if self.engine.controllers[index].optimizer in candidates), None)
 
     def after_batch(self, batch_idx: int) -> None:
         trainer, engine = self._trainer, self.engine
@@ -102,7 +121,7 @@ class Run:
         if self._modes:
             self._modes.end_batch()
         for monitor in engine.monitors.values():
-            monitor.settle()
+            monitor.end_batch()
         updated = self._count_manual_updates() if self._is_manual else self._count_automatic_update()
         if engine.meter:
             engine.meter.end_batch()
@@ -201,6 +220,8 @@ class Run:
                 controller.check_in_hindsight()
 
     def detach(self) -> None:
+        if self.engine.monitors:
+            vars(self._trainer.precision_plugin).pop("clip_gradients", None)
         if self._modes:
             self._modes.detach()
 

@@ -36,6 +36,10 @@ def _outside_graphs(function: Callable[[], None]) -> None:
     call_uncompiled(function) if torch.compiler.is_dynamo_compiling() else function()
 
 
+def _trained(params: list[Any]) -> list[Any]:
+    return [each for each in params if each.requires_grad or each.grad is not None]  # a master copy gets it by hand
+
+
 def _multiply(gradients: list[Any], factor: float) -> None:
     if parts := [each if type(each) is torch.Tensor else integrations.local_part(each) for each in gradients]:
         is_plain = parts[0].is_cpu and parts[0].dtype == torch.float32  # where a number is made a tensor for each part
@@ -55,13 +59,15 @@ class Monitor:
         self._verdict: GuardProgress | None = None  # on the update that is under way
         self._diagnosis: Diagnosis | None = None
         self._is_stepping = self._has_looked = self._has_announced = False
+        self._loss_scale: Callable[[], float] | None = None  # while a step is expected
         self._missed = 0  # the updates in a row that never came to `step`
         self._statistics = _RunningStatistics(controller.snapshot.module if self._guard else None)
         optimizer, holder = controller.optimizer, controller.snapshot.holder
         closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+        is_like_sam = any(hasattr(each, "first_step") for each in controller.snapshot.reached)
         if integrations.is_sharding_wrapper(holder) or integrations.steps_copies(optimizer):
             self.cannot_watch(integrations.STEPS_BY_ITSELF)
-        elif isinstance(optimizer, LBFGS) or (closure and closure.default is closure.empty):
+        elif isinstance(optimizer, LBFGS) or (closure and closure.default is closure.empty) or is_like_sam:
             self._cannot_guard(f"{type(optimizer).__name__} moves the weights before it has all of its gradients")
 
     def __getstate__(self) -> dict[str, Any]:
@@ -76,16 +82,15 @@ class Monitor:
         return [_StandIn(self._controller.optimizer, self._step), *checks]
 
     @torch.no_grad()
-    def look(self, loss_scale: Callable[[], float] | None = None, scale: Any = None) -> None:
+    def look(self, scale: Any = None) -> None:
         """Judge and clip the gradients. `step` does that, unless the adapter has, to come before its own clipping.
 
-        `loss_scale` reads a gradient scaler's scale. If the gradients still have that, `scale` holds it as a tensor.
+        If the gradients still have a gradient scaler's scale, `scale` holds that as a tensor.
         """
         if self._is_stepping and self._has_looked:  # the step has called its closure again
             return
-        self.settle()
         controller, guard, self._has_looked = self._controller, self._guard, True
-        self.metrics, self.is_notable = {}, False
+        self.metrics, self.is_notable, self._verdict, self._diagnosis = {}, False, None, None
         is_due = self._every is not None and (controller.step + 1) % self._every == 0
         if not (guard or is_due):
             return
@@ -95,7 +100,7 @@ class Monitor:
         if integrations.steps_copies(controller.optimizer):  # it has been wrapped since
             self.cannot_watch(integrations.STEPS_BY_ITSELF)
             return
-        groups = [[p for p in group["params"] if p.requires_grad] for group in controller.optimizer.param_groups]
+        groups = [_trained(group["params"]) for group in controller.optimizer.param_groups]
         norms = Norms(controller.optimizer, self._ranks, controller.snapshot.module)
         scale = getattr(controller.optimizer, "grad_scale", scale)  # a scaler leaves the unscaling to a fused optimizer
         if is_due:
@@ -104,20 +109,31 @@ class Monitor:
             params = [each for group in groups for each in group]
             total = self._ranks.sum_on_device(norms.of_gradients(params)).sqrt()
             norm = (total if scale is None else total / scale).item()
-            loss_scale = loss_scale if scale is None else scale.item
+            loss_scale = self._loss_scale if scale is None else scale.item
             self._judge(norm, is_excused=not math.isfinite(norm) and loss_scale is not None and loss_scale() > 1)
             if guard.max_norm and not self._skips and (factor := guard.max_norm / (norm + 1e-6)) < 1:
                 _multiply([grad for each in params if (grad := each.grad) is not None], factor)
 
     def settle(self) -> None:
-        """The update is over, whether `step` has made it or a gradient scaler has left it out."""
+        """The update is over, whether it was made or not."""
         controller, diagnosis, self._diagnosis = self._controller, self._diagnosis, None
         if self._verdict:
             self._statistics.restore() if self._skips else self._statistics.keep()
             controller.guard_progress, self._verdict = self._verdict, None
         if diagnosis:
             self.metrics, self.is_notable = self.metrics | diagnosis.finish(controller.plan.group_names), True
-        self._has_looked = False
+        self._has_looked, self._loss_scale = False, None
+
+    def expect_step(self, loss_scale: Callable[[], float]) -> None:
+        """A gradient scaler, whose scale this reads, is about to make the step or to leave it out."""
+        self.end_batch()
+        self._loss_scale = loss_scale
+
+    def end_batch(self) -> None:
+        self._verdict = self._diagnosis = None  # of gradients that no step has used
+        if self._loss_scale and self._guard:
+            self._judge(math.nan, is_excused=self._loss_scale() >= 1)  # it has halved the scale by now
+        self.settle()
 
     def logged(self, index: int) -> dict[str, float]:
         """`index` is that of the optimizer."""
@@ -140,9 +156,14 @@ class Monitor:
         step, verdict = self._controller.step, self._controller.guard_progress.after(norm, self._guard, is_excused)
         if verdict.failures >= self._guard.patience:
             self._statistics.restore()
+            problem = f"the gradient was not finite in {verdict.failures} updates in a row"
+            if self._missed:
+                problem = (
+                    f"Scheduler.step() came {self._missed} times without an update, as if a scaler skipped them all"
+                )
             self.give_up(
-                f"the gradient was not finite in {verdict.failures} updates in a row, up to step {step}. None of them "
-                "has changed the weights. Look at the data, or go back to an earlier checkpoint with a lower rate"
+                f"{problem}, up to step {step}. None of them has changed the weights. Look at the data, or go back to "
+                "an earlier checkpoint with a lower rate"
             )
         self._verdict, self.metrics = verdict, {"grad_norm": norm, "skipped": verdict.skipped}
         self.is_notable = self._skips
@@ -157,7 +178,7 @@ class Monitor:
         steps, closure = self.steps, args[0] if args else kwargs.get("closure")
         if steps:
             steps.enter()
-        depth, self._is_stepping = steps.depth if steps else 0, True
+        depth, self._is_stepping, self._missed = steps.depth if steps else 0, True, 0
         try:
             if not callable(closure):
                 self._pass_or_skip(None)
@@ -169,7 +190,8 @@ class Monitor:
         except _Skip as skip:
             (loss,) = skip.args
         except BaseException:  # the loop may try this update again
-            self._verdict, self._diagnosis, self._has_looked = None, None, False
+            self._verdict = self._diagnosis = None
+            self.settle()
             raise
         finally:
             self._is_stepping = False
@@ -239,7 +261,7 @@ class _RunningStatistics:
 
     def __init__(self, module: Any) -> None:
         layers = () if module is None else module.modules()
-        self._layers = [each for each in layers if getattr(each, "track_running_stats", False)]
+        self._layers = [each for each in layers if "running_mean" in each._buffers]
         self._kept: list[torch.Tensor] = []
         self.keep()
 

@@ -42,7 +42,7 @@ class Norms:
             alike[part.is_cpu or part.device, part.dtype, share, part.numel() > _SAMPLE].append(part)
         total = self.zero
         for (place, dtype, share, is_large), tensors in alike.items():
-            if is_large and place is True and dtype == torch.float32:  # where torch takes a norm on one thread
+            if is_large and place is True and dtype == torch.float32 and torch.get_num_threads() > 1:  # a norm has one
                 squares = torch.stack([(flat := _flattened(each)).dot(flat) for each in tensors]).to(total)
             else:
                 wider: Any = {"dtype": torch.float32} if dtype == torch.float16 else {}  # its range ends at 65,504

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lightning_sched.config.errors import ConfigError
 from lightning_sched.integrations import deepspeed, fsdp, schedulefree
 
 if TYPE_CHECKING:
@@ -148,6 +149,12 @@ def restore_strategy(strategy: Any) -> None:
 def own_loop(trainer: Any) -> OwnLoop | None:
     """The strategy's own loop, if that and not Lightning decides when to update, and loads the checkpoints."""
     return OwnLoop(trainer.strategy) if is_a(trainer.strategy, "DeepSpeedStrategy") else None
+
+
+def refuse_a_foreign_optimizer(trainer: Any) -> None:
+    """For transformers' Trainer."""
+    if trainer.is_deepspeed_enabled:
+        raise ConfigError("attach cannot reach the optimizer that DeepSpeed builds; use DDP, or Lightning's Trainer")
 
 
 def load_no_code(trainer: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from lightning_sched.config.errors import ConfigError
 from lightning_sched.schedules.base import LrSchedulerConfig
-from lightning_sched.schedules.combinators import COOLDOWN_SHAPES, CooldownShape
+from lightning_sched.schedules.combinators import COOLDOWN_SHAPES, Cooldown, CooldownShape, Warmup
 from lightning_sched.schedules.durations import UPDATES, Amount, Clock, Position
 from lightning_sched.schedules.planned import PlannedSchedule
 from lightning_sched.schedules.resolved import Curve, RunLength, sample_steps
@@ -193,7 +193,17 @@ class Plan:
         """Each group's rate over that of the schedule which it follows."""
         if all(group.peak is None for group in self.groups):
             return [group.ratio for group in self.groups]
-        if not (top := main_peak(replace(self, edits=(), transition=None, warmup_ends={}))):
+        if self.main.resolved.holds_callable:
+            raise ConfigError(
+                "holds a function, whose peak is unknown; give a group lr_scale in the place of lr", self.key
+            )
+        whole = replace(self, edits=(), transition=None, warmup_ends={}, finished_warmups={})
+        inner: Any = self.schedule
+        while isinstance(inner, Cooldown):
+            inner = inner.scheduler
+        if isinstance(inner, Warmup):  # a short trial may end within it, and must have the rates of the long run
+            whole = replace(whole, schedule=LrSchedulerConfig.parse(inner.scheduler))
+        if not (top := main_peak(whole)):
             raise ConfigError("is 0 throughout, so it has no shape that a group's lr could peak on", self.key)
         return [group.ratio * (1.0 if group.peak is None else group.peak / top) for group in self.groups]
 

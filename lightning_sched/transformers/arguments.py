@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from lightning_sched import integrations
 from lightning_sched.config.errors import ConfigError
 from lightning_sched.engine.controller import Controller
 from lightning_sched.plan.options import Options
@@ -30,10 +31,7 @@ def refuse_what_is_ignored(trainer: Any, options: Options) -> None:
     for name, fix in _IN_THE_SCHEDULE.items():
         if getattr(args, name, None) not in (None, 0, {}, "constant") and not is_default(args, name):
             raise ConfigError(f"would be ignored, since attach sets the rate; remove it, and {fix}", name)
-    if trainer.is_deepspeed_enabled:
-        raise ConfigError(
-            "attach cannot reach the optimizer that DeepSpeed builds; use DDP, FSDP, or Lightning's Trainer"
-        )
+    integrations.refuse_a_foreign_optimizer(trainer)
     if args.world_size > 1 and not torch.distributed.is_initialized():
         raise ConfigError("attach needs torch.distributed for several processes, and this Trainer does not use it")
     if options.plateau and args.eval_strategy == "no":

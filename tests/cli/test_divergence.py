@@ -129,5 +129,5 @@ def test_the_newest_checkpoints_are_kept(keep, earlier):
 def test_a_rollback_to_an_earlier_checkpoint_keeps_the_branch_that_it_leaves():
     train("schedule=constant checkpoint_every=2 trainer.max_steps=6")
     command("resume run ckpt_path=run/step_4.ckpt lr=1e-4 trainer.max_steps=10")
-    assert {path.stem for path in Path("run").glob("*.ckpt")} == {"last", "step_8", "last.1", "step_4.1"}
+    assert {path.stem for path in Path("run").glob("*.ckpt")} == {"last", "step_8", "last.1"}
     assert logged_rates()[4:] == [1e-4] * 6

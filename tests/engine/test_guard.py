@@ -286,3 +286,38 @@ def test_swa_takes_over_the_rate_and_the_guard_stays():
     swa = L.pytorch.callbacks.StochasticWeightAveraging(0.1, 1, annealing_epochs=1, device="cpu")
     model, logger = guarded([1, 1, 1, NAN, 1, 1], data=2, max_epochs=3, callbacks=[swa])
     assert (model.rates, logger.values("skipped")[-1]) == (close([0.1, 0.1, 0.1, 0, 0.1, 0.1]), 1)
+
+
+def test_it_comes_after_the_modules_own_hook_and_before_a_manual_clip():
+    model = Scaled([1, NAN, 1])
+    model.on_before_optimizer_step = lambda _: model.w.grad.nan_to_num_(2.0)
+    fit(ScheduleCallback(0.1, guard={"patience": 1}), model, 3, max_epochs=1, gradient_clip_val=9)
+    assert model.rates == close([0.1, 0.2, 0.1])
+
+    class Manual(Scaled):
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(self.loss())
+            self.clip_gradients(self.optimizers(), 1.0, "value")
+            self.optimizers().step()
+            self.zero_grad()
+
+    model = Manual([2] * 9 + [200, 2])
+    model.automatic_optimization = False
+    fit(ScheduleCallback(0.1, guard=True), model, 11, max_epochs=1)
+    assert model.path[-3:] == close([-0.9, -0.9, -1.0])
+    assert "clip_gradients" not in vars(model.trainer.precision_plugin)
+
+
+def test_a_master_copy_is_guarded_too():
+    optimizer = SGD([weight := torch.zeros(1)])
+    scheduler = Scheduler(optimizer, 1.0, guard={"max_norm": 1})
+    for gradient in (1000, NAN):
+        weight.grad = torch.tensor([float(gradient)])
+        optimizer.step()
+        scheduler.step()
+    assert weight.item() == pytest.approx(-1)
+
+
+def test_sam_is_refused():
+    with pytest.raises(ConfigError, match="SAM moves the weights"):
+        Scheduler(pytorch_optimizer.SAM(Weights().parameters(), SGD, lr=0.1), 0.1, guard=True)

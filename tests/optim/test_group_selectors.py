@@ -30,7 +30,9 @@ def with_muon(model, *rules):
     return [name for group in groups if group["rule"] == "muon" for name in group["parameter_names"]]
 
 
-@pytest.mark.parametrize("kind", [nn.LayerNorm, "LayerNorm", "torch.nn.LayerNorm", [nn.LayerNorm, "GroupNorm"]])
+@pytest.mark.parametrize(
+    "kind", [nn.LayerNorm, "LayerNorm", "torch.nn.LayerNorm", "nn.LayerNorm", [nn.LayerNorm, "GroupNorm"]]
+)
 def test_a_type_is_a_class_a_name_or_a_list(kind):
     model = torch.compile(nn.Sequential(nn.Linear(2, 2), type("Mine", (nn.LayerNorm,), {})(2)))
     assert selected(model, module_type=kind) == ["1.weight", "1.bias"]
@@ -60,6 +62,8 @@ def test_a_parametrized_weight_is_its_layers():
     [
         ({"module_type": "LayerNorm"}, "groups.0.module_type: the model has no LayerNorm .* LlamaRMSNorm"),
         ({"module_type": ["Linear", "Embeding"]}, "did you mean Embedding"),
+        ({"module_type": ["Linear", "torch.nn.Embeding"]}, "did you mean Embedding"),
+        ({"module_type": ["Linear", "RMSNorm"]}, "LlamaRMSNorm"),
         ({"exclude_module_type": nn.Conv2d}, "exclude_module_type: the model has no"),
         ({"module_type": "LlamaMLP"}, "use match="),
         ({"module_type": 3}, "module_type.0: "),
@@ -147,3 +151,23 @@ def test_muon_asks_if_it_cannot_tell_the_output():
         with_muon(model)
     assert with_muon(model, ParamGroup(match="b.*", optimizer=ADAMW)) == ["a.weight"]
     assert with_muon(nn.Sequential(*model.values())) == ["0.weight"]
+
+
+def test_muon_asks_if_an_unknown_layer_follows_a_known_output():
+    for model in (
+        nn.ModuleDict({"fc": nn.Linear(2, 2), "fc2": nn.Linear(2, 2)}),
+        nn.ModuleDict({"lm": llama(), "value": nn.Linear(8, 1)}),
+    ):
+        with pytest.raises(ConfigError, match=r"its last matrix is (fc2|value)\.weight"):
+            with_muon(model, ParamGroup(max_ndim=1, optimizer=ls.LionConfig()))
+    student = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    assert with_muon(nn.ModuleDict({"student": student, "teacher": llama().requires_grad_(False)})) == [
+        "student.0.weight"
+    ]
+
+
+def test_a_groups_peak_needs_that_of_the_schedule():
+    with pytest.raises(ConfigError, match="holds a function, whose peak is unknown"):
+        fit(lambda t: 0.1, with_a_peak(), max_steps=2)
+    with pytest.warns(ls.ScheduleWarning, match="whole run is warmup"):
+        assert fit(ls.Warmup(0.1, 100), with_a_peak(), max_steps=2).moves["v"] == close([0.005, 0.01])

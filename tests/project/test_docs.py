@@ -1,6 +1,7 @@
 import ast
 import doctest
 import inspect
+import math
 import re
 import shlex
 import sys
@@ -9,15 +10,17 @@ from pathlib import Path
 import lightning as L
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import lightning_sched as ls
 
 from support.commands import TINY, command, fork
-from support.harness import ROOT, close, cosine, logged_rates
+from support.harness import ROOT, close, column, cosine, logged_rates
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-TUTORIAL, RECIPES, HYDRA_APP = (ROOT / "docs" / f"{name}.md" for name in ("tutorial", "recipes", "hydra-app"))
+WITH_OWN_TESTS = [ROOT / "docs" / f"{name}.md" for name in ("tutorial", "recipes", "hydra-app", "transformers")]
+TUTORIAL, RECIPES, HYDRA_APP, TRANSFORMERS = WITH_OWN_TESTS
 
 
 def blocks(page, language):
@@ -46,7 +49,7 @@ class Model(L.LightningModule):
         return torch.optim.AdamW(self.parameters())
 
 
-WITH_SNIPPETS = [page for page in PAGES if blocks(page, "python") and page not in (TUTORIAL, RECIPES, HYDRA_APP)]
+WITH_SNIPPETS = [page for page in PAGES if blocks(page, "python") and page not in WITH_OWN_TESTS]
 
 
 @pytest.mark.parametrize("page", WITH_SNIPPETS, ids=lambda page: page.name)
@@ -65,6 +68,41 @@ def test_a_recipe_runs_on_its_own(recipe):
         if isinstance(statement, ast.FunctionDef):
             setattr(type(names["model"]), statement.name, names[statement.name])
     assert isinstance(names["schedule"], ls.ScheduleCallback)
+
+
+def test_the_recipe_with_bad_batches_skips_just_those():
+    torch.manual_seed(0)
+    exec(next(block for block in blocks(RECIPES, "python") if "poison" in block), {})
+    skipped = column("outputs/poisoned/metrics.csv", "skipped")
+    assert [step for step in range(1, 200) if skipped[step] > skipped[step - 1]] == [40, 90, 150]
+    assert logged_rates("outputs/poisoned", "train_loss")[-1] == pytest.approx(math.log(3), rel=0.05)
+    assert len(logged_rates("outputs/poisoned", "update_ratio/Embedding")) == 20
+
+
+def test_the_recipe_for_transformers():
+    """A small model with random weights stands in for the published one."""
+    sizes = {"vocab_size": 9, "dim": 32, "n_layers": 2, "n_heads": 2, "hidden_dim": 32}
+    transformers.DistilBertModel(transformers.DistilBertConfig(**sizes)).save_pretrained("distilbert-base-uncased")
+    Path("distilbert-base-uncased/vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\na\ndull\nfine\nfilm\n")
+    exec(blocks(TRANSFORMERS, "python")[0], names := {})
+    rows = [row for row in names["trainer"].state.log_history if "loss" in row]
+    rates = [5e-5, 1e-4, *cosine(1e-4, 18)]
+    assert [row["learning_rate"] for row in rows] == close(rates)
+    assert [row["lr/layer0"] for row in rows] == close([0.64 * rate for rate in rates])
+
+
+def test_the_study_of_rates():
+    sweep, ranking, *branches, picture = (
+        line.split()[1:] for line in blocks(ROOT / "docs/command.md", "bash")[0].splitlines()
+    )
+    command("", *sweep, *TINY.split(), "data.batch_size=16", "trainer.max_steps=60", warns="above 1")
+    assert "The best is sweep/2 (lr=0.5)" in command("", *ranking).stdout
+    assert Path("ranking.csv").read_text().splitlines()[-1].endswith("diverged")
+    for arguments in (*branches, picture):
+        command("", *arguments)
+    assert logged_rates("linear") == close([0.5 * (1 - t / 100) for t in range(100)])
+    assert logged_rates("sqrt") == close([0.5 * (1 - math.sqrt(t / 100)) for t in range(100)])
+    assert Path("sweep.png").exists() and Path("branches.png").exists()
 
 
 def test_the_tutorial_shows_its_real_output():

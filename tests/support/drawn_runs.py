@@ -173,7 +173,7 @@ def draw(seed):
     if case.schedule in ON_ANY_CLOCK and random.random() >= 0.4:
         warmup_updates = random.choice([0, 2]) if case.schedule == "linear" else 0
         case = replace(case, clock=random.choice(["tokens", "samples", "time"]), warmup_updates=warmup_updates)
-    has_a_known_peak = case.schedule != "warm cosine" and not case.warmup_updates
+    has_a_known_peak = case.schedule != "function"
     return replace(
         case,
         poisoned=random.choice([None, tuple(random.sample(range(12), 3))]),

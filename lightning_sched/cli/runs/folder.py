@@ -98,10 +98,12 @@ class RunFolder:
         newest = self.newest_checkpoint()
         return str(newest) if newest else self.starting_checkpoint()
 
-    def checkpoints(self) -> list[Path]:
-        """Those of the run's present branch."""
+    def checkpoints(self, start: Path | None = None, step: int = 0) -> list[Path]:
+        """Those of the run's present branch. If a job goes on from one of them, only those that it would replace."""
         newest = [self.checkpoint, self.previous_checkpoint, self.next_checkpoint, *self.requeue_checkpoints()]
-        return [*newest, *self.checkpoints_by_step(), *self.checkpoints_by_step("saved")]
+        by_step = [*self.checkpoints_by_step(), *self.checkpoints_by_step("saved")]
+        goes_on = start in (*newest, *by_step)
+        return newest + [path for path in by_step if not goes_on or int(path.stem.partition("_")[2]) > step]
 
     def checkpoint_at(self, step: int, kind: str = "step") -> Path:
         """The periodic ones before `last.ckpt` are of the kind `step`, and those that were asked for are `saved`."""
@@ -181,7 +183,11 @@ class RunFolder:
         own = self._metrics_of(checkpoint)
         columns, rows = (self.columns(), self.rows()) if own == self.metrics else (read_columns(own), read_rows(own))
         write_rows(staged := self.metrics.with_suffix(_STAGED), columns, (each for each in rows if each[0] < step))
-        return [self._with_resume(step), *self.keeping(self.metrics, *self.checkpoints()), (staged, self.metrics)]
+        return [
+            self._with_resume(step),
+            *self.keeping(self.metrics, *self.checkpoints(checkpoint, step)),
+            (staged, self.metrics),
+        ]
 
     def keeping(self, *paths: Path) -> Moves:
         """The moves that give those of these files that exist one new number."""

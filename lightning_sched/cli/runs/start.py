@@ -38,14 +38,14 @@ class Start:
         elif self.kind is StartKind.ROLLBACK:
             moves = folder.rolled_back(step, began_from)
         elif any(path.exists() for path in self._earlier_files() if path != folder.config):
-            moves = folder.keeping(*self._earlier_files())
+            moves = folder.keeping(*self._earlier_files(began_from, step))
         kept = {old: new for old, new in moves if old in self._earlier_files()}
         self._change(moves, self.config | {"ckpt_path": str(kept[began_from])} if began_from in kept else self.config)
         if kept:
             print(printable(f"The folder's earlier files are kept as {', '.join(new.name for new in kept.values())}."))
 
-    def _earlier_files(self) -> list[Path]:
-        return [self.folder.config, self.folder.metrics, self.folder.resumes, *self.folder.checkpoints()]
+    def _earlier_files(self, start: Path | None = None, step: int = 0) -> list[Path]:
+        return [self.folder.config, self.folder.metrics, self.folder.resumes, *self.folder.checkpoints(start, step)]
 
     def _change(self, moves: Moves, config: dict[str, Any]) -> None:
         own = self.folder.with_config(config, None if self.kind is StartKind.RESUME else self.config["ckpt_path"])

@@ -150,8 +150,12 @@ class Holders:
         holders = [holder for member in members for holder in self.of(member)] if names else []
         missing = [name for name in names if not any(is_of_type(holder, name) for holder in holders)]
         for name in missing:
-            if len(missing) == len(names) or not ("." in name or hasattr(sys.modules["torch.nn"], name)):
-                fix = suggest(name, sorted({type(holder).__name__ for holder in holders}))
+            package, _, own = name.rpartition(".")
+            present = sorted({type(holder).__name__ for holder in holders})
+            alike = [each for each in present if each.endswith(own)]  # as LlamaRMSNorm is no RMSNorm
+            is_real = hasattr(sys.modules.get("torch.nn" if package in ("", "nn") else package), own)
+            if len(missing) == len(names) or not is_real or set(alike).difference(n.rpartition(".")[2] for n in names):
+                fix = suggest(own, alike or present)
                 if any(is_of_type(each, name) for each in self._modules.values()):
                     fix = "to select all that lies within such a module, use match="
                 raise ConfigError(f"the model has no {printable(name)} that holds a parameter itself; {fix}")

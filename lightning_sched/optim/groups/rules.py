@@ -43,7 +43,7 @@ def _read_module_types(value: Any) -> tuple[str, ...]:
 
 def is_of_type(module: object, name: str) -> bool:
     """`name` is that of its class or of a base class, alone or after a package such as `torch.nn`."""
-    package, _, own = name.rpartition(".")
+    package, _, own = re.sub(r"^nn\.", "torch.nn.", name).rpartition(".")
     modules = (f"{base.__module__}." for base in type(module).__mro__ if base.__name__ == own)
     return any(not package or each.startswith(f"{package}.") for each in modules)
 
