@@ -44,7 +44,6 @@ if __name__ == "__main__":
         *overrides,
         "ckpt_path=" + ",".join(f"{FOLDER}/{step}.ckpt" for step in steps),
         f"callback.cooldown_from_checkpoint={every // 4}",
-        "trainer.max_steps=-1",  # the cooldown ends the run
         f"hydra.sweep.dir={FOLDER}",
         "--multirun",
     )

@@ -81,7 +81,7 @@ class Transition:
 
     def rates_at(self, position: Position, target: Values, plateau_scale: float | None = None) -> Values:
         """Return the rates on the way to `target`. Plateau cuts since the start apply to the whole line."""
-        remaining = max(self.end - position[self.clock], 0) / self.length
+        remaining = min(max(self.end - position[self.clock], 0) / self.length, 1.0)
         if self.shape != "linear":
             remaining = COOLDOWN_SHAPES[self.shape](1 - remaining)
         cut = plateau_scale / self.plateau_scale if plateau_scale is not None and self.plateau_scale else 1.0

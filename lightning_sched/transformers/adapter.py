@@ -80,8 +80,9 @@ class Attached(TrainerCallback):
         self._lengths: dict[str, int | None] = {}
         self._current: _Run | None = None
         arguments.refuse_what_is_ignored(trainer, options)
-        has_its_own = trainer.lr_scheduler is not None and not trainer._created_lr_scheduler
-        if has_its_own or type(trainer).create_scheduler is not Trainer.create_scheduler:
+        if trainer._created_lr_scheduler:
+            raise ConfigError("this Trainer has made its own scheduler already; attach to a new Trainer")
+        if trainer.lr_scheduler is not None or type(trainer).create_scheduler is not Trainer.create_scheduler:
             raise ConfigError("the Trainer has a scheduler of its own, which attach would replace; remove that")
         if options.budget and trainer.args.max_steps <= 0 and repr(trainer.args.num_train_epochs) == "3.0":
             self._messages.announce("The budget ends the run, in the place of the default of 3 epochs.")
@@ -171,7 +172,13 @@ class Attached(TrainerCallback):
             engine.watch(Control(str(self._options.control), replays_requests=is_restarted() or None))
         if engine.messages.is_rank_zero:
             print(engine.group_table())
-        run.is_training, run.observed_at = True, state.global_step
+        run.is_training, run.observed_at, per_epoch = True, state.global_step, self._lengths["steps_per_epoch"]
+        is_at_an_epochs_end = state.global_step and per_epoch and state.global_step % per_epoch == 0
+        if engine.plateau and is_at_an_epochs_end and (args.eval_strategy, args.save_strategy) == ("epoch", "steps"):
+            run.observed_at -= (
+                1  # such a checkpoint is from before its epoch's evaluation, which the Trainer leaves out
+            )
+            self._trainer.evaluate()
         self._stop_if_over()
 
     # One update

@@ -43,7 +43,11 @@ def refuse_an_ignored_rate(args: Any, controller: Controller, is_relative: bool)
     used = [plan.base_rate, *controller.snapshot.rates] if is_relative else peak_rates(plan)
     if not is_default(args, "learning_rate") and not any(math.isclose(args.learning_rate, each) for each in used):
         why = "the optimizer has its own" if is_relative else "the schedule sets the rate"
-        fix = "" if is_relative else ", or pass relative=True with a schedule that peaks at 1"
+        fix = (
+            ", or make a new optimizer and Trainer"
+            if is_relative
+            else ", or pass relative=True with a schedule that peaks at 1"
+        )
         raise ConfigError(f"{args.learning_rate:g} would be ignored, since {why}; remove it{fix}", "learning_rate")
 
 

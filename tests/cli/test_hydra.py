@@ -77,7 +77,7 @@ def test_help_version_and_cfg():
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("", "train show resume steer"),
+        ("", "train show resume branch steer"),
         ("sh", "show"),
         ("train schedule=cos", "schedule=cosine schedule=cosine_restarts"),
         ("train optimizer=rmsprop optimizer.cen", "optimizer.centered="),

@@ -108,6 +108,7 @@ def test_steer_returns_when_the_checkpoint_that_it_has_asked_for_is_there():
     with running(*COMMAND, *line.split(), with_callback("Waits"), until="run/metrics.csv"):
         path, step = re.search(r"saved as (.*saved_(\d+).ckpt)", command("steer run save=true").stdout).groups()
         assert torch.load(path)["global_step"] == int(step)
+        assert "may still be training" in command("branch run -m cooldown=2,3", check=False).stderr
         command(f"branch run cooldown=2 ckpt_path={path} hydra.run.dir=branch")
     assert column("branch/metrics.csv", "lr") == close({int(step): 1e-3, int(step) + 1: 5e-4})
 

@@ -126,6 +126,7 @@ def test_without_a_cooldown_a_branch_goes_on_with_the_overrides_and_may_have_bra
     [
         ("shape=sqrt", "shape: has no effect without a length"),
         ("cooldown=2 hydra.run.dir=run/inside", "needs a folder outside"),
+        ("cooldown=2 lr=0.5", "lr: has no effect"),
         ("cooldown=2 shape=round", "choose from"),
         ("cooldown=2", "nothing is left to cool down"),
     ],
@@ -133,6 +134,20 @@ def test_without_a_cooldown_a_branch_goes_on_with_the_overrides_and_may_have_bra
 def test_a_branch_that_cannot_work_is_refused(line, error):
     train("schedule=linear trainer.max_steps=2")
     assert error in command(f"branch run {line}", check=False).stderr
+
+
+def test_going_back_from_a_cooled_branch_ends_where_the_trunk_did():
+    train(f"{TRUNK} trainer.max_steps=8", "sweep/0")
+    assert (
+        "needs a folder outside" in command("branch sweep/0 -m cooldown=1,2 hydra.sweep.dir=sweep", check=False).stderr
+    )
+    command("branch sweep/0 -m cooldown=2 ckpt_path=step_4.ckpt,last.ckpt hydra.sweep.dir=sweep/cooled")
+    assert column("sweep/cooled/0/metrics.csv", "lr") == {4: 0.01, 5: 0.005}
+    assert column("sweep/cooled/1/metrics.csv", "lr") == {8: 0.01, 9: 0.005}
+    command("branch sweep/cooled/1 ckpt_path=sweep/0/step_4.ckpt hydra.run.dir=back")
+    assert column("back/metrics.csv", "lr") == dict.fromkeys(range(4, 8), 0.01)
+    assert ranking()[0][0][1:-3] == ["ckpt_path", "callback.cooldown_from_checkpoint"]
+    assert "would be lost" in command("show sweep csv=sweep/0/metrics.csv", check=False).stderr
 
 
 ASKS = """

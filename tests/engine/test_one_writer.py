@@ -46,7 +46,7 @@ def test_a_torch_scheduler_beside_a_scheduler_is_refused_before_the_next_update(
     model, optimizer, scheduler = build()
     loop(model, optimizer, scheduler, updates)
     theirs, before = make(optimizer), model.read()
-    with pytest.raises(ConfigError, match=r"has a scheduler.*call release\(\) on the Scheduler"):
+    with pytest.raises(ConfigError, match=r"has a scheduler.*as Scheduler does.*call release\(\)"):
         loop(model, optimizer, scheduler if steps_ours else theirs, 1)
     assert model.read() == before
 
@@ -63,7 +63,7 @@ def test_a_load_does_not_hide_a_torch_scheduler(order):
 
 def test_a_torch_scheduler_that_joins_a_fit_is_refused_before_the_next_update():
     model = Probe()
-    with pytest.raises(ConfigError, match=r"call release\(\) on the ScheduleCallback"):
+    with pytest.raises(ConfigError, match=r"as ScheduleCallback does.*call release\(\)"):
         fit(0.1, model, max_steps=4, callbacks=[At(2, lambda _, optimizer: lr_scheduler.LinearLR(optimizer))])
     assert model.rates == close([0.1, 0.1])
 

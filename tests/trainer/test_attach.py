@@ -145,6 +145,16 @@ def test_the_plateau_reads_the_evaluations(monitor):
     assert run(resume=4).rates == close(expected[4:])
 
 
+def test_a_checkpoint_from_before_its_epochs_evaluation_loses_no_cut():
+    def run(**arguments):
+        settings = {"eval_strategy": "epoch", "save_strategy": "steps", "save_steps": 4, "num_train_epochs": 4}
+        plateau = ls.Plateau("loss", factor=0.5, patience=0)
+        return train(0.1, {"plateau": plateau}, model=Model(losses=[1.0] * 8), data=2, **settings, **arguments).rates
+
+    assert run()[4:] == close([0.05, 0.05, 0.025, 0.025])
+    assert run(resume=4) == close([0.05, 0.05, 0.025, 0.025])
+
+
 def test_a_plateau_without_its_metric_is_refused():
     with pytest.raises(ConfigError, match="set eval_strategy"):
         train(0.1, {"plateau": ls.Plateau("loss")})

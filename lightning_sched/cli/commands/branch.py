@@ -1,6 +1,6 @@
 """`lightning-sched branch`: turns its keys into the overrides of a `train` with the trunk's config."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from hydra.core.override_parser.types import Quote, QuotedString
@@ -14,30 +14,41 @@ _OWN_KEYS = {
     "shape": "callback.cooldown_shape",
     "cooldown.shape": "callback.cooldown_shape",
 }
-# The cooldown ends the run, wherever the trunk was to end.
-_WITHOUT_LIMITS = {"max_steps": -1, "max_epochs": -1, "max_time": "null", "min_steps": "null", "min_epochs": "null"}
+_OF_THE_SCHEDULE = ("lr", "schedule", "schedule_file", "warmup")
 
 
 def branch_overrides(trunk: RunFolder, arguments: Sequence[str]) -> list[str]:
     trunk.read_config()
-    given, overrides = list(map(key_of, arguments)), []
-    if "ckpt_path" not in given and not trunk.checkpoint_to_resume():
-        raise ConfigError(f"{shown(str(trunk.path))} has no checkpoint yet; steer it with save=true")
-    if "cooldown" in given:
-        overrides += [
-            f"trainer.{key}={value}" for key, value in _WITHOUT_LIMITS.items() if f"trainer.{key}" not in given
-        ]
-        overrides += [
-            "callback.resume_ramp=0",
-            *["callback.cooldown_shape=linear"] * (len(_OWN_KEYS.keys() & given) == 1),
-        ]
-    elif unused := _OWN_KEYS.keys() & given:
-        raise ConfigError("has no effect without a length; add one, like cooldown=500", min(unused))
-    for key, argument in zip(given, arguments):
-        value = argument.partition("=")[2]
-        if key in ("hydra.run.dir", "hydra.sweep.dir") and Path(value).resolve().is_relative_to(trunk.path):
-            raise ConfigError(printable(f"a branch leaves {trunk.path} alone, so it needs a folder outside that"), key)
-        if key == "ckpt_path" and not Path(value).exists() and (trunk.path / value).exists():
-            argument = f"ckpt_path={QuotedString(str(trunk.path / value), Quote.single).with_quotes()}"
+    given = {key_of(argument): argument.partition("=")[2] for argument in arguments}
+    _refuse_what_cannot_work(trunk, given)
+    defaults = (
+        {"trainer.max_time": "null", "callback.resume_ramp": "0", "shape": "linear"} if "cooldown" in given else {}
+    )
+    typed = {"shape" if key == "cooldown.shape" else key for key in given}
+    overrides = []
+    for argument in [*(f"{key}={value}" for key, value in defaults.items() if key not in typed), *arguments]:
+        key, value = key_of(argument), argument.partition("=")[2]
+        if key == "ckpt_path" and all(not Path(n).exists() and (trunk.path / n).exists() for n in value.split(",")):
+            paths = (QuotedString(str(trunk.path / name), Quote.single).with_quotes() for name in value.split(","))
+            argument = f"ckpt_path={','.join(paths)}"
         overrides.append(f"{_OWN_KEYS[key]}={value}" if key in _OWN_KEYS else argument)
     return overrides
+
+
+def _refuse_what_cannot_work(trunk: RunFolder, given: Mapping[str, str]) -> None:
+    is_a_sweep = bool({"-m", "--multirun"} & given.keys())
+    if "ckpt_path" not in given and not trunk.checkpoint_to_resume():
+        raise ConfigError(f"{shown(str(trunk.path))} has no checkpoint yet; steer it with save=true")
+    if "ckpt_path" not in given and is_a_sweep and trunk.requests().exists() and trunk.requests().has_a_live_run():
+        problem = "the run may still be training, so each job would start from another checkpoint"
+        raise ConfigError(f"{problem}; steer it with save=true, and name that one", "ckpt_path")
+    if "cooldown" not in given and (unused := _OWN_KEYS.keys() & given):
+        raise ConfigError("has no effect without a length; add one, like cooldown=500", min(unused))
+    if "cooldown" in given and (unused := {key for key in given if key.partition(".")[0] in _OF_THE_SCHEDULE}):
+        raise ConfigError("has no effect, since the cooldown starts from the checkpoint's rate", min(unused))
+    key = "hydra.sweep.dir" if is_a_sweep else "hydra.run.dir"
+    target = Path(given.get(key, "outputs").strip("'\"")).resolve()
+    if target.is_relative_to(trunk.path) or (
+        is_a_sweep and trunk.path.parent == target and trunk.path.name.isdecimal()
+    ):
+        raise ConfigError(printable(f"a branch leaves {trunk.path} alone, so it needs a folder outside that"), key)

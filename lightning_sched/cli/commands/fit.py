@@ -53,6 +53,7 @@ from lightning_sched.optim.groups.assignment import param_groups
 from lightning_sched.optim.groups.rules import GroupRule
 from lightning_sched.plan.state import position_at
 
+_WITHOUT_LIMITS = {"max_steps": -1, "max_epochs": -1, "min_steps": None, "min_epochs": None}
 _STOPS = (signal.SIGTERM, signal.SIGINT)
 
 
@@ -152,6 +153,8 @@ def _give_optimizer(job: Job, model: Any, pl: ModuleType) -> None:
 def _make_trainer(job: Job, start: Start, pl: ModuleType) -> Any:
     folder, metrics = start.folder, MetricsFile(start.folder.metrics)
     arguments = {"default_root_dir": folder.path} | instantiate(job.trainer, "trainer")
+    if job.options.cooldown_from_checkpoint:  # it ends the run, wherever the trunk was to end
+        arguments |= {key: value for key, value in _WITHOUT_LIMITS.items() if f"trainer.{key}" not in job.given}
     if "logger" not in arguments:
         arguments["logger"] = _make_loggers(job, folder.path, pl)
     elif job.logger != "csv":

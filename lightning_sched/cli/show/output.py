@@ -128,6 +128,8 @@ def check_output(path: str | None, suffixes: Sequence[str] = _SUFFIXES, key: str
     suffix = Path(path or "").suffix.lower()
     if path is not None and suffix not in suffixes:
         raise ConfigError(f"{shown(path)} must end in one of {', '.join(suffixes)}", key)
+    if path is not None and Path(path).name == "metrics.csv" and Path(path).exists():
+        raise ConfigError(f"{shown(path)} is a run's log, which would be lost; choose another name", key)
     if suffix in PICTURES and importlib.util.find_spec("matplotlib") is None:
         raise ConfigError("pictures need matplotlib: pip install matplotlib", "output")
 

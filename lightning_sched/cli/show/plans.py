@@ -122,9 +122,9 @@ def _show_resume(job: Job, saved: SavedRun, accepted: list[Accepted]) -> tuple[D
     changes_the_epoch = any(key.startswith(_EPOCH_KEYS) for key in job.given if job.trainer.get("max_epochs", -1) != -1)
     lengths = _lengths(job, None if changes_the_epoch else old.steps_per_epoch)
     end = amount_of(lengths["budget"]) if lengths.get("budget") else Amount(lengths["total_steps"], UPDATES)
-    is_overruled = end.clock != UPDATES and (
-        options.cooldown_from_checkpoint or old.cooldown or options.on_resume == "checkpoint"
-    )
+    keeps_another_end = options.cooldown_from_checkpoint or old.cooldown or options.on_resume == "checkpoint"
+    is_lifted = options.cooldown_from_checkpoint and "trainer.max_steps" not in job.given
+    is_overruled = is_lifted or (end.clock != UPDATES and keeps_another_end)
     if end.size <= point.position[end.clock] and not is_overruled:
         print(f"\nThese overrides end the run at {end.as_place()}, so it would make no update.")
         return None

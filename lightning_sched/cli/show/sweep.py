@@ -3,6 +3,7 @@
 import csv
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from lightning_sched.config.readers import leaves
 from lightning_sched.schedules.figure import new_figure, tidy
 
 _ENDS = (2**13, 2**20, None)  # the bytes of a log in which its last validation is looked for, in turn
+_COPIES = ("data.seed", "model.context", "data.context")  # the config fills them in from another key
 _MOST_CURVES = 10
 _WIDEST_CELL = 40
 
@@ -54,11 +56,13 @@ def _runs_below(path: str) -> list[Path]:
     """A run's folder stands for itself, whatever lies within it."""
     if not (root := Path(path).expanduser()).is_dir():
         raise ConfigError(f"there is no folder {shown(path)}; an override is written key=value")
-    found = []
-    for folder, children, names in os.walk(root):
+    found, seen = [], set()
+    for folder, children, names in os.walk(root, followlinks=True):
+        seen.add(Path(folder).resolve())
         if "metrics.csv" in names or "config.yaml" in names:
             found.append(Path(folder))
-        children[:] = [] if found == [root] else [each for each in children if each[0] != "." and each != "requests"]
+        unseen = [each for each in children if each[0] != "." and Path(folder, each).resolve() not in seen]
+        children[:] = [] if found == [root] else unseen
     if not found:
         raise ConfigError(f"{shown(path)} has no metrics.csv, and no run below it")
     return found
@@ -96,7 +100,9 @@ class _Result:
                 break
         if step is None:
             raise ConfigError("its metrics.csv has no rows")
-        return cls(path, dict(leaves(config)), step, loss.last, validation.last, has_diverged(folder, loss, validation))
+        # A resume saves `warmup: 5` as `warmup: {num_iters: 5}`.
+        settings = {re.sub(r"^(warmup|cooldown)\.num_iters$", r"\1", key): value for key, value in leaves(config)}
+        return cls(path, settings, step, loss.last, validation.last, has_diverged(folder, loss, validation))
 
 
 def _show_sweep(paths: Sequence[Path], output: str | None, table: str | None) -> None:
@@ -154,7 +160,8 @@ def _differing(results: Sequence[_Result]) -> list[str]:
     for key in sorted(every, key=lambda key: (key.count("."), not key.endswith("type"))):
         having = [each.settings for each in results if key in each.settings]
         differs = len({repr(each[key]) for each in having}) > 1
-        if differs and not any(all(each[key] == each.get(other) for each in having) for other in kept):
+        sources = [other for other in kept if (other, key.partition(".")[0]) == ("lr", "schedule") or key in _COPIES]
+        if differs and not any(all(each[key] == each.get(other) for each in having) for other in sources):
             kept.append(key)
     partial = [key for key in every if any(key not in each.settings for each in results if each.settings)]
     explained = {key.partition(".")[0] for key in kept if key.endswith(("type", "_target_"))}
