@@ -113,11 +113,10 @@ def remaining_run(trainer: Trainer, batch: int | None, known: State) -> Remainin
     # In manual optimization `global_step` sums over the optimizers, each of which is taken to step once a batch.
     steps_left = math.ceil((trainer.max_steps - trainer.global_step) / len(trainer.optimizers))
     scheduler = internals.find_callback(trainer, "GradientAccumulationScheduler")
+    accumulation = scheduler.get_accumulate_grad_batches if scheduler else lambda epoch: trainer.accumulate_grad_batches
     remaining = RemainingRun(
         batches=batches,
-        accumulation=scheduler.get_accumulate_grad_batches
-        if scheduler
-        else lambda epoch: trainer.accumulate_grad_batches,
+        accumulation=accumulation,
         settled_from=max(scheduler.scheduling) if scheduler else 0,
         epoch=trainer.current_epoch,
         epochs_done=trainer.current_epoch - known.first_epoch,

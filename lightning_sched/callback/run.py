@@ -52,9 +52,8 @@ class Run:
         engine.take_charge()
         engine.check_cooldown = self._check_cooldown
         if engine.monitors:
-            vars(trainer.precision_plugin)["clip_gradients"] = partial(
-                self._clip, trainer.precision_plugin.clip_gradients
-            )
+            plugin = trainer.precision_plugin
+            vars(plugin)["clip_gradients"] = partial(self._clip, plugin.clip_gradients)
         self._manual: dict[int, UpdateCounter] = {}
         for index in engine.controllers if self._is_manual else ():
             self._manual[index] = UpdateCounter(trainer, engine, index, self._log.after_updates)
@@ -217,7 +216,7 @@ class Run:
             if self.engine.meter:
                 budget.warn_if_unspent(self._trainer, controller, self.engine.meter.uncounted(), self.engine.messages)
             if controller.is_finished:
-                controller.check_in_hindsight()
+                controller.check_at_the_end()
 
     def detach(self) -> None:
         if self.engine.monitors:

@@ -141,9 +141,8 @@ class AppKeys:
             raise ConfigError(f"has no effect, since lightning_sched sets the rate; {fix}", "model.scheduler")
         if has_a_scheduler:
             self.notes.append("model.scheduler is unused, since lightning_sched sets the rate.")
-        if self.optimizer is None and any(
-            rule == MUON_PRESET or getattr(rule, "optimizer", None) for rule in self.groups
-        ):
+        mixes_optimizers = any(rule == MUON_PRESET or getattr(rule, "optimizer", None) for rule in self.groups)
+        if self.optimizer is None and mixes_optimizers:
             raise ConfigError("the app's own optimizer cannot be mixed with another; add optimizer=adamw", "groups")
         if self.optimizer and self.inherits_its_peak and self.model_rate is None:
             raise ConfigError("is needed, since model.optimizer has no lr", "lr")

@@ -188,7 +188,7 @@ _MOST_ON_A_TOPIC = 10
 
 
 class Messages:
-    """Warnings and announcements, from rank 0 only. `owner` is `ScheduleCallback` or `Scheduler`."""
+    """Warnings and announcements, from rank 0 only. `owner` is the name of the adapter."""
 
     def __init__(self, owner: str = "ScheduleCallback", is_rank_zero: bool = True) -> None:
         self.owner, self.is_rank_zero = owner, is_rank_zero

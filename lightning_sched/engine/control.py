@@ -74,7 +74,10 @@ class RequestReader:
         elif self._updates % _UPDATES_BETWEEN_BROADCASTS == 0:
             made = self._from_rank_zero(lambda: self._take_requests(engine))
             for request_id, request in [] if self._ranks.is_first else made:
-                _promise(engine) if request.save else engine.apply_edit(request, request_id)
+                if request.save:
+                    _promise(engine)
+                else:
+                    engine.apply_edit(request, request_id)
 
     def close(self) -> None:
         if self._updates:

@@ -29,8 +29,8 @@ from lightning_sched.engine.optimizers import (
 )
 from lightning_sched.engine.values import AttributeWriter, OwnTensors, write_hyperparameters
 from lightning_sched.optim import keys
+from lightning_sched.plan.end_checks import check_last_update, check_other_clocks
 from lightning_sched.plan.guard import GuardProgress
-from lightning_sched.plan.hindsight import check_last_update, check_other_clocks
 from lightning_sched.plan.options import Options
 from lightning_sched.plan.plan import BETAS, Plan, Values, main_peak
 from lightning_sched.plan.planner import (
@@ -275,7 +275,7 @@ class Controller:
         limit = self.plan.limit
         return limit is not None and self.position[limit.clock] > share * limit.size
 
-    def check_in_hindsight(self) -> None:
+    def check_at_the_end(self) -> None:
         """Check the plan again when the run is finished. Only then is it known how far each clock has got."""
         if self._consumed_before is not None and self.is_in_charge:
             last = position_at(self.step - 1, self._consumed_before)

@@ -305,10 +305,8 @@ class Engine:
 
     def state_after_update(self, is_counted: bool, totals: Mapping[Clock, int] | None = None) -> State:
         """The state as it will be, for a checkpoint from between an update and `after_update`."""
-        ahead, amounts = (
-            copy(self),
-            {**(self.meter.uncounted(with_this_batch=True) if self.meter else {}), **(totals or {})},
-        )
+        measured = self.meter.uncounted(with_this_batch=True) if self.meter else {}
+        ahead, amounts = copy(self), {**measured, **(totals or {})}
         ahead.controllers, ahead.meter = {index: copy(each) for index, each in self.controllers.items()}, None
         for controller in ahead.controllers.values():
             controller.step += not is_counted

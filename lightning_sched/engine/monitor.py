@@ -33,7 +33,10 @@ def _raise(problem: str) -> None:
 
 
 def _outside_graphs(function: Callable[[], None]) -> None:
-    call_uncompiled(function) if torch.compiler.is_dynamo_compiling() else function()
+    if torch.compiler.is_dynamo_compiling():
+        call_uncompiled(function)
+    else:
+        function()
 
 
 def _trained(params: list[Any]) -> list[Any]:
@@ -117,8 +120,11 @@ class Monitor:
     def settle(self) -> None:
         """The update is over, whether it was made or not."""
         controller, diagnosis, self._diagnosis = self._controller, self._diagnosis, None
+        if self._skips:
+            self._statistics.restore()
+        elif self._verdict:
+            self._statistics.keep()
         if self._verdict:
-            self._statistics.restore() if self._skips else self._statistics.keep()
             controller.guard_progress, self._verdict = self._verdict, None
         if diagnosis:
             self.metrics, self.is_notable = self.metrics | diagnosis.finish(controller.plan.group_names), True

@@ -130,9 +130,8 @@ class Wrapper:
         rate, wrapper_rates = float(inner.param_groups[group.index]["lr"]), live_rates(self._wrapper)
         is_stuck = rate == group.first_rate and wrapper_rates != group.first_wrapper_rates and rate not in wrapper_rates
         group.stuck_steps = group.stuck_steps + 1 if is_stuck else 0
-        if (
-            group.stuck_steps == 2 and self.is_scheduled
-        ):  # a multiple of the wrapper's rate can equal the first one once
+        # A multiple of the wrapper's rate can equal the first one once.
+        if group.stuck_steps == 2 and self.is_scheduled:
             raise ConfigError(
                 f"the {type(inner).__name__} inside {type(self._wrapper).__name__} still steps at its own rate, "
                 f"{rate:g}, so the schedule does not reach it. Put its groups into the wrapper's param_groups. If the "

@@ -125,10 +125,8 @@ class BurnOptimizer(Optimizer):
             param_group |= {"lr": math.nan, keys.LR_SCALE: param_group.get(keys.LR_SCALE, 1.0)}
         elif keys.LR_SCALE in param_group:
             param_group.setdefault("lr", self.defaults["lr"] * param_group[keys.LR_SCALE])
-        given, is_of_another_rule = (
-            set(param_group),
-            param_group.get(keys.RULE, self.defaults[keys.RULE]) != self.defaults[keys.RULE],
-        )
+        given = set(param_group)
+        is_of_another_rule = param_group.get(keys.RULE, self.defaults[keys.RULE]) != self.defaults[keys.RULE]
         super().add_param_group(param_group)
         for key in self.defaults.keys() - given - {"lr"} if is_of_another_rule else ():
             del param_group[key]
@@ -143,10 +141,8 @@ class BurnOptimizer(Optimizer):
         self._has_updated = False  # so the next update looks for flat pieces again
         if not integrations.are_flat_pieces(param_group["params"]):
             RULES[param_group[keys.RULE]].check_group(param_group)
-        self._added = [
-            *self._added[: len(self.param_groups) - 1],
-            {id(each): each.shape for each in param_group["params"]},
-        ]
+        shapes = {id(each): each.shape for each in param_group["params"]}
+        self._added = [*self._added[: len(self.param_groups) - 1], shapes]
 
     def groups_with_flags(self) -> list[dict[str, Any]]:
         return [{**self._flags.get(group.get(keys.NAME), {}), **group} for group in self.param_groups]
@@ -255,11 +251,8 @@ class _Uncast:
 
 def _match_loaded_state(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
     for group in optimizer.param_groups:  # a finetuning callback may have put those of torch's optimizer in their place
-        group |= (
-            {}
-            if keys.RULE in group
-            else {key: optimizer.defaults[key] for key in optimizer.defaults.keys() - {*group, *_FLAGS}}
-        )
+        if keys.RULE not in group:
+            group |= {key: optimizer.defaults[key] for key in optimizer.defaults.keys() - {*group, *_FLAGS}}
     cast(BurnOptimizer, optimizer).frozen.join_as_saved(optimizer, state_dict["param_groups"])
     return match_state(state_dict, optimizer.param_groups, live_wins_if_regrouped=True)
 

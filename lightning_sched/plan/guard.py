@@ -11,6 +11,7 @@ from lightning_sched.config.readers import Bounded, Positive, PositiveCount, rea
 
 _FEWEST_NORMS = 8  # from which a spike can be told
 _LEAST_DEVIATION = 0.25  # of the logarithms, so that a steady run may still have a hard batch
+_read_window = Bounded("from 8 to 10,000", lambda size: _FEWEST_NORMS <= size <= 10_000, read_integer)
 
 
 @dataclass(frozen=True)
@@ -42,9 +43,7 @@ class GradientGuard(Config, family="guard"):
 
     max_norm: Positive | None = None
     sigmas: Positive | None = 6.0
-    window: Annotated[int, Bounded("from 8 to 10,000", lambda size: _FEWEST_NORMS <= size <= 10_000, read_integer)] = (
-        128
-    )
+    window: Annotated[int, _read_window] = 128
     patience: PositiveCount = 20
 
     _is_required: ClassVar[bool] = True

@@ -180,13 +180,9 @@ def _choose_transition(
 
 def _refuse_a_ramp_past_the_end(plan: Plan, position: Position) -> None:
     ramp, total = plan.transition, plan.run.total
-    if (
-        ramp
-        and total
-        and not plan.cooldown
-        and ramp.clock == total.clock
-        and position[ramp.clock] < total.size < ramp.end
-    ):
+    if plan.cooldown or not (ramp and total and ramp.clock == total.clock):
+        return
+    if position[ramp.clock] < total.size < ramp.end:
         problem = f"would last until {ramp.end_place}, past the end of the run at {total.as_place()}"
         raise ConfigError(f"{problem}; shorten it, or make the run longer", "resume_ramp")
 

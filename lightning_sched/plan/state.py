@@ -1,4 +1,4 @@
-"""The saved state: its records, and how they are written and read. `docs/resuming.md` describes the format.
+"""The saved state: its records, and how they are written and read. `docs/architecture.md` describes the format.
 
 The field names of these records, and of those within them, are the format's keys.
 """

@@ -304,7 +304,7 @@ class Scheduler(LRScheduler):
         was_finished, self._has_reached_the_end = self._has_reached_the_end, True
         if not was_finished or engine.is_released:
             engine.write()
-            engine.first.check_in_hindsight()
+            engine.first.check_at_the_end()
             return
         if plan.cooldown:
             problem = f"The cooldown ended at {plan.cooldown.end_place}, and the run goes on at rate 0."

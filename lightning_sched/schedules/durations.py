@@ -249,11 +249,9 @@ class Phase:
 
     def _period(self, duration: float | str, field: str) -> Fraction:
         """A length that repeats. A share is not rounded, so that four periods of 25% end just with the run."""
-        return (
-            max(self._exact(duration, field), Fraction(1))
-            if split(duration)[1] == "%"
-            else Fraction(self.steps(duration, field))
-        )
+        if split(duration)[1] == "%":
+            return max(self._exact(duration, field), Fraction(1))
+        return Fraction(self.steps(duration, field))
 
     def _updates(self, duration: float | str, *field: object) -> int:
         return round_half_up(self._exact(duration, *field))
@@ -329,13 +327,8 @@ def one_clock(uses: Sequence[ClockUse], run_clock: Clock | None) -> Clock | None
         fix = "Give the run a budget in that unit, or write the duration in updates or %"
     elif run_clock and None in (first.clock, second.clock):
         fix = f"Write the durations in % or in {name_of(run_clock)}; only an opening warmup may have a unit of its own"
-    both = (
-        _described(first, first_clock),
-        ", but ",
-        "it" if second.key == first.key else second.key,
-        " ",
-        _described(second, second_clock),
-    )
+    other = "it" if second.key == first.key else second.key
+    both = _described(first, first_clock), ", but ", other, " ", _described(second, second_clock)
     raise ConfigError(Phrase(*both, f". A schedule runs on one clock. {fix}"), *first.key.path)
 
 

@@ -84,7 +84,8 @@ class Attached(TrainerCallback):
             raise ConfigError("this Trainer has made its own scheduler already; attach to a new Trainer")
         if trainer.lr_scheduler is not None or type(trainer).create_scheduler is not Trainer.create_scheduler:
             raise ConfigError("the Trainer has a scheduler of its own, which attach would replace; remove that")
-        if options.budget and trainer.args.max_steps <= 0 and repr(trainer.args.num_train_epochs) == "3.0":
+        has_default_epochs = repr(trainer.args.num_train_epochs) == "3.0"  # one who means it writes 3
+        if options.budget and trainer.args.max_steps <= 0 and has_default_epochs:
             self._messages.announce("The budget ends the run, in the place of the default of 3 epochs.")
             trainer.args.num_train_epochs = _ENDLESS_EPOCHS
         trainer.create_scheduler = self._start
@@ -175,9 +176,8 @@ class Attached(TrainerCallback):
         run.is_training, run.observed_at, per_epoch = True, state.global_step, self._lengths["steps_per_epoch"]
         is_at_an_epochs_end = state.global_step and per_epoch and state.global_step % per_epoch == 0
         if engine.plateau and is_at_an_epochs_end and (args.eval_strategy, args.save_strategy) == ("epoch", "steps"):
-            run.observed_at -= (
-                1  # such a checkpoint is from before its epoch's evaluation, which the Trainer leaves out
-            )
+            # Such a checkpoint is from before its epoch's evaluation, which the Trainer leaves out.
+            run.observed_at -= 1
             self._trainer.evaluate()
         self._stop_if_over()
 
@@ -256,18 +256,12 @@ class Attached(TrainerCallback):
         """Data may have fewer batches than it states. A resumed epoch shows nothing of that."""
         run, stated = self._run, self._lengths["steps_per_epoch"]
         made, is_cut = state.global_step - run.epoch_began_at, control.should_training_stop or control.should_epoch_stop
-        if (
-            stated
-            and 0 < made < stated
-            and state.epoch % 1
-            and not is_cut
-            and run.epoch_began_at != run.engine.resumed_at
-        ):
+        is_whole = not is_cut and run.epoch_began_at != run.engine.resumed_at
+        if stated and 0 < made < stated and state.epoch % 1 and is_whole:
             done = math.ceil(state.epoch)
             total = min(state.global_step + (state.num_train_epochs - done) * made, state.max_steps)
-            run.engine.set_lengths(
-                0, {"total_steps": total, "steps_per_epoch": made, "shift": done * made - state.global_step}
-            )
+            lengths = {"total_steps": total, "steps_per_epoch": made, "shift": done * made - state.global_step}
+            run.engine.set_lengths(0, lengths)
 
     def _save_model(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """With `save_only_model` the Trainer saves no scheduler, so our state goes into its own."""
@@ -279,17 +273,13 @@ class Attached(TrainerCallback):
         engine, controller, self._run.is_training = self._run.engine, self._run.engine.first, False
         engine.detach()
         plan = controller.plan
+        needs_its_end = plan.budget or plan.cooldown or "total_steps" in plan.lengths_used
         if controller.is_finished:
-            controller.check_in_hindsight()
-        elif (
-            plan.limit
-            and controller.is_in_charge
-            and (plan.budget or plan.cooldown or "total_steps" in plan.lengths_used)
-        ):
+            controller.check_at_the_end()
+        elif plan.limit and controller.is_in_charge and needs_its_end:
             reached = Amount(controller.position[plan.limit.clock], plan.limit.clock)
-            engine.messages.warn(
-                f"The schedule did not finish: the run ended after {reached} of {plan.limit}.", "length"
-            )
+            problem = f"The schedule did not finish: the run ended after {reached} of {plan.limit}."
+            engine.messages.warn(problem, "length")
 
     def _edit(self, request: Request) -> None:
         self._run.engine.edit(request, is_too_late=self._run.has_updated)

@@ -44,11 +44,9 @@ def refuse_an_ignored_rate(args: Any, controller: Controller, is_relative: bool)
     if not is_default(args, "learning_rate") and not any(math.isclose(args.learning_rate, each) for each in used):
         why = "the optimizer has its own" if is_relative else "the schedule sets the rate"
         fix = (
-            ", or make a new optimizer and Trainer"
-            if is_relative
-            else ", or pass relative=True with a schedule that peaks at 1"
+            "make a new optimizer and Trainer" if is_relative else "pass relative=True with a schedule that peaks at 1"
         )
-        raise ConfigError(f"{args.learning_rate:g} would be ignored, since {why}; remove it{fix}", "learning_rate")
+        raise ConfigError(f"{args.learning_rate:g} would be ignored, since {why}; remove it, or {fix}", "learning_rate")
 
 
 def count_tokens(batch: Any, tokenizer: Any) -> Any:

@@ -150,6 +150,13 @@ def test_going_back_from_a_cooled_branch_ends_where_the_trunk_did():
     assert "would be lost" in command("show sweep csv=sweep/0/metrics.csv", check=False).stderr
 
 
+def test_a_limit_that_is_typed_beside_a_cooldown_holds_on_every_rank():
+    train(f"{TRUNK} trainer.max_steps=4", "trunk")
+    line = "branch trunk cooldown=1Msamples trainer.max_steps=6 trainer.devices=2 hydra.run.dir=cut"
+    command(line, warns="max_steps has ended it")
+    assert list(column("cut/metrics.csv", "lr")) == [4, 5]
+
+
 ASKS = """
 import lightning as L
 from lightning_sched.plan.edits import Request

@@ -1,1 +1,1 @@
-"""`train`, `resume` and `steer`, and their parts."""
+"""`train`, `resume`, `branch` and `steer`, and their parts."""

@@ -14,6 +14,7 @@ _OWN_KEYS = {
     "shape": "callback.cooldown_shape",
     "cooldown.shape": "callback.cooldown_shape",
 }
+_WITH_A_COOLDOWN = {"trainer.max_time": "null", "callback.resume_ramp": "0", "shape": "linear"}
 _OF_THE_SCHEDULE = ("lr", "schedule", "schedule_file", "warmup")
 
 
@@ -21,9 +22,7 @@ def branch_overrides(trunk: RunFolder, arguments: Sequence[str]) -> list[str]:
     trunk.read_config()
     given = {key_of(argument): argument.partition("=")[2] for argument in arguments}
     _refuse_what_cannot_work(trunk, given)
-    defaults = (
-        {"trainer.max_time": "null", "callback.resume_ramp": "0", "shape": "linear"} if "cooldown" in given else {}
-    )
+    defaults = _WITH_A_COOLDOWN if "cooldown" in given else {}
     typed = {"shape" if key == "cooldown.shape" else key for key in given}
     overrides = []
     for argument in [*(f"{key}={value}" for key, value in defaults.items() if key not in typed), *arguments]:
@@ -48,7 +47,6 @@ def _refuse_what_cannot_work(trunk: RunFolder, given: Mapping[str, str]) -> None
         raise ConfigError("has no effect, since the cooldown starts from the checkpoint's rate", min(unused))
     key = "hydra.sweep.dir" if is_a_sweep else "hydra.run.dir"
     target = Path(given.get(key, "outputs").strip("'\"")).resolve()
-    if target.is_relative_to(trunk.path) or (
-        is_a_sweep and trunk.path.parent == target and trunk.path.name.isdecimal()
-    ):
+    could_reuse_its_number = is_a_sweep and trunk.path.parent == target and trunk.path.name.isdecimal()
+    if target.is_relative_to(trunk.path) or could_reuse_its_number:
         raise ConfigError(printable(f"a branch leaves {trunk.path} alone, so it needs a folder outside that"), key)

@@ -82,19 +82,17 @@ def fit(job: Job, start: Start, rank_command: Sequence[str] = ()) -> float | Non
         read_checkpoint(job.ckpt_path)
     takes_weights_only = "weights_only" in inspect.signature(trainer.fit).parameters  # from Lightning 2.6 on
     safely = {"weights_only": True} if takes_weights_only else {}
-    if internals.spawns_its_ranks(trainer):  # this process only waits for them
-        signal.signal(signal.SIGTERM, lambda number, _: trainer.strategy.launcher.kill(number))
     on_ctrl_c = signal.getsignal(signal.SIGINT)
-    if internals.spawns_its_ranks(trainer):  # the terminal sends it to them too
+    if internals.spawns_its_ranks(trainer):  # this process only waits for them. The terminal sends them Ctrl-C too
+        signal.signal(signal.SIGTERM, lambda number, _: trainer.strategy.launcher.kill(number))
         signal.signal(signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, on_ctrl_c))
     try:
         with _reporting_lightnings_errors():
             trainer.fit(model, data, ckpt_path=job.ckpt_path, **safely)
     except (Stopped, ProcessExitedException) as stop:
         status = stop.code if isinstance(stop, Stopped) else stop.exit_code
-        if status != DIVERGED and status not in [
-            128 + each for each in (*_STOPS, internals.requeue_signal(trainer)) if each
-        ]:
+        by_signals = [128 + each for each in (*_STOPS, internals.requeue_signal(trainer)) if each]
+        if status not in (DIVERGED, *by_signals):
             raise
         _wait_for_the_other_ranks(trainer)
         if status != DIVERGED:
@@ -214,7 +212,7 @@ def _configure_optimizers(
         return optimizer.init(module, groups=[*beside_muon(module, module), *groups])
     if isinstance(optimizer, OptimizerConfig):
         return optimizer.init(module, groups=groups)
-    make, torch_groups = (instantiate(optimizer | {"_partial_": True}, "optimizer"), param_groups(module, groups))
+    make, torch_groups = instantiate(optimizer | {"_partial_": True}, "optimizer"), param_groups(module, groups)
     try:
         return make(torch_groups)
     except (TypeError, ValueError) as error:

@@ -20,6 +20,7 @@ from lightning_sched.cli.commands.fit import fit
 from lightning_sched.cli.job import Job, search_the_current_folder
 from lightning_sched.cli.runs.folder import RunFolder
 from lightning_sched.cli.runs.start import Start, StartKind
+from lightning_sched.cli.selection import given_under
 from lightning_sched.config import files
 from lightning_sched.config.errors import ConfigError
 
@@ -36,7 +37,8 @@ def rank_command(job: Job, folder: RunFolder) -> Iterator[list[str]]:
     try:
         with tempfile.TemporaryDirectory() as scratch:
             config = Path(scratch, "job.yaml")
-            config.write_text(files.encode(job.resolved(), "yaml"), encoding="utf-8")
+            handed = {"config": job.resolved(), "given": given_under("trainer", job.given)}  # a typed limit stays
+            config.write_text(files.encode(handed, "yaml"), encoding="utf-8")
             yield [sys.executable, "-m", __name__, str(folder.path), str(config), str(os.getpid())]
         has_failed = False
     finally:
@@ -63,7 +65,7 @@ if __name__ == "__main__":
     search_the_current_folder()
     try:
         # Only rank 0 writes to the folder, so the kind of its start does not matter here.
-        fit(Job(yaml.safe_load(Path(sys.argv[2]).read_bytes())), Start(RunFolder(sys.argv[1]), StartKind.NEW, {}))
+        fit(Job(**yaml.safe_load(Path(sys.argv[2]).read_bytes())), Start(RunFolder(sys.argv[1]), StartKind.NEW, {}))
     except ConfigError:
         sys.exit(1)  # rank 0 reports it
     # A gloo thread can abort the interpreter's shutdown, and Lightning would then kill the whole sweep.

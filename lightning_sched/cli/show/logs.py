@@ -101,7 +101,8 @@ class LoggedRun:
         run.resumes = sorted({*folder.resumed_at(), *joints})
         run.edits = [(each.step, each.summary) for each in folder.accepted_requests()]
         try:
-            run._add_the_plan(folder) if with_the_plan else None
+            if with_the_plan:
+                run._add_the_plan(folder)
         except ConfigError as error:
             run.notes.append(f"the rest of its plan is not known: {error}")
         return run

@@ -17,7 +17,7 @@ from lightning_sched.cli.show.timeline import Pace, SavedRun, drawing_of, with_w
 from lightning_sched.config.errors import ConfigError, Key, Pass, Phrase, about, printable, within
 from lightning_sched.optim.configs import OptimizerConfig
 from lightning_sched.optim.groups.rules import ParamGroup
-from lightning_sched.plan.hindsight import check_other_clocks
+from lightning_sched.plan.end_checks import check_other_clocks
 from lightning_sched.plan.options import Options
 from lightning_sched.plan.plan import GroupPlan, Plan
 from lightning_sched.plan.planner import (
@@ -207,11 +207,8 @@ def _lengths(job: Job, saved_per_epoch: int | None) -> Lengths:
 
 
 def _print_warnings(job: Job, plan: Plan, warnings: Sequence[str]) -> None:
-    if (
-        "trainer.max_steps" in job.given
-        and job.options.total_steps
-        and job.trainer.get("max_steps") != plan.total_steps
-    ):
+    has_both = "trainer.max_steps" in job.given and job.options.total_steps
+    if has_both and job.trainer.get("max_steps") != plan.total_steps:
         problem = f"the schedule is planned for {plan.total_steps} updates, which differs from trainer.max_steps"
         warnings = [*warnings, f"callback.total_steps: {problem}"]
     for warning in warnings:

@@ -90,10 +90,8 @@ class _Result:
             _, loss, validation = main_series(columns, config)
             names = [each.name for each in (loss, validation) if each.name]
             with in_file(folder.metrics):
-                for step, row in [
-                    *islice(read_rows(folder.metrics, names), 1),
-                    *read_rows(folder.metrics, names, size),
-                ]:
+                first = islice(read_rows(folder.metrics, names), 1)
+                for step, row in [*first, *read_rows(folder.metrics, names, size)]:
                     loss.add(step, row)
                     validation.add(step, row)
             if validation.last is not None or validation.name is None:
@@ -133,11 +131,8 @@ def _show_sweep(paths: Sequence[Path], output: str | None, table: str | None) ->
         rows.append([str(each.path), *own, each.last_step, losses[each.path], "diverged" if each.is_diverged else ""])
     print(as_table([[printable(str(row[0])), *map(_for_the_terminal, row[1:])] for row in rows]))
     if sound:
-        print(
-            printable(
-                f"The best is {_described(sound[0], keys)}, with the {measure} {as_number(losses[sound[0].path])}."
-            )
-        )
+        best = sound[0]
+        print(printable(f"The best is {_described(best, keys)}, with the {measure} {as_number(losses[best.path])}."))
     print(*damaged, sep="\n", end="\n" if damaged else "")
     if table:
         with (

@@ -84,9 +84,8 @@ def members_of(source: Any, module: nn.Module | None = None) -> list[Member]:
         if name is not None:
             member.names.append(keys.readable_name(name))
 
-    for member, shape in zip(
-        members.values(), integrations.whole_shapes([each.tensor for each in members.values()], module)
-    ):
+    shapes = integrations.whole_shapes([each.tensor for each in members.values()], module)
+    for member, shape in zip(members.values(), shapes):
         member.ndim = None if shape is None else len(shape)
     return list(members.values())
 

@@ -22,6 +22,8 @@ from lightning_sched.optim.groups.assignment import Member, as_groups
 if TYPE_CHECKING:
     from lightning_sched.optim.configs import OptimizerConfig
 
+_NOT_SETTINGS = {"params", "lr", keys.NAME, keys.PARAMETER_NAMES, keys.UNFROZEN, keys.COMPENSATED, keys.COMPILED}
+
 
 class FrozenParameters:
     def __init__(self, members: Sequence[Member] = (), base: OptimizerConfig | None = None) -> None:
@@ -43,9 +45,9 @@ class FrozenParameters:
 
     @property
     def unfrozen(self) -> list[str]:
-        return (
-            [] if self.are_left_out else [label for label, each in self._waiting.items() if each.tensor.requires_grad]
-        )
+        if self.are_left_out:
+            return []
+        return [label for label, each in self._waiting.items() if each.tensor.requires_grad]
 
     def watch(self, optimizer: Optimizer) -> None:
         """Join at the first gradient, before a gradient scaler or clipping goes through the groups."""
@@ -137,15 +139,7 @@ def _add(optimizer: Optimizer, group: dict[str, Any]) -> None:
             group["lr"] = first["lr"] / first.get(keys.LR_SCALE, 1) * group[keys.LR_SCALE]
         optimizer.add_param_group(group)
         return
-    settings = group.keys() - {
-        "params",
-        "lr",
-        keys.NAME,
-        keys.PARAMETER_NAMES,
-        keys.UNFROZEN,
-        keys.COMPENSATED,
-        keys.COMPILED,
-    }
+    settings = group.keys() - _NOT_SETTINGS
     alike = (each for each in following if all(each.get(key, 1) == group[key] for key in settings))
     if (home := next(alike, None)) is None:
         problem = (

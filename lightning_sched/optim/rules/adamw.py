@@ -30,9 +30,8 @@ def _constants(group: Group, batch: Batch, lr: Scalar) -> Constants:
 
 
 def _fused(batch: Batch, group: Group, lr: Scalar) -> Callable[[], None] | None:
-    return (
-        None if group["weight_decay"] and group["cautious_weight_decay"] else fused("_fused_adamw_", batch, group, lr)
-    )
+    is_cautious = group["weight_decay"] and group["cautious_weight_decay"]
+    return None if is_cautious else fused("_fused_adamw_", batch, group, lr)
 
 
 RULE = replace(ADAM, constants=_constants, formula=adamw, fused=_fused, check_group=partial(check_decay, True))
