@@ -1,7 +1,9 @@
 """Our kernels give what plain torch does, and touch no memory that they should not."""
 
 import importlib.util
+import math
 import os
+import random
 import sys
 from pathlib import Path
 from unittest.mock import patch
@@ -64,6 +66,44 @@ def test_it_is_the_default_and_gives_the_same_bits_on_any_number_of_threads(conf
         assert (torch.get_num_threads(), run_kernel.call_count >= 3) == (threads, True)
     torch.testing.assert_close(outcomes[:2], [outcomes[2]] * 2, rtol=0, atol=0)
     assert all(update._verdicts.values())
+
+
+def stepped_adafactor(seed, compiled):
+    draw, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    config = ls.AdafactorConfig(
+        compiled=compiled,
+        relative_step=draw.random() < 0.5,
+        scale_parameter=draw.random() < 0.5,
+        weight_decay=draw.choice([0, 0.1]),
+        clip_threshold=draw.choice([0.5, 100]),
+        grad_clipping=draw.choice([None, {"norm": 1}]),
+    )
+    shapes = [(), (7,), (33,), (1, 9), (9, 1), (31, 17), (3, 2, 5, 8), (300, 257), (2, 2)]
+    params = [nn.Parameter(torch.randn(math.prod(each) + 1, generator=generator)[1:].view(each)) for each in shapes]
+    optimizer = config.init(params, lr=0.6)
+    for _ in range(4):
+        for param in params:
+            param.grad = torch.randn(param.shape, generator=generator) * draw.choice([0, 1e-12, 1, 1e6])
+        params[-1].grad[0, 0] = torch.nan
+        optimizer.step()
+    return outcome(optimizer)
+
+
+@needs_numba
+@pytest.mark.parametrize("seed", range(8))
+def test_adafactors_kernel_gives_what_plain_torch_does_and_the_same_bits_on_any_number_of_threads(seed):
+    from lightning_sched.optim.step import numba_adafactor
+
+    outcomes = []
+    for threads in (2, 1):
+        torch.set_num_threads(threads)
+        with patch.object(numba_adafactor, "launch", wraps=numba_adafactor.launch) as launch:
+            outcomes.append(stepped_adafactor(seed, compiled=None))
+        assert launch.call_count >= 8, "vectors and matrices, four times"
+    torch.testing.assert_close(*outcomes, rtol=0, atol=0, equal_nan=True)
+    (weights, moments), (plain_weights, plain_moments) = outcomes[0], stepped_adafactor(seed, compiled=False)
+    torch.testing.assert_close(weights, plain_weights, rtol=1e-4, atol=1e-5, equal_nan=True)
+    torch.testing.assert_close(moments, plain_moments, rtol=1e-4, atol=0, equal_nan=True)
 
 
 @needs_numba

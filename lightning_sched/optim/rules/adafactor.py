@@ -1,12 +1,15 @@
 """Adafactor: Shazeer and Stern, 2018. It has no momentum, and keeps a matrix's mean squares by row and by column."""
 
 import math
+from collections.abc import Callable
 from functools import lru_cache, reduce
 
 import torch
 from torch import Tensor
 
-from lightning_sched.optim.step.batch import ACCELERATOR_BLOCK, CPU_BLOCK, Batch, Group
+from lightning_sched.optim import keys
+from lightning_sched.optim.step.batch import ACCELERATOR_BLOCK, CPU_BLOCK, Batch, Group, Route
+from lightning_sched.optim.step.kernel import back_end
 from lightning_sched.optim.step.rule import Constants, Scalar, UpdateRule, norm
 
 
@@ -80,10 +83,21 @@ def _constants(group: Group, batch: Batch, lr: Scalar) -> Constants:
     }
 
 
+def _fused(batch: Batch, group: Group, lr: Scalar) -> Callable[[], None] | None:
+    wish, dtype = group.get(keys.COMPILED), batch.params[0].dtype
+    module = back_end("cpu", is_required=bool(wish)) if batch.route is Route.CPU and wish is not False else None
+    if module is None or dtype not in module.DTYPES or dtype != torch.float32:
+        return None
+    from lightning_sched.optim.step.numba_adafactor import call_for
+
+    return call_for(batch, _constants(group, batch, lr))
+
+
 RULE = UpdateRule(
     lambda group, ndim: ["row_var", "col_var"] if ndim > 1 else ["variance"],
     _constants,
     update=adafactor,
+    fused=_fused,
     is_elementwise=False,
     reduced_moments={"row_var": -1, "col_var": -2},
 )

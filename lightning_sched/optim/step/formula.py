@@ -6,7 +6,7 @@ to new ones. It may branch on its flags, and on a number that is `None`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -80,13 +80,13 @@ def traced(formula: Formula, signature: Signature) -> Results:
     return formula(**symbols_for(signature))
 
 
-def in_order(results: Iterable[Symbol], stop_at: str = "") -> list[Symbol]:
-    """All that the results depend on, each after its operands. Those of the operation `stop_at` are left out."""
+def in_order(results: Iterable[Symbol], known: Collection[Symbol] = ()) -> list[Symbol]:
+    """All that the results depend on, each after its operands. The operands of what is `known` are left out."""
     ordered: dict[Symbol, None] = {}
 
     def visit(symbol: Symbol) -> None:
         if symbol not in ordered:
-            for operand in () if symbol.operation == stop_at else symbol.operands:
+            for operand in () if symbol in known else symbol.operands:
                 visit(operand)
             ordered[symbol] = None
 

@@ -73,16 +73,14 @@ def back_end(device: str, is_required: bool) -> Any:
 def run_kernel(module: Any, formula: Formula, batch: Batch, group: Group, constants: Mapping[str, Any]) -> bool:
     """Update a dense batch whose tensors have been checked. Return `False`, having done nothing, if they overlap."""
     columns, first = batch.by_name(), batch.params[0]
-    table = _table(batch)
+    table = table_of(batch)
     if table is None:
         return False
     constants = {**constants, **_frames_constants(group, batch)}
     signature, dtypes = signature_of(columns, constants), tuple(column[0].dtype for column in columns.values())
     is_aligned = not (table[:, 2:] % 16).any()
-    passes, wide = (
-        _compiled(module, formula, signature, dtypes, is_aligned),
-        torch.promote_types(first.dtype, torch.float32),
-    )
+    passes = _compiled(module, formula, signature, dtypes, is_aligned)
+    wide = torch.promote_types(first.dtype, torch.float32)
     values = [constants[name] for name, kind in signature if kind == "number"]
     numbers = torch.tensor([0.0 if isinstance(each, Tensor) else each for each in values], dtype=wide, device="cpu")
     chunks, lengths, norm_count = int(table[-1, 0]), table[:, 0].diff(), len(passes[0][0].norms)
@@ -98,7 +96,7 @@ def run_kernel(module: Any, formula: Formula, batch: Batch, group: Group, consta
     return True
 
 
-def _table(batch: Batch) -> Tensor | None:
+def table_of(batch: Batch) -> Tensor | None:
     """`None` if a tensor has lost its memory, or shares it with another that is written."""
     import numpy  # which Numba and Triton bring
 
@@ -149,14 +147,16 @@ def passes_of(formula: Formula, signature: Signature, dtypes: Sequence[torch.dty
     names = {symbol: symbol.name or f"x{index}" for index, symbol in enumerate(in_order(results.values()))}
     norms = [symbol for symbol in names if symbol.operation == "norm"]
 
-    def described(stores: Results, summed: Sequence[Symbol]) -> Pass:
-        needed = in_order([*stores.values(), *(each.operands[0] for each in summed)], stop_at="norm")
-        computed = [each for each in needed if each.operands and each not in norms]
+    def described(stores: Results, summed: Sequence[Symbol], stored: Results) -> Pass:
+        loads = {symbol: name for name, symbol in stored.items()}
+        needed = in_order([*stores.values(), *(each.operands[0] for each in summed)], known={*norms, *loads})
+        loads |= {each: each.name for each in needed if each.operation == "tensor"}
+        computed = [each for each in needed if each.operands and each not in norms and each not in loads]
         return Pass(
             dtypes,
             numbers,
             [names[each] for each in norms],
-            {each.name: columns.index(each.name) for each in needed if each.operation == "tensor"},
+            {names[symbol]: columns.index(name) for symbol, name in loads.items()},
             [f"{names[x]} = {EXPRESSIONS[x.operation].format(*map(names.get, x.operands))}" for x in computed],
             {columns.index(name): names[symbol] for name, symbol in stores.items()},
             {norms.index(each): names[each.operands[0]] for each in summed},
@@ -165,7 +165,14 @@ def passes_of(formula: Formula, signature: Signature, dtypes: Sequence[torch.dty
     # A norm waits for those within it.
     depths = {each: sum(inner in norms for inner in in_order(each.operands)) for each in norms}
     rounds = [[each for each in norms if depths[each] == depth] for depth in sorted(set(depths.values()))]
-    return [*(described({}, summed) for summed in rounds), described(results, [])]
+    # A moment that the last norms need is stored then, and read back for the weight, unless that would round it.
+    within = {each for each in in_order(rounds[-1] if rounds else []) if each.operands}
+    early = {
+        name: new for name, new in results.items() if new in within and dtypes[columns.index(name)] not in half.HALF
+    }
+    late = {name: new for name, new in results.items() if name not in early}
+    first = [described(early if summed is rounds[-1] else {}, summed, {}) for summed in rounds]
+    return [*first, described(late, [], early)]
 
 
 @cache

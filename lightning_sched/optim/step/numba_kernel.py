@@ -57,22 +57,13 @@ def kernel(address, table, numbers, norms, sums, chunks, threads):
 
 def compile_pass(described: Pass, is_aligned: bool) -> Launch:
     dtypes, count = described.dtypes, len(described.norms)
-    wide, kinds = (
-        "float64" if dtypes[0] == torch.float64 else "float32",
-        [str(each).removeprefix("torch.") for each in dtypes],
-    )
-    before = [
-        *(
-            f"column{i} = pointer(table[row + {2 + i}] + start * {x.itemsize}, {_STORED_AS[x]})"
-            for i, x in enumerate(dtypes)
-        ),
-        *(
-            f"{name} = norms[tensor * {count} + {i}]"
-            for i, name in enumerate(described.norms)
-            if i < min(described.sums, default=count)
-        ),
-        *(f"sum{i} = zero" for i in described.sums),
-    ]
+    wide = "float64" if dtypes[0] == torch.float64 else "float32"
+    kinds = [str(each).removeprefix("torch.") for each in dtypes]
+    known = described.norms[: min(described.sums, default=count)]
+    before = [f"{name} = norms[tensor * {count} + {i}]" for i, name in enumerate(known)]
+    before += [f"sum{i} = zero" for i in described.sums]
+    for i, dtype in enumerate(dtypes):
+        before.append(f"column{i} = pointer(table[row + {2 + i}] + start * {dtype.itemsize}, {_STORED_AS[dtype]})")
     body = [f"{name} = from_{kinds[i]}(column{i}[i])" for name, i in described.loads.items()]
     body += [line.replace("rounded(", f"rounded_to_{kinds[0]}(") for line in described.lines]
     for i, name in described.stores.items():
@@ -87,16 +78,20 @@ def compile_pass(described: Pass, is_aligned: bool) -> Launch:
         body="; ".join([*body, *(f"sum{i} += {name} * {name}" for i, name in described.sums.items())]),
         after="; ".join(f"sums[chunk * {count} + {i}] = sum{i}" for i in described.sums),
     )
-    # A sum can use the vector units only if its terms may be regrouped.
-    options = {"error_model": "numpy", "fastmath": {"contract", "reassoc"} if described.sums else {"contract"}}
-    return partial(_launch, _compile(source, partial(numba.cfunc, types.void(*_ARGUMENTS), **options)))
+    return partial(launch, compile_kernel(source, regroups_sums=bool(described.sums)))
+
+
+def compile_kernel(source: str, regroups_sums: bool) -> Any:
+    """A sum can use the vector units only if its terms may be regrouped."""
+    options = {"error_model": "numpy", "fastmath": {"contract", "reassoc"} if regroups_sums else {"contract"}}
+    return _compile(source, partial(numba.cfunc, types.void(*_ARGUMENTS), **options))
 
 
 _lock = threading.Lock()  # not every pool of Numba's can be entered twice
 _process = os.getpid()  # a pool does not survive a fork
 
 
-def _launch(kernel: Any, table: Tensor, numbers: Tensor, norms: Tensor, sums: Tensor, chunks: int) -> None:
+def launch(kernel: Any, table: Tensor, numbers: Tensor, norms: Tensor, sums: Tensor, chunks: int) -> None:
     addresses, threads = [each.data_ptr() for each in (table, numbers, norms, sums)], torch.get_num_threads()
     pool = min(threads, numba.config.NUMBA_NUM_THREADS)
     if pool == 1 or chunks < _FEWEST_SHARED_CHUNKS or os.getpid() != _process:

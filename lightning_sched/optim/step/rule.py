@@ -24,7 +24,7 @@ class UpdateRule:
         constants: The formula's other arguments, from a group's settings, the batch's count of updates and the rate.
         formula: Gives the new weight and moments, in the language of `formula.py`.
         update: For a rule without a formula. It takes the same arguments, and updates one tensor in place.
-        fused: Gives the call of torch's own kernel for a dense batch, or `None` if it has none for these settings.
+        fused: Gives the call of a ready-made kernel for a dense batch, mostly torch's, or `None` if there is none.
         is_elementwise: It can then work on any piece or shard of a tensor alone.
         reduced_moments: Those that are means over one axis of the tensor, each with that axis.
         narrow_moments: Those that need no more than 16 bits beside a 16-bit tensor. The others are float32.

@@ -3,6 +3,7 @@
 A kernel calls torch's private functions or walks raw memory, so each is tried against plain torch before its first use.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
@@ -128,12 +129,9 @@ def _run(rule: UpdateRule, batch: Batch, group: Group, lr: Scalar) -> None:
     def run_fused(batch: Batch, group: Group, lr: Scalar) -> None:
         cast(Callable[[], None], rule.fused(batch, group, lr))()
 
-    if (
-        batch.is_dense
-        and rule.fused(batch, group, lr)
-        and _is_trusted(torch, run_fused, _run_plain, rule, batch, group, lr)
-    ):
-        run_fused(batch, group, lr)
+    call = rule.fused(batch, group, lr) if batch.is_dense else None
+    if call and _is_trusted(torch, run_fused, _run_plain, rule, batch, group, lr):
+        call()
     else:
         _run_plain(rule, batch, group, lr)
 
@@ -175,7 +173,7 @@ def _is_trusted(
     if key not in _verdicts:
         rate = torch.full_like(lr, _RATE) if isinstance(lr, Tensor) else _RATE
         group = {**group, "weight_decay": _DECAY if group["weight_decay"] else 0.0}
-        got, expected = _small_batch(batch), _small_batch(batch)
+        got, expected = _small_batch(rule, batch), _small_batch(rule, batch)
         plain(rule, expected, group, rate)
         try:
             kernel(got, group, rate)
@@ -188,8 +186,11 @@ def _is_trusted(
     return _verdicts[key]
 
 
-def _small_batch(like: Batch) -> Batch:
+def _small_batch(rule: UpdateRule, like: Batch) -> Batch:
     """Make a small batch for the trial. Its moments lie between 0 and 1, so that no variance is negative."""
     ranges = [(-1, 2), (0.9, -0.7), *[(0.3, 0.6)] * len(like.moments)]
-    columns = ([torch.linspace(*ends, 40, device="cpu").to(each[0])] for ends, each in zip(ranges, like.columns))
+    columns = []
+    for (name, column), ends in zip(like.by_name().items(), ranges):
+        shape = rule.moment_shape(name, (5, 8))
+        columns.append([torch.linspace(*ends, math.prod(shape), device="cpu").view(shape).to(column[0])])
     return replace(like.with_columns(*columns), count=3, is_first=False)
