@@ -20,6 +20,7 @@ from lightning_sched.engine.groups import (
     with_added_groups,
 )
 from lightning_sched.engine.optimizers import (
+    check_group_keys,
     check_rates,
     has_torch_scheduler,
     live_rates,
@@ -125,7 +126,8 @@ class Controller:
         if self.plan.values:
             self._attribute_writer().check(self.plan.values)
         as_at_the_start = replace(self.plan, warmup_ends={})  # where a warmup has ended is no mistake of the plan's
-        return [*check_plan(as_at_the_start), *check_rates(self.optimizer, self.plan), *reentries]
+        warnings = check_plan(as_at_the_start, constructed_rate=self.snapshot.top_rate)
+        return [*warnings, *check_rates(self.optimizer, self.plan), *reentries]
 
     def take_charge(self) -> None:
         """Replace any earlier run on this optimizer."""
@@ -329,6 +331,7 @@ class Controller:
         if lines := ratio_changes(old, self.plan):
             self._messages.announce_often(with_details(f"From step {self.step} on:", lines), keys.LR_SCALE)
         for index in range(len(old.groups), len(groups)):
+            check_group_keys(groups[index], self.optimizer)
             report_added_group(self.plan, index, groups[index], self.position, self.plateau_scale, self._messages)
 
     def replan(self, lengths: Lengths) -> None:

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from lightning_sched import integrations
 from lightning_sched.config.errors import ConfigError, Messages, printable, within
 from lightning_sched.config.readers import is_list, read_non_negative
-from lightning_sched.engine.optimizers import check_group_keys, constructor_settings, is_plain, live_rates
+from lightning_sched.engine.optimizers import constructor_settings, is_plain, live_rates
 from lightning_sched.engine.wrappers import Wrapper
 from lightning_sched.integrations import Group
 from lightning_sched.optim import keys
@@ -245,7 +245,6 @@ def _inherits_its_rate(rate: float, snapshot: Snapshot) -> bool:
 def report_added_group(
     plan: Plan, index: int, live: Group, position: Position, plateau_scale: float, messages: Messages
 ) -> None:
-    check_group_keys(live)
     group, rates = plan.groups[index], plan.rates_at(position, plateau_scale)
     rate, peak = rates.groups[index], peak_rates(plan, position, plateau_scale)[index]
     follows = "its own schedule" if group.schedule else "the schedule"

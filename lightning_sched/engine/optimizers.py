@@ -27,7 +27,7 @@ _MOST_STUCK_WEIGHTS = 0.25
 _SAMPLES_PER_TENSOR = 256
 
 _WITHOUT_A_SCHEDULER = {
-    "ScheduleCallback": "Return only the optimizer from configure_optimizers, and give the schedule to the callback",
+    "ScheduleCallback": "Delete the lines that construct and return it, and give the schedule to the callback",
     "Scheduler": "Remove it. To resume its run, construct Scheduler first, and then load the checkpoint",
     "attach": "Give the Trainer only the optimizer, as in optimizers=(optimizer, None)",
 }
@@ -146,7 +146,7 @@ def check_optimizer(optimizer: Optimizer, messages: Messages, models_parameters:
             problem = f"the optimizer's lr is a tensor of {dtype}, which rounds the scheduled rates"
             raise ConfigError(f"{problem}; make it float32")
     for group in optimizer.param_groups:
-        check_group_keys(group)
+        check_group_keys(group, optimizer)
     if has_torch_scheduler(optimizer):
         raise second_scheduler_error(messages)
     for name in {type(each).__name__ for each in stepping}.intersection(_NEED_WHOLE_TENSORS):
@@ -163,8 +163,10 @@ def why_its_rate_is_fixed(optimizer: Optimizer) -> str | None:
     return None
 
 
-def check_group_keys(group: Mapping[str, Any]) -> None:
-    if isinstance(group.get("schedule"), LrSchedulerConfig):
+def check_group_keys(group: Mapping[str, Any], optimizer: Optimizer) -> None:
+    value, is_the_optimizers = group.get("schedule"), "schedule" in getattr(optimizer, "defaults", ())
+    could_be_one = callable(value) or isinstance(value, float | Mapping)
+    if isinstance(value, LrSchedulerConfig) or (could_be_one and not is_the_optimizers):
         raise ConfigError(f"the key schedule has no effect in a parameter group; name it {keys.SCHEDULE}")
 
 

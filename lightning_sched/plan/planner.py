@@ -88,14 +88,16 @@ def make_plan(
     return replace(plan, budget=options.budget or lengths["time_limit"], total_steps=None).resolve()
 
 
-def check_plan(plan: Plan, knows_base_rate: bool = True) -> list[str]:
+def check_plan(plan: Plan, knows_base_rate: bool = True, constructed_rate: float = 1.0) -> list[str]:
     """Return the warnings, and raise `ConfigError` for a plan that cannot work."""
     _check_hyperparameter_values(plan)
     if plan.cooldown:
         return []
-    warnings = check_schedule(plan.main.resolved, plan.base_rate if knows_base_rate else None)
+    # LARS and linear probes have rates of up to about 30. An optimizer that was given one too shows that it is meant.
+    highest = constructed_rate * (1 + 1e-9) if 1 < constructed_rate < 100 else 1.0
+    warnings = check_schedule(plan.main.resolved, plan.base_rate if knows_base_rate else None, highest)
     for schedule in plan.group_schedules.values():
-        warnings += check_schedule(schedule.resolved)
+        warnings += check_schedule(schedule.resolved, highest=highest)
     for schedule in plan.other_schedules:
         warnings += check_schedule(schedule.resolved, scale=None)
     return warnings

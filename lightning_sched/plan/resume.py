@@ -339,7 +339,8 @@ def other_changes(saved: OptimizerState, new: Plan) -> list[str]:
     old_names, new_names = ({name for group in plan.groups for name in group.parameters} for plan in (old, new))
     for verb, names in (("left", old_names - new_names), ("joined", new_names - old_names)):
         if names:
-            lines.append(f"{len(names)} parameters have {verb} the optimizer, such as {min(names)!r}")
+            others = f" and {len(names) - 1} more have" if len(names) > 1 else " has"
+            lines.append(f"{min(names)!r}{others} {verb} the optimizer")
     return lines
 
 

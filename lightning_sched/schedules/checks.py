@@ -9,10 +9,11 @@ from lightning_sched.schedules.base import Constant, LrSchedulerConfig
 from lightning_sched.schedules.combinators import Composed, Cooldown, Repeat, Sequential, Warmup
 from lightning_sched.schedules.durations import Phase
 from lightning_sched.schedules.resolved import LearningRate, Node, ResolvedSchedule, sample_steps
-from lightning_sched.schedules.shapes import Anneal, Cosine, Linear, MultiStep, Noam, Piecewise, Step
+from lightning_sched.schedules.shapes import Anneal, Cosine, Exponential, Linear, MultiStep, Noam, Piecewise, Step
 
 _LARGEST_FLOAT32 = 3.4e38
 _ABSOLUTE_BELOW = 0.1  # a factor that never reaches this is taken to be a rate, not a multiplier
+_NEGLIGIBLE = 1e-8  # of the peak
 _ENDLESS_HORIZON = 10_000  # the updates that are checked in a run of unknown length
 
 
@@ -20,15 +21,16 @@ class MisplacedMilestone(ConfigError):
     """Milestones in mixed units are out of order in a run of this length."""
 
 
-def check_schedule(resolved: ResolvedSchedule, scale: float | None = 1.0) -> list[str]:
+def check_schedule(resolved: ResolvedSchedule, scale: float | None = 1.0, highest: float = 1.0) -> list[str]:
     """Return the warnings, and raise `ConfigError` for a schedule that cannot work.
 
     The schedule's values times `scale` are rates. `None` says that they are something else, like a momentum.
+    A rate above `highest` looks like a slip.
     """
     resolved.rate  # noqa: B018 (names the length that is missing, if one is)
     warnings = [warning for node in resolved.nodes for warning in _check_structure(*node)]
     if not resolved.holds_callable:  # which is first called for the update that needs it
-        warnings += _check_values(resolved, scale)
+        warnings += _check_values(resolved, scale, highest)
     return list(dict.fromkeys(warnings))
 
 
@@ -97,7 +99,7 @@ def _check_milestones(schedule: MultiStep | Piecewise, phase: Phase, reach: int)
             yield Phrase(place, " lies within the warmup, so the rate before it is never reached")
 
 
-def _check_values(resolved: ResolvedSchedule, scale: float | None) -> Iterator[str]:
+def _check_values(resolved: ResolvedSchedule, scale: float | None, highest: float) -> Iterator[str]:
     endless = resolved.total_steps is None
     if endless:
         resolved = replace(resolved, total_steps=_ENDLESS_HORIZON)
@@ -117,13 +119,15 @@ def _check_values(resolved: ResolvedSchedule, scale: float | None) -> Iterator[s
         )
     if scale is None:
         return
-    if (step := _first(span, lambda step: at(step) * scale > 1)) is not None:
+    if (step := _first(span, lambda step: at(step) * scale > highest)) is not None:
         yield about(
             _blame_for_size(resolved, step),
-            f"the rate is above 1 from {place(step)}, and reaches "
+            f"the rate is above {highest:g} from {place(step)}, and reaches "
             f"{max(map(at, span)) * scale:g}; is the minus sign of an exponent missing, as in 1e3 for 1e-3?",
         )
-    if not endless and at(steps[-1]) == 0:
+    decayed = [] if endless else list(_check_decay(resolved, steps))
+    yield from decayed
+    if not (endless or decayed) and at(steps[-1]) == 0:
         last_moving = next((step for step in reversed(steps) if at(step) > 0), None)
         step = 0 if last_moving is None else _first([last_moving, steps[-1]], lambda step: at(step) == 0) or 0
         if step < steps[-1] or step == 0:  # some recipes spend just their last update at 0
@@ -134,6 +138,21 @@ def _check_values(resolved: ResolvedSchedule, scale: float | None) -> Iterator[s
     for schedule, phase in resolved.nodes:
         if isinstance(schedule, Composed) and schedule.reduction == "prod":
             yield from _check_product(schedule, phase)
+
+
+def _check_decay(resolved: ResolvedSchedule, steps: list[int]) -> Iterator[str]:
+    """A factor that was meant for each epoch, and is applied at each update, soon leaves nothing of the rate."""
+    at = resolved.rate.at
+    least = _NEGLIGIBLE * max(map(at, steps))
+    last_moving = next(step for step in reversed(steps) if at(step) >= least)
+    if 2 * last_moving < steps[-1] and (step := _first([last_moving, steps[-1]], lambda step: at(step) < least)):
+        schedule, phase = _in_use(resolved, step)[-1]
+        if isinstance(schedule, Exponential | Step):
+            yield about(
+                _key(phase),
+                f"the rate is below {least:.1g} from {phase._place(step)} for the rest of the run. Was it meant to "
+                'fall once in so many epochs, and not updates? That is Step, with a step_size like "1ep"',
+            )
 
 
 def _first(steps: list[int], test: Callable[[int], bool]) -> int | None:

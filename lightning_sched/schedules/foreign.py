@@ -44,9 +44,10 @@ def translation(name: str) -> str:
         return f"give its starting rate, lr, as the schedule, and pass plateau={plateau}"
     if name not in EQUIVALENTS:
         return f"{_PAGE} lists our equivalents of the schedulers of torch, transformers, timm and DeepSpeed"
+    in_epochs = 'Step(lr, "1ep", gamma)' if name == "ExponentialLR" else 'a length of 50 as "50ep"'
     return (
         f"write {EQUIVALENTS[name]}, where lr is the optimizer's rate. A plain length counts updates, so if it was "
-        f'stepped once an epoch, write a length of 50 as "50ep". For its other arguments, see {_PAGE}'
+        f"stepped once an epoch, write {in_epochs}. For its other arguments, see {_PAGE}"
     )
 
 

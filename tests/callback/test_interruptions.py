@@ -81,7 +81,7 @@ def resumed(old, new, step, total=1000, **options):
     ("schedule", "step", "fix", "fixed"),
     [
         (ls.MultiStep(1.0, ["30%", "60%"]), 40, "schedule.milestones=[30,60]", ls.MultiStep(1.0, [30, 60])),
-        (ls.Step(1.0, "30%"), 40, "schedule.step_size=30", ls.Step(1.0, 30)),
+        (ls.Step(1.0, "30%", 0.5), 40, "schedule.step_size=30", ls.Step(1.0, 30, 0.5)),
         (ls.Sequential([1.0, 0.1], ["50%"]), 60, "schedule.milestones=[50]", ls.Sequential([1.0, 0.1], [50])),
         (ls.Repeat(ls.Cosine(1.0), "25%"), 30, "schedule.period=25", ls.Repeat(ls.Cosine(1.0), 25)),
         (

@@ -175,7 +175,7 @@ def test_a_torch_scheduler_is_refused(is_returned):
         scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
         return ([optimizer], [scheduler]) if is_returned else optimizer
 
-    with pytest.raises(ConfigError, match="Return only the optimizer"):
+    with pytest.raises(ConfigError, match="Delete the lines that construct and return it"):
         fit(0.1, Probe(make), max_steps=1)
 
 

@@ -41,8 +41,8 @@ def test_a_length_that_the_message_asks_for_is_a_key_of_the_command():
 
 
 def test_a_drop_that_a_longer_run_takes_back():
-    train("schedule=step schedule.step_size=50% trainer.max_steps=4")
-    line = "show schedule=step trainer.max_steps=100 ckpt_path=run/last.ckpt"
+    train("schedule=step schedule.gamma=0.9 schedule.step_size=50% trainer.max_steps=4")
+    line = "show schedule=step schedule.gamma=0.9 trainer.max_steps=100 ckpt_path=run/last.ckpt"
     told = command(f"{line} schedule.step_size=50%", warns="enters a phase again").stderr
     hint = re.search(r"write it in updates: (\S+)", told)[1]
     assert hint == "schedule.step_size=2"

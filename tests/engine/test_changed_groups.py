@@ -162,11 +162,13 @@ def test_base_finetunings_tenth_is_kept_even_if_it_is_the_optimizers_default():
 
 
 def test_a_schedule_in_a_group_that_is_written_by_hand():
-    def probe(key):
-        return Probe(lambda model: SGD([{"params": [model.w]}, {"params": [model.v], key: Cosine(0.5)}]), "wv")
+    def probe(key, own=None):
+        return Probe(lambda model: SGD([{"params": [model.w]}, {"params": [model.v], key: own or Cosine(0.5)}]), "wv")
 
-    with pytest.raises(ConfigError, match="has no effect in a parameter group; name it lr_schedule"):
-        fit(0.1, probe("schedule"), max_steps=4)
+    for own in (Cosine(0.5), 0.5, {"type": "constant", "lr": 0.5}, lambda t: 0.5):
+        with pytest.raises(ConfigError, match="has no effect in a parameter group; name it lr_schedule"):
+            fit(0.1, probe("schedule", own), max_steps=4)
+    assert fit(0.1, probe("lr_schedule", 0.5), max_steps=2).moves["v"] == close([0.5, 0.5])
     with pytest.raises(ConfigError, match="name it lr_schedule"):
         fit(0.1, Probe(only_w, "wv"), max_steps=4, callbacks=[AddsGroup("on_train_batch_start", schedule=Cosine(0.5))])
     assert fit(0.1, probe("lr_schedule"), max_steps=4, save=True).moves["v"] == close(cosine(0.5, 4))

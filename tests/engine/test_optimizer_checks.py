@@ -210,3 +210,10 @@ def test_the_plan_check_sees_a_relative_schedule_at_the_optimizers_rate():
     Scheduler(torch.optim.SGD([torch.zeros(1)], lr=0.01), 10.0, relative=True)
     with pytest.warns(ScheduleWarning, match="above 1"):
         Scheduler(torch.optim.SGD([torch.zeros(1)], lr=0.5), 10.0, relative=True)
+
+
+def test_a_rate_above_1_is_meant_if_the_optimizer_has_it_too():
+    assert Scheduler(torch.optim.SGD([torch.zeros(1)], lr=30), 30.0).get_last_lr() == [30]
+    for constructed, words in ((30, "above 30"), (1e3, "above 1")):
+        with pytest.warns(ScheduleWarning, match=words):
+            Scheduler(torch.optim.SGD([torch.zeros(1)], lr=constructed), 1e3)

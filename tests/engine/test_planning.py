@@ -65,7 +65,7 @@ def test_a_ramp_leads_each_regrouped_parameter_from_its_own_rate():
         close([0.2, 0.2, 0.4]),
     ]
     assert lines[-3:] == [
-        "1 parameters have joined the optimizer, such as 'u'",
+        "'u' has joined the optimizer",
         "ramping to the new schedule, which is reached at step 6",
         "rate: 0.1 -> 0.1",
     ]

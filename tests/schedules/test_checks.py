@@ -42,6 +42,8 @@ from support.harness import fit
         (Warmup(0.1, 100), "schedule.num_iters", "warmup lasts until step 100"),
         (Noam(1.0), "schedule.warmup_steps", "warmup lasts until step 4000"),
         (Linear(0.1, 0, 37), "schedule", "0 from step 37 for the rest of the run"),
+        (Exponential(0.1, 0.5), "schedule", "below 1e-09 from step 27 for the rest of the run"),
+        (Warmup(Step(0.1, 3, 0.05), 2), "schedule.scheduler", "below 1e-09 from step 23 for the rest of the run"),
         (Sequential([0.1, 0], [90]), "schedule.schedulers.1", "0 from step 90"),
         (Warmup(Cosine(1e3), 10, 0), "schedule.scheduler.initial_lr", "above 1 from step 1,"),
         (Step(0.1, 10, 2), "schedule.gamma", "above 1 from step 40"),
