@@ -197,7 +197,7 @@ class Plan:
             raise ConfigError(
                 "holds a function, whose peak is unknown; give a group lr_scale in the place of lr", self.key
             )
-        whole = replace(self, edits=(), transition=None, warmup_ends={}, finished_warmups={})
+        whole = replace(self, edits=(), transition=None, shift=0, warmup_ends={}, finished_warmups={})
         inner: Any = self.schedule
         while isinstance(inner, Cooldown):
             inner = inner.scheduler

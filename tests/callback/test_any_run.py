@@ -195,7 +195,10 @@ def is_ordinary(case, events):
     return batches == unbroken and not may_lose_a_length and not may_lose_a_metric
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("DRAWN_RUNS", "150"))))
+MOVES_A_PEAK = 3265  # a resume shifts the schedule past its highest rate, from which a group's own peak is scaled
+
+
+@pytest.mark.parametrize("seed", sorted({*range(int(os.environ.get("DRAWN_RUNS", "150"))), MOVES_A_PEAK}))
 def test_each_update_gets_its_rate(seed, caplog, clock, monkeypatch):
     monkeypatch.setattr(Subject, "wait", clock.wait, raising=False)
     case, log = draw(seed), []

@@ -35,10 +35,7 @@ SCHEDULES = {
     "linear": (ls.Linear(PEAK, 0), lambda t, total, warmup: PEAK * (1 - t / total)),
     "warm cosine": (ls.Warmup(ls.Cosine(PEAK), "25%"), _warm_cosine),
     "cooldown": (ls.Cooldown(PEAK, "40%"), _cooldown),
-    "by epochs": (
-        ls.Step(PEAK, "1ep", 0.5),
-        lambda t, total, warmup: PEAK,
-    ),  # and halved in each of the Trainer's epochs
+    "by epochs": (ls.Step(PEAK, "1ep", 0.5), lambda t, total, warmup: PEAK),  # and halved in each epoch
 }
 ON_ANY_CLOCK = ["linear", "warm cosine", "cooldown"]
 
