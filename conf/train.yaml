@@ -70,9 +70,6 @@ imports: []
 
 hydra:
   output_subdir: null  # the command writes .hydra itself, once it knows that no other run is alive in the folder
-  callbacks:
-    rank:
-      _target_: lightning_sched.cli.show.sweep.RankAtEnd
   job:
     name: train
   job_logging:

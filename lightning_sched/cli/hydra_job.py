@@ -42,6 +42,10 @@ def is_in_a_sweep() -> bool:
     return HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN
 
 
+def sweep_folder() -> str | None:
+    return str(HydraConfig.get().sweep.dir) if is_in_a_sweep() else None
+
+
 def job_number() -> int | None:
     return int(HydraConfig.get().job.num) if is_in_a_sweep() else None
 
@@ -148,7 +152,6 @@ def store_config_of(folder: RunFolder, given: Collection[str], command: str) -> 
         node["hydra"]["job_logging"] = {"formatters": {"simple": {"format": "%(message)s"}}}
     if command == "branch":  # it gets a folder as `train` does
         del node["hydra"]["run"]
-        node["hydra"]["callbacks"] = {"rank": {"_target_": "lightning_sched.cli.show.sweep.RankAtEnd"}}
         node |= {key: _out_of(folder, node.get(key)) for key in ("trainer", "logger")}
         node["callback"] = {**node["callback"], "control": None} if isinstance(node.get("callback"), dict) else None
     ConfigStore.instance().store(SAVED_CONFIG, {**node, "defaults": defaults})

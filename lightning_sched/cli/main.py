@@ -15,7 +15,7 @@ from lightning_sched import __version__
 from lightning_sched.cli.commands.branch import branch_overrides
 from lightning_sched.cli.commands.steer import steer
 from lightning_sched.cli.commands.train import train
-from lightning_sched.cli.hydra_job import SAVED_CONFIG, reporting_system_errors, store_config_of
+from lightning_sched.cli.hydra_job import SAVED_CONFIG, reporting_system_errors, store_config_of, sweep_folder
 from lightning_sched.cli.overrides import (
     HYDRA_ARGUMENTS,
     IS_HYDRA_1_3,
@@ -27,7 +27,7 @@ from lightning_sched.cli.overrides import (
 )
 from lightning_sched.cli.runs.folder import RunFolder
 from lightning_sched.cli.show.plans import show
-from lightning_sched.cli.show.sweep import show_folders
+from lightning_sched.cli.show.sweep import rank_at_the_end, show_folders
 from lightning_sched.config.errors import ConfigError, shown, suggest
 
 _COMMANDS = ("train", "show", "resume", "branch", "steer")
@@ -114,8 +114,10 @@ def _run(command: str, *arguments: str) -> None:
     if command not in _COMMANDS:
         raise ConfigError(f"{shown(command)} is not a command; {suggest(command, _COMMANDS)}")
     folders, rest = ([], list(arguments)) if command == "train" else split_off_folders(arguments)
-    if command in ("train", "show") and not folders:
-        _run_hydra(command, train if command == "train" else show, rewrite(rest))
+    if command == "train":
+        _train_and_rank(command, rewrite(rest))
+    elif command == "show" and not folders:
+        _run_hydra(command, show, rewrite(rest))
     elif command == "show" and all(key_of(each) in ("output", "csv", "imports") for each in rest):
         own = {key_of(each): each.partition("=")[2] for each in rest}
         show_folders(
@@ -129,9 +131,25 @@ def _run(command: str, *arguments: str) -> None:
     elif command == "branch":
         overrides = branch_overrides(trunk := RunFolder(folders[0]), rest)
         store_config_of(trunk, list(map(key_of, overrides)), command)
-        _run_hydra(SAVED_CONFIG, train, rewrite(overrides, is_saved=True))
+        _train_and_rank(SAVED_CONFIG, rewrite(overrides, is_saved=True))
     else:
         _run_on_saved_config(show if command == "show" else train, RunFolder(folders[0]), rest)
+
+
+def _train_and_rank(config_name: str, arguments: Sequence[str]) -> None:
+    """A sweep ends with its table. If its jobs run in other processes, only a folder that was typed is known here."""
+    is_a_sweep = {"-m", "--multirun"} & set(arguments)
+    folders: list[str | None] = [
+        each.partition("=")[2] for each in arguments if is_a_sweep and key_of(each) == "hydra.sweep.dir"
+    ]
+
+    def task(config: DictConfig) -> float | None:
+        folders.append(sweep_folder())
+        return train(config)
+
+    _run_hydra(config_name, task, arguments)
+    if folders and folders[-1]:
+        rank_at_the_end(folders[-1])
 
 
 def _run_on_saved_config(task: Callable[[DictConfig, RunFolder], Any], folder: RunFolder, rest: Sequence[str]) -> None:

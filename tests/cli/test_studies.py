@@ -83,7 +83,9 @@ def test_a_sweep_ends_with_its_table():
     output = train(
         "--multirun schedule=constant lr=1e12,1e-2,1e-4 trainer.max_steps=25", "sweep", warns="above 1"
     ).stdout
-    assert [line.split()[0] for line in output.splitlines()[-5:-1]] == ["run", "sweep/1", "sweep/2", "sweep/0"]
+    losses = {f"sweep/{job}": column(f"sweep/{job}/metrics.csv", "val_loss")[24] for job in (1, 2)}
+    ranked = ["run", *sorted(losses, key=losses.get), "sweep/0"]
+    assert [line.split()[0] for line in output.splitlines()[-5:-1]] == ranked
     assert output.splitlines()[-2].endswith("diverged")
 
 

@@ -11,8 +11,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from hydra.experimental.callback import Callback
-
 from lightning_sched.cli.job import import_modules
 from lightning_sched.cli.runs.folder import RunFolder
 from lightning_sched.cli.runs.metrics import as_cell, read_columns, read_rows
@@ -42,14 +40,11 @@ def show_folders(paths: Sequence[str], output: str | None, table: str | None, im
         show_runs([runs[0] for runs in below if any(runs[0] is each for each in found)], output)
 
 
-class RankAtEnd(Callback):
-    """Ends a sweep with its table. `conf/train.yaml` names it."""
-
-    def on_multirun_end(self, config: Any, **_: Any) -> None:
-        with suppress(ConfigError):  # no job has left a run, as under `show`
-            if config.hydra.job.config_name != "show":
-                print()
-                _show_sweep(sorted(_runs_below(config.hydra.sweep.dir), key=_in_natural_order), None, None)
+def rank_at_the_end(folder: str) -> None:
+    with suppress(ConfigError):  # no job has left a run
+        runs = sorted(_runs_below(folder), key=_in_natural_order)
+        print()
+        _show_sweep(runs, None, None)
 
 
 def _runs_below(path: str) -> list[Path]:
