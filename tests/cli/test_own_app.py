@@ -372,3 +372,19 @@ def test_an_app_with_the_single_entry_is_told_the_upgrade_step_which_keeps_its_r
     line = "schedule=linear schedule.initial_lr=0.3 optimizer=rmsprop optimizer.centered=true"
     assert train(line) == close([0.3 - 0.01 * t for t in range(30)])
     assert saved()["optimizer_states"][0]["param_groups"][0]["centered"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "sees_spikes"),
+    [
+        ("", False),
+        ("callback.guard=true", True),
+        ("callback.guard.max_norm=1", True),
+        ("callback.guard.sigmas=null", False),
+    ],
+)
+def test_an_app_has_a_guard_only_if_it_asks_for_one(keys, sees_spikes):
+    train(keys)
+    (state,) = saved()["callbacks"]["lightning_sched.ScheduleCallback"]["optimizers"]
+    assert len(state["guard"]["log_norms"]) == (state["step"] if sees_spikes else 0)
+    assert ("grad_norm" in Path("run/lightning_logs/version_0/metrics.csv").read_text()) == bool(keys)

@@ -159,6 +159,19 @@ def test_a_limit_that_is_typed_beside_a_cooldown_holds_on_every_rank():
     assert list(column("cut/metrics.csv", "lr")) == [4, 5]
 
 
+@pytest.mark.parametrize("released", ["format_1", "format_2"])
+def test_a_branch_of_a_released_folder(released):
+    shutil.copytree(DATA / released / "command", "trunk")
+    Path("text.bin").write_bytes(bytes(range(256)) * 2)
+    before, step = contents("trunk"), torch.load("trunk/last.ckpt")["global_step"]
+    shutil.copytree("trunk", "resumed")
+    command("resume resumed trainer.max_steps=10 trainer.log_every_n_steps=1")
+    rate = column("resumed/metrics.csv", "lr")[step]
+    command("branch trunk cooldown=2 trainer.log_every_n_steps=1 hydra.run.dir=cooled")
+    assert column("cooled/metrics.csv", "lr") == close({step: rate, step + 1: rate / 2})
+    assert contents("trunk") == before
+
+
 ASKS = """
 import lightning as L
 from lightning_sched.plan.edits import Request

@@ -96,6 +96,14 @@ def released(ckpt=None, **arguments):
     return fit(callback, two_groups(), max_steps=8, ckpt=ckpt, callbacks=[releases], **arguments)
 
 
+def guarded(**arguments):
+    """The guard has skipped update 1, and a group has its own peak."""
+    model = Probe(lambda module: ls.SgdConfig(momentum=0.5).init(module, groups={"match": "v", "lr": 0.3}), ("w", "v"))
+    model.w.register_hook(lambda grad: grad * torch.nan if model.global_step == 1 else grad)
+    callback = ScheduleCallback(Cosine(0.1), guard=ls.GradientGuard(max_norm=1), on_resume="error")
+    return fit(callback, model, max_steps=8, **arguments)
+
+
 def bfloat16(**arguments):
     model = Probe(ls.AdamWConfig().init)
     model.w.data.fill_(1)
@@ -120,6 +128,7 @@ RUNS = {
     "budget": budget,
     "steered": steered,
     "released": released,
+    "guarded": guarded,
     "bfloat16": bfloat16,
     **{name: partial(optimizer, name) for name in OPTIMIZERS},
 }

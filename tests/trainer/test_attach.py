@@ -16,7 +16,7 @@ from lightning_sched.transformers import attach
 
 from support import transformers_runs
 from support.commands import run
-from support.harness import Overstated, Probe, close, cosine, fit, messages
+from support.harness import Overstated, Probe, close, cosine, fit, messages, needs
 from support.transformers_runs import Model, logged, make_trainer, samples, train
 
 SAVING = {"save_strategy": "steps", "save_steps": 3}
@@ -219,6 +219,7 @@ def test_another_scheduler_is_refused():
         attach(trainer, 0.2)
 
 
+@needs(torch="2.6")  # before which transformers refuses to resume
 def test_two_processes():
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     run(

@@ -1,4 +1,5 @@
 budget: null
+keep_checkpoints: 2
 schedule:
   type: cosine
   initial_lr: 0.001
@@ -8,7 +9,7 @@ schedule:
 optimizer:
   type: rmsprop
   compensated: true
-  compiled: false
+  compiled: null
   weight_decay: null
   grad_clipping: null
   alpha: 0.99
@@ -31,9 +32,16 @@ callback:
     threshold: null
     cooldown: null
     min_scale: null
+  guard:
+    max_norm: default
+    sigmas: null
+    window: default
+    patience: default
+  diagnostics_every: null
   on_resume: config
   resume_ramp: 0
   cooldown_from_checkpoint: null
+  cooldown_shape: linear
   log_name: lr
   control: null
   _target_: lightning_sched.ScheduleCallback

@@ -1,11 +1,12 @@
 budget: null
+keep_checkpoints: 2
 schedule:
   type: constant
   lr: 0.01
 optimizer:
   type: adamw
   compensated: true
-  compiled: false
+  compiled: null
   grad_clipping: null
   beta_1: 0.9
   beta_2: 0.999
@@ -29,9 +30,16 @@ callback:
     threshold: null
     cooldown: null
     min_scale: null
+  guard:
+    max_norm: default
+    sigmas: null
+    window: default
+    patience: default
+  diagnostics_every: null
   on_resume: config
   resume_ramp: 0
   cooldown_from_checkpoint: null
+  cooldown_shape: linear
   log_name: lr
   control: null
   _target_: lightning_sched.ScheduleCallback
