@@ -16,7 +16,7 @@ MORE_PEERS = {
     "Lion": {"optimi": partial(optimi.Lion, lr=1e-3)},
 }
 # In float32 tensors that are read or written. Lamb and Adafactor read some again, for their norms.
-BYTES = TRAFFIC | {HALF: 5.5, "Lamb": 11, "Adafactor": 6}
+BYTES = TRAFFIC | {HALF: 5.5, "Lamb": 10, "Adafactor": 6}
 
 
 def row(case: str, size: str, device: str, rounds: int) -> str:
