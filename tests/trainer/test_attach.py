@@ -219,6 +219,15 @@ def test_another_scheduler_is_refused():
         attach(trainer, 0.2)
 
 
+def test_an_optimizer_that_is_out_of_reach_is_refused():
+    trainer = make_trainer()
+    trainer.is_deepspeed_enabled = True  # as the Trainer sets it for a config of DeepSpeed's
+    with pytest.raises(ConfigError, match="cannot reach the optimizer that DeepSpeed builds"):
+        attach(trainer, 0.1)
+    with pytest.raises(ConfigError, match="a layerwise optimizer steps within the backward pass"):
+        train(0.1, optimizer=transformers.trainer_pt_utils.LayerWiseDummyOptimizer({}))
+
+
 @needs(torch="2.6")  # before which transformers refuses to resume
 def test_two_processes():
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
