@@ -33,7 +33,7 @@ from lightning_sched.config.errors import ConfigError, shown, suggest
 _COMMANDS = ("train", "show", "resume", "branch", "steer")
 
 _HELP = """\
-usage: lightning-sched {{train,show}} [key=value ...] [--multirun] [--cfg job]
+usage: lightning-sched {{train,show}} [key=value ...] [--multirun | --cfg job]
        lightning-sched {{resume,branch,steer,show}} RUN_DIR [key=value ...]
 
   train   train a model; by default a small transformer on text that ships with Python
@@ -138,18 +138,20 @@ def _run(command: str, *arguments: str) -> None:
 
 def _train_and_rank(config_name: str, arguments: Sequence[str]) -> None:
     """A sweep ends with its table. If its jobs run in other processes, only a folder that was typed is known here."""
-    is_a_sweep = {"-m", "--multirun"} & set(arguments)
-    folders: list[str | None] = [
-        each.partition("=")[2] for each in arguments if is_a_sweep and key_of(each) == "hydra.sweep.dir"
-    ]
+    is_a_sweep = {"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(arguments)
+    typed = [each.partition("=")[2].strip("'\"") for each in arguments if key_of(each) == "hydra.sweep.dir"]
+    folders: list[str] = []
 
     def task(config: DictConfig) -> float | None:
-        folders.append(sweep_folder())
+        folders.extend(filter(None, [sweep_folder()]))
         return train(config)
 
-    _run_hydra(config_name, task, arguments)
-    if folders and folders[-1]:
-        rank_at_the_end(folders[-1])
+    try:
+        _run_hydra(config_name, task, arguments)
+    except ConfigError:  # of one job, after the others have run
+        rank_at_the_end(folders)
+        raise
+    rank_at_the_end(folders or (typed if is_a_sweep else []))
 
 
 def _run_on_saved_config(task: Callable[[DictConfig, RunFolder], Any], folder: RunFolder, rest: Sequence[str]) -> None:
@@ -167,6 +169,8 @@ def _run_on_saved_config(task: Callable[[DictConfig, RunFolder], Any], folder: R
 def _run_hydra(config_name: str, task: Callable[[DictConfig], Any], arguments: Sequence[str]) -> None:
     if IS_HYDRA_1_3 and sys.version_info >= (3, 14):
         raise ConfigError('Hydra 1.3 does not run on Python 3.14 or newer; run: pip install "hydra-core>=1.4.0rc3"')
+    if {"-m", "--multirun"} & set(arguments) and (flags := {"-c", "--cfg", "-i", "--info"} & set(arguments)):
+        raise ConfigError(f"{min(flags)} shows one config; leave --multirun out")
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra leaves its errors to us
     app: Any = hydra.main("pkg://lightning_sched.conf", config_name, **HYDRA_ARGUMENTS)(task)
     own_arguments, sys.argv = sys.argv, ["lightning-sched", *arguments]  # Hydra reads them only from there

@@ -11,7 +11,7 @@ from lightning_sched.plan.options import Options
 from lightning_sched.plan.plan import BETAS, GroupPlan, Plan
 from lightning_sched.plan.state import OptimizerState
 from lightning_sched.schedules.base import LrSchedulerConfig
-from lightning_sched.schedules.checks import check_schedule
+from lightning_sched.schedules.checks import check_peak, check_schedule
 from lightning_sched.schedules.combinators import Cooldown, Repeat, Sequential, Warmup
 from lightning_sched.schedules.durations import UPDATES, Amount, MissingLength, Phase, Position, name_of, split
 from lightning_sched.schedules.planned import PlannedSchedule
@@ -88,16 +88,16 @@ def make_plan(
     return replace(plan, budget=options.budget or lengths["time_limit"], total_steps=None).resolve()
 
 
-def check_plan(plan: Plan, knows_base_rate: bool = True, constructed_rate: float = 1.0) -> list[str]:
+def check_plan(plan: Plan, knows_base_rate: bool = True) -> list[str]:
     """Return the warnings, and raise `ConfigError` for a plan that cannot work."""
     _check_hyperparameter_values(plan)
     if plan.cooldown:
         return []
-    # LARS and linear probes have rates of up to about 30. An optimizer that was given one too shows that it is meant.
-    highest = constructed_rate * (1 + 1e-9) if 1 < constructed_rate < 100 else 1.0
-    warnings = check_schedule(plan.main.resolved, plan.base_rate if knows_base_rate else None, highest)
+    warnings = check_schedule(plan.main.resolved, plan.base_rate if knows_base_rate else None)
     for schedule in plan.group_schedules.values():
-        warnings += check_schedule(schedule.resolved, highest=highest)
+        warnings += check_schedule(schedule.resolved)
+    for group in plan.groups:
+        warnings += check_peak(group.peak or 0, Key(("groups", group.name, "lr")))
     for schedule in plan.other_schedules:
         warnings += check_schedule(schedule.resolved, scale=None)
     return warnings

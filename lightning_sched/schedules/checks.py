@@ -7,12 +7,14 @@ from dataclasses import replace
 from lightning_sched.config.errors import ConfigError, Key, Phrase, about
 from lightning_sched.schedules.base import Constant, LrSchedulerConfig
 from lightning_sched.schedules.combinators import Composed, Cooldown, Repeat, Sequential, Warmup
-from lightning_sched.schedules.durations import Phase
+from lightning_sched.schedules.durations import Phase, split
 from lightning_sched.schedules.resolved import LearningRate, Node, ResolvedSchedule, sample_steps
 from lightning_sched.schedules.shapes import Anneal, Cosine, Exponential, Linear, MultiStep, Noam, Piecewise, Step
 
 _LARGEST_FLOAT32 = 3.4e38
 _ABSOLUTE_BELOW = 0.1  # a factor that never reaches this is taken to be a rate, not a multiplier
+_IMPLAUSIBLE = 100  # LARS and linear probes have rates of up to about 30
+_MISSING_MINUS = "is the minus sign of an exponent missing, as in 1e3 for 1e-3?"
 _NEGLIGIBLE = 1e-8  # of the peak
 _ENDLESS_HORIZON = 10_000  # the updates that are checked in a run of unknown length
 
@@ -21,17 +23,20 @@ class MisplacedMilestone(ConfigError):
     """Milestones in mixed units are out of order in a run of this length."""
 
 
-def check_schedule(resolved: ResolvedSchedule, scale: float | None = 1.0, highest: float = 1.0) -> list[str]:
+def check_schedule(resolved: ResolvedSchedule, scale: float | None = 1.0) -> list[str]:
     """Return the warnings, and raise `ConfigError` for a schedule that cannot work.
 
     The schedule's values times `scale` are rates. `None` says that they are something else, like a momentum.
-    A rate above `highest` looks like a slip.
     """
     resolved.rate  # noqa: B018 (names the length that is missing, if one is)
     warnings = [warning for node in resolved.nodes for warning in _check_structure(*node)]
     if not resolved.holds_callable:  # which is first called for the update that needs it
-        warnings += _check_values(resolved, scale, highest)
+        warnings += _check_values(resolved, scale)
     return list(dict.fromkeys(warnings))
+
+
+def check_peak(rate: float, key: Key) -> list[str]:
+    return [about(key, f"the rate reaches {rate:g}; {_MISSING_MINUS}")] if rate >= _IMPLAUSIBLE else []
 
 
 def _key(phase: Phase, *field: object) -> Key:
@@ -99,7 +104,7 @@ def _check_milestones(schedule: MultiStep | Piecewise, phase: Phase, reach: int)
             yield Phrase(place, " lies within the warmup, so the rate before it is never reached")
 
 
-def _check_values(resolved: ResolvedSchedule, scale: float | None, highest: float) -> Iterator[str]:
+def _check_values(resolved: ResolvedSchedule, scale: float | None) -> Iterator[str]:
     endless = resolved.total_steps is None
     if endless:
         resolved = replace(resolved, total_steps=_ENDLESS_HORIZON)
@@ -119,11 +124,11 @@ def _check_values(resolved: ResolvedSchedule, scale: float | None, highest: floa
         )
     if scale is None:
         return
-    if (step := _first(span, lambda step: at(step) * scale > highest)) is not None:
+    if (step := _first(span, lambda step: at(step) * scale >= _IMPLAUSIBLE)) is not None:
         yield about(
             _blame_for_size(resolved, step),
-            f"the rate is above {highest:g} from {place(step)}, and reaches "
-            f"{max(map(at, span)) * scale:g}; is the minus sign of an exponent missing, as in 1e3 for 1e-3?",
+            f"the rate is {_IMPLAUSIBLE} or more from {place(step)}, and reaches {max(map(at, span)) * scale:g}; "
+            + _MISSING_MINUS,
         )
     decayed = [] if endless else list(_check_decay(resolved, steps))
     yield from decayed
@@ -146,13 +151,18 @@ def _check_decay(resolved: ResolvedSchedule, steps: list[int]) -> Iterator[str]:
     least = _NEGLIGIBLE * max(map(at, steps))
     last_moving = next(step for step in reversed(steps) if at(step) >= least)
     if 2 * last_moving < steps[-1] and (step := _first([last_moving, steps[-1]], lambda step: at(step) < least)):
-        schedule, phase = _in_use(resolved, step)[-1]
-        if isinstance(schedule, Exponential | Step):
+        for _, phase in [node for node in _in_use(resolved, step) if _has_decayed_by_updates(*node, step)][:1]:
             yield about(
                 _key(phase),
                 f"the rate is below {least:.1g} from {phase._place(step)} for the rest of the run. Was it meant to "
                 'fall once in so many epochs, and not updates? That is Step, with a step_size like "1ep"',
             )
+
+
+def _has_decayed_by_updates(schedule: LrSchedulerConfig, phase: Phase, step: int) -> bool:
+    if isinstance(schedule, Exponential) or (isinstance(schedule, Step) and not split(schedule.step_size)[1]):
+        return schedule.curve(phase)(step - phase._start) < _NEGLIGIBLE**0.5 * schedule.initial_lr
+    return False
 
 
 def _first(steps: list[int], test: Callable[[int], bool]) -> int | None:
@@ -186,11 +196,8 @@ def _written_rates(schedule: LrSchedulerConfig) -> dict[str, float]:
 
 def _blame_for_size(resolved: ResolvedSchedule, step: int) -> Key:
     written = {_key(phase, name): rate for each, phase in resolved.nodes for name, rate in _written_rates(each).items()}
-    too_large = next((key for key, rate in written.items() if rate > 1), None)
-    sums = (
-        _key(phase, "reduction") for each, phase in _in_use(resolved, step) if getattr(each, "reduction", "") == "sum"
-    )
-    return too_large or _growing(resolved) or next(sums, _key(_in_use(resolved, step)[-1][1]))
+    too_large = next((key for key, rate in written.items() if rate >= _IMPLAUSIBLE), None)
+    return too_large or _growing(resolved) or _key(_in_use(resolved, step)[-1][1])
 
 
 def _check_product(schedule: Composed, phase: Phase) -> Iterator[str]:

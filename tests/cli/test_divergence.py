@@ -104,7 +104,7 @@ def test_a_bad_batch_is_skipped_by_default(devices):
 @pytest.mark.parametrize("steps", [12, 60])
 def test_a_rate_that_is_far_too_high_is_an_error_and_replaces_no_good_checkpoint(steps):
     line = f"lr=1e12 schedule=constant checkpoint_every=1 trainer.max_steps={steps}"
-    result = train(line, check=False, warns="above 1")
+    result = train(line, check=False, warns="minus sign")
     assert (result.returncode, "the gradient was not finite" in result.stderr) == (3, True)
     assert "not finite" in Path("run/diverged.txt").read_text()
     assert min(torch.load(path)["global_step"] for path in Path("run").glob("*.ckpt")) <= 2

@@ -39,7 +39,7 @@ def test_a_terminal_without_unicode_gets_the_table():
 
 def test_warnings_name_the_commands_keys():
     warnings = command(
-        "show lr=1e3 warmup=10 cooldown=10 schedule.num_iters=100", warns="rise again|above 1"
+        "show lr=1e3 warmup=10 cooldown=10 schedule.num_iters=100", warns="rise again|minus sign"
     ).stderr.splitlines()
     assert [warning.split(": ")[1] for warning in warnings] == ["schedule.num_iters", "schedule.initial_lr"]
     assert command("show warmup=700", warns="whole run is warmup").stderr.startswith("warning: warmup: ")

@@ -11,7 +11,7 @@ import yaml
 from lightning_sched.cli.show.logs import LoggedRun
 from lightning_sched.cli.show.runs import _figure
 
-from support.commands import command, train
+from support.commands import TINY, command, train
 from support.harness import DATA, close, column, logged_rates
 
 TRUNK = "schedule=constant lr=0.01 warmup=2 checkpoint_every=4"
@@ -81,12 +81,20 @@ def test_a_damaged_run_is_named_and_left_out(name, content):
 
 def test_a_sweep_ends_with_its_table():
     output = train(
-        "--multirun schedule=constant lr=1e12,1e-2,1e-4 trainer.max_steps=25", "sweep", warns="above 1"
+        "--multirun schedule=constant lr=1e12,1e-2,1e-4 trainer.max_steps=25", "sweep", warns="minus sign"
     ).stdout
     losses = {f"sweep/{job}": column(f"sweep/{job}/metrics.csv", "val_loss")[24] for job in (1, 2)}
     ranked = ["run", *sorted(losses, key=losses.get), "sweep/0"]
     assert [line.split()[0] for line in output.splitlines()[-5:-1]] == ranked
     assert output.splitlines()[-2].endswith("diverged")
+
+
+def test_that_table_has_the_runs_of_all_folders_even_if_a_job_has_failed():
+    line = f"train {TINY} trainer.max_steps=2 -m lr=0.01,-1,0.02 hydra.sweep.dir=by/${{lr}}"
+    result = command(line, check=False)
+    assert result.returncode
+    assert {row.split()[0] for row in result.stdout.splitlines()[-4:-1]} == {"run", "by/0.01/0", "by/0.02/2"}
+    assert "leave --multirun out" in command("train -m lr=1,2 --cfg job", check=False).stderr
 
 
 def weights(folder):

@@ -8,7 +8,16 @@ import pytorch_optimizer
 import torch
 from transformers.optimization import Adafactor
 
-from lightning_sched import AdamWConfig, ConfigError, Cosine, ScheduleCallback, Scheduler, ScheduleWarning, Warmup
+from lightning_sched import (
+    AdamWConfig,
+    ConfigError,
+    Cosine,
+    ScheduleCallback,
+    Scheduler,
+    ScheduleWarning,
+    SgdConfig,
+    Warmup,
+)
 
 from support.harness import Probe, close, cosine, fit
 from support.loops import Weights, loop
@@ -207,13 +216,13 @@ def test_only_trained_16_bit_weights_count_as_rounding_away(recwarn):
 
 
 def test_the_plan_check_sees_a_relative_schedule_at_the_optimizers_rate():
-    Scheduler(torch.optim.SGD([torch.zeros(1)], lr=0.01), 10.0, relative=True)
-    with pytest.warns(ScheduleWarning, match="above 1"):
-        Scheduler(torch.optim.SGD([torch.zeros(1)], lr=0.5), 10.0, relative=True)
+    Scheduler(torch.optim.SGD([torch.zeros(1)], lr=0.01), 1000.0, relative=True)
+    with pytest.warns(ScheduleWarning, match="minus sign"):
+        Scheduler(torch.optim.SGD([torch.zeros(1)], lr=0.5), 1000.0, relative=True)
 
 
-def test_a_rate_above_1_is_meant_if_the_optimizer_has_it_too():
-    assert Scheduler(torch.optim.SGD([torch.zeros(1)], lr=30), 30.0).get_last_lr() == [30]
-    for constructed, words in ((30, "above 30"), (1e3, "above 1")):
-        with pytest.warns(ScheduleWarning, match=words):
-            Scheduler(torch.optim.SGD([torch.zeros(1)], lr=constructed), 1e3)
+def test_a_high_rate_is_taken_for_a_slip_only_from_100_on():
+    layer = torch.nn.Linear(1, 1)
+    assert Scheduler(torch.optim.SGD(layer.parameters()), 30.0).get_last_lr() == [30]
+    with pytest.warns(ScheduleWarning, match="groups.bias.lr: the rate reaches 1000; is the minus sign"):
+        Scheduler(SgdConfig().init(layer, groups={"match": "bias", "lr": 1e3}), 0.1)

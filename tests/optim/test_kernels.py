@@ -78,7 +78,7 @@ def stepped_adafactor(seed, compiled):
         clip_threshold=draw.choice([0.5, 100]),
         grad_clipping=draw.choice([None, {"norm": 1}]),
     )
-    shapes = [(), (7,), (33,), (1, 9), (9, 1), (31, 17), (3, 2, 5, 8), (300, 257), (2, 2)]
+    shapes = [(), (7,), (33,), (1, 9), (9, 1), (31, 17), (3, 2, 5, 3), (2, 3, 8, 9), (300, 257), (2, 8)]
     params = [nn.Parameter(torch.randn(math.prod(each) + 1, generator=generator)[1:].view(each)) for each in shapes]
     optimizer = config.init(params, lr=0.6)
     for _ in range(4):
@@ -217,3 +217,18 @@ def test_extreme_settings_and_a_masked_logit(limit):
         weight.grad = torch.tensor([size, 0.0])
         optimizer.step()
     assert weight.tolist() == pytest.approx([1 - 0.1 - 0.1 / 3, -torch.inf], rel=1e-4)
+
+
+@pytest.mark.parametrize("compiled", [None, False])
+def test_adafactor_with_an_unused_row_an_overflow_and_a_new_shape(compiled):
+    table, bias = nn.Parameter(torch.ones(2, 8)), nn.Parameter(torch.ones(2))
+    optimizer = ls.AdafactorConfig(compiled=compiled, scale_parameter=False).init([table, bias], lr=0.125)
+    for size in (2e19, 1, 1):
+        table.grad, bias.grad = torch.tensor([[0.0], [1e10]]).repeat(1, 8), torch.tensor([size, 1.0])
+        optimizer.step()
+    assert table[:, 0].tolist() == pytest.approx([1, 1 - 3 * 0.125])
+    assert bias[0].isnan(), "and not frozen in silence"
+    table.data = torch.ones(3)
+    table.grad = torch.ones(3)
+    with pytest.raises(ls.ConfigError, match="After resizing a parameter"):
+        optimizer.step()

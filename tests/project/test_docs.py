@@ -95,7 +95,7 @@ def test_the_study_of_rates():
     sweep, ranking, *branches, picture = (
         line.split()[1:] for line in blocks(ROOT / "docs/command.md", "bash")[0].splitlines()
     )
-    command("", *sweep, *TINY.split(), "data.batch_size=16", "trainer.max_steps=60", warns="above 1")
+    command("", *sweep, *TINY.split(), "data.batch_size=16", "trainer.max_steps=60", warns="minus sign")
     assert "The best is sweep/2 (lr=0.5)" in command("", *ranking).stdout
     assert Path("ranking.csv").read_text().splitlines()[-1].endswith("diverged")
     for arguments in (*branches, picture):

@@ -38,15 +38,15 @@ from support.harness import fit
         (MultiStep(0.1, [50, 150]), "schedule.milestones.1", "step 150 is never reached"),
         (Cooldown(Warmup(0.1, 10), "100%"), "schedule.num_iters", "starts at step 0"),
         (Warmup(MultiStep(0.1, [5, 50]), 10), "schedule.scheduler.milestones.0", "step 5 lies within the warmup"),
-        (Composed([1.0, Cosine(1e-3)], "sum"), "schedule.reduction", "above 1 from step 0"),
+        (Composed([Exponential(0.1, 0.5), Linear(0.5, 1.0)]), "schedule.schedulers.0", "from step 27 for the rest"),
         (Warmup(0.1, 100), "schedule.num_iters", "warmup lasts until step 100"),
         (Noam(1.0), "schedule.warmup_steps", "warmup lasts until step 4000"),
         (Linear(0.1, 0, 37), "schedule", "0 from step 37 for the rest of the run"),
         (Exponential(0.1, 0.5), "schedule", "below 1e-09 from step 27 for the rest of the run"),
         (Warmup(Step(0.1, 3, 0.05), 2), "schedule.scheduler", "below 1e-09 from step 23 for the rest of the run"),
         (Sequential([0.1, 0], [90]), "schedule.schedulers.1", "0 from step 90"),
-        (Warmup(Cosine(1e3), 10, 0), "schedule.scheduler.initial_lr", "above 1 from step 1,"),
-        (Step(0.1, 10, 2), "schedule.gamma", "above 1 from step 40"),
+        (Warmup(Cosine(1e3), 10, 0), "schedule.scheduler.initial_lr", "100 or more from step 1,"),
+        (Step(0.1, 10, 4), "schedule.gamma", "100 or more from step 50"),
         (Composed([Warmup(1e-3, 10), Cosine(1e-3)]), "schedule.schedulers", "(0.001 x 0.001) gives 1e-07 at step 0"),
     ],
 )
@@ -97,7 +97,7 @@ def test_errors(schedule, message):
 
 def test_a_run_of_unknown_length_is_checked_as_far_as_it_can_be():
     assert check_schedule(ResolvedSchedule(Warmup(Exponential(0.1, 0.5), 50_000))) == []
-    assert "above 1" in check_schedule(ResolvedSchedule(Warmup(1e3, 50)))[0]
+    assert "minus sign" in check_schedule(ResolvedSchedule(Warmup(1e3, 50)))[0]
 
 
 @given(strategies.schedules, st.sampled_from([1, 3, 50, 10**9]))
@@ -121,3 +121,7 @@ def test_points_that_come_out_of_order_are_refused_but_not_in_a_dev_run():
     ):
         fit(schedule, max_steps=100)
     assert fit(schedule, fast_dev_run=True).rates == [0.1]
+
+
+def test_a_decay_in_epochs_is_not_asked_whether_it_means_epochs():
+    assert not check_schedule(ResolvedSchedule(Step(5e-3, "3ep", 0.1), 1000, 10))

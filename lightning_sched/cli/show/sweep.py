@@ -40,14 +40,15 @@ def show_folders(paths: Sequence[str], output: str | None, table: str | None, im
         show_runs([runs[0] for runs in below if any(runs[0] is each for each in found)], output)
 
 
-def rank_at_the_end(folder: str) -> None:
+def rank_at_the_end(folders: Sequence[str]) -> None:
+    """A sweep has several folders if their name depends on a setting."""
     with suppress(ConfigError):  # no job has left a run
-        runs = sorted(_runs_below(folder), key=_in_natural_order)
-        print()
-        _show_sweep(runs, None, None)
+        if runs := {run for folder in set(folders) for run in _runs_below(folder, may_be_empty=True)}:
+            print()
+            _show_sweep(sorted(runs, key=_in_natural_order), None, None)
 
 
-def _runs_below(path: str) -> list[Path]:
+def _runs_below(path: str, may_be_empty: bool = False) -> list[Path]:
     """A run's folder stands for itself, whatever lies within it."""
     if not (root := Path(path).expanduser()).is_dir():
         raise ConfigError(f"there is no folder {shown(path)}; an override is written key=value")
@@ -58,7 +59,7 @@ def _runs_below(path: str) -> list[Path]:
             found.append(Path(folder))
         unseen = [each for each in children if each[0] != "." and Path(folder, each).resolve() not in seen]
         children[:] = [] if found == [root] else unseen
-    if not found:
+    if not (found or may_be_empty):
         raise ConfigError(f"{shown(path)} has no metrics.csv, and no run below it")
     return found
 

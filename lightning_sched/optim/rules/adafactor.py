@@ -47,12 +47,12 @@ def adafactor(
         column_sums.append(squares.sum(-2, keepdim=True))
         del squares  # so that the next temporary gets their memory
     col_var.lerp_(reduce(torch.add, column_sums) / rows + epsilon_1, newest_share)
-    mean, by_column = row_var.mean(-2, keepdim=True), col_var.rsqrt()
+    root_mean, by_column = row_var.mean(-2, keepdim=True).sqrt(), col_var.rsqrt()
 
     @lru_cache(maxsize=1)  # the size of the whole comes first, so all blocks but one are computed twice
     def direction_of(index: int) -> Tensor:
         part, _, own_rows = blocks[index]
-        return (part * (own_rows / mean).rsqrt()).mul_(by_column)
+        return (part * (own_rows.rsqrt() * root_mean)).mul_(by_column)  # an unused row's share of the mean underflows
 
     size = reduce(torch.hypot, (norm(direction_of(index)) for index in range(len(blocks)))) / grad.numel() ** 0.5
     step = -step / (size / clip_threshold).clamp(min=1)
@@ -88,9 +88,18 @@ def _fused(batch: Batch, group: Group, lr: Scalar) -> Callable[[], None] | None:
     module = back_end("cpu", is_required=bool(wish)) if batch.route is Route.CPU and wish is not False else None
     if module is None or dtype not in module.DTYPES or dtype != torch.float32:
         return None
-    from lightning_sched.optim.step.numba_adafactor import call_for
+    from lightning_sched.optim.step.numba_adafactor import call_for, takes
 
-    return call_for(batch, _constants(group, batch, lr))
+    constants, are_taken = _constants(group, batch, lr), list(map(takes, *batch.columns))
+    if not (kernel := any(are_taken) and call_for(batch.select(are_taken), constants)):
+        return None
+
+    def call() -> None:
+        kernel()
+        for weight, grad, moments in batch.select([not each for each in are_taken]).rows():
+            adafactor(weight, grad, **moments, **constants)
+
+    return call
 
 
 RULE = UpdateRule(

@@ -78,14 +78,14 @@ class Batch:
             yield self
             return
         if not all(is_small):
-            yield self._select([not each for each in is_small])
-        for block in self._select(is_small).blocks():
+            yield self.select([not each for each in is_small])
+        for block in self.select(is_small).blocks():
             params, grads, *moments = map(_flatten_dense_tensors, block.columns)
             yield block.with_columns([params], [grads], *([moment] for moment in moments))
             for column, joined in zip([block.params, *block.moments.values()], [params, *moments]):
                 torch._foreach_copy_(column, _unflatten_dense_tensors(joined, column))
 
-    def _select(self, flags: list[bool]) -> "Batch":
+    def select(self, flags: list[bool]) -> "Batch":
         return self.with_columns(*(list(compress(column, flags)) for column in self.columns))
 
     def blocks(self, splits_tensors: bool = True, shrink: int = 1) -> Iterator["Batch"]:

@@ -8,12 +8,14 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lightning_sched.optim.step.batch import Batch
 from lightning_sched.optim.step.kernel import table_of
 from lightning_sched.optim.step.numba_kernel import compile_kernel, launch
 
 _NUMBERS = "lr newest_share epsilon_1 epsilon_2 clip_threshold largest_step scale_parameter weight_decay"
+_NARROWEST = 8  # in smaller matrices, such as those of a convolution, torch is faster
 
 # A vector is one row. Its `variance` stands in for `col_var`, and it has no `row_var`.
 _KERNEL = """
@@ -43,10 +45,10 @@ def kernel(table_at, numbers_at, layouts_at, _, first, last):
                     column_sums[j] += square
                     weight_squares += float64(w[j] * w[j])
                 if is_factored:
-                    row_var[m, i] = (1 - share) * row_var[m, i] + share * (row_sum / columns + epsilon_1)
+                    row_var[m, i] += share * (row_sum / columns + epsilon_1 - row_var[m, i])
                     mean += float64(row_var[m, i]) / rows
             for j in range(columns):
-                col_var[m, j] = (1 - share) * col_var[m, j] + share * (column_sums[j] / rows + epsilon_1)
+                col_var[m, j] += share * (column_sums[j] / rows + epsilon_1 - col_var[m, j])
                 by_column[m, j] = float32(1) / sqrt(col_var[m, j])
             for i in range(rows):
                 g, c, row_sum = grad[m, i], by_column[m], 0.0
@@ -67,10 +69,17 @@ def kernel(table_at, numbers_at, layouts_at, _, first, last):
 """
 
 
+def takes(weight: Tensor, *others: Tensor) -> bool:
+    """Whether the kernel is right and fast for this float32 weight, with its gradient and its moments."""
+    is_wide = weight.ndim < 2 or min(weight.shape[-1 if weight.ndim == 2 else -2 :]) >= _NARROWEST
+    return is_wide and all(each.is_contiguous() and each.data_ptr() and not each.is_neg() for each in (weight, *others))
+
+
 def call_for(batch: Batch, constants: Mapping[str, Any]) -> Callable[[], None] | None:
-    """For a dense float32 batch. `None` if its tensors are laid out in a way that the kernel does not know."""
+    """For tensors that it `takes`. `None` if they share memory."""
     table = table_of(batch.with_columns(batch.params, batch.grads))
-    if table is None or not all(each.is_contiguous() and each.data_ptr() for row in batch.columns for each in row):
+    moments = [each.data_ptr() for column in batch.moments.values() for each in column]
+    if table is None or len(set(moments)) < len(moments):
         return None
     layouts: list[tuple[int, ...]]
     if "variance" in batch.moments:
