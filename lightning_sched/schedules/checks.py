@@ -1,5 +1,6 @@
 """Checks one schedule against the length of its run, before the first update."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -161,7 +162,7 @@ def _check_decay(resolved: ResolvedSchedule, steps: list[int]) -> Iterator[str]:
 
 def _has_decayed_by_updates(schedule: LrSchedulerConfig, phase: Phase, step: int) -> bool:
     if isinstance(schedule, Exponential) or (isinstance(schedule, Step) and not split(schedule.step_size)[1]):
-        return schedule.curve(phase)(step - phase._start) < _NEGLIGIBLE**0.5 * schedule.initial_lr
+        return schedule.curve(phase)(step - phase._start) < math.sqrt(_NEGLIGIBLE) * schedule.initial_lr
     return False
 
 

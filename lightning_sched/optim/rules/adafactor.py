@@ -97,7 +97,7 @@ def _fused(batch: Batch, group: Group, lr: Scalar) -> Callable[[], None] | None:
     def call() -> None:
         kernel()
         for weight, grad, moments in batch.select([not each for each in are_taken]).rows():
-            adafactor(weight, grad, **moments, **constants)
+            adafactor(weight, grad, **(constants | moments))
 
     return call
 
