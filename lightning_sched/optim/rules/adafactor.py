@@ -97,7 +97,8 @@ def _fused(batch: Batch, group: Group, lr: Scalar) -> Callable[[], None] | None:
     def call() -> None:
         kernel()
         for weight, grad, moments in batch.select([not each for each in are_taken]).rows():
-            adafactor(weight, grad, **(constants | moments))
+            arguments: Constants = {**constants, **moments}
+            adafactor(weight, grad, **arguments)
 
     return call
 
