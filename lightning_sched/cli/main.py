@@ -20,6 +20,7 @@ from lightning_sched.cli.overrides import (
     HYDRA_ARGUMENTS,
     IS_HYDRA_1_3,
     explain,
+    is_multirun,
     key_of,
     options_of,
     rewrite,
@@ -138,7 +139,7 @@ def _run(command: str, *arguments: str) -> None:
 
 def _train_and_rank(config_name: str, arguments: Sequence[str]) -> None:
     """A sweep ends with its table. If its jobs run in other processes, only a folder that was typed is known here."""
-    is_a_sweep = {"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(arguments)
+    is_a_sweep = is_multirun(arguments) or "hydra.mode=MULTIRUN" in arguments
     typed = [each.partition("=")[2].strip("'\"") for each in arguments if key_of(each) == "hydra.sweep.dir"]
     folders: list[str] = []
 
@@ -155,7 +156,7 @@ def _train_and_rank(config_name: str, arguments: Sequence[str]) -> None:
 
 
 def _run_on_saved_config(task: Callable[[DictConfig, RunFolder], Any], folder: RunFolder, rest: Sequence[str]) -> None:
-    if task is train and {"-m", "--multirun"} & set(rest):
+    if task is train and is_multirun(rest):
         raise ConfigError("a folder holds one run; for several, use branch --multirun")
     if task is train and (moved := {"hydra.run.dir", "hydra.sweep.dir"}.intersection(map(key_of, rest))):
         fix = "To branch into another folder, use branch"
@@ -169,7 +170,7 @@ def _run_on_saved_config(task: Callable[[DictConfig, RunFolder], Any], folder: R
 def _run_hydra(config_name: str, task: Callable[[DictConfig], Any], arguments: Sequence[str]) -> None:
     if IS_HYDRA_1_3 and sys.version_info >= (3, 14):
         raise ConfigError('Hydra 1.3 does not run on Python 3.14 or newer; run: pip install "hydra-core>=1.4.0rc3"')
-    if {"-m", "--multirun"} & set(arguments) and (flags := {"-c", "--cfg", "-i", "--info"} & set(arguments)):
+    if is_multirun(arguments) and (flags := {"-c", "--cfg", "-i", "--info"} & set(arguments)):
         raise ConfigError(f"{min(flags)} shows one config; leave --multirun out")
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra leaves its errors to us
     app: Any = hydra.main("pkg://lightning_sched.conf", config_name, **HYDRA_ARGUMENTS)(task)

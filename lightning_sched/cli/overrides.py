@@ -1,7 +1,7 @@
 """What Hydra is given on the command line, and what it says back about it."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from importlib import resources
 from itertools import accumulate
@@ -30,6 +30,10 @@ _SWITCHES = ("-m", "--multirun", "-r", "--run", "--resolve")  # Hydra's flags th
 
 def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
+
+
+def is_multirun(arguments: Collection[str]) -> bool:
+    return "-m" in arguments or "--multirun" in arguments
 
 
 def options_of(group: str) -> list[str]:
@@ -135,7 +139,7 @@ def explain(error: Exception, command: str, arguments: Sequence[str]) -> str:
             typed = (each for each in map(key_of, overrides) if f"{each}.".startswith(f"{key}."))
             return _explain_unknown_key(next(typed, key), command, arguments)
         sweeps = [each for each in overrides if OverridesParser.create().parse_override(each).is_sweep_override()]
-        if sweeps and not {"-m", "--multirun"} & set(arguments):
+        if sweeps and not is_multirun(arguments):
             name, _, value = sweeps[0].partition("=")
             fixes = f"write decimals with a point, a list as [{value}], and a sweep with --multirun"
             return printable(f"{name}: {value} is ambiguous; {fixes}")

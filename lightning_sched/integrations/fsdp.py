@@ -19,12 +19,16 @@ Names = Sequence[Sequence[str]]
 
 
 def whole_shapes(tensors: Sequence[Any], module: Module | None) -> list[tuple[int, ...] | None]:
+    _learn_from(module)
+    is_cut = [hasattr(each, "_fsdp_flattened") and each.ndim == 1 for each in tensors]
+    return [getattr(each, "_whole_shape", None) if cut else tuple(each.shape) for each, cut in zip(tensors, is_cut)]
+
+
+def _learn_from(module: Module | None) -> None:
     """A LightningModule lies within the outermost FSDP module, which its Trainer holds."""
     for root in (module, getattr(getattr(module, "_trainer", None), "model", None)):
         if root is not None:
             _tell_shards_their_shapes(root)
-    is_cut = [hasattr(each, "_fsdp_flattened") and each.ndim == 1 for each in tensors]
-    return [getattr(each, "_whole_shape", None) if cut else tuple(each.shape) for each, cut in zip(tensors, is_cut)]
 
 
 def set_up_optimizers(strategy: Any, trainer: Any) -> None:
@@ -48,7 +52,10 @@ def learn_sharding(params: Sequence[Any], module: Module | None) -> None:
     def are_known() -> bool:
         return all(hasattr(each, "_shards") for each in params if hasattr(each, "_fsdp_flattened"))
 
-    if not are_known() and whole_shapes(params, module) and not are_known():
+    if are_known():
+        return
+    _learn_from(module)
+    if not are_known():
         raise ConfigError(
             "only the module that FSDP has wrapped knows how the gradients are sharded; pass it as module="
         )

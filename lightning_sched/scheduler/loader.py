@@ -2,8 +2,8 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, cast
 
@@ -36,7 +36,7 @@ from lightning_sched.plan.state import (
     scale_of,
     write_state,
 )
-from lightning_sched.schedules.durations import TIME
+from lightning_sched.schedules.durations import TIME, MissingLength
 
 
 def saved_form(engine: Engine, has_updated: bool) -> dict[str, Any]:
@@ -52,6 +52,15 @@ def saved_form(engine: Engine, has_updated: bool) -> dict[str, Any]:
 def no_lengths(step: int) -> Lengths:
     """A loop tells us only those that the user passes."""
     return {}
+
+
+@contextmanager
+def naming_the_argument(owner: str) -> Iterator[None]:
+    try:
+        yield
+    except MissingLength as error:
+        error._extend(f"; pass {error.argument} to {owner}")
+        raise
 
 
 class Loader:

@@ -1,7 +1,5 @@
 """`Scheduler`: the engine as a torch learning-rate scheduler."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any, cast
 
@@ -22,11 +20,11 @@ from lightning_sched.engine.optimizers import call_uncompiled, inner_optimizers,
 from lightning_sched.engine.ranks import GroupRanks, Ranks
 from lightning_sched.plan.edits import Request
 from lightning_sched.plan.options import AnySchedule, Options, takes
-from lightning_sched.scheduler.loader import Loader, no_lengths, saved_form
+from lightning_sched.scheduler.loader import Loader, naming_the_argument, no_lengths, saved_form
 from lightning_sched.scheduler.updates import Pace, Updates
 from lightning_sched.schedules.base import LrSchedulerConfig
 from lightning_sched.schedules.combinators import CooldownShape
-from lightning_sched.schedules.durations import Clock, MissingLength
+from lightning_sched.schedules.durations import Clock
 
 _COMPARISONS = 4  # at the first calls of `step`
 _SUPERSEDED = "a newer Scheduler or ScheduleCallback has taken over this optimizer; use only that one"
@@ -107,7 +105,7 @@ class Scheduler(LRScheduler):
         messages, (*wrappers, optimizer) = Messages("Scheduler", ranks.is_first), unwrapped(self.optimizer)
         holder = next(filter(integrations.is_sharding_wrapper, wrappers), None)
         engine = Engine(messages, arguments.shared(), arguments.schedule, [optimizer], arguments.module, ranks, holder)
-        with _naming_the_argument():
+        with naming_the_argument("Scheduler"):
             engine.start(no_lengths)
         warnings = engine.check()
         for warning in [] if arguments.cooldown_from_checkpoint else warnings:
@@ -251,7 +249,7 @@ class Scheduler(LRScheduler):
         """
         engine = self._current_engine()
         is_behind = self._updates.is_behind  # then the loop's call for that update may still come
-        with _naming_the_argument():
+        with naming_the_argument("Scheduler"):
             has_counted_ahead = self._loader.load(state_dict, step, has_updated=is_behind)
         self._updates.restart(has_counted_ahead or is_behind)
         self._has_reached_the_end = self.finished
@@ -324,12 +322,3 @@ class Scheduler(LRScheduler):
                 "Three quarters of the run are over, and the plateau has had no value. Scheduler does not fetch "
                 f"{shown(plateau.config.monitor)}: call scheduler.observe(value) after each validation."
             )
-
-
-@contextmanager
-def _naming_the_argument() -> Iterator[None]:
-    try:
-        yield
-    except MissingLength as error:
-        error._extend(f"; pass {error.argument} to Scheduler")
-        raise

@@ -20,9 +20,9 @@ from lightning_sched.plan.edits import Request
 from lightning_sched.plan.options import TrainerOptions
 from lightning_sched.plan.plan import Transition
 from lightning_sched.plan.state import CALLBACK_KEY
-from lightning_sched.scheduler.loader import Loader, saved_form
+from lightning_sched.scheduler.loader import Loader, naming_the_argument, saved_form
 from lightning_sched.schedules.combinators import CooldownShape
-from lightning_sched.schedules.durations import TIME, UPDATES, Amount, Clock, MissingLength
+from lightning_sched.schedules.durations import TIME, UPDATES, Amount, Clock
 from lightning_sched.transformers import arguments
 
 _COUNTERS = {"tokens": arguments.count_tokens, "samples": arguments.count_samples}
@@ -135,11 +135,8 @@ class Attached(TrainerCallback):
         engine = Engine(messages, options.shared(), options.schedule, [optimizer], trainer.model, ranks)
         if math.isnan(engine.snapshots[0].top_rate):
             engine.snapshots[0].found_rate = trainer.args.learning_rate
-        try:
+        with naming_the_argument("attach"):
             engine.start(lambda step: self._lengths, options.counters)
-        except MissingLength as error:
-            error._extend(f"; pass {error.argument} to attach")
-            raise
         arguments.refuse_an_ignored_rate(trainer.args, engine.first, options.relative)
         engine.take_charge()
         engine.check_cooldown = self._refuse_a_cooldown_past_the_end

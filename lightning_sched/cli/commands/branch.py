@@ -5,7 +5,7 @@ from pathlib import Path
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from lightning_sched.cli.overrides import key_of
+from lightning_sched.cli.overrides import is_multirun, key_of
 from lightning_sched.cli.runs.folder import RunFolder
 from lightning_sched.config.errors import ConfigError, printable, shown
 
@@ -35,7 +35,7 @@ def branch_overrides(trunk: RunFolder, arguments: Sequence[str]) -> list[str]:
 
 
 def _refuse_what_cannot_work(trunk: RunFolder, given: Mapping[str, str]) -> None:
-    is_a_sweep = bool({"-m", "--multirun"} & given.keys())
+    is_a_sweep = is_multirun(given)
     if "ckpt_path" not in given and not trunk.checkpoint_to_resume():
         raise ConfigError(f"{shown(str(trunk.path))} has no checkpoint yet; steer it with save=true")
     if "ckpt_path" not in given and is_a_sweep and trunk.requests().exists() and trunk.requests().has_a_live_run():

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -32,12 +32,14 @@ def show_folders(paths: Sequence[str], output: str | None, table: str | None, im
     check_output(output, PICTURES)
     check_output(table, (".csv",), "csv")
     below = [_runs_below(path) for path in paths]
-    found = list({each.resolve(): each for runs in reversed(below) for each in runs}.values())
+    found: dict[Path, Path] = {}  # each run once, as it was first named
+    for run in chain(*below):
+        found.setdefault(run.resolve(), run)
     if table or any(len(runs) > 1 for runs in below):
-        _show_sweep(sorted(found, key=_in_natural_order), output, table)
+        _show_sweep(sorted(found.values(), key=_in_natural_order), output, table)
     else:
         import_modules(imports)
-        show_runs([runs[0] for runs in below if any(runs[0] is each for each in found)], output)
+        show_runs(list(found.values()), output)
 
 
 def rank_at_the_end(folders: Sequence[str]) -> None:

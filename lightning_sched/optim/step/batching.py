@@ -122,7 +122,9 @@ class CheckedGroup:
         own = self._state.get(param, {})
         shapes = {name: shape for name, shape in self._moment_shapes(param).items() if name != COMPENSATION}
         found = {"gradient": (param.grad, param.shape)} | {name: (own.get(name), shapes[name]) for name in shapes}
-        if own and self._rule.reduced_moments and shapes.keys().isdisjoint(own):  # it was a vector, or was none
+        if (
+            own and self._rule.reduced_moments and shapes.keys().isdisjoint(own)
+        ):  # a vector has become a matrix, or back
             names = [name for ndim in (1, 2) for name in self._rule.moments(self._group, ndim)]
             found |= {name: (own.get(name), None) for name in names}
         for name, (tensor, shape) in found.items():
