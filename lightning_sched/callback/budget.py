@@ -121,47 +121,11 @@ def _refuse_least_length(trainer: Trainer, key: str) -> None:
         raise ConfigError("ends the run, which the Trainer's min_steps or min_epochs could prevent; remove them", key)
 
 
-def announce_if_spent(controller: Controller, messages: Messages) -> None:
-    plan = controller.plan
-    if plan.budget and not plan.cooldown and controller.is_finished:
-        messages.announce(
-            f"The budget of {plan.budget} was used up by step {controller.step}, so this run makes no update. Raise "
-            "it to go on, or set cooldown_from_checkpoint."
-        )
-
-
 def announce_if_out_of_time(trainer: Trainer) -> None:
     """Say why Lightning ended a fit before its first update, if `max_time` was the reason."""
     if internals.is_out_of_time(trainer):
         problem = "The Trainer's max_time is used up, since it is summed over resumes, so this run makes no update."
         Messages(is_rank_zero=trainer.is_global_zero).announce(f"{problem} Raise it to go on.")
-
-
-def warn_if_unspent(
-    trainer: Trainer, controller: Controller, uncounted: Mapping[Clock, int], messages: Messages
-) -> None:
-    """Warn if the run has ended before its budget or cooldown.
-
-    Time may have run out after the last update, as when a timer stops an accumulation.
-    """
-    limit = controller.plan.limit
-    if limit is None or limit.clock == UPDATES or not controller.is_in_charge or internals.is_dev_run(trainer):
-        return
-    reached = Amount(controller.position[limit.clock] + uncounted.get(limit.clock, 0), limit.clock)
-    if reached.size < limit.size:
-        what = "cooldown" if controller.plan.cooldown else "budget"
-        problem = f"The schedule did not finish: the run ended after {reached}, and its {what} lasts until {limit}."
-        name = limit_reached(trainer)
-        messages.warn(f"{problem} The Trainer's {name} has ended it." if name else problem, "length")
-
-
-def limit_reached(trainer: Trainer) -> str | None:
-    limits = {
-        "max_time": internals.is_out_of_time(trainer),
-        "max_steps": 0 <= trainer.max_steps <= trainer.global_step,
-        "max_epochs": 0 <= (trainer.max_epochs or 0) <= internals.epochs_done(trainer),
-    }
-    return next((name for name, is_reached in limits.items() if is_reached), None)
 
 
 def refuse_hindered_cooldown(
@@ -171,7 +135,7 @@ def refuse_hindered_cooldown(
     if needed <= 0:
         return
     if cooldown.clock == UPDATES:
-        _refuse_by_updates(trainer, controller, needed, remaining, key)
+        _refuse_by_updates(trainer, controller, cooldown, remaining, key)
         return
     _refuse_least_length(trainer, key)
     timer = internals.find_timer(trainer)
@@ -181,7 +145,7 @@ def refuse_hindered_cooldown(
 
 
 def _refuse_by_updates(
-    trainer: Trainer, controller: Controller, needed: int, remaining: RemainingRun, key: str
+    trainer: Trainer, controller: Controller, cooldown: Transition, remaining: RemainingRun, key: str
 ) -> None:
     # In manual optimization an optimizer is taken to keep its pace so far.
     is_manual = not trainer.lightning_module.automatic_optimization and controller.step > 0
@@ -193,15 +157,15 @@ def _refuse_by_updates(
         math.inf if by_epochs is None else round(by_epochs * per_batch),
         math.inf if trainer.max_steps == -1 else math.ceil((trainer.max_steps - trainer.global_step) * per_global_step),
     )
-    problem = f"the cooldown needs {needed} more updates, but the Trainer's"
-    if allowed < needed:
-        raise ConfigError(f"{problem} max_steps or max_epochs allow {allowed}; shorten it, or raise them", key)
+    controller.refuse_a_cut_cooldown(cooldown, allowed, "max_steps or max_epochs", key)
 
+    needed = cooldown.end - controller.step
     epochs_owed = (trainer.min_epochs or 0) - internals.epochs_done(trainer)
     owed = remaining.updates_in(epochs_owed) if epochs_owed > 0 else 0
     steps_owed = ((trainer.min_steps or 0) - trainer.global_step) * per_global_step
     if allowed > needed and (owed is None or max(owed * per_batch, steps_owed) > needed):
-        raise ConfigError(f"{problem} min_steps or min_epochs would keep it going at rate 0; lower them", key)
+        problem = f"the cooldown needs {needed} more updates, but the Trainer's min_steps or min_epochs"
+        raise ConfigError(f"{problem} would keep it going at rate 0; lower them", key)
 
 
 def refuse_skipped_cooldown(state: State) -> None:

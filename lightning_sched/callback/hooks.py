@@ -11,7 +11,7 @@ from lightning_sched.callback.budget import announce_if_out_of_time, lift_defaul
 from lightning_sched.callback.fit import Fits
 from lightning_sched.callback.run import Run
 from lightning_sched.config.errors import ConfigError, Messages
-from lightning_sched.engine.control import Control, is_restarted
+from lightning_sched.engine.control import Control
 from lightning_sched.engine.values import AttributeWriter
 from lightning_sched.plan.edits import Request
 from lightning_sched.plan.options import TrainerOptions, takes
@@ -136,10 +136,7 @@ class ScheduleCallback(EitherCallback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         has_a_found_rate, self._finder_has_run = self._finder_has_run, False
-        control = self._control
-        if control is None and self._options.control:
-            control = Control(str(self._options.control), replays_requests=is_restarted() or None)
-        self._fits.start_training(trainer, control, has_a_found_rate)
+        self._fits.start_training(trainer, self._control, has_a_found_rate)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if run := self._fits.runs.get(trainer):

@@ -81,6 +81,15 @@ def is_out_of_time(trainer: Trainer) -> bool:
     return timer is not None and timer.time_remaining() <= 0
 
 
+def limit_reached(trainer: Trainer) -> str | None:
+    limits = {
+        "max_time": is_out_of_time(trainer),
+        "max_steps": 0 <= trainer.max_steps <= trainer.global_step,
+        "max_epochs": 0 <= (trainer.max_epochs or 0) <= epochs_done(trainer),
+    }
+    return next((name for name, is_reached in limits.items() if is_reached), None)
+
+
 def find_callback(trainer: Any, class_name: str) -> Any:
     return next((callback for callback in trainer.callbacks if is_a(callback, class_name)), None)
 

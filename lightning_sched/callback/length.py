@@ -167,10 +167,6 @@ class LengthTracker:
         end = batch + updates * self._trainer.accumulate_grad_batches if updates else math.inf
         self.expected_end = max(end, real.begun) if real and real.batches == remaining.batches else end
 
-    def past_the_end(self, index: int) -> None:
-        if not (plan := self._engine.controllers[index].plan).cooldown:  # in which a faster optimizer waits at rate 0
-            self._notice(index, f"was planned for {plan.end} updates, and the run has gone past them")
-
     def after_uneven_batch(self, index: int, updates: int) -> None:
         """The derived lengths assume that, in manual optimization, every optimizer makes one update in each batch."""
         trainer, controller = self._trainer, self._engine.controllers[index]
@@ -209,26 +205,22 @@ class LengthTracker:
             if batches != stated and remaining.updates_left != 0:  # so that the epoch's checkpoint has it
                 self._update(remaining)
 
-    def at_end(self) -> None:
-        for index, controller in self._engine.controllers.items():
-            step, total = controller.step, controller.plan.end or 0
-            if step < total * (1 - _DRIFT * bool(self.known.real_epoch)):  # such data may vary a little
-                problem = f"did not finish: the run ended after {step} of its {total} updates"
-                is_out_of_time = internals.is_out_of_time(self._trainer)
-                self._notice(index, problem, "Its max_time is used up; resume it with a larger one." * is_out_of_time)
+    @property
+    def leeway(self) -> float:
+        """The share by which the run may fall short. Data that misstates its length may vary a little."""
+        return _DRIFT if self.known.real_epoch else 0.0
 
     def _update(self, remaining: RemainingRun) -> None:
         engine, left = self._engine, remaining.updates_left
         for index, controller in engine.controllers.items():
             engine.set_lengths(index, remaining.lengths(controller.step))
-            total, given = controller.plan.total_steps, engine.given_lengths(index)
-            if total is None or left is None or self._is_manual or controller.plan.cooldown:
-                continue
-            # Until a whole epoch has run, trust a user who gives a shorter length than the data reports.
-            is_doubtful = internals.trains_on_a_stream(self._trainer) or "steps_per_epoch" in given
-            may_end_sooner = is_doubtful and not self._last_epoch and remaining.epochs_left is not None
-            if (foreseen := controller.step + left) < total or (foreseen > total and not may_end_sooner):
-                self._notice(index, f"was planned for {total} updates, but the run is now set to make {foreseen}")
+            if left is not None and not self._is_manual:
+                # Until a whole epoch has run, trust a user who gives a shorter length than the data reports.
+                is_doubtful = internals.trains_on_a_stream(self._trainer) or "steps_per_epoch" in engine.given_lengths(
+                    index
+                )
+                may_end_sooner = is_doubtful and not self._last_epoch and remaining.epochs_left is not None
+                engine.expect_end(index, controller.step + left, may_end_sooner)
 
     def _refuse_if_ranks_may_differ(self, remaining: RemainingRun) -> None:
         """Without `max_epochs`, the ranks' epochs may end at different steps, so they cannot ask each other."""
@@ -237,12 +229,3 @@ class LengthTracker:
             if is_derived and self.known.real_epoch and self._engine.ranks.size > 1 and remaining.epochs_left is None:
                 problem = "the data has another length than it states, so the ranks may count their epochs differently"
                 raise ConfigError(Phrase(f"{problem}; ", self._engine.messages.pass_argument("steps_per_epoch")))
-
-    def _notice(self, index: int, problem: str, fix: str = "") -> None:
-        controller, messages = self._engine.controllers[index], self._engine.messages
-        is_given = "total_steps" in self._engine.given_lengths(index) and self._engine.options.total_steps
-        if controller.is_in_charge and (
-            is_given or controller.plan.cooldown or "total_steps" in controller.plan.lengths_used
-        ):
-            advice = Phrase("If that is not meant, ", messages.pass_argument("total_steps"), " with the real count.")
-            messages.warn(Phrase(f"The schedule {problem}. ", fix or advice), "length")

@@ -40,7 +40,6 @@ class Run:
         self._modes = integrations.mode_switch([[each, *inner_optimizers(each)] for each in trainer.optimizers], module)
         self._plateau = PlateauFeed(trainer, engine, engine.plateau.config.monitor, saved) if engine.plateau else None
         self._log = _RateLog(trainer, engine)
-        self._has_stopped_the_run = False
         # Where the Trainer is.
         self._global_step = trainer.global_step  # at the start of the batch
         self._is_in_batch, self._is_after_batch = False, internals.resumes_in_validation(trainer)
@@ -60,10 +59,8 @@ class Run:
 
     def begin(self, control: Control | None) -> None:
         rank_zero_info(self.engine.group_table())
-        if self.engine.first.plan.budget:
-            budget.announce_if_spent(self.engine.first, self.engine.messages)
-        if control:
-            self.engine.watch(control)
+        self.engine.announce_a_spent_budget()
+        self.engine.watch(control)
         self._stop_if_over()
 
     # One update
@@ -129,8 +126,10 @@ class Run:
             self._stop_if_over()
             self._log.after_updates(updated)
         for index in updated:
-            if engine.controllers[index].step > (engine.controllers[index].plan.end or math.inf):
-                self._length.past_the_end(index)
+            controller = engine.controllers[index]
+            # In a cooldown, a faster optimizer waits at rate 0.
+            if controller.step > (end := controller.plan.end or math.inf) and not controller.plan.cooldown:
+                engine.notice_length(index, f"was planned for {end} updates, and the run has gone past them")
         if self._plateau and engine.is_in_charge:
             self._plateau.after_batch(batch_idx)
 
@@ -211,12 +210,8 @@ class Run:
             self._modes.evaluate()
         if self._plateau and self.engine.is_in_charge:
             self._plateau.at_end()
-        self._length.at_end()
-        for controller in self.engine.controllers.values():
-            if self.engine.meter:
-                budget.warn_if_unspent(self._trainer, controller, self.engine.meter.uncounted(), self.engine.messages)
-            if controller.is_finished:
-                controller.check_at_the_end()
+        if not internals.is_dev_run(self._trainer):
+            self.engine.finish(internals.limit_reached(self._trainer), self._length.leeway)
 
     def detach(self) -> None:
         if self.engine.monitors:
@@ -278,15 +273,13 @@ class Run:
         return self._is_in_batch and self._trainer.global_step > self._global_step
 
     def _stop_if_over(self) -> None:
-        is_over = self.engine.is_over
-        if is_over or self._has_stopped_the_run:  # a later cooldown can undo our own stop
-            self._trainer.should_stop = self._has_stopped_the_run = is_over
+        self._trainer.should_stop = self.engine.should_stop(self._trainer.should_stop)
         if self.engine.first.plan.cooldown:
             budget.lift_default_epoch_limit(self._trainer)
 
     def _check_cooldown(self, controller: Controller, cooldown: Transition) -> None:
         trainer, batch = self._trainer, self._next_batch  # the first that has yet to make its update
-        if trainer.should_stop and not self._has_stopped_the_run:
+        if trainer.should_stop and not self.engine.has_stopped:
             raise ConfigError("the Trainer has been told to stop, so no update is left for a cooldown", "cooldown")
         if batch is not None and self._has_updated_in_this_batch():
             batch = None if internals.is_last_batch(trainer) else batch + 1
@@ -334,12 +327,11 @@ class _RateLog:
                 f"The module logs {name} too, so its values will mix with the rates. "
                 "Remove its self.log, or set log_name."
             )
-        self._unlogged, self._has_logged, metrics = None, True, {}
+        self._unlogged, self._has_logged, metrics = None, True, dict[str, float]()
         for index in updated:
-            controller = self._engine.controllers[index]
-            metrics.update(controller.values.metrics(name, controller.plan.group_names, index))
-            if monitor := self._engine.monitors.get(index):  # the module's own metric of such a name wins
-                own = [key for key in ("grad_norm", "skipped") if internals.training_logs(self._trainer, key)]
-                metrics.update({key: value for key, value in monitor.logged(index).items() if key not in own})
+            metrics |= self._engine.metrics(index)
+        for key in ("grad_norm", "skipped") if self._engine.monitors else ():
+            if internals.training_logs(self._trainer, key):  # the module's own metric of such a name wins
+                metrics.pop(key, None)
         for logger in self._trainer.loggers:
             logger.log_metrics(as_file_names(metrics) if logger in self._file_stores else metrics, step=step)

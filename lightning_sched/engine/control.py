@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
@@ -25,17 +25,17 @@ _UPDATES_BETWEEN_BROADCASTS = 5
 _SECONDS_BETWEEN_LOOKS = 0.1
 
 
+def _is_restarted() -> bool:
+    """Whether Slurm has requeued this job, or torchrun has restarted it."""
+    return any(os.environ.get(name, "0") != "0" for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
+
+
 @dataclass(frozen=True)
 class Control:
     folder: str
     # Those since its checkpoint, because the run takes up where it was stopped. `None`: if that is the newest one.
-    replays_requests: bool | None
+    replays_requests: bool | None = field(default_factory=lambda: _is_restarted() or None)
     is_locked: bool = False  # by whoever has started the run
-
-
-def is_restarted() -> bool:
-    """Whether Slurm has requeued this job, or torchrun has restarted it."""
-    return any(os.environ.get(name, "0") != "0" for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
 
 
 _readers: WeakValueDictionary[Path, RequestReader] = WeakValueDictionary()  # this process's, by folder

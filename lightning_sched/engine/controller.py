@@ -33,7 +33,7 @@ from lightning_sched.optim import keys
 from lightning_sched.plan.end_checks import check_last_update, check_other_clocks
 from lightning_sched.plan.guard import GuardProgress
 from lightning_sched.plan.options import Options
-from lightning_sched.plan.plan import BETAS, Plan, Values, main_peak
+from lightning_sched.plan.plan import BETAS, Plan, Transition, Values, main_peak
 from lightning_sched.plan.planner import (
     Lengths,
     check_hyperparameter_names,
@@ -275,6 +275,12 @@ class Controller:
         """Whether more than this share of the run is done."""
         limit = self.plan.limit
         return limit is not None and self.position[limit.clock] > share * limit.size
+
+    def refuse_a_cut_cooldown(self, cooldown: Transition, allowed: float, limits: str, key: str) -> None:
+        """The Trainer's `limits` allow so many more updates."""
+        if cooldown.clock == UPDATES and (needed := cooldown.end - self.step) > (allowed := max(allowed, 0)):
+            problem = f"the cooldown needs {needed} more updates, but the Trainer's {limits} allow {allowed}"
+            raise ConfigError(f"{problem}; shorten it, or raise them", key)
 
     def check_at_the_end(self) -> None:
         """Check the plan again when the run is finished. Only then is it known how far each clock has got."""

@@ -1,6 +1,5 @@
 """`Engine`: the one owner of a run. An adapter says when things happen, and supplies the `Ranks`."""
 
-import math
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
@@ -11,26 +10,25 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from lightning_sched import integrations
-from lightning_sched.config.errors import ConfigError, Messages, as_table, with_details
+from lightning_sched.config.errors import ConfigError, Messages, Phrase, as_table, with_details
 from lightning_sched.engine import loading
 from lightning_sched.engine.control import Control, RequestReader
 from lightning_sched.engine.controller import Controller
-from lightning_sched.engine.groups import Attachment, Snapshot
+from lightning_sched.engine.groups import GROUP_COLUMNS, Attachment, Snapshot
 from lightning_sched.engine.meter import Meter
 from lightning_sched.engine.monitor import Monitor
 from lightning_sched.engine.optimizers import check_optimizer
 from lightning_sched.engine.ranks import Ranks
 from lightning_sched.optim.optimizer import BurnOptimizer
-from lightning_sched.optim.state_matching import ANY_ADAM, rule_of
 from lightning_sched.plan.edits import Request, with_edit
 from lightning_sched.plan.options import Options
-from lightning_sched.plan.plan import Edit, Plan, Transition, numbered, peak_rates
+from lightning_sched.plan.plan import Edit, Plan, Transition, Values
 from lightning_sched.plan.planner import Lengths, for_each_optimizer, given_lengths, make_plan, options_for, run_lengths
 from lightning_sched.plan.plateau import PlateauProgress, resume_plateau
 from lightning_sched.plan.resume import ResumePoint
 from lightning_sched.plan.state import OptimizerState, State, added_up, as_data, scale_of
 from lightning_sched.schedules.base import Constant
-from lightning_sched.schedules.durations import UPDATES, Clock
+from lightning_sched.schedules.durations import UPDATES, Amount, Clock
 from lightning_sched.schedules.resolved import LENGTHS
 
 # The lengths that an adapter derives for a run which has made so many updates.
@@ -85,6 +83,7 @@ class Engine:
         self._latest: list[tuple[Edit, Request]] = []  # the edits of one step
         self._reader: RequestReader | None = None
         self.resumed_at: int | None = None
+        self.has_stopped = False  # whether `should_stop` has stopped the loop
 
     # Before the first update
 
@@ -168,8 +167,10 @@ class Engine:
                 controller.attachment.hooks += self.monitors[index].attach()
         self.write()
 
-    def watch(self, control: Control) -> None:
-        self._reader = RequestReader(control, self)
+    def watch(self, control: Control | None = None) -> None:
+        """Take requests from this folder, or else from that of the options, if there is one."""
+        if control or self.options.control:
+            self._reader = RequestReader(control or Control(str(self.options.control)), self)
 
     # One update
 
@@ -210,6 +211,14 @@ class Engine:
             if not self.first.is_finished:
                 raise
 
+    def metrics(self, index: int, used: Values | None = None) -> dict[str, float]:
+        """What an optimizer's last update has `used`, by default the values that were written last."""
+        controller, monitor, name = self.controllers[index], self.monitors.get(index), self.options.log_name
+        if name is None:
+            return {}
+        metrics = (used or controller.values).metrics(name, controller.plan.group_names, index)
+        return metrics | monitor.logged(index) if monitor else metrics
+
     @property
     def is_in_charge(self) -> bool:
         return all(controller.is_in_charge for controller in self.controllers.values())
@@ -218,12 +227,27 @@ class Engine:
     def is_released(self) -> bool:
         return self.first.released_at is not None
 
+    # Where the run ends
+
     @property
     def is_over(self) -> bool:
         """Whether the run must stop. In a cooldown every optimizer must reach its end, while a budget is shared."""
         if self.first.plan.cooldown:
             return all(each.is_finished for each in self.controllers.values())
         return any(each.plan.budget and each.is_finished for each in self.controllers.values())
+
+    def should_stop(self, is_stopping: bool) -> bool:
+        """The new value of a loop's flag for stopping. A later cooldown can undo our own stop, and no other."""
+        if (is_over := self.is_over) or self.has_stopped:
+            self.has_stopped = is_stopping = is_over
+        return is_stopping
+
+    def announce_a_spent_budget(self) -> None:
+        if (plan := self.first.plan).budget and not plan.cooldown and self.first.is_finished:
+            self.messages.announce(
+                f"The budget of {plan.budget} was used up by step {self.first.step}, so no update is left. Raise it "
+                "to go on, or set cooldown_from_checkpoint."
+            )
 
     def set_lengths(self, index: int, derived: Lengths) -> None:
         """Plan again if a length that the adapter has derived turns out otherwise. One that is given stays."""
@@ -243,6 +267,38 @@ class Engine:
         if self.resumed_at is not None and self.options.on_resume == "checkpoint":
             return LENGTHS
         return given_lengths(self.options, index, len(self._schedules))
+
+    def expect_end(self, index: int, step: int, may_end_sooner: bool = False) -> None:
+        """The loop's limits would end it at this step. Give a notice if the schedule ends elsewhere."""
+        plan = self.controllers[index].plan
+        if (total := plan.total_steps) and not plan.cooldown and step != total and (step < total or not may_end_sooner):
+            self.notice_length(index, f"was planned for {total} updates, but the run is now set to make {step}")
+
+    def finish(self, limit: str | None = None, leeway: float = 0.0) -> None:
+        """The loop has ended, by a `limit` of that name. It may fall short of its updates by the share `leeway`."""
+        uncounted = self.meter.uncounted() if self.meter else {}  # time can run out after the last update
+        cause = "" if limit is None else f" The Trainer's {limit} has ended it."
+        for index, controller in self.controllers.items():
+            if controller.is_finished:
+                controller.check_at_the_end()
+            elif end := controller.plan.limit:
+                reached = Amount(controller.position[end.clock] + uncounted.get(end.clock, 0), end.clock)
+                problem = "did not finish: the run ended after"
+                if end.clock == UPDATES and reached.size < end.size * (1 - leeway):
+                    fix = "Its max_time is used up; resume it with a larger one." if limit == "max_time" else ""
+                    self.notice_length(index, f"{problem} {reached.size} of its {end.size} updates", fix)
+                elif end.clock != UPDATES and reached.size < end.size and controller.is_in_charge:
+                    lasting = f"its {'cooldown' if controller.plan.cooldown else 'budget'} lasts until {end}"
+                    self.messages.warn(f"The schedule {problem} {reached}, and {lasting}.{cause}", "length")
+
+    def notice_length(self, index: int, problem: str, fix: str = "") -> None:
+        """A run gets one such notice, and only if its number of updates was given or shapes a schedule."""
+        controller, messages = self.controllers[index], self.messages
+        is_given = "total_steps" in self.given_lengths(index) and self.options.total_steps
+        matters = is_given or controller.plan.cooldown or "total_steps" in controller.plan.lengths_used
+        if matters and controller.is_in_charge:
+            advice = Phrase("If that is not meant, ", messages.pass_argument("total_steps"), " with the real count.")
+            messages.warn(Phrase(f"The schedule {problem}. ", fix or advice), "length")
 
     # The plateau
 
@@ -321,19 +377,9 @@ class Engine:
             self._reader.saved_at = self.first.step if step is None else step
 
     def group_table(self) -> str:
-        rows = [("group", "optimizer", "parameters", "follows", "first rate", "peak", "decay")]
-        for index, controller in self.controllers.items():
-            optimizer, snapshot = controller.optimizer, controller.snapshot
-            groups = integrations.with_the_models_parameters(snapshot.holder, optimizer.param_groups)
-            tensors = [each for group in groups for each in group["params"]]
-            shapes = dict(zip(map(id, tensors), integrations.whole_shapes(tensors, snapshot.module)))
-            plan, rates = controller.plan, controller.values.groups
-            for group, own, ratio, rate, peak in zip(groups, plan.groups, plan.ratios, rates, peak_rates(plan)):
-                size = sum(math.prod(shapes[id(each)] or each.shape) for each in group["params"])
-                schedule = "own schedule" if own.schedule else "schedule"
-                follows = schedule if ratio == 1 else f"{schedule} x {ratio:.4g}"
-                kind, decay = numbered(_kind_of(optimizer, group), index), float(group.get("weight_decay") or 0)
-                rows.append((own.name, kind, f"{size:,}", follows, f"{rate:.4g}", f"{peak:.4g}", f"{decay:g}"))
+        rows = [GROUP_COLUMNS]
+        for index, each in self.controllers.items():
+            rows += each.snapshot.table_rows(each.plan, each.values.groups, index)
         return f"Parameter groups:\n{as_table(rows)}"  # the title takes a logger's prefix, so the columns stay aligned
 
     def stop_watching(self) -> None:
@@ -391,11 +437,6 @@ class Engine:
                 if entry and self._schedules[index] is None:
                     problem = "has no effect, since that optimizer's schedule is None; give it one, such as its rate"
                     raise ConfigError(problem, "hyperparameters", index)
-
-
-def _kind_of(optimizer: Optimizer, group: Mapping[str, Any]) -> str:
-    rule, name = rule_of(group), type(optimizer).__name__
-    return name.lower() if rule == ANY_ADAM else rule or name
 
 
 def _summary(controller: Controller) -> Any:

@@ -5,7 +5,7 @@ Groups can also join during the run, and an optimizer can serve several runs.
 
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -21,10 +21,12 @@ from lightning_sched.engine.optimizers import constructor_settings, is_plain, li
 from lightning_sched.engine.wrappers import Wrapper
 from lightning_sched.integrations import Group
 from lightning_sched.optim import keys
-from lightning_sched.plan.plan import GroupPlan, Plan, main_peak, peak_rates
+from lightning_sched.optim.state_matching import ANY_ADAM, rule_of
+from lightning_sched.plan.plan import GroupPlan, Plan, main_peak, numbered, peak_rates
 from lightning_sched.plan.state import OptimizerState
 from lightning_sched.schedules.durations import UPDATES, Position
 
+GROUP_COLUMNS: Sequence[str] = ("group", "optimizer", "parameters", "follows", "first rate", "peak", "decay")
 _TOLERANCE = 0.01
 
 
@@ -138,6 +140,18 @@ class Snapshot:
             _plan_group(group, names, rate / top_rate if top_rate > 0 else 1.0, taken)
             for group, names, rate in zip(self.groups, self.names, self.rates)
         ]
+
+    def table_rows(self, plan: Plan, rates: Sequence[float], optimizer_index: int) -> Iterator[Sequence[str]]:
+        """The `GROUP_COLUMNS` of each group."""
+        groups = integrations.with_the_models_parameters(self.holder, self.optimizer.param_groups)
+        tensors, name = [each for group in groups for each in group["params"]], type(self.optimizer).__name__
+        shapes = dict(zip(map(id, tensors), integrations.whole_shapes(tensors, self.module)))
+        for group, own, ratio, rate, peak in zip(groups, plan.groups, plan.ratios, rates, peak_rates(plan)):
+            size = sum(math.prod(shapes[id(each)] or each.shape) for each in group["params"])
+            kind = numbered(name.lower() if (rule := rule_of(group)) == ANY_ADAM else rule or name, optimizer_index)
+            follows = ("own schedule" if own.schedule else "schedule") + ("" if ratio == 1 else f" x {ratio:.4g}")
+            decay = float(group.get("weight_decay") or 0)
+            yield own.name, kind, f"{size:,}", follows, f"{rate:.4g}", f"{peak:.4g}", f"{decay:g}"
 
 
 def _rate_sets_ratio(group: Group) -> bool:

@@ -13,14 +13,14 @@ from torch.optim.lr_scheduler import LRScheduler
 from lightning_sched import integrations
 from lightning_sched.config.errors import ConfigError, Messages, shown, within
 from lightning_sched.config.readers import is_list
-from lightning_sched.engine.control import Control, is_restarted
+from lightning_sched.engine.control import Control
 from lightning_sched.engine.engine import RANKS_DIFFER, Engine
 from lightning_sched.engine.meter import read_amount
 from lightning_sched.engine.optimizers import call_uncompiled, inner_optimizers, unwrapped
 from lightning_sched.engine.ranks import GroupRanks, Ranks
+from lightning_sched.engine.state_dicts import Loader, naming_the_argument, no_lengths, saved_form
 from lightning_sched.plan.edits import Request
 from lightning_sched.plan.options import AnySchedule, Options, takes
-from lightning_sched.scheduler.loader import Loader, naming_the_argument, no_lengths, saved_form
 from lightning_sched.scheduler.updates import Pace, Updates
 from lightning_sched.schedules.base import LrSchedulerConfig
 from lightning_sched.schedules.combinators import CooldownShape
@@ -223,10 +223,7 @@ class Scheduler(LRScheduler):
     @property
     def metrics(self) -> dict[str, float]:
         """What the last update used, under the keys that `ScheduleCallback` logs. Empty before the first."""
-        if self._updates.used is None or self._engine.options.log_name is None:
-            return {}
-        metrics = self._updates.used.metrics(self._engine.options.log_name, self._engine.first.plan.group_names)
-        return metrics | self._engine.monitors[0].metrics if self._engine.monitors else metrics
+        return {} if self._updates.used is None else self._engine.metrics(0, self._updates.used)
 
     @property
     def finished(self) -> bool:
@@ -254,8 +251,7 @@ class Scheduler(LRScheduler):
         self._updates.restart(has_counted_ahead or is_behind)
         self._has_reached_the_end = self.finished
         self._may_have_observed, self._folder_to_watch = True, engine.options.control  # the saved run may have observed
-        if self.finished and engine.first.plan.budget and not engine.first.plan.cooldown:
-            engine.messages.announce(f"The checkpoint has used up the budget of {engine.first.plan.budget}.")
+        engine.announce_a_spent_budget()
 
     def _compare_ranks(self) -> None:
         """The gradients of an update bring the ranks together, so by the next call all have posted their plans."""
@@ -289,8 +285,8 @@ class Scheduler(LRScheduler):
         return totals
 
     def _start_watching(self) -> None:
-        replays = False if self._has_watched else is_restarted() or None
-        self._engine.watch(Control(str(self._folder_to_watch), replays))
+        # After a rollback, the requests that it has undone are not made again.
+        self._engine.watch(Control(str(self._folder_to_watch), replays_requests=False) if self._has_watched else None)
         self._folder_to_watch, self._has_watched = None, True
 
     def _reach_the_end(self) -> None:

@@ -13,8 +13,8 @@ from lightning_sched.config.errors import ConfigError, Messages
 from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.engine import Engine
 from lightning_sched.engine.optimizers import StepHooks, fires_step_hooks, is_dummy_step
+from lightning_sched.engine.state_dicts import Loader
 from lightning_sched.plan.plan import Values
-from lightning_sched.scheduler.loader import Loader
 from lightning_sched.scheduler.mistakes import RULE, Order, WeightCheck
 
 # A gradient scaler skips updates too, up to about twenty in a row, so a mismatch has to last this long.
@@ -102,14 +102,11 @@ class Updates:
     def warn_if_unfinished(self) -> None:
         controller = self._engine.first
         step, plan = controller.step, controller.plan
-        is_ours = controller.is_in_charge and not controller.attachment.is_superseded and sys.exc_info()[1] is None
+        is_ours = not controller.attachment.is_superseded and sys.exc_info()[1] is None
         has_trained = self._order is None and step != self.saved_at and self.is_awaited
         if is_ours and has_trained and step < (plan.end or 0) - 1 and "total_steps" in plan.lengths_used:
-            self._engine.messages.warn(
-                f"The schedule did not finish: the loop ended after {step} of its {plan.end} updates. total_steps "
-                "counts calls of optimizer.step(), and not batches.",
-                "length",
-            )
+            problem = f"did not finish: the loop ended after {step} of its {plan.end} updates"
+            self._engine.notice_length(0, problem, "total_steps counts calls of optimizer.step(), and not batches.")
 
     @property
     def is_behind(self) -> bool:

@@ -11,22 +11,17 @@ from transformers.trainer_utils import has_length
 
 from lightning_sched import integrations
 from lightning_sched.config.errors import ConfigError, Messages, shown, suggest
-from lightning_sched.engine.control import Control, is_restarted
 from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.engine import Engine
 from lightning_sched.engine.optimizers import second_scheduler_error, unwrapped
-from lightning_sched.engine.ranks import GroupRanks, Ranks
+from lightning_sched.engine.state_dicts import Loader, naming_the_argument, saved_form
 from lightning_sched.plan.edits import Request
 from lightning_sched.plan.options import TrainerOptions
 from lightning_sched.plan.plan import Transition
 from lightning_sched.plan.state import CALLBACK_KEY
-from lightning_sched.scheduler.loader import Loader, naming_the_argument, saved_form
 from lightning_sched.schedules.combinators import CooldownShape
-from lightning_sched.schedules.durations import TIME, UPDATES, Amount, Clock
+from lightning_sched.schedules.durations import Clock
 from lightning_sched.transformers import arguments
-
-_COUNTERS = {"tokens": arguments.count_tokens, "samples": arguments.count_samples}
-_ENDLESS_EPOCHS = 10**6
 
 
 def attach(trainer: Trainer, schedule: Any, **options: Any) -> "Attached":
@@ -55,7 +50,7 @@ class _Run:
         self.loaded: dict[str, Any] | None = None  # it is applied once the Trainer knows its step
         self.counts: dict[Clock, Any] = {}  # of the update that is under way
         self.logs: dict[str, float] = {}  # of the last one
-        self.is_training = self.has_looked = self.has_updated = self.has_stopped = self.has_observed = False
+        self.is_training = self.has_looked = self.has_updated = self.has_observed = False
         self.observed_at = self.epoch_began_at = 0
         self.unread: set[str] = set()  # the metrics of evaluations that lacked the plateau's
 
@@ -80,14 +75,9 @@ class Attached(TrainerCallback):
         self._lengths: dict[str, int | None] = {}
         self._current: _Run | None = None
         arguments.refuse_what_is_ignored(trainer, options)
-        if trainer._created_lr_scheduler:
-            raise ConfigError("this Trainer has made its own scheduler already; attach to a new Trainer")
-        if trainer.lr_scheduler is not None or type(trainer).create_scheduler is not Trainer.create_scheduler:
-            raise ConfigError("the Trainer has a scheduler of its own, which attach would replace; remove that")
-        has_default_epochs = repr(trainer.args.num_train_epochs) == "3.0"  # one who means it writes 3
-        if options.budget and trainer.args.max_steps <= 0 and has_default_epochs:
-            self._messages.announce("The budget ends the run, in the place of the default of 3 epochs.")
-            trainer.args.num_train_epochs = _ENDLESS_EPOCHS
+        arguments.refuse_its_own_scheduler(trainer)
+        if options.budget:
+            arguments.lift_default_epochs(trainer.args, self._messages)
         trainer.create_scheduler = self._start
         for name in ("set_initial_training_values", "get_batch_samples", "save_model"):
             setattr(trainer, name, partial(getattr(self, f"_{name}"), getattr(trainer, name)))
@@ -124,13 +114,8 @@ class Attached(TrainerCallback):
         trainer, options = self._trainer, self._options
         arguments.refuse_what_is_ignored(trainer, options)
         optimizer = unwrapped(optimizer or trainer.optimizer)[-1]
-        if integrations.is_a(optimizer, "LayerWiseDummyOptimizer"):
-            raise ConfigError(
-                "a layerwise optimizer steps within the backward pass, out of reach; choose another", "optim"
-            )
-        ranks = GroupRanks() if trainer.args.world_size > 1 else Ranks()
-        batch_size = trainer._train_batch_size * trainer.args.gradient_accumulation_steps
-        ranks.replicas = trainer.get_total_train_batch_size(trainer.args) // batch_size
+        arguments.refuse_a_layerwise_optimizer(optimizer)
+        ranks = arguments.ranks_of(trainer)
         messages = Messages("attach", ranks.is_first)
         engine = Engine(messages, options.shared(), options.schedule, [optimizer], trainer.model, ranks)
         if math.isnan(engine.snapshots[0].top_rate):
@@ -139,7 +124,7 @@ class Attached(TrainerCallback):
             engine.start(lambda step: self._lengths, options.counters)
         arguments.refuse_an_ignored_rate(trainer.args, engine.first, options.relative)
         engine.take_charge()
-        engine.check_cooldown = self._refuse_a_cooldown_past_the_end
+        engine.check_cooldown = self._check_cooldown
         self._current = run = _Run(engine, Loader(engine, lambda step: self._lengths))
         engine.first.attachment.hooks += run.loader.attach()
         trainer.lr_scheduler, trainer._created_lr_scheduler = run, True
@@ -158,16 +143,14 @@ class Attached(TrainerCallback):
                     engine.messages.warn(warning)
             run.loader.finish()
             if cooldown := engine.first.plan.cooldown:
-                self._refuse_a_cooldown_past_the_end(engine.first, cooldown)
+                self._check_cooldown(engine.first, cooldown)
 
         engine.in_agreement(begin)
         for wrapper in unwrapped(self._trainer.optimizer)[:-1] if engine.monitors else ():
             integrations.follow_the_step(wrapper)
-        if (end := engine.first.plan.total_steps) not in (None, state.max_steps) and not engine.first.plan.cooldown:
-            problem = f"The schedule was planned for {end} updates, but the run is now set to make {state.max_steps}."
-            engine.messages.warn(f"{problem} If that is not meant, leave total_steps out.", "length")
-        if self._options.control:
-            engine.watch(Control(str(self._options.control), replays_requests=is_restarted() or None))
+        engine.expect_end(0, state.max_steps)
+        engine.announce_a_spent_budget()
+        engine.watch()
         if engine.messages.is_rank_zero:
             print(engine.group_table())
         run.is_training, run.observed_at, per_epoch = True, state.global_step, self._lengths["steps_per_epoch"]
@@ -181,11 +164,12 @@ class Attached(TrainerCallback):
     # One update
 
     def _get_batch_samples(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        run, tokenizer = self._run, self._trainer.processing_class
-        batches, size = ([], None) if run.has_stopped else own(*args, **kwargs)  # it would stop only after an update
-        for clock in run.engine.first.consumed.keys() - {TIME}:
-            count = self._options.counters.get(clock) or partial(_COUNTERS[clock], tokenizer=tokenizer)
-            run.counts[clock] = sum(map(count, batches))
+        run = self._run
+        batches, size = ([], None) if run.engine.has_stopped else own(*args, **kwargs)  # or it would make an update
+        counters = arguments.counters_of(self._trainer) | self._options.counters
+        run.counts = {
+            clock: sum(map(counters[clock], batches)) for clock in run.engine.first.consumed if clock in counters
+        }
         return batches, size
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -213,13 +197,12 @@ class Attached(TrainerCallback):
         self._run.engine.first.after_update()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        run, engine, name = self._run, self._run.engine, self._options.log_name
-        run.logs = engine.first.values.metrics(name, engine.first.plan.group_names) if name else {}
+        run, engine = self._run, self._run.engine
         for monitor in engine.monitors.values():
             monitor.settle()
             monitor.note_call(has_stepped=run.has_looked or not self._trainer.accelerator.optimizer_step_was_skipped)
-            run.logs |= monitor.metrics if name else {}
-            control.should_log |= monitor.is_notable and bool(name)
+            control.should_log |= monitor.is_notable and bool(self._options.log_name)
+        run.logs = engine.metrics(0)
         run.has_looked = run.has_updated = False
         if engine.meter:
             engine.meter.start_batch(dict(sorted(run.counts.items())))
@@ -267,32 +250,23 @@ class Attached(TrainerCallback):
         return own(*args, **kwargs)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        engine, controller, self._run.is_training = self._run.engine, self._run.engine.first, False
+        engine, self._run.is_training = self._run.engine, False
         engine.detach()
-        plan = controller.plan
-        needs_its_end = plan.budget or plan.cooldown or "total_steps" in plan.lengths_used
-        if controller.is_finished:
-            controller.check_at_the_end()
-        elif plan.limit and controller.is_in_charge and needs_its_end:
-            reached = Amount(controller.position[plan.limit.clock], plan.limit.clock)
-            problem = f"The schedule did not finish: the run ended after {reached} of {plan.limit}."
-            engine.messages.warn(problem, "length")
+        has_run_out = state.global_step >= state.max_steps
+        engine.finish(("max_steps" if args.max_steps > 0 else "num_train_epochs") if has_run_out else None)
 
     def _edit(self, request: Request) -> None:
         self._run.engine.edit(request, is_too_late=self._run.has_updated)
         self._stop_if_over()
 
     def _stop_if_over(self) -> None:
-        """It ends as it would at `max_steps`. A later cooldown can undo our own stop."""
-        run, args, control = self._run, self._trainer.args, self._trainer.control
-        if run.engine.is_over or run.has_stopped:
-            control.should_training_stop = run.has_stopped = run.engine.is_over
-        if run.has_stopped and run.engine.first.step != run.engine.resumed_at:
+        """It ends as it would at `max_steps`, with an evaluation and a checkpoint."""
+        engine, args, control = self._run.engine, self._trainer.args, self._trainer.control
+        control.should_training_stop = engine.should_stop(control.should_training_stop)
+        if engine.has_stopped and engine.first.step != engine.resumed_at:
             control.should_save |= args.save_strategy == "steps"
             control.should_evaluate |= args.eval_strategy == "steps"
 
-    def _refuse_a_cooldown_past_the_end(self, controller: Controller, cooldown: Transition) -> None:
+    def _check_cooldown(self, controller: Controller, cooldown: Transition) -> None:
         left = self._trainer.state.max_steps - controller.step
-        if cooldown.clock == UPDATES and (needed := cooldown.end - controller.step) > max(left, 0):
-            problem = f"the cooldown needs {needed} more updates, but max_steps or num_train_epochs allow {left}"
-            raise ConfigError(f"{problem}; shorten it, or raise them")
+        controller.refuse_a_cut_cooldown(cooldown, left, "max_steps or num_train_epochs", "cooldown")

@@ -1,18 +1,23 @@
 """What a Trainer's arguments and batches say: settings that would be ignored, and tokens and samples."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 import torch
+from transformers import Trainer, TrainingArguments
 
 from lightning_sched import integrations
-from lightning_sched.config.errors import ConfigError
+from lightning_sched.config.errors import ConfigError, Messages
 from lightning_sched.engine.controller import Controller
+from lightning_sched.engine.ranks import GroupRanks, Ranks
 from lightning_sched.plan.options import Options
 from lightning_sched.plan.plan import peak_rates
+from lightning_sched.schedules.durations import Clock
 
+_ENDLESS_EPOCHS = 10**6
 _IN_THE_SCHEDULE = {
     "warmup_steps": "wrap the schedule in Warmup",
     "warmup_ratio": "wrap the schedule in Warmup",
@@ -38,6 +43,18 @@ def refuse_what_is_ignored(trainer: Any, options: Options) -> None:
         raise ConfigError("reads the Trainer's evaluations, and it makes none; set eval_strategy", "plateau")
 
 
+def refuse_its_own_scheduler(trainer: Any) -> None:
+    if trainer._created_lr_scheduler:
+        raise ConfigError("this Trainer has made its own scheduler already; attach to a new Trainer")
+    if trainer.lr_scheduler is not None or type(trainer).create_scheduler is not Trainer.create_scheduler:
+        raise ConfigError("the Trainer has a scheduler of its own, which attach would replace; remove that")
+
+
+def refuse_a_layerwise_optimizer(optimizer: Any) -> None:
+    if integrations.is_a(optimizer, "LayerWiseDummyOptimizer"):
+        raise ConfigError("a layerwise optimizer steps within the backward pass, out of reach; choose another", "optim")
+
+
 def refuse_an_ignored_rate(args: Any, controller: Controller, is_relative: bool) -> None:
     plan = controller.plan
     used = [plan.base_rate, *controller.snapshot.rates] if is_relative else peak_rates(plan)
@@ -49,7 +66,25 @@ def refuse_an_ignored_rate(args: Any, controller: Controller, is_relative: bool)
         raise ConfigError(f"{args.learning_rate:g} would be ignored, since {why}; remove it, or {fix}", "learning_rate")
 
 
-def count_tokens(batch: Any, tokenizer: Any) -> Any:
+def lift_default_epochs(args: Any, messages: Messages) -> None:
+    """Only the default's very object shows that nobody has set a limit. A 3 from a command line is 3.0 too."""
+    if args.max_steps <= 0 and args.num_train_epochs is TrainingArguments.num_train_epochs:
+        messages.announce("The budget ends the run, in the place of the default of 3 epochs.")
+        args.num_train_epochs = _ENDLESS_EPOCHS
+
+
+def ranks_of(trainer: Any) -> Ranks:
+    ranks = GroupRanks() if trainer.args.world_size > 1 else Ranks()
+    batch_size = trainer._train_batch_size * trainer.args.gradient_accumulation_steps
+    ranks.replicas = trainer.get_total_train_batch_size(trainer.args) // batch_size
+    return ranks
+
+
+def counters_of(trainer: Any) -> dict[Clock, Callable[[Any], Any]]:
+    return {"tokens": partial(_count_tokens, tokenizer=trainer.processing_class), "samples": _count_samples}
+
+
+def _count_tokens(batch: Any, tokenizer: Any) -> Any:
     """Those of the input, without padding."""
     entries = batch if isinstance(batch, Mapping) else {}
     tokens, mask = entries.get("input_ids"), entries.get("attention_mask")
@@ -63,7 +98,7 @@ def count_tokens(batch: Any, tokenizer: Any) -> Any:
     return tokens.numel() if padding in (None, getattr(tokenizer, "eos_token_id", None)) else (tokens != padding).sum()
 
 
-def count_samples(batch: Any, tokenizer: Any) -> Any:
+def _count_samples(batch: Any) -> Any:
     entries = batch if isinstance(batch, Mapping) else {}
     if (positions := entries.get("position_ids")) is not None and "attention_mask" not in entries:
         return (positions == 0).sum()  # the samples are packed into one row

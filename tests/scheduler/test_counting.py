@@ -55,7 +55,7 @@ def test_the_end_and_the_metrics(caplog):
     assert train(parts, [60, 60, 60]) == close([0.1, 0.04])
     assert scheduler.metrics == close({"lr": 0.04, "consumed/tokens": 60})
     load(build(budget="100tok")[1:], save(optimizer, scheduler))
-    assert messages(caplog) == ["The checkpoint has used up the budget of 100 tokens."]
+    assert ["budget of 100 tokens was used up" in each for each in messages(caplog)] == [True]
     update(model, optimizer)
     with pytest.warns(ScheduleWarning, match="a budget of 100 tokens, and the run has gone past it"):
         scheduler.step(tokens=1)

@@ -19,6 +19,7 @@ from support.commands import run
 from support.harness import Overstated, Probe, close, cosine, fit, messages, needs
 from support.transformers_runs import Model, logged, make_trainer, samples, train
 
+DEFAULT_EPOCHS = transformers.TrainingArguments.num_train_epochs
 SAVING = {"save_strategy": "steps", "save_steps": 3}
 EVALUATING = {"eval_strategy": "steps", "eval_steps": 2}
 
@@ -109,7 +110,7 @@ def test_the_length_follows_the_batch_size_that_is_found():
 @pytest.mark.parametrize("unit", ["tokens", "samples"])
 def test_a_budget_stops_the_run_and_counts_no_padding(unit):
     options = {"budget": f"40 {unit}"}
-    settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "num_train_epochs": 3.0}
+    settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "num_train_epochs": DEFAULT_EPOCHS}
     trainer = train(Linear(0.1, 0), options, data=6, **settings, **SAVING)
     sizes = {"tokens": [7, 5], "samples": [4, 2]}[unit] * 9
     assert trainer.rates == close([0.1 * (1 - done / 40) for done in accumulate(sizes, initial=0) if done < 40])
@@ -119,6 +120,8 @@ def test_a_budget_stops_the_run_and_counts_no_padding(unit):
 def test_a_limit_that_ends_the_run_before_its_schedule_is_reported():
     with pytest.warns(ScheduleWarning, match="did not finish: the run ended after 15 tokens"):
         train(Linear(0.1, 0), {"budget": "99 tokens"})
+    with pytest.warns(ScheduleWarning, match="ended after 45 tokens.* num_train_epochs has ended it"):
+        train(Linear(0.1, 0), {"budget": "99 tokens"}, num_train_epochs=float("3"))  # as from a command line
     with pytest.warns(ScheduleWarning, match="planned for 8 updates, but the run is now set to make 4"):
         train(Linear(0.1, 0), {"total_steps": 8}, gradient_accumulation_steps=2)
 

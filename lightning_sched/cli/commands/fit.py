@@ -23,7 +23,7 @@ from torch import nn
 from torch.multiprocessing.spawn import ProcessExitedException
 
 from lightning_sched import integrations
-from lightning_sched.callback import budget, internals
+from lightning_sched.callback import internals
 from lightning_sched.callback.hooks import ScheduleCallback
 from lightning_sched.cli.commands.callbacks import (
     DIVERGED,
@@ -257,7 +257,7 @@ def _why_no_update(trainer: Any) -> str:
     cooldown = state and state.plan.cooldown
     if cooldown and cooldown.is_over(position_at(state.step, state.consumed)):
         return "the run has cooled down to 0. To go on, branch from an earlier checkpoint with ckpt_path="
-    name = budget.limit_reached(trainer)
+    name = internals.limit_reached(trainer)
     used_up = {"max_time": "time, summed over its resumes", "max_steps": "updates", "max_epochs": "epochs"}
     what, key = (used_up[name], f"trainer.{name}") if name else ("budget", "budget")
     return f"the run has used up its {what}. A larger {key}= gives more"

@@ -1,4 +1,4 @@
-"""Saves a `Scheduler`, and resumes it whether its optimizer's state is loaded before its own or after."""
+"""The engine as a torch scheduler's state dict, which may be loaded before its optimizer's or after it."""
 
 import json
 import math
