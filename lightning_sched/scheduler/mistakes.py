@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 from torch.optim import Optimizer
+from torch.utils.hooks import unserializable_hook
 
 from lightning_sched import integrations
 from lightning_sched.config.errors import ConfigError
@@ -25,50 +26,50 @@ class Order:
     """Up to the first update, tells a call that comes before its update from one whose update was skipped."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer, passes = optimizer, [0]
-        self._passes = passes  # of backward, times the tensors that each has reached
+        self._optimizer, self._sampled, this = optimizer, _sample(optimizer), weakref.ref(self)
+        self.has_seen_backward = False
+        self._calls_before_gradients = 0
+        self._at_the_call: dict[int, int] = {}  # the gradients' versions
+        self._is_due = False  # the last call had gradients that no scaler would skip, and they have not been dropped
+        self._has_accumulated = False  # since that call
 
-        def count(_: Tensor) -> None:
-            passes[0] += 1
+        def before_a_gradient(_: Tensor) -> None:
+            if order := this():
+                order._note_backward()
 
-        leaves = [each for each in _sample(optimizer) if type(each) is Parameter]
-        for hook in (each.register_post_accumulate_grad_hook(count) for each in leaves):
-            weakref.finalize(self, hook.remove)
-        self._calls_before_backward = 0
-        self._at_the_call: list[Any] | None = None  # the gradients' mark
-        self._was_ready = False  # then, for an update that no scaler would have skipped
+        # Unlike a hook after the accumulation, this one is also called by `autograd.grad`.
+        for leaf in (each for each in self._sampled if type(each) is Parameter):
+            weakref.finalize(self, leaf.register_hook(unserializable_hook(before_a_gradient)).remove)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
 
-    @property
-    def has_seen_backward(self) -> bool:
-        return self._passes[0] > 0
-
-    @property
-    def has_seen_gradients(self) -> bool:
-        return self._mark() != [0]
-
     def note_call(self) -> None:
-        self._calls_before_backward += not self.has_seen_gradients
-        is_repeated, self._at_the_call = self._mark() == self._at_the_call, self._mark()
+        versions = self._versions()
+        self._calls_before_gradients += not (versions or self.has_seen_backward)
         gradients = (each.grad for group in self._optimizer.param_groups for each in group["params"])
-        parts = (integrations.local_part(each) for each in gradients if each is not None and not each.is_sparse)
-        # Calls without new gradients in between preview the rates, or skip ahead.
-        self._was_ready = self.has_seen_gradients and not is_repeated and all(each.isfinite().all() for each in parts)
+        parts = [integrations.local_part(each) for each in gradients if each is not None and not each.is_sparse]
+        is_new = bool(versions) and versions != self._at_the_call  # or else the calls preview the rates, or skip ahead
+        self._is_due = is_new and all(each.isfinite().all() for each in parts) and any(each.any() for each in parts)
+        self._at_the_call, self._has_accumulated = versions, False
 
     def check_first_update(self, is_a_new_run: bool) -> None:
         """A loop may skip a batch before its backward pass. Only the first call of a new run is not taken for that."""
-        uses_those_gradients = self._was_ready and self._mark() == self._at_the_call
-        if uses_those_gradients or (is_a_new_run and self._calls_before_backward == 1 and self.has_seen_backward):
+        came_first = is_a_new_run and self._calls_before_gradients == 1 and self.has_seen_backward
+        now, then = self._versions(), self._at_the_call
+        if came_first or (self._is_due and (now.keys() == then.keys() if self._has_accumulated else now == then)):
             raise ConfigError(
-                f"Scheduler.step() came before optimizer.step(), so each update would get the next one's rate. {RULE}"
+                f"Scheduler.step() came before optimizer.step(), so each update would get the next one's rate. {RULE} "
+                "A batch that the loop leaves out needs no call."
             )
 
-    def _mark(self) -> list[Any]:
-        """Something that changes with each new gradient. One that is set by hand is told by its identity."""
-        by_hand = [] if self._passes[0] else [each.grad for each in _sample(self._optimizer) if each.grad is not None]
-        return [self._passes[0], *((id(each), each._version) for each in by_hand)]
+    def _note_backward(self) -> None:
+        """If it adds to the gradients that the call has seen, that call came within an accumulation."""
+        self._is_due &= self._has_accumulated or self._versions() == self._at_the_call
+        self.has_seen_backward = self._has_accumulated = True
+
+    def _versions(self) -> dict[int, int]:
+        return {id(each.grad): each.grad._version for each in self._sampled if each.grad is not None}
 
 
 class WeightCheck:

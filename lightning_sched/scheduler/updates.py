@@ -12,8 +12,9 @@ from lightning_sched import integrations
 from lightning_sched.config.errors import ConfigError, Messages
 from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.engine import Engine
-from lightning_sched.engine.optimizers import StepHooks, fires_step_hooks, is_dummy_step
+from lightning_sched.engine.optimizers import StepHooks, fires_step_hooks
 from lightning_sched.engine.state_dicts import Loader
+from lightning_sched.optim.groups.frozen import is_dummy_step
 from lightning_sched.plan.plan import Values
 from lightning_sched.scheduler.mistakes import RULE, Order, WeightCheck
 

@@ -22,12 +22,17 @@ def build(schedule=None, **arguments):
 
 
 def play(events, scaler=None):
-    """b is a backward pass, B one that overflows, u an update, z clears the gradients, and s is `Scheduler.step`."""
+    """b is a backward pass, B one that overflows, u an update, z clears the gradients, and s is `Scheduler.step`.
+
+    g takes the gradient with `autograd.grad`, and G one that overflows.
+    """
     model, optimizer, scheduler = build()
-    scaler = torch.amp.GradScaler("cpu", enabled="B" in events)
+    scaler = torch.amp.GradScaler("cpu", enabled="B" in events or "G" in events)
     actions = {
         "b": lambda: scaler.scale(model()).backward(),
         "B": lambda: scaler.scale(model() * torch.inf).backward(),
+        "g": lambda: setattr(model.w, "grad", *torch.autograd.grad(scaler.scale(model()), model.w, create_graph=True)),
+        "G": lambda: setattr(model.w, "grad", *torch.autograd.grad(scaler.scale(model() * torch.inf), model.w)),
         "u": lambda: (scaler.step(optimizer), scaler.update()),
         "c": lambda: optimizer.step(lambda: model().backward()),
         "z": optimizer.zero_grad,
@@ -39,7 +44,7 @@ def play(events, scaler=None):
     return scheduler.metrics["lr"]
 
 
-@pytest.mark.parametrize("events", ["bsu", "szbu", "sc", "Bsuz bsu", "sBuz sbu"])
+@pytest.mark.parametrize("events", ["bsu", "szbu", "sc", "Bsuz bsu", "sBuz sbu", "sgu", "gsu", "bsbbu"])
 def test_a_call_before_its_update_is_refused(events):
     with pytest.raises(ConfigError, match=r"came before optimizer\.step"):
         play(events)
@@ -53,6 +58,10 @@ def test_a_call_before_its_update_is_refused(events):
         ("Bu0s Bu0s bus", 2),
         ("bzs bus", 1),
         ("bsz bus", 1),
+        ("bs0 bus", 1),
+        ("b0s bbus", 1),
+        ("Guzs gus", 1),
+        ("gs gus", 1),
         ("sss bus", 3),
         ("cs cs", 1),
     ],
