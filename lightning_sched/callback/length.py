@@ -216,9 +216,8 @@ class LengthTracker:
             engine.set_lengths(index, remaining.lengths(controller.step))
             if left is not None and not self._is_manual:
                 # Until a whole epoch has run, trust a user who gives a shorter length than the data reports.
-                is_doubtful = internals.trains_on_a_stream(self._trainer) or "steps_per_epoch" in engine.given_lengths(
-                    index
-                )
+                has_a_given_epoch = "steps_per_epoch" in engine.given_lengths(index)
+                is_doubtful = has_a_given_epoch or internals.trains_on_a_stream(self._trainer)
                 may_end_sooner = is_doubtful and not self._last_epoch and remaining.epochs_left is not None
                 engine.expect_end(index, controller.step + left, may_end_sooner)
 

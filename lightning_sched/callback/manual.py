@@ -7,7 +7,8 @@ from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
 from lightning_sched.engine.engine import Engine
-from lightning_sched.engine.optimizers import StepHooks, fires_step_hooks, is_dummy_step
+from lightning_sched.engine.optimizers import StepHooks, fires_step_hooks
+from lightning_sched.optim.groups.frozen import is_dummy_step
 
 
 class UpdateCounter:

@@ -1,11 +1,13 @@
 """`FitStart`: everything from `on_fit_start` to the first update. By then the run is checked, or refused."""
 
 import math
+import pickle
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from enum import Enum, auto
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,7 +32,7 @@ from lightning_sched.optim.optimizer import BurnOptimizer
 from lightning_sched.plan.options import Options
 from lightning_sched.plan.planner import Lengths, for_each_optimizer
 from lightning_sched.plan.resume import ResumePoint
-from lightning_sched.plan.state import OptimizerState, State
+from lightning_sched.plan.state import CALLBACK_KEY, OptimizerState, State, read_state
 from lightning_sched.schedules.checks import MisplacedMilestone
 from lightning_sched.schedules.durations import TIME, MissingLength
 
@@ -81,6 +83,24 @@ class _TrainerRanks(Ranks):
         return self._strategy.broadcast(value)
 
 
+class _Peek:
+    """A sharding strategy loads the optimizers before any hook sees the checkpoint. This shows it to `peek` first."""
+
+    def __init__(self, strategy: Any, peek: Callable[[Mapping[str, Any]], None]) -> None:
+        self._strategy, self._peek, self._load = strategy, peek, strategy.load_checkpoint
+        strategy.load_checkpoint = self
+
+    def __call__(self, path: Any, *arguments: Any, **keywords: Any) -> Any:
+        shared = Path(self._strategy.broadcast(path))
+        with suppress(OSError, pickle.UnpicklingError):  # the strategy's own load decides what may be opened
+            file = integrations.main_file_of(shared) if shared.is_dir() else shared
+            self._peek(torch.load(file, map_location="cpu", weights_only=True, mmap=True))
+        return self._load(path, *arguments, **keywords)
+
+    def remove(self) -> None:
+        self._strategy.load_checkpoint = self._load
+
+
 class FitStart:
     def __init__(
         self, trainer: Trainer, schedules: Any, options: Options, counters: Counters, state: Callable[[], State]
@@ -118,6 +138,9 @@ class FitStart:
                 attachment.hooks.append(each.register_load_state_dict_pre_hook(match, prepend=True))
             if takes_load_hooks(optimizer):
                 attachment.hooks += integrations.hooks_for_loading(self._trainer, index, optimizer, [COMPENSATION])
+        has_frozen = any(getattr(each.reached[-1], "frozen", None) for each in self.engine.snapshots.values())
+        if has_frozen and self._trainer.strategy.restore_checkpoint_after_setup:
+            attachment.hooks.append(_Peek(self._trainer.strategy, self._join_as_saved))
 
     def begin(self, origin: Origin) -> None:
         """Start or resume the engine, now that the Trainer knows its length."""
@@ -134,6 +157,21 @@ class FitStart:
         if not self._is_finetuned:  # or else the groups are the checkpoint's already
             self.engine.snapshots[index].take_in_live_scales()
         return loading.match_to_module(optimizer, loaded, self._module, self._state().of_optimizer(index))
+
+    def _join_as_saved(self, checkpoint: Mapping[str, Any]) -> None:
+        """A sharded load fills only the groups that exist, and only the parameters that are unfrozen."""
+        data = checkpoint.get("callbacks", {}).get(CALLBACK_KEY)
+        state = read_state(data) if data else State()
+        for index, snapshot in self.engine.snapshots.items():
+            if (saved := state.of_optimizer(index)) and isinstance(inner := snapshot.reached[-1], BurnOptimizer):
+                self._unfreeze(saved)
+                inner.frozen.join_as_saved(inner, [group.settings for group in saved.plan.groups])
+
+    def _unfreeze(self, saved: OptimizerState) -> None:
+        unfrozen = set(saved.unfrozen)
+        for name, tensor in self._module.named_parameters() if unfrozen else ():
+            if readable_name(name) in unfrozen:
+                tensor.requires_grad_()
 
     def _saved(self, index: int, obstacle: str | None = None) -> OptimizerState | None:
         """The optimizer's saved state. One that it cannot load is refused."""
@@ -216,11 +254,8 @@ class FitStart:
     def _resume(self, derive: DeriveLengths, origin: Origin) -> None:
         points = {index: self._resume_point(index, origin) for index in self.engine.snapshots}
         self._announcements += self.engine.resume(self._state(), points, derive, self.counters)
-        # `BaseFinetuning` restores the added groups, and leaves them frozen.
-        unfrozen = {name for point in points.values() if point.saved for name in point.saved.unfrozen}
-        for name, tensor in self._module.named_parameters() if unfrozen else ():
-            if readable_name(name) in unfrozen:
-                tensor.requires_grad_()
+        for saved in filter(None, (point.saved for point in points.values())):
+            self._unfreeze(saved)  # `BaseFinetuning` restores the added groups, and leaves them frozen
 
     def _resume_point(self, index: int, origin: Origin) -> ResumePoint:
         trainer, snapshot, state = self._trainer, self.engine.snapshots[index], self._state()

@@ -261,11 +261,6 @@ def call_uncompiled(function: Callable[[], None]) -> None:
     function()
 
 
-def is_dummy_step(optimizer: Optimizer) -> bool:
-    """Whether this is the step at rate 0 with which torch's distributed checkpoints create an optimizer's state."""
-    return not getattr(optimizer, "state", None) and not any(group["lr"] for group in optimizer.param_groups)
-
-
 class StepHooks:
     """Calls `on_begin` and `on_end` around the outermost of nested steps, such as a subclass or a wrapper makes."""
 

@@ -155,6 +155,17 @@ class BurnOptimizer(Optimizer):
         self._update()
         return loss
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """A distributed checkpoint calls it after its dummy step, and then loads only the state that exists."""
+        super().zero_grad(set_to_none)
+        if self.frozen.lacks_a_template:
+            self.frozen.lacks_a_template = False
+            self.frozen.join(self, self.frozen.unfrozen)
+            for group in (each for each in self.groups_with_flags() if each.get(keys.UNFROZEN)):
+                checked = CheckedGroup(RULES[group[keys.RULE]], group, self.state, {}, {})
+                for param in (each for each in group["params"] if each not in self.state):
+                    checked.prepare_state(param)
+
     # In a step that the user compiles, each new rate would compile this again.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.no_grad()

@@ -167,9 +167,8 @@ class Attached(TrainerCallback):
         run = self._run
         batches, size = ([], None) if run.engine.has_stopped else own(*args, **kwargs)  # or it would make an update
         counters = arguments.counters_of(self._trainer) | self._options.counters
-        run.counts = {
-            clock: sum(map(counters[clock], batches)) for clock in run.engine.first.consumed if clock in counters
-        }
+        for clock in run.engine.first.consumed.keys() & counters:
+            run.counts[clock] = sum(map(counters[clock], batches))
         return batches, size
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:

@@ -111,6 +111,14 @@ def test_parameters_keep_their_moments_in_other_groups_or_are_refused(family, ou
         assert_alike(outcome, outcomes("one_process")["regrouped"])
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_unfrozen_layer_keeps_its_moments_through_a_resume_or_is_refused(family, outcomes):
+    if family in DEEPSPEED[1:]:
+        assert "was frozen when the optimizer was sharded" in outcomes(family)["unfrozen"]["refused"]
+    else:
+        assert_alike(outcomes(family)["unfrozen"], outcomes("one_process")["unfrozen"])
+
+
 @pytest.mark.parametrize("name", scenarios.WHOLE_TENSORS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_what_needs_whole_tensors_is_right_or_refused(family, name, outcomes):

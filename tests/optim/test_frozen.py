@@ -3,11 +3,14 @@
 import copy
 import gc
 import weakref
+from itertools import product
 
 import lightning as L
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from lightning.pytorch.callbacks import BaseFinetuning
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 from lightning_sched import ConfigError, LBFGSConfig, Linear, ParamGroup, ScheduleCallback, Scheduler, SgdConfig
 
@@ -85,6 +88,62 @@ def test_under_a_trainer_it_stays_unfrozen_after_a_resume():
 
     assert run(save=True) == close([0, 0, 0.15, 0.1, 0.05])
     assert run(ckpt=3) == close([0.1, 0.05])
+
+
+@pytest.mark.parametrize("backward_passes", [1, 2])
+def test_a_toggle_keeps_another_optimizers_gradient_out_of_its_first_update(backward_passes):
+    class Gan(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization, self.generator, self.critic = False, Weights(), Weights("wv")
+            self.critic.v.requires_grad_(False)
+
+        def configure_optimizers(self):
+            return [SgdConfig().init(each) for each in (self.generator, self.critic)]
+
+        def training_step(self, batch, batch_idx):
+            self.critic.v.requires_grad_(batch_idx > 0)
+            for optimizer, passes in zip(self.optimizers(), (backward_passes, 1)):
+                self.toggle_optimizer(optimizer)
+                for _ in range(passes):
+                    self.manual_backward(self.generator() + self.critic())
+                optimizer.step()
+                optimizer.zero_grad()
+                self.untoggle_optimizer(optimizer)
+
+    assert fit(0.1, Gan(), max_epochs=1, data=3).critic.read() == close({"w": -0.3, "v": -0.2})
+
+
+@pytest.mark.parametrize("stages", [["uv"], ["u", "v"]])
+def test_it_keeps_its_moments_through_a_distributed_checkpoint(stages):
+    def build():
+        model = Weights("wuv")
+        model.u.requires_grad_(False), model.v.requires_grad_(False)
+        optimizer = SgdConfig(momentum=0.5).init(model)
+        return model, optimizer, Scheduler(optimizer, Linear(0.4, 0, 8), module=model)
+
+    def state(model, optimizer, scheduler):
+        return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer)), scheduler=scheduler)
+
+    first, second = build(), build()
+    for names in ["", *stages]:
+        for model, name in product((first[0], second[0]), names):
+            getattr(model, name).requires_grad_()
+        loop(*first, 1)
+    dcp.save(state(*first), checkpoint_id="saved")
+    dcp.load(loaded := state(*second), checkpoint_id="saved")
+    set_state_dict(*second[:2], model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"])
+    assert loop(*second, 2) == loop(*first, 2)
+
+
+def test_one_without_a_gradient_does_not_stop_a_run_that_starts_at_rate_0():
+    model, optimizer = with_v_frozen(momentum=0.5)
+    scheduler = Scheduler(optimizer, Linear(0, 0.4, 4))
+    model.v.requires_grad_()
+    for _ in range(2):
+        model.w.sum().backward()
+        optimizer.step(), optimizer.zero_grad(), scheduler.step()
+    assert model.read() == close({"w": -0.15, "v": 0})
 
 
 def test_one_that_another_optimizer_holds_is_left_to_it():

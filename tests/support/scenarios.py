@@ -43,7 +43,7 @@ class Network(L.LightningModule):
     def __init__(self, make_optimizer):
         super().__init__()
         self.make_optimizer, self.net, self.outputs = make_optimizer, None, None
-        self.poison = {}
+        self.poison, self.is_frozen = {}, False
 
     def configure_model(self):
         """Layers that are built here never have their real shapes under DeepSpeed's stage 3."""
@@ -58,6 +58,7 @@ class Network(L.LightningModule):
                     param.data.copy_(values)
             else:
                 param.data.copy_(values)
+        self.net[0].requires_grad_(not self.is_frozen)
         if type(self.trainer.strategy).__name__ == "ModelParallelStrategy":
             from torch.distributed._composable.fsdp import fully_shard
 
@@ -103,6 +104,7 @@ class Rates(Memory):
 
 def train(family, make_optimizer=None, schedule=SCHEDULE, options=(), batches=8, callbacks=(), ckpt=None, **arguments):
     model, logger = Network(make_optimizer or (lambda module: ADAMW.init(module, groups=GROUPS))), Rates()
+    model.is_frozen = arguments.pop("frozen", False)
     settings = {"max_epochs": 1, "use_distributed_sampler": False, "logger": logger, "log_every_n_steps": 1}
     settings |= {"val_check_interval": 1, "limit_val_batches": 1}
     callback = ls.ScheduleCallback(schedule, **dict(options))
@@ -116,6 +118,23 @@ class Poisons(L.Callback):
 
     def on_train_start(self, trainer, module):
         module.poison = {2: float("nan"), 10: 1e3}
+
+
+class Unfreezes(L.Callback):
+    def on_train_batch_end(self, trainer, module, *_):  # after a validation, FSDP2 would show unsharded copies
+        if trainer.global_step == 2:
+            module.net[0].requires_grad_()
+
+
+def unfreezing(family):
+    """The layer is frozen before the model is wrapped, as a user's is. Return the resumed run."""
+
+    def run(**arguments):
+        return train(family, frozen=True, **arguments)
+
+    folder = f"{family}_unfrozen"
+    run(callbacks=[Unfreezes(), ModelCheckpoint(folder, "{step}", every_n_train_steps=3, save_top_k=-1)])
+    return run(ckpt=f"{folder}/step=3.ckpt")
 
 
 def guarded(family, **arguments):
@@ -163,6 +182,7 @@ def scenarios(family):
         "change_refused": run(ckpt=ours, make_optimizer=lighter, options={"on_resume": "error"}),
         "regrouped": run(ckpt=ours, make_optimizer=with_optimizer(ADAMW, "no_decay")),
         "reordered": run(ckpt=torchs, make_optimizer=lambda module: of_torch(module, order=(2, 0))),
+        "unfrozen": partial(unfreezing, family),
         **{name: run(make_optimizer=with_optimizer(*setup)) for name, setup in WHOLE_TENSORS.items()},
     }
 

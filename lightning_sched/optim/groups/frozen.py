@@ -32,6 +32,7 @@ class FrozenParameters:
         self._base = base
         self.siblings: Sequence[weakref.ref[Optimizer]] = ()  # a parameter that one of them holds is left to it
         self.are_left_out = False  # a finetuning callback says which of them train
+        self.lacks_a_template = False  # until the `zero_grad` that follows a distributed checkpoint's dummy step
         self.as_joined: dict[tuple[str, ...], dict[str, Any]] = {}  # each such group, before any load or schedule
 
     def __getstate__(self) -> dict[str, Any]:
@@ -42,6 +43,9 @@ class FrozenParameters:
             if not (each.hyperparameters or "schedule" in each.settings)
         }
         return vars(self) | {"_waiting": plain, "siblings": ()}
+
+    def __bool__(self) -> bool:
+        return bool(self._waiting)
 
     @property
     def unfrozen(self) -> list[str]:
@@ -61,13 +65,12 @@ class FrozenParameters:
 
         @torch.compiler.disable  # type: ignore[untyped-decorator]
         def before_step(optimizer: Any, *_: Any) -> None:
-            unfrozen = optimizer.frozen.unfrozen
-            has_gradient = any(optimizer.frozen._waiting[label].tensor.grad is not None for label in unfrozen)
-            if unfrozen and not (has_gradient or optimizer.state or any(each["lr"] for each in optimizer.param_groups)):
-                # A distributed checkpoint makes its template by such a step, and cannot take one more group in it.
-                problem = f"{unfrozen[0]} is unfrozen and has no state yet, which a distributed checkpoint needs"
-                raise ConfigError(printable(f"{problem}; unfreeze it before you build the optimizer"))
-            join()
+            frozen: FrozenParameters = optimizer.frozen
+            has_gradient = any(frozen._waiting[label].tensor.grad is not None for label in frozen.unfrozen)
+            # A distributed checkpoint makes its template by such a step, and cannot take one more group within it.
+            frozen.lacks_a_template = bool(frozen.unfrozen) and is_dummy_step(optimizer) and not has_gradient
+            if not frozen.lacks_a_template:
+                join()
 
         def on_gradient(tensor: Tensor) -> None:
             hooks.pop(id(tensor)).remove()
@@ -129,6 +132,11 @@ class FrozenParameters:
         if "lr" in group and keys.LR_SCALE in settings and keys.SCHEDULE not in settings:
             settings["lr"] = group["lr"] * settings.pop(keys.LR_SCALE)
         return settings
+
+
+def is_dummy_step(optimizer: Optimizer) -> bool:
+    """Whether this is the step at rate 0 with which torch's distributed checkpoints create an optimizer's state."""
+    return not getattr(optimizer, "state", None) and not any(group["lr"] for group in optimizer.param_groups)
 
 
 def _add(optimizer: Optimizer, group: dict[str, Any]) -> None:

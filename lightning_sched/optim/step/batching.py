@@ -55,7 +55,7 @@ class CheckedGroup:
             return [self._usual]
         batches: dict[tuple[Any, ...], Batch] = {}
         for param in self.params:
-            is_first, count, moments = self._prepare_state(param)
+            is_first, count, moments = self.prepare_state(param)
             row = [_real(tensor) for tensor in (param, self._gradient(param), *moments.values())]
             if self._rule.is_elementwise:
                 route = _route(list(map(local, row)))
@@ -122,9 +122,8 @@ class CheckedGroup:
         own = self._state.get(param, {})
         shapes = {name: shape for name, shape in self._moment_shapes(param).items() if name != COMPENSATION}
         found = {"gradient": (param.grad, param.shape)} | {name: (own.get(name), shapes[name]) for name in shapes}
-        if (
-            own and self._rule.reduced_moments and shapes.keys().isdisjoint(own)
-        ):  # a vector has become a matrix, or back
+        has_changed_its_rank = own and self._rule.reduced_moments and shapes.keys().isdisjoint(own)
+        if has_changed_its_rank:
             names = [name for ndim in (1, 2) for name in self._rule.moments(self._group, ndim)]
             found |= {name: (own.get(name), None) for name in names}
         for name, (tensor, shape) in found.items():
@@ -141,7 +140,7 @@ class CheckedGroup:
         is_compensated = param.dtype in HALF and self._group.get(keys.COMPENSATED, True)
         return shapes | {COMPENSATION: tuple(shape)} if is_compensated else shapes
 
-    def _prepare_state(self, param: Tensor) -> tuple[bool, int, Mapping[str, Tensor]]:
+    def prepare_state(self, param: Tensor) -> tuple[bool, int, Mapping[str, Tensor]]:
         """Count the update. Return whether the moments are new, the count, and the moments."""
         own, shapes = self._state[param], self._moment_shapes(param)
         is_first = any(name not in own and name != COMPENSATION for name in shapes)
