@@ -11,6 +11,8 @@ from unittest.mock import patch
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import lightning_sched as ls
 from lightning_sched.optim.step import kernel, update
@@ -19,7 +21,7 @@ from support import back_ends
 from support.commands import run
 from support.harness import needs
 from support.loops import save
-from support.optimizers import name
+from support.optimizers import ELEMENTWISE, name
 
 needs_numba = pytest.mark.skipif(not importlib.util.find_spec("numba"), reason="no Numba")
 CPU, GPU = pytest.param("cpu", marks=needs_numba), pytest.param("cuda", marks=pytest.mark.gpu)
@@ -160,6 +162,41 @@ def test_a_kernel_that_disagrees_with_plain_torch_is_not_used(monkeypatch):
     monkeypatch.setattr(update, "_verdicts", {})
     monkeypatch.setattr(update, "run_kernel", lambda _, __, batch, *more: batch.params[0].zero_() is not None)
     torch.testing.assert_close(outcome(stepped(ls.LionConfig(), torch.float32)), expected)
+
+
+class Operations(TorchDispatchMode):
+    """Counts torch's operations, and finds the largest tensor that any has made."""
+
+    count = largest = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        given = {each.untyped_storage().data_ptr() for each in tree_leaves((args, kwargs)) if torch.is_tensor(each)}
+        made = [x for x in tree_leaves(result) if torch.is_tensor(x) and x.untyped_storage().data_ptr() not in given]
+        self.count += function is not torch.ops.aten._local_scalar_dense.default and not function.is_view
+        self.largest = max([self.largest, *(each.numel() for each in made)])
+        return result
+
+
+def second_step(config, shapes):
+    params = [nn.Parameter(torch.randn(shape)) for shape in shapes]
+    optimizer = stepped(None, optimizer=config.init(params, lr=0.01), steps=2)
+    with Operations() as operations:
+        optimizer.step()
+    return operations
+
+
+@pytest.mark.parametrize("config", [each for each in back_ends.WITH_FORMULAS if each is not ELEMENTWISE[3]], ids=name)
+def test_plain_torch_takes_as_many_calls_for_many_tensors_as_for_a_few(config):
+    """On a GPU each is a launch. Only clipping by each tensor's norm needs calls for each."""
+    few, many = (second_step(config.with_compiled(False), [(4, 4)] * count).count for count in (2, 20))
+    assert few == many
+
+
+@pytest.mark.parametrize("compiled", [None, False])
+@pytest.mark.parametrize("config", [*ELEMENTWISE, ls.AdafactorConfig(), SOME[2]], ids=name)
+def test_a_step_makes_no_temporary_as_large_as_a_tensor(config, compiled):
+    assert second_step(config.with_compiled(compiled), [(2100, 1000)]).largest <= 2**20
 
 
 STEPS = """

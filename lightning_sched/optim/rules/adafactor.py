@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import lru_cache, reduce
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -49,15 +49,17 @@ def adafactor(
     col_var.lerp_(reduce(torch.add, column_sums) / rows + epsilon_1, newest_share)
     root_mean, by_column = row_var.mean(-2, keepdim=True).sqrt(), col_var.rsqrt()
 
-    @lru_cache(maxsize=1)  # the size of the whole comes first, so all blocks but one are computed twice
-    def direction_of(index: int) -> Tensor:
-        part, _, own_rows = blocks[index]
-        return (part * (own_rows.rsqrt() * root_mean)).mul_(by_column)  # an unused row's share of the mean underflows
+    def direction_of(part: Tensor, own_rows: Tensor) -> Tensor:
+        return (part * own_rows.rsqrt().mul_(root_mean)).mul_(by_column)  # an unused row's share of the mean underflows
 
-    size = reduce(torch.hypot, (norm(direction_of(index)) for index in range(len(blocks)))) / grad.numel() ** 0.5
-    step = -step / (size / clip_threshold).clamp(min=1)
-    for index in reversed(range(len(blocks))):
-        blocks[index][1].addcmul_(direction_of(index), step)
+    # The size of the whole comes first, so all blocks but the last are computed twice.
+    *earlier, (part, weights, own_rows) = blocks
+    sizes = [norm(direction_of(part, own_rows)) for part, _, own_rows in earlier]
+    size = reduce(torch.hypot, sizes, norm(last := direction_of(part, own_rows)))
+    step = -step / (size / (grad.numel() ** 0.5 * clip_threshold)).clamp(min=1)
+    weights.addcmul_(last, step)
+    for part, weights, own_rows in earlier:
+        weights.addcmul_(direction_of(part, own_rows), step)
 
 
 def _in_blocks(matrix: Tensor, *others: Tensor) -> list[tuple[Tensor, ...]]:

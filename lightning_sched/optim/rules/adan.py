@@ -17,7 +17,7 @@ def adan(
     keep: Symbol | None,
     **n: Symbol,
 ) -> Results:
-    drop = (previous_grad - grad) * n["has_previous"]
+    drop = previous_grad - grad
     mean, mean_drop = exp_avg.lerp(grad, n["share_1"]), neg_exp_avg_diff.lerp(drop, n["share_2"])
     sample = grad.add_times(drop, n["minus_beta_2"])
     square = (exp_avg_sq * n["beta_3"]).addcmul(sample, sample, n["share_3"])
@@ -34,11 +34,10 @@ def _constants(group: Group, batch: Batch, lr: Scalar) -> Constants:
     decay = lr * float(group["weight_decay"])
     keep, lr = (1 - decay, lr) if group["no_prox"] else (1 / (1 + decay), lr / (1 + decay))
     return {
-        "has_previous": float(not batch.is_first),
         "share_1": 1 - beta_1,
-        "share_2": 1 - beta_2,
+        "share_2": 0.0 if batch.is_first else 1 - beta_2,  # the first gradient has no drop
         "share_3": 1 - beta_3,
-        "minus_beta_2": -beta_2,
+        "minus_beta_2": 0.0 if batch.is_first else -beta_2,
         "beta_3": beta_3,
         "drops_share": -beta_2 * bias_1 / bias_2,
         "eps": float(group["eps"]) * bias_3**0.5,

@@ -26,7 +26,6 @@ EXPRESSIONS = {
     "maximum": "where({0} < {1}, {1}, {0})",  # these two keep a NaN in their first operand
     "minimum": "where({0} > {1}, {1}, {0})",
     "sign": "where({0} > zero, one, where({0} < zero, -one, zero))",
-    "where_alike": "where(({0} >= zero) == ({1} >= zero), {0}, zero)",
     "ratio_or_1": "where(({0} > zero) & ({1} > zero), {0} / {1}, one)",
     "finite_or_0": "where(abs({0}) < infinity, {0}, zero)",
     "rounded": "rounded({0})",  # to the weight's dtype

@@ -78,13 +78,13 @@ def run_kernel(module: Any, formula: Formula, batch: Batch, group: Group, consta
         return False
     constants = {**constants, **_frames_constants(group, batch)}
     signature, dtypes = signature_of(columns, constants), tuple(column[0].dtype for column in columns.values())
-    is_aligned = not (table[:, 2:] % 16).any()
-    passes = _compiled(module, formula, signature, dtypes, is_aligned)
+    rows = table.numpy()  # whose small operations take a fraction of torch's time
+    passes = _compiled(module, formula, signature, dtypes, is_aligned=not (rows[:, 2:] & 15).any())
     wide = torch.promote_types(first.dtype, torch.float32)
     values = [constants[name] for name, kind in signature if kind == "number"]
     numbers = torch.tensor([0.0 if isinstance(each, Tensor) else each for each in values], dtype=wide, device="cpu")
-    chunks, lengths, norm_count = int(table[-1, 0]), table[:, 0].diff(), len(passes[0][0].norms)
-    table, numbers, lengths = (each.to(first.device, non_blocking=True) for each in (table, numbers, lengths))
+    chunks, norm_count = int(rows[-1, 0]), len(passes[0][0].norms)
+    table, numbers = (each.to(first.device, non_blocking=True) for each in (table, numbers))
     for index, value in enumerate(values):
         if isinstance(value, Tensor):
             numbers[index] = value
@@ -92,7 +92,8 @@ def run_kernel(module: Any, formula: Formula, batch: Batch, group: Group, consta
     for described, launch in passes if chunks else ():
         launch(table, numbers, norms, sums, chunks)
         if described.sums:
-            norms = torch.segment_reduce(sums.double(), "sum", lengths=lengths, unsafe=True).sqrt().to(wide)
+            totals = torch.segment_reduce(sums.double(), "sum", lengths=table[:, 0].diff(), unsafe=True)
+            norms = totals.sqrt().to(wide)
     return True
 
 
@@ -105,7 +106,7 @@ def table_of(batch: Batch) -> Tensor | None:
     rows = numpy.zeros((count + 1, 2 + len(columns)), numpy.int64)
     rows[:-1, 1:] = numpy.fromiter(entries, numpy.int64, count * (1 + len(columns))).reshape(-1, count).T
     rows[1:, 0] = numpy.cumsum(-(-rows[:-1, 1] // CHUNK))
-    used = rows[rows[:, 1] > 0]
+    used = rows[:-1] if rows[:-1, 1].all() else rows[rows[:, 1] > 0]
     starts = used[:, 2:].ravel()
     ends, order = (used[:, 2:] + used[:, 1:2] * [each[0].element_size() for each in columns]).ravel(), starts.argsort()
     return torch.from_numpy(rows) if starts.all() and (starts[order[1:]] >= ends[order[:-1]]).all() else None

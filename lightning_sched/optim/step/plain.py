@@ -1,58 +1,77 @@
 """Runs a formula in plain torch: with `foreach` functions, in place wherever a value is not needed again."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_sched.optim.step.formula import EXPRESSIONS, Formula, Signature, Symbol, in_order, signature_of, traced
-from lightning_sched.optim.step.rule import norm
+from lightning_sched.optim.step.rule import norm, norms
 
 _SCALE_ARGUMENTS = {"add_times": "alpha", "addcmul": "value", "addcdiv": "value"}
-_WITHOUT_FOREACH = ("where_alike", "ratio_or_1", "norm")
 _NAMES = {"sqrt": torch.sqrt, "where": torch.where, "norm": norm, "zero": 0.0, "one": 1.0}
 
 
 class _Step(NamedTuple):
     symbol: Symbol
+    operands: list[Symbol | str]  # an argument of the formula goes by its name
     is_in_place: bool  # in its first operand
     unneeded: list[Symbol]  # after it
 
 
-def run_plain(formula: Formula, columns: Mapping[str, list[Tensor]], constants: Mapping[str, Any]) -> None:
-    """`columns` holds the tensors of `weight`, `grad` and each moment."""
-    first, signature = columns["weight"][0], signature_of(columns, constants)
-    # A subclass may lack those functions, XLA would compile each new scale, and a scale cannot be a tensor.
-    has_foreach = type(first.data) is Tensor and first.device.type != "xla"
-    has_foreach &= not any(isinstance(each, Tensor) for each in constants.values())
-    values: dict[Symbol, Any] = {}
-    for symbol, is_in_place, unneeded in _steps(formula, signature):
-        operands = [values[each] for each in symbol.operands]
-        if not operands:
-            values[symbol] = (columns if symbol.operation == "tensor" else constants)[symbol.name]
-        elif has_foreach and symbol.operation not in _WITHOUT_FOREACH:
-            values[symbol] = _for_each(symbol.operation, operands, is_in_place)
+Columns = Mapping[str, list[Tensor]]  # the tensors of `weight`, `grad` and each moment
+
+
+def run_plain(formula: Formula, blocks: Iterable[Columns], constants: Mapping[str, Any]) -> None:
+    """The blocks are of one device and dtype, so their functions are chosen once."""
+    calls = None
+    for columns in blocks:
+        if calls is None:
+            first, signature = columns["weight"][0], signature_of(columns, constants)
+            # A subclass may lack those functions, XLA would compile each new scale, and a scale cannot be a tensor.
+            has_foreach = type(first.data) is Tensor and first.device.type != "xla"
+            has_foreach &= not any(isinstance(each, Tensor) for each in constants.values())
+            results, steps = traced(formula, signature), _steps(formula, signature)
+            calls = [(step, _for_each(step, constants, first) if has_foreach else _one_by_one(step)) for step in steps]
+        values: dict[Any, Any] = {**constants, **columns}
+        for step, call in calls:
+            values[step.symbol] = call(*map(values.__getitem__, step.operands))
+            for each in step.unneeded:
+                del values[each]
+        for name, symbol in results.items():
+            if (new := values[symbol.name or symbol]) is not columns[name]:
+                (torch._foreach_copy_ if has_foreach else _copy_each)(columns[name], new)
+
+
+def _for_each(step: _Step, constants: Mapping[str, Any], like: Tensor) -> Callable[..., Sequence[Tensor]]:
+    operation, number = step.symbol.operation, constants.get(step.symbol.operands[-1].name)
+    if operation == "norm":
+        return norms
+    if operation == "ratio_or_1":
+        return lambda *lists: _expression(operation)(*map(torch.stack, lists)).unbind()
+    function = getattr(torch, f"_foreach_{operation.removesuffix('_times')}{'_' * step.is_in_place}")
+    # On the CPU, torch would wrap a number anew for each tensor.
+    is_wrapped = operation in ("add", "mul") and like.is_cpu and number is not None
+    wrapped = [torch.tensor(number, dtype=like.dtype, device="cpu")] if is_wrapped else None
+
+    def call(*operands: Any) -> Any:
+        if operation in _SCALE_ARGUMENTS:
+            result = function(*operands[:-1], **{_SCALE_ARGUMENTS[operation]: number})
         else:
-            lists = (each if isinstance(each, list) else [each] * len(operands[0]) for each in operands)
-            values[symbol] = list(map(_expression(symbol.operation), *lists))
-        for each in unneeded:
-            del values[each]
-    for name, symbol in traced(formula, signature).items():
-        if values[symbol] is not columns[name]:
-            (torch._foreach_copy_ if has_foreach else _copy_each)(columns[name], values[symbol])
+            result = function(operands[0], wrapped * len(operands[0])) if wrapped else function(*operands)
+        return operands[0] if step.is_in_place else result
+
+    return call
 
 
-def _for_each(operation: str, operands: list[Any], is_in_place: bool) -> list[Tensor]:
-    function = getattr(torch, f"_foreach_{operation.removesuffix('_times')}{'_' * is_in_place}")
-    if operation in _SCALE_ARGUMENTS:
-        function = partial(function, **{_SCALE_ARGUMENTS[operation]: operands.pop()})
-    elif operation in ("add", "mul") and is_in_place and operands[0][0].is_cpu and isinstance(operands[1], float):
-        # On the CPU, torch would wrap the number anew for each tensor.
-        operands[1] = [torch.tensor(operands[1], dtype=operands[0][0].dtype, device="cpu")] * len(operands[0])
-    result = function(*operands)
-    return operands[0] if is_in_place else list(result)
+def _one_by_one(step: _Step) -> Callable[..., Sequence[Tensor]]:
+    function = _expression(step.symbol.operation)
+    return lambda *operands: list(
+        map(function, *(each if isinstance(each, list) else repeat(each) for each in operands))
+    )
 
 
 def _copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
@@ -74,17 +93,17 @@ def _steps(formula: Formula, signature: Signature) -> list[_Step]:
     order = in_order(results.values())
     last_use = {operand: symbol for symbol in order for operand in symbol.operands}
     last_use = {operand: symbol for operand, symbol in last_use.items() if operand not in results.values()}
-    # A tensor may be overwritten only on the way to its own new value.
+    # A tensor may be overwritten only on the way to its own new value, or if that is copied into it at the end.
     chains = {name: _first_operands(result) for name, result in results.items()}
     steps, homes = [], dict[Symbol, str]()
-    for symbol in order:
-        first = symbol.operands[0] if symbol.operands else symbol
+    for symbol in (each for each in order if each.operands):
+        first = symbol.operands[0]
         home = homes.get(first, first.name)
-        is_in_place = last_use.get(first) is symbol and (not home or symbol in chains.get(home, ()))
-        homes[symbol] = home if is_in_place else symbol.name
-        steps.append(
-            _Step(symbol, is_in_place, [each for each in set(symbol.operands) if last_use.get(each) is symbol])
-        )
+        is_free = not home or (home in chains and (symbol in chains[home] or chains[home][-1].name != home))
+        is_in_place = last_use.get(first) is symbol and is_free
+        homes[symbol] = home if is_in_place else ""
+        unneeded = [each for each in set(symbol.operands) if each.operands and last_use.get(each) is symbol]
+        steps.append(_Step(symbol, [each.name or each for each in symbol.operands], is_in_place, unneeded))
     return steps
 
 

@@ -25,6 +25,7 @@ class UpdateRule:
         formula: Gives the new weight and moments, in the language of `formula.py`.
         update: For a rule without a formula. It takes the same arguments, and updates one tensor in place.
         fused: Gives the call of a ready-made kernel for a dense batch, mostly torch's, or `None` if there is none.
+        fuses_in_one_pass: Whether that call is all that this group's update takes, so that ours is no faster.
         is_elementwise: It can then work on any piece or shard of a tensor alone.
         reduced_moments: Those that are means over one axis of the tensor, each with that axis.
         narrow_moments: Those that need no more than 16 bits beside a 16-bit tensor. The others are float32.
@@ -39,6 +40,7 @@ class UpdateRule:
     formula: Formula | None = None
     update: Callable[..., None] | None = None
     fused: Callable[[Batch, Group, Scalar], Callable[[], None] | None] = lambda batch, group, lr: None
+    fuses_in_one_pass: Callable[[Group], bool] = lambda group: True
     is_elementwise: bool = True
     reduced_moments: Mapping[str, int] = field(default_factory=dict)
     narrow_moments: Sequence[str] = ()
@@ -66,6 +68,11 @@ def norm(tensor: Tensor) -> Tensor:
         return tensor.to(wide).square().sum().sqrt()
     rows, rest = tensor.view(-1).tensor_split([tensor.numel() // _ROW * _ROW])
     return torch.cat([torch.linalg.vector_norm(rows.view(-1, _ROW), dim=1, dtype=wide), rest]).square_().sum().sqrt_()
+
+
+def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    has_a_large_one = tensors[0].is_cpu and max(map(Tensor.numel, tensors)) > 4 * _ROW
+    return list(map(norm, tensors)) if has_a_large_one else torch._foreach_norm(list(tensors))
 
 
 def plus_decay(update: Symbol, weight: Symbol, weight_decay: Symbol | None) -> Symbol:

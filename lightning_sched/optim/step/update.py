@@ -39,7 +39,8 @@ def _run_our_kernel(rule: UpdateRule, batch: Batch, group: Group, lr: Scalar) ->
         return False
     if shards.is_sharded(first) and group["clip_norm"] is not None:  # that norm is over all shards
         return False
-    is_torchs_as_fast = first.dtype not in half.HALF and not _changes_gradients(group) and rule.fused(batch, group, lr)
+    takes_one_pass = first.dtype not in half.HALF and not _changes_gradients(group) and rule.fuses_in_one_pass(group)
+    is_torchs_as_fast = takes_one_pass and rule.fused(batch, group, lr)
     module = None if is_torchs_as_fast and not wish else back_end(first.device.type, is_required=bool(wish))
     if is_torchs_as_fast or module is None or first.dtype not in module.DTYPES:
         return False
@@ -57,34 +58,39 @@ def _local(batch: Batch) -> Batch:
 
 
 def _update_with_torch(rule: UpdateRule, batch: Batch, group: Group, lr: Scalar) -> None:
-    if _changes_gradients(group):
-        for block in batch.blocks(splits_tensors=False):  # a few copies at a time
-            _update_whole_tensors(
-                rule, replace(block, grads=[_changed(grad, group) for grad in block.grads]), group, lr
-            )
-    else:
+    if not _changes_gradients(group):
         _update_whole_tensors(rule, batch, group, lr)
+        return
+    for tensors in batch.blocks(splits_tensors=False):  # a few copies at a time
+        factors = [_factor(grad, group) for grad in tensors.grads]
+        # A large tensor stands alone, so each of its pieces has the first factor.
+        for block in _local(tensors).blocks() if rule.is_elementwise else [tensors]:
+            grads = [_changed(grad, factor, group["clip_value"]) for grad, factor in zip(block.grads, factors)]
+            _update_whole_tensors(rule, replace(block, grads=grads), group, lr)
 
 
 def _changes_gradients(group: Group) -> bool:
     return group["clip_value"] is not None or group["clip_norm"] is not None or bool(group.get("maximize"))
 
 
-def _changed(grad: Tensor, group: Group) -> Tensor:
-    """Return the gradient with clipping and sign applied. The user's gradient is never changed in place."""
-    grad = grad.float() if grad.dtype in half.HALF else grad
-    grad = -grad if group.get("maximize") else grad
-    if group["clip_value"] is not None:
-        return grad.clamp(-group["clip_value"], group["clip_value"])
-    if group["clip_norm"] is None:
-        return grad
+def _factor(grad: Tensor, group: Group) -> Scalar:
+    """The sign of `maximize`, times what clips the gradient to its norm."""
+    sign, limit = -1.0 if group.get("maximize") else 1.0, group["clip_norm"]
+    if limit is None:
+        return sign
     length = norm(grad)
     if hasattr(length, "full_tensor"):
         length = length.full_tensor()  # over all shards
     if grad.is_cpu:  # where reading a value costs nothing, and can save the copy
-        size = length.item()
-        return grad if size <= group["clip_norm"] else grad * (group["clip_norm"] / size)
-    return grad * (group["clip_norm"] / length).clamp(max=1)  # type: ignore[no-any-return]
+        return sign if (size := length.item()) <= limit else sign * limit / size
+    return sign * (limit / length).clamp(max=1)  # type: ignore[no-any-return]
+
+
+def _changed(grad: Tensor, factor: Scalar, limit: float | None) -> Tensor:
+    """The user's gradient is never changed in place."""
+    grad = grad.float() if grad.dtype in half.HALF else grad
+    grad = grad * factor if isinstance(factor, Tensor) or factor != 1 else grad
+    return grad if limit is None else grad.clamp(-limit, limit)
 
 
 def _update_rows(
@@ -129,7 +135,9 @@ def _run(rule: UpdateRule, batch: Batch, group: Group, lr: Scalar) -> None:
     def run_fused(batch: Batch, group: Group, lr: Scalar) -> None:
         cast(Callable[[], None], rule.fused(batch, group, lr))()
 
-    call = rule.fused(batch, group, lr) if batch.is_dense else None
+    # Over several passes, a tied weight would not have had its first update before its second.
+    may_fuse = batch.is_dense and (rule.fuses_in_one_pass(group) or not batch.has_aliases())
+    call = rule.fused(batch, group, lr) if may_fuse else None
     if call and _is_trusted(torch, run_fused, _run_plain, rule, batch, group, lr):
         call()
     else:
@@ -139,8 +147,8 @@ def _run(rule: UpdateRule, batch: Batch, group: Group, lr: Scalar) -> None:
 def _run_plain(rule: UpdateRule, batch: Batch, group: Group, lr: Scalar) -> None:
     constants = rule.constants(group, batch, lr)
     if rule.formula and batch.is_dense and not batch.has_aliases():
-        for block in batch.blocks(rule.is_elementwise):
-            run_plain(rule.formula, block.by_name(), constants)
+        blocks = batch.blocks(rule.is_elementwise, shrink=2 if batch.route is Route.CPU else 1)  # room for temporaries
+        run_plain(rule.formula, map(Batch.by_name, blocks), constants)
         return
     for param, grad, moments in batch.rows():
         is_gathered = shards.has_a_single_shard(param)
@@ -148,7 +156,7 @@ def _run_plain(rule: UpdateRule, batch: Batch, group: Group, lr: Scalar) -> None
         with shards.gathered(row) if is_gathered else nullcontext(row) as whole:
             tensors = dict(zip(["weight", "grad", *moments], whole))
             if rule.formula:
-                run_plain(rule.formula, {name: [tensor] for name, tensor in tensors.items()}, constants)
+                run_plain(rule.formula, [{name: [tensor] for name, tensor in tensors.items()}], constants)
             elif rule.update:
                 rule.update(**tensors, **constants)
 
