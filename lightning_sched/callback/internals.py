@@ -25,7 +25,6 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_sched.config.errors import ConfigError
 from lightning_sched.integrations import is_a
-from lightning_sched.optim.keys import UNFROZEN
 from lightning_sched.plan.plateau import EpochValue
 
 _COUNTS = ("ready", "started", "processed", "completed")
@@ -45,7 +44,6 @@ _PRIVATE_NAMES = {
 _OF_A_METRIC = "has_reset is_tensor value cumulated_batch_size _forward_cache _computed"
 _OF_ITS_META = "name on_epoch is_mean_reduction forked_name"
 _OF_CLASSES = {
-    "LightningModule": "_param_requires_grad_state",
     "Timer": "_duration _offset _start_time _end_time",
     "LearningRateFinder": "_update_attr",
     "_SubprocessScriptLauncher": "_call_children_scripts procs num_processes num_nodes cluster_environment",
@@ -60,7 +58,7 @@ def probe(trainer: Any) -> None:
         (metric,) = results.values()
         owners = [(attrgetter(path)(trainer), names) for path, names in _PRIVATE_NAMES.items()]
         owners += [(metric, _OF_A_METRIC), (metric.meta, _OF_ITS_META)]
-        parts = [*trainer.callbacks, trainer.strategy.launcher, trainer.lightning_module]
+        parts = [*trainer.callbacks, trainer.strategy.launcher]
         owners += [(each, names) for each in parts for kind, names in _OF_CLASSES.items() if is_a(each, kind)]
         for owner, names in owners:
             if missing := set(names.split()).difference(dir(owner)):
@@ -87,7 +85,7 @@ def limit_reached(trainer: Trainer) -> str | None:
     limits = {
         "max_time": is_out_of_time(trainer),
         "max_steps": 0 <= trainer.max_steps <= trainer.global_step,
-        "max_epochs": 0 <= (trainer.max_epochs or 0) <= epochs_done(trainer),
+        "max_epochs": 0 <= (trainer.max_epochs or 0) <= epochs_done(trainer) and not trainer.should_stop,
     }
     return next((name for name, is_reached in limits.items() if is_reached), None)
 
@@ -378,21 +376,6 @@ def _keep_validation_due(checkpoint: dict[str, Any]) -> None:
     validation["total"] = {"ready": done + 1, "started": done + 1, "processed": done, "completed": done}
     validation["current"] = dict.fromkeys(validation["current"], 0)
     validation["is_last_batch"] = False
-
-
-def complete_the_toggle(trainer: Trainer) -> None:
-    """`toggle_optimizer` misses an unfrozen parameter that joins its optimizer only in the backward pass after it.
-
-    That gradient is of another optimizer's loss, and would be added to the parameter's first update.
-    """
-    before = trainer.lightning_module._param_requires_grad_state
-    for optimizer in trainer.optimizers if before else ():
-        joined = [group["params"] for group in optimizer.param_groups if group.get(UNFROZEN)]
-        missed = [each for params in joined if params[0] not in before for each in params]
-        held = (each for group in optimizer.param_groups for each in group["params"])
-        if missed and any(before.get(each) and not each.requires_grad for each in held):  # it is toggled off
-            for each in missed:
-                before[each], each.requires_grad, each.grad = True, False, None
 
 
 def reset_validation_count(trainer: Trainer) -> None:

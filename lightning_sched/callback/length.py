@@ -214,7 +214,7 @@ class LengthTracker:
         engine, left = self._engine, remaining.updates_left
         for index, controller in engine.controllers.items():
             engine.set_lengths(index, remaining.lengths(controller.step))
-            if left is not None and not self._is_manual:
+            if left is not None and not (self._is_manual or internals.is_dev_run(self._trainer)):
                 # Until a whole epoch has run, trust a user who gives a shorter length than the data reports.
                 has_a_given_epoch = "steps_per_epoch" in engine.given_lengths(index)
                 is_doubtful = has_a_given_epoch or internals.trains_on_a_stream(self._trainer)

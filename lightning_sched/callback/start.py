@@ -27,7 +27,7 @@ from lightning_sched.engine.engine import DeriveLengths, Engine
 from lightning_sched.engine.groups import Snapshot
 from lightning_sched.engine.optimizers import live_rates, second_scheduler_error, takes_load_hooks
 from lightning_sched.engine.ranks import GroupRanks, Ranks
-from lightning_sched.optim.keys import COMPENSATION, readable_name
+from lightning_sched.optim.keys import COMPENSATION
 from lightning_sched.optim.optimizer import BurnOptimizer
 from lightning_sched.plan.options import Options
 from lightning_sched.plan.planner import Lengths, for_each_optimizer
@@ -86,16 +86,21 @@ class _TrainerRanks(Ranks):
 class _Peek:
     """A sharding strategy loads the optimizers before any hook sees the checkpoint. This shows it to `peek` first."""
 
-    def __init__(self, strategy: Any, peek: Callable[[Mapping[str, Any]], None]) -> None:
+    def __init__(self, strategy: Any, peek: Callable[[Mapping[str, Any]], list[Tensor]]) -> None:
         self._strategy, self._peek, self._load = strategy, peek, strategy.load_checkpoint
         strategy.load_checkpoint = self
 
     def __call__(self, path: Any, *arguments: Any, **keywords: Any) -> Any:
-        shared = Path(self._strategy.broadcast(path))
+        shared, needed = Path(self._strategy.broadcast(path)), []
         with suppress(OSError, pickle.UnpicklingError):  # the strategy's own load decides what may be opened
             file = integrations.main_file_of(shared) if shared.is_dir() else shared
-            self._peek(torch.load(file, map_location="cpu", weights_only=True, mmap=True))
-        return self._load(path, *arguments, **keywords)
+            needed = self._peek(torch.load(file, map_location="cpu", weights_only=True, mmap=True))
+        thawed = [each.requires_grad_() for each in needed if not each.requires_grad]  # or their moments are left out
+        try:
+            return self._load(path, *arguments, **keywords)
+        finally:
+            for each in thawed:
+                each.requires_grad_(False)
 
     def remove(self) -> None:
         self._strategy.load_checkpoint = self._load
@@ -158,20 +163,15 @@ class FitStart:
             self.engine.snapshots[index].take_in_live_scales()
         return loading.match_to_module(optimizer, loaded, self._module, self._state().of_optimizer(index))
 
-    def _join_as_saved(self, checkpoint: Mapping[str, Any]) -> None:
-        """A sharded load fills only the groups that exist, and only the parameters that are unfrozen."""
+    def _join_as_saved(self, checkpoint: Mapping[str, Any]) -> list[Tensor]:
+        """A sharded load fills only the groups that exist. Return the parameters of those that this has added."""
         data = checkpoint.get("callbacks", {}).get(CALLBACK_KEY)
-        state = read_state(data) if data else State()
+        state, joined = read_state(data) if data else State(), list[Tensor]()
         for index, snapshot in self.engine.snapshots.items():
             if (saved := state.of_optimizer(index)) and isinstance(inner := snapshot.reached[-1], BurnOptimizer):
-                self._unfreeze(saved)
                 inner.frozen.join_as_saved(inner, [group.settings for group in saved.plan.groups])
-
-    def _unfreeze(self, saved: OptimizerState) -> None:
-        unfrozen = set(saved.unfrozen)
-        for name, tensor in self._module.named_parameters() if unfrozen else ():
-            if readable_name(name) in unfrozen:
-                tensor.requires_grad_()
+                joined += [each for group in inner.param_groups[len(snapshot.groups) :] for each in group["params"]]
+        return joined
 
     def _saved(self, index: int, obstacle: str | None = None) -> OptimizerState | None:
         """The optimizer's saved state. One that it cannot load is refused."""
@@ -254,8 +254,6 @@ class FitStart:
     def _resume(self, derive: DeriveLengths, origin: Origin) -> None:
         points = {index: self._resume_point(index, origin) for index in self.engine.snapshots}
         self._announcements += self.engine.resume(self._state(), points, derive, self.counters)
-        for saved in filter(None, (point.saved for point in points.values())):
-            self._unfreeze(saved)  # `BaseFinetuning` restores the added groups, and leaves them frozen
 
     def _resume_point(self, index: int, origin: Origin) -> ResumePoint:
         trainer, snapshot, state = self._trainer, self.engine.snapshots[index], self._state()

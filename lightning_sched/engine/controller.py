@@ -14,9 +14,9 @@ from lightning_sched.engine.groups import (
     Attachment,
     MainRate,
     Snapshot,
+    added_parameters,
     plain_settings,
     report_added_group,
-    unfrozen_parameters,
     with_added_groups,
 )
 from lightning_sched.engine.optimizers import (
@@ -300,7 +300,7 @@ class Controller:
             plan=plan,
             optimizer_type=type_name(self.optimizer),
             defaults=plain_settings(self.snapshot.defaults),
-            unfrozen=unfrozen_parameters(plan, self.optimizer),
+            unfrozen=[name for name, each in added_parameters(plan, self.optimizer).items() if each.requires_grad],
             lengths_used=plan.lengths_used,
             function_values=plan.function_values(release.step if release else self.step),
             consumed=self.consumed,
@@ -398,6 +398,9 @@ class Controller:
         if saved and release:
             self._attribute_writer().restore(saved.values, plan.values)
         self._note_tensors(self.optimizer.param_groups, known)
+        tensors = added_parameters(plan, self.optimizer)
+        for name in tensors.keys() & (saved.unfrozen if saved else ()):  # the program may have done that only once
+            tensors[name].requires_grad_()
 
         added = zip(self.optimizer.param_groups[len(snapshot.groups) :], plan.groups[len(snapshot.groups) :])
         constructed = [*snapshot.groups, *({**live, **group.settings} for live, group in added)]

@@ -274,28 +274,31 @@ class Engine:
         if (total := plan.total_steps) and not plan.cooldown and step != total and (step < total or not may_end_sooner):
             self.notice_length(index, f"was planned for {total} updates, but the run is now set to make {step}")
 
-    def finish(self, limit: str | None = None, leeway: float = 0.0) -> None:
+    def finish(self, limit: str | None = None, leeway: float = 0.0, what: str = "run", fix: str = "") -> None:
         """The loop has ended, by a `limit` of that name. It may fall short of its updates by the share `leeway`."""
         uncounted = self.meter.uncounted() if self.meter else {}  # time can run out after the last update
-        cause = "" if limit is None else f" The Trainer's {limit} has ended it."
+        cause = f" The Trainer's {limit} has ended it." if limit else ""
+        fix = "Its max_time is used up; resume it with a larger one." if limit == "max_time" else fix
+        problem = f"did not finish: the {what} ended after"
         for index, controller in self.controllers.items():
+            plan = controller.plan
             if controller.is_finished:
                 controller.check_at_the_end()
-            elif end := controller.plan.limit:
-                reached = Amount(controller.position[end.clock] + uncounted.get(end.clock, 0), end.clock)
-                problem = "did not finish: the run ended after"
-                if end.clock == UPDATES and reached.size < end.size * (1 - leeway):
-                    fix = "Its max_time is used up; resume it with a larger one." if limit == "max_time" else ""
-                    self.notice_length(index, f"{problem} {reached.size} of its {end.size} updates", fix)
-                elif end.clock != UPDATES and reached.size < end.size and controller.is_in_charge:
-                    lasting = f"its {'cooldown' if controller.plan.cooldown else 'budget'} lasts until {end}"
+            if controller.is_finished or (end := plan.limit) is None:
+                continue
+            reached = Amount(controller.position[end.clock] + uncounted.get(end.clock, 0), end.clock)
+            if plan.cooldown or plan.budget:
+                lasting = f"its {'cooldown' if plan.cooldown else 'budget'} lasts until {end}"
+                if reached.size < end.size and controller.is_in_charge:
                     self.messages.warn(f"The schedule {problem} {reached}, and {lasting}.{cause}", "length")
+            elif reached.size < end.size * (1 - leeway):
+                self.notice_length(index, f"{problem} {reached.size} of its {end.size} updates", fix)
 
     def notice_length(self, index: int, problem: str, fix: str = "") -> None:
         """A run gets one such notice, and only if its number of updates was given or shapes a schedule."""
         controller, messages = self.controllers[index], self.messages
         is_given = "total_steps" in self.given_lengths(index) and self.options.total_steps
-        matters = is_given or controller.plan.cooldown or "total_steps" in controller.plan.lengths_used
+        matters = is_given or "total_steps" in controller.plan.lengths_used
         if matters and controller.is_in_charge:
             advice = Phrase("If that is not meant, ", messages.pass_argument("total_steps"), " with the real count.")
             messages.warn(Phrase(f"The schedule {problem}. ", fix or advice), "length")

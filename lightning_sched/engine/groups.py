@@ -270,9 +270,9 @@ def report_added_group(
     )
 
 
-def unfrozen_parameters(plan: Plan, optimizer: Optimizer) -> list[str]:
+def added_parameters(plan: Plan, optimizer: Optimizer) -> dict[str, Tensor]:
     added = [(group, live) for group, live in zip(plan.groups, optimizer.param_groups) if group.added]
-    return [name for group, live in added for name, p in zip(group.parameters, live["params"]) if p.requires_grad]
+    return {name: tensor for group, live in added for name, tensor in zip(group.parameters, live["params"])}
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """A call of `Scheduler.step` without an update is right if a gradient scaler has skipped that. These tell if not."""
 
 import weakref
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,15 +32,17 @@ class Order:
         self._calls_before_gradients = 0
         self._at_the_call: dict[int, int] = {}  # the gradients' versions
         self._is_due = False  # the last call had gradients that no scaler would skip, and they have not been dropped
-        self._has_accumulated = False  # since that call
+        self._filled: set[int] = set()  # the parameters whose gradients were not 0 then
 
-        def before_a_gradient(_: Tensor) -> None:
+        def before_a_gradient(index: int, _: Tensor) -> None:
             if order := this():
-                order._note_backward()
+                order._note_backward(index)
 
         # Unlike a hook after the accumulation, this one is also called by `autograd.grad`.
-        for leaf in (each for each in self._sampled if type(each) is Parameter):
-            weakref.finalize(self, leaf.register_hook(unserializable_hook(before_a_gradient)).remove)
+        for index, leaf in enumerate(self._sampled):
+            if type(leaf) is Parameter:
+                hook = leaf.register_hook(unserializable_hook(partial(before_a_gradient, index)))
+                weakref.finalize(self, hook.remove)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
@@ -50,23 +53,30 @@ class Order:
         gradients = (each.grad for group in self._optimizer.param_groups for each in group["params"])
         parts = [integrations.local_part(each) for each in gradients if each is not None and not each.is_sparse]
         is_new = bool(versions) and versions != self._at_the_call  # or else the calls preview the rates, or skip ahead
-        self._is_due = is_new and all(each.isfinite().all() for each in parts) and any(each.any() for each in parts)
-        self._at_the_call, self._has_accumulated = versions, False
+        self._filled = set(filter(self._is_filled, range(len(self._sampled)))) if is_new else set()
+        self._is_due = bool(self._filled) and all(each.isfinite().all() for each in parts)
+        self._at_the_call = versions
 
     def check_first_update(self, is_a_new_run: bool) -> None:
         """A loop may skip a batch before its backward pass. Only the first call of a new run is not taken for that."""
         came_first = is_a_new_run and self._calls_before_gradients == 1 and self.has_seen_backward
         now, then = self._versions(), self._at_the_call
-        if came_first or (self._is_due and (now.keys() == then.keys() if self._has_accumulated else now == then)):
+        # Clipping and accumulation change gradients in place. So may a loop that sets new ones by hand.
+        are_the_same = now.keys() == then.keys() if self.has_seen_backward else now == then
+        if came_first or (self._is_due and are_the_same):
             raise ConfigError(
                 f"Scheduler.step() came before optimizer.step(), so each update would get the next one's rate. {RULE} "
                 "A batch that the loop leaves out needs no call."
             )
 
-    def _note_backward(self) -> None:
-        """If it adds to the gradients that the call has seen, that call came within an accumulation."""
-        self._is_due &= self._has_accumulated or self._versions() == self._at_the_call
-        self.has_seen_backward = self._has_accumulated = True
+    def _note_backward(self, index: int) -> None:
+        self.has_seen_backward = True
+        if self._is_due and index in self._filled and not self._is_filled(index):
+            self._is_due = False
+
+    def _is_filled(self, index: int) -> bool:
+        grad = self._sampled[index].grad
+        return grad is not None and (grad.is_sparse or bool(integrations.local_part(grad).any()))
 
     def _versions(self) -> dict[int, int]:
         return {id(each.grad): each.grad._version for each in self._sampled if each.grad is not None}

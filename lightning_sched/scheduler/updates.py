@@ -105,9 +105,9 @@ class Updates:
         step, plan = controller.step, controller.plan
         is_ours = not controller.attachment.is_superseded and sys.exc_info()[1] is None
         has_trained = self._order is None and step != self.saved_at and self.is_awaited
-        if is_ours and has_trained and step < (plan.end or 0) - 1 and "total_steps" in plan.lengths_used:
-            problem = f"did not finish: the loop ended after {step} of its {plan.end} updates"
-            self._engine.notice_length(0, problem, "total_steps counts calls of optimizer.step(), and not batches.")
+        is_short = step < plan.end - 1 if plan.end else not controller.is_finished
+        if is_ours and has_trained and is_short and (plan.cooldown or {"total_steps", "budget"} & {*plan.lengths_used}):
+            self._engine.finish(what="loop", fix="total_steps counts calls of optimizer.step(), and not batches.")
 
     @property
     def is_behind(self) -> bool:

@@ -14,11 +14,12 @@ from lightning_sched.config.errors import ConfigError, Messages, shown, suggest
 from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.engine import Engine
 from lightning_sched.engine.optimizers import second_scheduler_error, unwrapped
-from lightning_sched.engine.state_dicts import Loader, naming_the_argument, saved_form
+from lightning_sched.engine.state_dicts import Loader, naming_the_argument, read_saved_form, saved_form
 from lightning_sched.plan.edits import Request
 from lightning_sched.plan.options import TrainerOptions
 from lightning_sched.plan.plan import Transition
-from lightning_sched.plan.state import CALLBACK_KEY
+from lightning_sched.plan.planner import Lengths
+from lightning_sched.plan.state import CALLBACK_KEY, RealEpoch
 from lightning_sched.schedules.combinators import CooldownShape
 from lightning_sched.schedules.durations import Clock
 from lightning_sched.transformers import arguments
@@ -48,6 +49,7 @@ class _Run:
     def __init__(self, engine: Engine, loader: Loader) -> None:
         self.engine, self.loader = engine, loader
         self.loaded: dict[str, Any] | None = None  # it is applied once the Trainer knows its step
+        self.real_epoch: RealEpoch | None = None  # in updates, if the data has fewer than it states
         self.counts: dict[Clock, Any] = {}  # of the update that is under way
         self.logs: dict[str, float] = {}  # of the last one
         self.is_training = self.has_looked = self.has_updated = self.has_observed = False
@@ -62,7 +64,7 @@ class _Run:
 
     def state_dict(self) -> dict[str, Any]:
         self.engine.note_checkpoint()
-        return saved_form(self.engine, has_updated=False)
+        return saved_form(self.engine, False, self.real_epoch)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.loaded = state
@@ -125,7 +127,7 @@ class Attached(TrainerCallback):
         arguments.refuse_an_ignored_rate(trainer.args, engine.first, options.relative)
         engine.take_charge()
         engine.check_cooldown = self._check_cooldown
-        self._current = run = _Run(engine, Loader(engine, lambda step: self._lengths))
+        self._current = run = _Run(engine, Loader(engine, self._lengths_at_a_resume))
         engine.first.attachment.hooks += run.loader.attach()
         trainer.lr_scheduler, trainer._created_lr_scheduler = run, True
         return run
@@ -134,10 +136,12 @@ class Attached(TrainerCallback):
         if (run := self._current) is None or self._trainer.lr_scheduler is not run:
             raise second_scheduler_error(self._messages, type(self._trainer.lr_scheduler).__name__)
         engine, saved = run.engine, state.stateful_callbacks.pop(CALLBACK_KEY, {})
+        saved = run.loaded or saved
 
         def begin() -> None:
             if state.global_step:
-                run.loader.load(run.loaded or saved, state.global_step, has_updated=False)
+                run.real_epoch = read_saved_form(saved)[1].real_epoch if "format" in saved else None
+                run.loader.load(saved, state.global_step, has_updated=False)
             else:
                 for warning in engine.check():
                     engine.messages.warn(warning)
@@ -148,7 +152,7 @@ class Attached(TrainerCallback):
         engine.in_agreement(begin)
         for wrapper in unwrapped(self._trainer.optimizer)[:-1] if engine.monitors else ():
             integrations.follow_the_step(wrapper)
-        engine.expect_end(0, state.max_steps)
+        engine.expect_end(0, self._lengths_at_a_resume(state.global_step)["total_steps"])
         engine.announce_a_spent_budget()
         engine.watch()
         if engine.messages.is_rank_zero:
@@ -164,8 +168,9 @@ class Attached(TrainerCallback):
     # One update
 
     def _get_batch_samples(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        run = self._run
-        batches, size = ([], None) if run.engine.has_stopped else own(*args, **kwargs)  # or it would make an update
+        run, state = self._run, self._trainer.state
+        is_over = run.engine.has_stopped or state.global_step >= state.max_steps  # which it sees only after an update
+        batches, size = ([], None) if is_over else own(*args, **kwargs)
         counters = arguments.counters_of(self._trainer) | self._options.counters
         for clock in run.engine.first.consumed.keys() & counters:
             run.counts[clock] = sum(map(counters[clock], batches))
@@ -237,10 +242,22 @@ class Attached(TrainerCallback):
         made, is_cut = state.global_step - run.epoch_began_at, control.should_training_stop or control.should_epoch_stop
         is_whole = not is_cut and run.epoch_began_at != run.engine.resumed_at
         if stated and 0 < made < stated and state.epoch % 1 and is_whole:
-            done = math.ceil(state.epoch)
-            total = min(state.global_step + (state.num_train_epochs - done) * made, state.max_steps)
-            lengths = {"total_steps": total, "steps_per_epoch": made, "shift": done * made - state.global_step}
-            run.engine.set_lengths(0, lengths)
+            run.real_epoch = RealEpoch(made, made, stated)
+            run.engine.set_lengths(0, self._real_lengths(made, math.ceil(state.epoch), 0))
+
+    def _lengths_at_a_resume(self, step: int) -> Lengths:
+        """The Trainer finds its place by the stated length, whatever the real one is."""
+        real = self._current and self._current.real_epoch
+        if real and real.stated and real.stated == self._lengths["steps_per_epoch"]:
+            return self._real_lengths(real.batches, *divmod(step, real.stated))
+        return self._lengths
+
+    def _real_lengths(self, per_epoch: int, epochs_done: int, skipped: int) -> Lengths:
+        state = self._trainer.state
+        epoch_ends_at = state.global_step + max(per_epoch - skipped * (not self._trainer.args.ignore_data_skip), 0)
+        total = min(epoch_ends_at + (state.num_train_epochs - epochs_done - 1) * per_epoch, state.max_steps)
+        shift = (epochs_done + 1) * per_epoch - epoch_ends_at
+        return {"total_steps": total, "steps_per_epoch": per_epoch, "shift": shift}
 
     def _save_model(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """With `save_only_model` the Trainer saves no scheduler, so our state goes into its own."""

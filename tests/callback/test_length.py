@@ -194,3 +194,15 @@ def test_a_limit_that_is_raised_within_an_epoch_is_planned_for():
             self.trainer.fit_loop.epoch_loop.max_steps = 10 if self.global_step >= 3 else 5
 
     assert fit(Cosine(0.1), Extends(), data=50, max_steps=5).rates == close(cosine(0.1, 5)[:3] + cosine(0.1, 10, 3))
+
+
+def test_a_dev_run_gets_no_notice_of_its_length():
+    assert fit(ScheduleCallback(Cosine(0.1), total_steps=8), fast_dev_run=2).rates == close(cosine(0.1, 8)[:2])
+
+
+def test_a_stop_within_the_last_epoch_is_not_blamed_on_max_epochs():
+    stops = L.Callback()
+    stops.on_train_batch_end = lambda trainer, *_: setattr(trainer, "should_stop", True)
+    callback = ScheduleCallback(Cosine(0.1), budget="20 tokens", count_tokens=len)
+    with pytest.warns(ScheduleWarning, match=r"lasts until 20 tokens\.$"):
+        fit(callback, max_epochs=1, callbacks=[stops])

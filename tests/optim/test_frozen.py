@@ -48,7 +48,6 @@ def test_it_keeps_its_rate_and_its_moments_through_a_resume(named, scheduler_fir
     first[0].v.requires_grad_()
     assert loop(*first, 1)["v"] == close([0.3])
     load(second, save(*first), scheduler_first)
-    second[0].v.requires_grad_()
     assert loop(*second, 2)["v"] == close([0.2 * 1.5, 0.1 * 1.75])
 
 
@@ -90,8 +89,9 @@ def test_under_a_trainer_it_stays_unfrozen_after_a_resume():
     assert run(ckpt=3) == close([0.1, 0.05])
 
 
+@pytest.mark.parametrize("schedule", [0.1, None])
 @pytest.mark.parametrize("backward_passes", [1, 2])
-def test_a_toggle_keeps_another_optimizers_gradient_out_of_its_first_update(backward_passes):
+def test_a_toggle_keeps_another_optimizers_gradient_out_of_its_first_update(backward_passes, schedule):
     class Gan(L.LightningModule):
         def __init__(self):
             super().__init__()
@@ -99,7 +99,7 @@ def test_a_toggle_keeps_another_optimizers_gradient_out_of_its_first_update(back
             self.critic.v.requires_grad_(False)
 
         def configure_optimizers(self):
-            return [SgdConfig().init(each) for each in (self.generator, self.critic)]
+            return [SgdConfig().init(each, lr=0.1) for each in (self.generator, self.critic)]
 
         def training_step(self, batch, batch_idx):
             self.critic.v.requires_grad_(batch_idx > 0)
@@ -111,7 +111,17 @@ def test_a_toggle_keeps_another_optimizers_gradient_out_of_its_first_update(back
                 optimizer.zero_grad()
                 self.untoggle_optimizer(optimizer)
 
-    assert fit(0.1, Gan(), max_epochs=1, data=3).critic.read() == close({"w": -0.3, "v": -0.2})
+    assert fit(schedule, Gan(), max_epochs=1, data=3).critic.read() == close({"w": -0.3, "v": -0.2})
+
+
+def test_it_keeps_its_gradients_if_the_rest_is_frozen_in_its_place():
+    model, optimizer = with_v_frozen(lr=0.1)
+    model.w.requires_grad_(False), model.v.requires_grad_()
+    model().backward()
+    assert update(model, optimizer) == close({"w": 0, "v": 0.2})
+    model().backward()
+    model.w.requires_grad_()
+    assert update(model, optimizer) == close({"w": 0.1, "v": 0.2})
 
 
 @pytest.mark.parametrize("stages", [["uv"], ["u", "v"]])
@@ -134,6 +144,10 @@ def test_it_keeps_its_moments_through_a_distributed_checkpoint(stages):
     dcp.load(loaded := state(*second), checkpoint_id="saved")
     set_state_dict(*second[:2], model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"])
     assert loop(*second, 2) == loop(*first, 2)
+    still_frozen = build()
+    dcp.load(loaded := state(*still_frozen), checkpoint_id="saved")
+    with pytest.raises((RuntimeError, KeyError), match="'u'"):  # and its moments are not lost in silence
+        set_state_dict(*still_frozen[:2], model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"])
 
 
 def test_one_without_a_gradient_does_not_stop_a_run_that_starts_at_rate_0():

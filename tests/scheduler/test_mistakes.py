@@ -24,7 +24,7 @@ def build(schedule=None, **arguments):
 def play(events, scaler=None):
     """b is a backward pass, B one that overflows, u an update, z clears the gradients, and s is `Scheduler.step`.
 
-    g takes the gradient with `autograd.grad`, and G one that overflows.
+    g takes the gradient with `autograd.grad`, G one that overflows, and p only looks at it. n unscales, and k clips.
     """
     model, optimizer, scheduler = build()
     scaler = torch.amp.GradScaler("cpu", enabled="B" in events or "G" in events)
@@ -35,6 +35,9 @@ def play(events, scaler=None):
         "G": lambda: setattr(model.w, "grad", *torch.autograd.grad(scaler.scale(model() * torch.inf), model.w)),
         "u": lambda: (scaler.step(optimizer), scaler.update()),
         "c": lambda: optimizer.step(lambda: model().backward()),
+        "k": lambda: torch.nn.utils.clip_grad_value_(model.parameters(), 0.5),
+        "n": lambda: scaler.unscale_(optimizer),
+        "p": lambda: torch.autograd.grad(model(), model.w),
         "z": optimizer.zero_grad,
         "0": lambda: optimizer.zero_grad(set_to_none=False),
         "s": scheduler.step,
@@ -44,7 +47,7 @@ def play(events, scaler=None):
     return scheduler.metrics["lr"]
 
 
-@pytest.mark.parametrize("events", ["bsu", "szbu", "sc", "Bsuz bsu", "sBuz sbu", "sgu", "gsu", "bsbbu"])
+@pytest.mark.parametrize("events", ["bsu", "szbu", "sc", "Bsuz bsu", "sBuz sbu", "sgu", "gsu", "bsbbu", "bsku"])
 def test_a_call_before_its_update_is_refused(events):
     with pytest.raises(ConfigError, match=r"came before optimizer\.step"):
         play(events)
@@ -62,6 +65,7 @@ def test_a_call_before_its_update_is_refused(events):
         ("b0s bbus", 1),
         ("Guzs gus", 1),
         ("gs gus", 1),
+        ("Bnkus p0bus", 1),
         ("sss bus", 3),
         ("cs cs", 1),
     ],
@@ -89,6 +93,18 @@ def test_a_scheduler_that_is_dropped_before_its_end_gives_a_notice(updates, save
         warnings.simplefilter("always", ScheduleWarning)
         del parts
     assert ["ended after 4 of its 64 updates" in str(each.message) for each in caught] == [True] * notices
+
+
+def test_so_does_one_that_falls_short_of_its_budget_or_its_cooldown():
+    model, optimizer, scheduler = build(total_steps=None, budget="20 tokens")
+    update(model, optimizer), scheduler.step(tokens=5)
+    with pytest.warns(ScheduleWarning, match="ended after 5 tokens, and its budget lasts until 20 tokens"):
+        del scheduler
+    model, optimizer, scheduler = build()
+    scheduler.cool_down(5)
+    loop(model, optimizer, scheduler, 2)
+    with pytest.warns(ScheduleWarning, match="ended after 2 updates, and its cooldown lasts until 5 updates"):
+        del scheduler
 
 
 def test_so_does_one_whose_process_ends():

@@ -122,19 +122,20 @@ class Poisons(L.Callback):
 
 class Unfreezes(L.Callback):
     def on_train_batch_end(self, trainer, module, *_):  # after a validation, FSDP2 would show unsharded copies
-        if trainer.global_step == 2:
-            module.net[0].requires_grad_()
+        if trainer.global_step in (1, 2, 4):  # it is frozen again at the first checkpoint, and not at the second
+            module.net[0].requires_grad_(trainer.global_step != 2)
 
 
 def unfreezing(family):
-    """The layer is frozen before the model is wrapped, as a user's is. Return the resumed run."""
+    """The layer is frozen before the model is wrapped, as a user's is. Return two resumed runs."""
 
     def run(**arguments):
         return train(family, frozen=True, **arguments)
 
     folder = f"{family}_unfrozen"
     run(callbacks=[Unfreezes(), ModelCheckpoint(folder, "{step}", every_n_train_steps=3, save_top_k=-1)])
-    return run(ckpt=f"{folder}/step=3.ckpt")
+    early = run(callbacks=[Unfreezes()], ckpt=f"{folder}/step=3.ckpt")
+    return early | {"outputs": early["outputs"] + run(ckpt=f"{folder}/step=6.ckpt")["outputs"]}
 
 
 def guarded(family, **arguments):

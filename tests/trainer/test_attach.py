@@ -96,6 +96,8 @@ def test_a_resume_with_changes_is_lightnings(caplog):
         expected = fit(ScheduleCallback(schedule, **options), max_epochs=2, ckpt=3).rates
         assert train(schedule, options, resume=3, num_train_epochs=2).rates == close(expected)
         assert "attach resumes at step 3" in messages(caplog)[-1]
+    with pytest.raises(ConfigError, match="pass resume_from_checkpoint"):
+        train(schedule, {"cooldown_from_checkpoint": 2})
     with pytest.raises(ConfigError, match="needs 9 more updates"):
         train(schedule, {"cooldown_from_checkpoint": 9}, resume=3)
 
@@ -131,8 +133,26 @@ def test_data_that_is_shorter_than_it_states():
         def __iter__(self):
             return iter(samples(self.size))
 
-    rates = train(Cosine(0.1), data=Short(4, 6), num_train_epochs=3).rates
+    rates = train(Cosine(0.1), data=Short(4, 6), num_train_epochs=3, **SAVING).rates
     assert rates == close(cosine(0.1, 18)[:4] + cosine(0.1, 12, 4))
+    # The Trainer takes step 6 for the end of the first epoch, and so makes two more.
+    assert train(Cosine(0.1), data=Short(4, 6), num_train_epochs=3, resume=6).rates == close(cosine(0.1, 14, 6))
+
+
+def test_a_finished_run_makes_no_further_update():
+    train(Cosine(0.1, min_lr=0.01), max_steps=3, **SAVING)
+    assert train(Cosine(0.1, min_lr=0.01), max_steps=3, resume=3).rates == []
+
+
+def test_an_unfrozen_parameter_stays_so_after_a_resume():
+    def run(**arguments):
+        model = Model()
+        model.v.requires_grad_(False)
+        actions = {2: lambda _: model.v.requires_grad_()}
+        return train(Cosine(0.1), model=model, optimizer=ls.SgdConfig().init(model), actions=actions, **arguments)
+
+    assert run(**SAVING).moves["v"] == close([0, 0, *cosine(0.1, 8, 2)])
+    assert run(resume=3).moves["v"] == close(cosine(0.1, 8, 3))
 
 
 @pytest.mark.parametrize("monitor", ["loss", "eval_loss"])

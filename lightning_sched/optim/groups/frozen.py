@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 from torch.optim import Optimizer
+from torch.utils.hooks import unserializable_hook
 
 from lightning_sched import integrations
 from lightning_sched.config.errors import ConfigError, printable
@@ -74,6 +76,8 @@ class FrozenParameters:
 
         def on_gradient(tensor: Tensor) -> None:
             hooks.pop(id(tensor)).remove()
+            if (optimizer := owner()) is not None:
+                optimizer.frozen._mind_a_toggle(optimizer)  # type: ignore[attr-defined]
             join()
 
         hooks = {}
@@ -84,6 +88,24 @@ class FrozenParameters:
                 weakref.finalize(optimizer, hooks[id(tensor.requires_grad_(is_unfrozen))].remove)
         if self._waiting:  # for a gradient that has come in another way, as a shard's does
             optimizer.register_step_pre_hook(before_step)
+
+    def _mind_a_toggle(self, optimizer: Optimizer) -> None:
+        """A GAN freezes one optimizer's parameters for the other's loss, and has missed those that are yet to join.
+
+        If the rest are unfrozen again before any update, that is what has happened, and this gradient is dropped.
+        """
+        held, owner = [each for group in optimizer.param_groups for each in group["params"]], weakref.ref(optimizer)
+
+        def before_a_gradient(tensor: Tensor, _: Tensor) -> None:
+            has_updated = tensor in getattr(owner(), "state", [tensor])
+            if has_updated or any(each.requires_grad for each in held):
+                hooks.pop(id(tensor)).remove()
+                tensor.grad = tensor.grad if has_updated else None
+
+        joining = [] if any(each.requires_grad for each in held) else [self._waiting[x].tensor for x in self.unfrozen]
+        hooks = {id(x): x.register_hook(unserializable_hook(partial(before_a_gradient, x))) for x in joining}
+        for hook in hooks.values():
+            weakref.finalize(optimizer, hook.remove)
 
     def join(self, optimizer: Optimizer, labels: Collection[str]) -> None:
         """Add those of these parameters that are still in no group."""
