@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from lightning_sched import integrations
 from lightning_sched.engine.ranks import Ranks
+from lightning_sched.optim.step.batch import in_memory_order
 
 _SAMPLE = 2**15  # the most weights of one tensor whose change is measured
 
@@ -43,7 +44,7 @@ class Norms:
         total = self.zero
         for (place, dtype, share, is_large), tensors in alike.items():
             if is_large and place is True and dtype == torch.float32 and torch.get_num_threads() > 1:  # a norm has one
-                squares = torch.stack([(flat := _flattened(each)).dot(flat) for each in tensors]).to(total)
+                squares = torch.stack([(flat := in_memory_order(each)).dot(flat) for each in tensors]).to(total)
             else:
                 wider: Any = {"dtype": torch.float32} if dtype == torch.float16 else {}  # its range ends at 65,504
                 squares = torch.stack(torch._foreach_norm(tensors, 2, **wider)).to(total).square()
@@ -84,13 +85,8 @@ class Diagnosis:
         return metrics
 
 
-def _flattened(tensor: Tensor) -> Tensor:
-    """In the order of its memory, so that a channels-last tensor is not copied."""
-    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).flatten()
-
-
 def _sample(tensor: Tensor) -> Tensor:
     """The stride shares no factor with the tensor's size, so it visits all columns."""
     size = tensor.numel()
     stride = next(each for each in range(size // _SAMPLE + 1, size + 2) if math.gcd(each, size) == 1)
-    return _flattened(tensor)[::stride].to(torch.promote_types(tensor.dtype, torch.float32))
+    return in_memory_order(tensor)[::stride].to(torch.promote_types(tensor.dtype, torch.float32))

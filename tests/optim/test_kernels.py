@@ -193,6 +193,17 @@ def test_plain_torch_takes_as_many_calls_for_many_tensors_as_for_a_few(config):
     assert few == many
 
 
+@pytest.mark.parametrize("config", back_ends.WITH_FORMULAS, ids=name)
+def test_a_rate_on_a_device_gives_the_same_step_and_no_calls_for_each_tensor(config, monkeypatch):
+    monkeypatch.setattr(update, "_is_trusted", lambda *_: False)
+    config = config.with_compiled(False)
+    expected = outcome(stepped(config, torch.float32, size=9))
+    monkeypatch.setattr("lightning_sched.optim.optimizer.rate_of", lambda group: torch.tensor(group["lr"]))
+    torch.testing.assert_close(outcome(stepped(config, torch.float32, size=9)), expected)
+    few, many = (second_step(config, [(4, 4)] * count).count for count in (2, 20))
+    assert few == many or config.grad_clipping
+
+
 @pytest.mark.parametrize("compiled", [None, False])
 @pytest.mark.parametrize("config", [*ELEMENTWISE, ls.AdafactorConfig(), SOME[2]], ids=name)
 def test_a_step_makes_no_temporary_as_large_as_a_tensor(config, compiled):

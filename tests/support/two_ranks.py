@@ -223,18 +223,20 @@ def budgets():
 
 
 def odd_shapes(name, is_sharded):
-    """One step on tensors that leave a rank without a shard, as a ViT's class token does."""
+    """Three steps on tensors that leave a rank without a shard, as a ViT's class token does."""
     torch.manual_seed(0)
     model = nn.Module()
     for index, shape in enumerate(
-        [(1, 8), (1, 1, 4), (1, 3, 4), (1, 1), (1,), (1, 8, 1, 1), (3, 1), (3, 1, 4), (3, 4, 1)]
+        [(1, 8), (1, 1, 4), (1, 3, 4), (1, 1), (1,), (1, 8, 1, 1), (3, 1), (3, 1, 4), (3, 4, 1), (8, 4), (9, 1)]
     ):
         model.register_parameter(f"p{index}", nn.Parameter(torch.randn(shape)))
     if is_sharded:
         fully_shard(model)
-    for param in model.parameters():
-        param.grad = param.detach().square()
-    OPTIMIZERS[name].init(model, lr=0.1).step()
+    optimizer = OPTIMIZERS[name].init(model, lr=0.1)
+    for step in range(3):
+        for param in model.parameters():
+            param.grad = param.detach().square() - step
+        optimizer.step()
     return [x for p in model.parameters() for x in (p.full_tensor() if is_sharded else p).flatten().tolist()]
 
 

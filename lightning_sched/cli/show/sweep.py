@@ -167,8 +167,9 @@ def _for_the_terminal(cell: Any) -> str:
 
 
 def _described(result: _Result, keys: Sequence[str]) -> str:
-    own = " ".join(f"{key}={_for_the_terminal(result.settings[key])}" for key in keys[:3] if key in result.settings)
-    return f"{result.path} ({own})" if own else str(result.path)
+    """With many keys, a few of them could give a wrong idea of the run."""
+    own = " ".join(f"{key}={_for_the_terminal(result.settings[key])}" for key in keys if key in result.settings)
+    return f"{result.path} ({own})" if own and len(keys) <= 3 else str(result.path)
 
 
 def _spans_a_decade(points: Sequence[tuple[float, float]], failed: Sequence[float]) -> bool:

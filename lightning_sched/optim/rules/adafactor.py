@@ -11,6 +11,7 @@ from lightning_sched.optim import keys
 from lightning_sched.optim.step.batch import ACCELERATOR_BLOCK, CPU_BLOCK, Batch, Group, Route
 from lightning_sched.optim.step.kernel import back_end
 from lightning_sched.optim.step.rule import Constants, Scalar, UpdateRule, norm
+from lightning_sched.optim.step.shards import summed_for
 
 
 def adafactor(
@@ -43,11 +44,11 @@ def adafactor(
     column_sums = []
     for part, _, own_rows in blocks:
         squares = part * part
-        own_rows.lerp_(squares.sum(-1, keepdim=True) / columns + epsilon_1, newest_share)
+        own_rows.lerp_(summed_for(own_rows, squares.sum(-1, keepdim=True)) / columns + epsilon_1, newest_share)
         column_sums.append(squares.sum(-2, keepdim=True))
         del squares  # so that the next temporary gets their memory
-    col_var.lerp_(reduce(torch.add, column_sums) / rows + epsilon_1, newest_share)
-    root_mean, by_column = row_var.mean(-2, keepdim=True).sqrt(), col_var.rsqrt()
+    col_var.lerp_(summed_for(col_var, reduce(torch.add, column_sums)) / rows + epsilon_1, newest_share)
+    root_mean, by_column = (row_var.sum(-2, keepdim=True) / rows).sqrt(), col_var.rsqrt()
 
     def direction_of(part: Tensor, own_rows: Tensor) -> Tensor:
         return (part * own_rows.rsqrt().mul_(root_mean)).mul_(by_column)  # an unused row's share of the mean underflows
@@ -88,7 +89,7 @@ def _constants(group: Group, batch: Batch, lr: Scalar) -> Constants:
 def _fused(batch: Batch, group: Group, lr: Scalar) -> Callable[[], None] | None:
     wish, dtype = group.get(keys.COMPILED), batch.params[0].dtype
     module = back_end("cpu", is_required=bool(wish)) if batch.route is Route.CPU and wish is not False else None
-    if module is None or dtype not in module.DTYPES or dtype != torch.float32:
+    if module is None or not module.DTYPES or dtype != torch.float32:  # it takes none if Numba is switched off
         return None
     from lightning_sched.optim.step.numba_adafactor import call_for, takes
 

@@ -41,6 +41,7 @@ def _fused(batch: Batch, group: Group, lr: Scalar) -> Callable[[], None]:
             adam = {**group, "weight_decay": 0.0, "amsgrad": False}
             fused("_fused_adam_", replace(block, params=directions), adam, -1.0)()
             yield {"weight": weights, "direction": directions}
+            directions.clear()  # so that the next block gets their memory
 
     return lambda: run_plain(_move, blocks(), _constants(group, batch, lr) | {"correction": 1.0, "step": -lr})
 

@@ -97,13 +97,15 @@ class Batch:
             if size <= limit or not (splits_tensors and self.is_dense):
                 yield self.with_columns(*(column[start:stop] for column in columns))
                 continue
-            for pieces in zip(*(flat(column[start]).split(limit) for column in columns)):
+            for pieces in zip(*(in_memory_order(column[start]).split(limit) for column in columns)):
                 yield self.with_columns(*([piece] for piece in pieces))
 
 
-def flat(tensor: Tensor) -> Tensor:
-    """A dense tensor's elements in the order of its memory."""
-    return tensor.as_strided((tensor.numel(),), (1,))
+def in_memory_order(tensor: Tensor) -> Tensor:
+    """The elements as a vector. That is a view of any dense tensor, also of a channels-last one."""
+    if not tensor.is_contiguous():
+        tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+    return tensor.flatten()
 
 
 def _runs(tensors: Sequence[Tensor], limit: int) -> Iterator[tuple[int, int]]:

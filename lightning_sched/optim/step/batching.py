@@ -19,7 +19,7 @@ from lightning_sched.optim.keys import COMPENSATION
 from lightning_sched.optim.step.batch import Batch, Group, Route
 from lightning_sched.optim.step.half import HALF, NARROW
 from lightning_sched.optim.step.rule import UpdateRule
-from lightning_sched.optim.step.shards import is_sharded, local
+from lightning_sched.optim.step.shards import is_sharded, local, summed_for
 
 _State = MutableMapping[Tensor, dict[str, Any]]
 Memo = dict[tuple[Any, ...], Any]
@@ -165,8 +165,8 @@ class CheckedGroup:
 
     def _gradient(self, param: Any) -> Any:
         grad = param.grad
-        if type(grad) is not Tensor and hasattr(grad, "placements"):
-            return grad.redistribute(placements=param.placements)  # it may be a partial sum
+        if type(grad) is not Tensor and is_sharded(grad):
+            return summed_for(param, grad)
         if grad.layout is torch.strided:
             return grad.resolve_neg()
         grad = grad.float() if grad.dtype in HALF else grad  # the entries of a repeated index are yet to be summed

@@ -31,9 +31,8 @@ def run_plain(formula: Formula, blocks: Iterable[Columns], constants: Mapping[st
     for columns in blocks:
         if calls is None:
             first, signature = columns["weight"][0], signature_of(columns, constants)
-            # A subclass may lack those functions, XLA would compile each new scale, and a scale cannot be a tensor.
+            # A subclass may lack those functions, and XLA would compile each new scale.
             has_foreach = type(first.data) is Tensor and first.device.type != "xla"
-            has_foreach &= not any(isinstance(each, Tensor) for each in constants.values())
             results, steps = traced(formula, signature), _steps(formula, signature)
             calls = [(step, _for_each(step, constants, first) if has_foreach else _one_by_one(step)) for step in steps]
         values: dict[Any, Any] = {**constants, **columns}
@@ -54,11 +53,13 @@ def _for_each(step: _Step, constants: Mapping[str, Any], like: Tensor) -> Callab
         return lambda *lists: _expression(operation)(*map(torch.stack, lists)).unbind()
     function = getattr(torch, f"_foreach_{operation.removesuffix('_times')}{'_' * step.is_in_place}")
     # On the CPU, torch would wrap a number anew for each tensor.
-    is_wrapped = operation in ("add", "mul") and like.is_cpu and number is not None
+    is_wrapped = operation in ("add", "mul") and like.is_cpu and isinstance(number, float)
     wrapped = [torch.tensor(number, dtype=like.dtype, device="cpu")] if is_wrapped else None
 
     def call(*operands: Any) -> Any:
-        if operation in _SCALE_ARGUMENTS:
+        if operation in _SCALE_ARGUMENTS and isinstance(number, Tensor):  # which those arguments do not take
+            result = function(operands[0], torch._foreach_mul(operands[1], number), *operands[2:-1])
+        elif operation in _SCALE_ARGUMENTS:
             result = function(*operands[:-1], **{_SCALE_ARGUMENTS[operation]: number})
         else:
             result = function(operands[0], wrapped * len(operands[0])) if wrapped else function(*operands)
@@ -68,10 +69,11 @@ def _for_each(step: _Step, constants: Mapping[str, Any], like: Tensor) -> Callab
 
 
 def _one_by_one(step: _Step) -> Callable[..., Sequence[Tensor]]:
-    function = _expression(step.symbol.operation)
-    return lambda *operands: list(
-        map(function, *(each if isinstance(each, list) else repeat(each) for each in operands))
-    )
+    def call(*operands: Any) -> list[Tensor]:
+        lists = (each if isinstance(each, list) else repeat(each) for each in operands)
+        return list(map(_expression(step.symbol.operation), *lists))
+
+    return call
 
 
 def _copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_sched.optim.step.batch import Batch, Group
+from lightning_sched.optim.step.batch import Batch, Group, in_memory_order
 from lightning_sched.optim.step.formula import Formula, Symbol
 from lightning_sched.optim.step.shards import is_sharded
 
@@ -62,12 +62,13 @@ _ROW = 1024
 def norm(tensor: Tensor) -> Tensor:
     """On the CPU torch's norm adds up in one running sum, which ends 1% low for a huge tensor. So go by rows."""
     wide = torch.promote_types(tensor.dtype, torch.float32)
+    if is_sharded(tensor):  # torch 2.4 miscalculates with a norm that is still partial
+        return tensor.to(wide).square().sum().sqrt()
     if not tensor.is_cpu or tensor.numel() <= 4 * _ROW:
         return torch.linalg.vector_norm(tensor, dtype=wide)  # type: ignore[no-any-return]
-    if is_sharded(tensor) or not tensor.is_contiguous():
-        return tensor.to(wide).square().sum().sqrt()
-    rows, rest = tensor.view(-1).tensor_split([tensor.numel() // _ROW * _ROW])
-    return torch.cat([torch.linalg.vector_norm(rows.view(-1, _ROW), dim=1, dtype=wide), rest]).square_().sum().sqrt_()
+    rows, rest = in_memory_order(tensor).tensor_split([tensor.numel() // _ROW * _ROW])
+    parts = (torch.linalg.vector_norm(each, dim=1, dtype=wide) for each in rows.view(-1, _ROW).split(_ROW))
+    return torch.cat([*parts, rest]).square_().sum().sqrt_()
 
 
 def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -16,6 +16,11 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
+def summed_for(model: Any, sums: Any) -> Any:
+    """Finish sums that each rank has taken over its own shard. torch 2.4 would go on with the partial ones."""
+    return sums.redistribute(placements=model.placements) if is_sharded(model) else sums
+
+
 def sharded_like(model: Any, whole: Tensor) -> Tensor:
     """Shard `whole` in the way that another tensor is sharded. It must be the same on all ranks."""
     from torch.distributed._tensor import DTensor, Replicate  # type: ignore[attr-defined]

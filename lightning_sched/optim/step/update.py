@@ -67,6 +67,7 @@ def _update_with_torch(rule: UpdateRule, batch: Batch, group: Group, lr: Scalar)
         for block in _local(tensors).blocks() if rule.is_elementwise else [tensors]:
             grads = [_changed(grad, factor, group["clip_value"]) for grad, factor in zip(block.grads, factors)]
             _update_whole_tensors(rule, replace(block, grads=grads), group, lr)
+            del grads  # so that the next block gets their memory
 
 
 def _changes_gradients(group: Group) -> bool:
@@ -83,7 +84,8 @@ def _factor(grad: Tensor, group: Group) -> Scalar:
         length = length.full_tensor()  # over all shards
     if grad.is_cpu:  # where reading a value costs nothing, and can save the copy
         return sign if (size := length.item()) <= limit else sign * limit / size
-    return sign * (limit / length).clamp(max=1)  # type: ignore[no-any-return]
+    factor: Tensor = (limit / length).clamp(max=1)
+    return factor if sign > 0 else -factor
 
 
 def _changed(grad: Tensor, factor: Scalar, limit: float | None) -> Tensor:
