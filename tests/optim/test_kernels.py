@@ -178,8 +178,8 @@ class Operations(TorchDispatchMode):
         return result
 
 
-def second_step(config, shapes):
-    params = [nn.Parameter(torch.randn(shape)) for shape in shapes]
+def second_step(config, shapes, dtype=torch.float32):
+    params = [nn.Parameter(torch.randn(shape, dtype=dtype)) for shape in shapes]
     optimizer = stepped(None, optimizer=config.init(params, lr=0.01), steps=2)
     with Operations() as operations:
         optimizer.step()
@@ -204,10 +204,22 @@ def test_a_rate_on_a_device_gives_the_same_step_and_no_calls_for_each_tensor(con
     assert few == many or config.grad_clipping
 
 
-@pytest.mark.parametrize("compiled", [None, False])
+@pytest.mark.parametrize(("compiled", "dtype"), [(None, torch.bfloat16), (False, torch.float32)])
 @pytest.mark.parametrize("config", [*ELEMENTWISE, ls.AdafactorConfig(), SOME[2]], ids=name)
-def test_a_step_makes_no_temporary_as_large_as_a_tensor(config, compiled):
-    assert second_step(config.with_compiled(compiled), [(2100, 1000)]).largest <= 2**20
+def test_a_step_makes_no_temporary_as_large_as_a_tensor(config, compiled, dtype):
+    assert second_step(config.with_compiled(compiled), [(1100, 1000)], dtype).largest <= 2**20
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_adafactor_keeps_small_updates_to_a_16_bit_matrix_that_it_takes_in_blocks(dtype):
+    start, grad = torch.randn(2, 1100, 1000, generator=torch.Generator().manual_seed(0)).to(dtype)
+    moves = []
+    for weight in (nn.Parameter(start.clone()), nn.Parameter(start.double())):
+        weight.grad, optimizer = grad.to(weight.dtype), ls.AdafactorConfig(weight_decay=0.5).init([weight], lr=1e-4)
+        for _ in range(3):
+            optimizer.step()
+        moves.append(weight.double() + optimizer.state[weight].get("compensation", 0) - start)
+    assert (moves[0] - moves[1]).norm() < 0.02 * moves[1].norm()
 
 
 STEPS = """

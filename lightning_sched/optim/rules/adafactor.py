@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_sched.optim import keys
+from lightning_sched.optim.step import half
 from lightning_sched.optim.step.batch import ACCELERATOR_BLOCK, CPU_BLOCK, Batch, Group, Route
 from lightning_sched.optim.step.kernel import back_end
 from lightning_sched.optim.step.rule import Constants, Scalar, UpdateRule, norm
@@ -22,6 +23,8 @@ def adafactor(
     variance: Tensor | None = None,
     row_var: Tensor | None = None,
     col_var: Tensor | None = None,
+    compensation: Tensor | None = None,
+    noise: int,
     newest_share: Scalar,
     epsilon_1: Scalar,
     epsilon_2: Scalar,
@@ -33,17 +36,20 @@ def adafactor(
     step = lr.clamp(max=largest_step) if isinstance(lr, Tensor) else min(lr, largest_step)
     if scale_parameter:
         step = step * _root_mean_square(weight).clamp(min=epsilon_2)
-    if weight_decay:
-        weight.mul_(1 - lr * weight_decay)
+
+    def move(direction: Tensor, step: Tensor, weights: Tensor, *lost: Tensor) -> None:
+        with half.widened(weights, dict(zip([keys.COMPENSATION], lost)), noise) as wide:
+            (wide.mul_(1 - lr * weight_decay) if weight_decay else wide).addcmul_(direction, step)
+
     if variance is not None:
         direction = variance.lerp_(grad.square().add_(epsilon_1), newest_share).rsqrt().mul_(grad)
-        weight.addcmul_(direction, -step / (_root_mean_square(direction) / clip_threshold).clamp(min=1))
+        move(direction, -step / (_root_mean_square(direction) / clip_threshold).clamp(min=1), weight)
         return
     assert row_var is not None and col_var is not None
-    (rows, columns), blocks = grad.shape[-2:], _in_blocks(grad, weight, row_var)
-    column_sums = []
-    for part, _, own_rows in blocks:
-        squares = part * part
+    rows, columns = grad.shape[-2:]
+    blocks, column_sums = _in_blocks(grad, row_var, weight, *([] if compensation is None else [compensation])), []
+    for part, own_rows, *_ in blocks:
+        squares = part.float().square_() if part.dtype in half.HALF else part * part
         own_rows.lerp_(summed_for(own_rows, squares.sum(-1, keepdim=True)) / columns + epsilon_1, newest_share)
         column_sums.append(squares.sum(-2, keepdim=True))
         del squares  # so that the next temporary gets their memory
@@ -54,13 +60,13 @@ def adafactor(
         return (part * own_rows.rsqrt().mul_(root_mean)).mul_(by_column)  # an unused row's share of the mean underflows
 
     # The size of the whole comes first, so all blocks but the last are computed twice.
-    *earlier, (part, weights, own_rows) = blocks
-    sizes = [norm(direction_of(part, own_rows)) for part, _, own_rows in earlier]
+    *earlier, (part, own_rows, *last_weights) = blocks
+    sizes = [norm(direction_of(part, own_rows)) for part, own_rows, *_ in earlier]
     size = reduce(torch.hypot, sizes, norm(last := direction_of(part, own_rows)))
     step = -step / (size / (grad.numel() ** 0.5 * clip_threshold)).clamp(min=1)
-    weights.addcmul_(last, step)
-    for part, weights, own_rows in earlier:
-        weights.addcmul_(direction_of(part, own_rows), step)
+    move(last, step, *last_weights)
+    for part, own_rows, *weights in earlier:
+        move(direction_of(part, own_rows), step, *weights)
 
 
 def _in_blocks(matrix: Tensor, *others: Tensor) -> list[tuple[Tensor, ...]]:
@@ -80,6 +86,7 @@ def _constants(group: Group, batch: Batch, lr: Scalar) -> Constants:
     settings = {name: float(group[name]) for name in ("epsilon_1", "epsilon_2", "clip_threshold", "weight_decay")}
     return settings | {
         "lr": lr,
+        "noise": half.noise_for(batch.count),
         "newest_share": batch.count ** float(group["decay_rate"]),
         "largest_step": batch.count**-0.5 if group["relative_step"] else math.inf,
         "scale_parameter": group["scale_parameter"],
@@ -112,5 +119,6 @@ RULE = UpdateRule(
     update=adafactor,
     fused=_fused,
     is_elementwise=False,
+    widens_large_matrices=True,
     reduced_moments={"row_var": -1, "col_var": -2},
 )

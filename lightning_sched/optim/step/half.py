@@ -4,7 +4,8 @@ A weight's `compensation` is the difference between its float32 value and the ro
 there until they move the weight. It is itself bfloat16, and rounded stochastically so that it loses nothing on average.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from hashlib import blake2b
 
 import torch
@@ -34,10 +35,8 @@ def noise_for(count: int) -> int:
 
 def widen(param: Tensor, grad: Tensor, state: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
     """The weight, the gradient and the moments in float32. Moments that are float32 already are not copied."""
-    weight = param.float()
-    if COMPENSATION in state:
-        local(weight).add_(_at_most_half_a_step(local(state[COMPENSATION]), local(weight), param.dtype))
-    return weight, grad.float(), {name: moment.float() for name, moment in state.items() if name != COMPENSATION}
+    moments = {name: moment.float() for name, moment in state.items() if name != COMPENSATION}
+    return _exact(param, state), grad.float(), moments
 
 
 def narrow(
@@ -52,6 +51,22 @@ def narrow(
     for name, moment in moments.items():
         if state[name].dtype != moment.dtype:
             _round_stochastically(moment, state[name], noise)
+
+
+@contextmanager
+def widened(param: Tensor, state: Mapping[str, Tensor], noise: int) -> Iterator[Tensor]:
+    """The weight to update in place, which for a 16-bit one is a copy. `state` holds at most its compensation."""
+    weight = _exact(param, state) if param.dtype in HALF else param
+    yield weight
+    if weight is not param:
+        narrow(param, state, weight, {}, noise)
+
+
+def _exact(param: Tensor, state: Mapping[str, Tensor]) -> Tensor:
+    weight = param.float()
+    if COMPENSATION in state:
+        local(weight).add_(_at_most_half_a_step(local(state[COMPENSATION]), local(weight), param.dtype))
+    return weight
 
 
 def _at_most_half_a_step(compensation: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:

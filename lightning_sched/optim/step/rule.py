@@ -27,6 +27,7 @@ class UpdateRule:
         fused: Gives the call of a ready-made kernel for a dense batch, mostly torch's, or `None` if there is none.
         fuses_in_one_pass: Whether that call is all that this group's update takes, so that ours is no faster.
         is_elementwise: It can then work on any piece or shard of a tensor alone.
+        widens_large_matrices: `update` then takes a 16-bit one as it is, so that it is never copied whole.
         reduced_moments: Those that are means over one axis of the tensor, each with that axis.
         narrow_moments: Those that need no more than 16 bits beside a 16-bit tensor. The others are float32.
         settings_with_state: Each setting that needs a moment's history, and so cannot be switched on at a resume.
@@ -42,6 +43,7 @@ class UpdateRule:
     fused: Callable[[Batch, Group, Scalar], Callable[[], None] | None] = lambda batch, group, lr: None
     fuses_in_one_pass: Callable[[Group], bool] = lambda group: True
     is_elementwise: bool = True
+    widens_large_matrices: bool = False
     reduced_moments: Mapping[str, int] = field(default_factory=dict)
     narrow_moments: Sequence[str] = ()
     settings_with_state: Mapping[str, str] = field(default_factory=dict)

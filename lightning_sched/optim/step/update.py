@@ -125,7 +125,11 @@ def _update_whole_tensors(rule: UpdateRule, batch: Batch, group: Group, lr: Scal
 
 
 def _update_in_float32(rule: UpdateRule, batch: Batch, group: Group, lr: Scalar) -> None:
-    rows = list(batch.rows())
+    rows, first = list(batch.rows()), batch.params[0]
+    is_a_large_matrix = batch.is_dense and first.ndim > 1 and first.numel() > batch.block_size  # which stands alone
+    if rule.widens_large_matrices and is_a_large_matrix and batch.grads[0].dtype == first.dtype:
+        _run_plain(rule, batch, group, lr)
+        return
     weights, grads, moments = map(list, zip(*(half.widen(*row) for row in rows)))
     columns = {name: [own[name] for own in moments] for name in moments[0]}
     _run(rule, replace(batch, params=weights, grads=grads, moments=columns), group, lr)
