@@ -46,6 +46,7 @@ def kernel(table_at, numbers_at, norms_at, sums_at, first, last):
         {before}
         for i in range(min(table[row + 1] - start, {chunk})):
             {body}
+            interleave()
         {after}
 """
 _ON_ALL_THREADS = """
@@ -159,6 +160,29 @@ def _call(_: Any, address: Any, table: Any, numbers: Any, norms: Any, sums: Any,
     return types.void(int64, *_ARGUMENTS), build
 
 
+@intrinsic  # type: ignore[untyped-decorator]
+def _interleave(_: Any) -> Any:
+    """The last line of a loop, which then takes four vectors at a time. With one, the CPU waits for each square root.
+
+    Numba has no such option, so this puts LLVM's hint on the next branch that Numba writes.
+    """
+
+    def build(context: Any, builder: Any, *_: Any) -> Any:
+        def branch_with_the_hint(target: Any) -> Any:
+            del builder.branch
+            module, branch = builder.module, builder.branch(target)
+            hint = module.add_metadata(["llvm.loop.interleave.count", _I32(4)])
+            loop = module.add_metadata([f"loop {len(module.metadata)}", hint])
+            loop.operands = (loop, hint)  # a loop is told from others by referring to itself
+            branch.set_metadata("llvm.loop", loop)
+            return branch
+
+        builder.branch = branch_with_the_hint
+        return context.get_dummy_value()
+
+    return types.void(), build
+
+
 _I16, _I32, _HALF, _FLOAT = ir.IntType(16), ir.IntType(32), ir.HalfType(), ir.FloatType()
 _inline = partial(numba.njit, inline="always", error_model="numpy")
 _bits = _instruction(uint32(float32), lambda b, x: b.bitcast(x, _I32))
@@ -191,6 +215,7 @@ _HELPERS = {
     "where": _where,
     "pointer": _pointer,
     "call": _call,
+    "interleave": _interleave,
     "from_bfloat16": _from_bfloat16,
     "from_float16": _from_float16,
     "to_bfloat16": _inline(lambda x: _upper_half(_bits(_rounded_to_bfloat16(x)))),
