@@ -1,6 +1,5 @@
 """`Run`: the callback's work from the first update to the last. It tells the engine when things happen."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -126,10 +125,7 @@ class Run:
             self._stop_if_over()
             self._log.after_updates(updated)
         for index in updated:
-            controller = engine.controllers[index]
-            # In a cooldown, a faster optimizer waits at rate 0.
-            if controller.step > (end := controller.plan.end or math.inf) and not controller.plan.cooldown:
-                engine.notice_length(index, f"was planned for {end} updates, and the run has gone past them")
+            engine.notice_an_overrun(index)
         if self._plateau and engine.is_in_charge:
             self._plateau.after_batch(batch_idx)
 

@@ -92,7 +92,7 @@ class _Peek:
 
     def __call__(self, path: Any, *arguments: Any, **keywords: Any) -> Any:
         shared, needed = Path(self._strategy.broadcast(path)), []
-        with suppress(OSError, pickle.UnpicklingError):  # the strategy's own load decides what may be opened
+        with suppress(OSError, RuntimeError, pickle.UnpicklingError):  # the strategy's own load reports or allows it
             file = integrations.main_file_of(shared) if shared.is_dir() else shared
             needed = self._peek(torch.load(file, map_location="cpu", weights_only=True, mmap=True))
         thawed = [each.requires_grad_() for each in needed if not each.requires_grad]  # or their moments are left out

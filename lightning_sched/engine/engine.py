@@ -10,7 +10,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from lightning_sched import integrations
-from lightning_sched.config.errors import ConfigError, Messages, Phrase, as_table, with_details
+from lightning_sched.config.errors import ConfigError, Key, Messages, Phrase, as_table, with_details
 from lightning_sched.engine import loading
 from lightning_sched.engine.control import Control, RequestReader
 from lightning_sched.engine.controller import Controller
@@ -274,6 +274,12 @@ class Engine:
         if (total := plan.total_steps) and not plan.cooldown and step != total and (step < total or not may_end_sooner):
             self.notice_length(index, f"was planned for {total} updates, but the run is now set to make {step}")
 
+    def notice_an_overrun(self, index: int) -> None:
+        """Call it after an update. In a cooldown there is none, since a faster optimizer waits at rate 0."""
+        controller = self.controllers[index]
+        if (end := controller.plan.end) and controller.step > end and not controller.plan.cooldown:
+            self.notice_length(index, f"was planned for {end} updates, and the run has gone past them")
+
     def finish(self, limit: str | None = None, leeway: float = 0.0, what: str = "run", fix: str = "") -> None:
         """The loop has ended, by a `limit` of that name. It may fall short of its updates by the share `leeway`."""
         uncounted = self.meter.uncounted() if self.meter else {}  # time can run out after the last update
@@ -300,8 +306,10 @@ class Engine:
         is_given = "total_steps" in self.given_lengths(index) and self.options.total_steps
         matters = is_given or "total_steps" in controller.plan.lengths_used
         if matters and controller.is_in_charge:
-            advice = Phrase("If that is not meant, ", messages.pass_argument("total_steps"), " with the real count.")
-            messages.warn(Phrase(f"The schedule {problem}. ", fix or advice), "length")
+            to_give = Phrase(messages.pass_argument("total_steps"), " with the real count")
+            advice = Phrase("correct or remove ", Key(("total_steps",))) if is_given else to_give
+            fix = fix or Phrase("If that is not meant, ", advice, ".")
+            messages.warn(Phrase(f"The schedule {problem}. ", fix), "length")
 
     # The plateau
 

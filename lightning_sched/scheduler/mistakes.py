@@ -28,7 +28,7 @@ class Order:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer, self._sampled, this = optimizer, _sample(optimizer), weakref.ref(self)
-        self.has_seen_backward = False
+        self.has_seen_backward = self._has_accumulated = False
         self._calls_before_gradients = 0
         self._at_the_call: dict[int, int] = {}  # the gradients' versions
         self._is_due = False  # the last call had gradients that no scaler would skip, and they have not been dropped
@@ -38,10 +38,13 @@ class Order:
             if order := this():
                 order._note_backward(index)
 
-        # Unlike a hook after the accumulation, this one is also called by `autograd.grad`.
-        for index, leaf in enumerate(self._sampled):
-            if type(leaf) is Parameter:
-                hook = leaf.register_hook(unserializable_hook(partial(before_a_gradient, index)))
+        def after_a_gradient(_: Tensor) -> None:  # which `autograd.grad` does not call
+            if order := this():
+                order._has_accumulated = True
+
+        for index, leaf in ((index, each) for index, each in enumerate(self._sampled) if type(each) is Parameter):
+            before = leaf.register_hook(unserializable_hook(partial(before_a_gradient, index)))
+            for hook in (before, leaf.register_post_accumulate_grad_hook(after_a_gradient)):
                 weakref.finalize(self, hook.remove)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -62,7 +65,7 @@ class Order:
         came_first = is_a_new_run and self._calls_before_gradients == 1 and self.has_seen_backward
         now, then = self._versions(), self._at_the_call
         # Clipping and accumulation change gradients in place. So may a loop that sets new ones by hand.
-        are_the_same = now.keys() == then.keys() if self.has_seen_backward else now == then
+        are_the_same = now.keys() == then.keys() if self._has_accumulated else now == then
         if came_first or (self._is_due and are_the_same):
             raise ConfigError(
                 f"Scheduler.step() came before optimizer.step(), so each update would get the next one's rate. {RULE} "

@@ -105,7 +105,8 @@ class Updates:
         step, plan = controller.step, controller.plan
         is_ours = not controller.attachment.is_superseded and sys.exc_info()[1] is None
         has_trained = self._order is None and step != self.saved_at and self.is_awaited
-        is_short = step < plan.end - 1 if plan.end else not controller.is_finished
+        reached = controller.position[plan.limit.clock] if plan.limit else 0
+        is_short = plan.limit and plan.limit.size - reached > reached / max(step, 1)  # by more than one update
         if is_ours and has_trained and is_short and (plan.cooldown or {"total_steps", "budget"} & {*plan.lengths_used}):
             self._engine.finish(what="loop", fix="total_steps counts calls of optimizer.step(), and not batches.")
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.utils.data import IterableDataset
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import has_length
 
@@ -53,7 +54,7 @@ class _Run:
         self.counts: dict[Clock, Any] = {}  # of the update that is under way
         self.logs: dict[str, float] = {}  # of the last one
         self.is_training = self.has_looked = self.has_updated = self.has_observed = False
-        self.observed_at = self.epoch_began_at = 0
+        self.observed_at = self.epoch_began_at = self.epochs_begun = 0
         self.unread: set[str] = set()  # the metrics of evaluations that lacked the plateau's
 
     def step(self) -> None:
@@ -152,7 +153,8 @@ class Attached(TrainerCallback):
         engine.in_agreement(begin)
         for wrapper in unwrapped(self._trainer.optimizer)[:-1] if engine.monitors else ():
             integrations.follow_the_step(wrapper)
-        engine.expect_end(0, self._lengths_at_a_resume(state.global_step)["total_steps"])
+        is_a_stream = isinstance(self._trainer.train_dataset, IterableDataset)  # whose stated length may be wrong
+        engine.expect_end(0, self._lengths_at_a_resume(state.global_step)["total_steps"], may_end_sooner=is_a_stream)
         engine.announce_a_spent_budget()
         engine.watch()
         if engine.messages.is_rank_zero:
@@ -213,6 +215,8 @@ class Attached(TrainerCallback):
             engine.meter.end_batch()
         engine.count_update(0, state.global_step)
         engine.after_update(is_the_last=state.global_step >= state.max_steps)
+        self._forget_a_short_epoch_if_outrun()
+        engine.notice_an_overrun(0)
         self._stop_if_over()
 
     # Between updates
@@ -234,27 +238,36 @@ class Attached(TrainerCallback):
                 run.engine.observe(run.engine.ranks.mean(value) or 0.0)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._run.epoch_began_at = state.global_step
+        self._run.epoch_began_at, self._run.epochs_begun = state.global_step, self._run.epochs_begun + 1
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Data may have fewer batches than it states. A resumed epoch shows nothing of that."""
         run, stated = self._run, self._lengths["steps_per_epoch"]
         made, is_cut = state.global_step - run.epoch_began_at, control.should_training_stop or control.should_epoch_stop
-        is_whole = not is_cut and run.epoch_began_at != run.engine.resumed_at
+        is_whole = not is_cut and (run.epochs_begun > 1 or run.engine.resumed_at is None)
         if stated and 0 < made < stated and state.epoch % 1 and is_whole:
             run.real_epoch = RealEpoch(made, made, stated)
             run.engine.set_lengths(0, self._real_lengths(made, math.ceil(state.epoch), 0))
+
+    def _forget_a_short_epoch_if_outrun(self) -> None:
+        run, stated, epoch = self._run, self._lengths["steps_per_epoch"], self._trainer.state.epoch
+        if run.real_epoch and stated:
+            epochs_done = math.ceil(epoch) - 1
+            if (made := int((epoch - epochs_done) * stated + 1e-6)) > run.real_epoch.batches:
+                run.real_epoch = None
+                run.engine.set_lengths(0, self._real_lengths(stated, epochs_done, made))
 
     def _lengths_at_a_resume(self, step: int) -> Lengths:
         """The Trainer finds its place by the stated length, whatever the real one is."""
         real = self._current and self._current.real_epoch
         if real and real.stated and real.stated == self._lengths["steps_per_epoch"]:
-            return self._real_lengths(real.batches, *divmod(step, real.stated))
+            epochs, skipped = divmod(step, real.stated)
+            return self._real_lengths(real.batches, epochs, 0 if self._trainer.args.ignore_data_skip else skipped)
         return self._lengths
 
-    def _real_lengths(self, per_epoch: int, epochs_done: int, skipped: int) -> Lengths:
+    def _real_lengths(self, per_epoch: int, epochs_done: int, done_in_this_one: int) -> Lengths:
         state = self._trainer.state
-        epoch_ends_at = state.global_step + max(per_epoch - skipped * (not self._trainer.args.ignore_data_skip), 0)
+        epoch_ends_at = state.global_step + max(per_epoch - done_in_this_one, 0)
         total = min(epoch_ends_at + (state.num_train_epochs - epochs_done - 1) * per_epoch, state.max_steps)
         shift = (epochs_done + 1) * per_epoch - epoch_ends_at
         return {"total_steps": total, "steps_per_epoch": per_epoch, "shift": shift}

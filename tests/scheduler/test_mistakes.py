@@ -24,7 +24,8 @@ def build(schedule=None, **arguments):
 def play(events, scaler=None):
     """b is a backward pass, B one that overflows, u an update, z clears the gradients, and s is `Scheduler.step`.
 
-    g takes the gradient with `autograd.grad`, G one that overflows, and p only looks at it. n unscales, and k clips.
+    g takes the gradient with `autograd.grad`, G one that overflows, h copies it, and p only looks at it.
+    n unscales, and k clips.
     """
     model, optimizer, scheduler = build()
     scaler = torch.amp.GradScaler("cpu", enabled="B" in events or "G" in events)
@@ -35,6 +36,7 @@ def play(events, scaler=None):
         "G": lambda: setattr(model.w, "grad", *torch.autograd.grad(scaler.scale(model() * torch.inf), model.w)),
         "u": lambda: (scaler.step(optimizer), scaler.update()),
         "c": lambda: optimizer.step(lambda: model().backward()),
+        "h": lambda: model.w.grad.copy_(*torch.autograd.grad(scaler.scale(model()), model.w)),
         "k": lambda: torch.nn.utils.clip_grad_value_(model.parameters(), 0.5),
         "n": lambda: scaler.unscale_(optimizer),
         "p": lambda: torch.autograd.grad(model(), model.w),
@@ -66,6 +68,7 @@ def test_a_call_before_its_update_is_refused(events):
         ("Guzs gus", 1),
         ("gs gus", 1),
         ("Bnkus p0bus", 1),
+        ("Gnkus hus", 1),
         ("sss bus", 3),
         ("cs cs", 1),
     ],
@@ -107,7 +110,17 @@ def test_so_does_one_that_falls_short_of_its_budget_or_its_cooldown():
         del scheduler
 
 
-def test_so_does_one_whose_process_ends():
+def test_a_loop_that_leaves_less_than_an_update_of_its_budget_gets_none():
+    model, optimizer, scheduler = build(total_steps=None, budget="20 tokens")
+    for _ in range(20 // 6):
+        update(model, optimizer), scheduler.step(tokens=6)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", ScheduleWarning)
+        del scheduler
+    assert not caught
+
+
+def test_a_scheduler_whose_process_ends_early_gives_a_notice():
     program = (
         "import torch, lightning_sched as ls; optimizer = torch.optim.SGD([torch.zeros(1)]); "
         "scheduler = ls.Scheduler(optimizer, ls.Cosine(0.1), total_steps=640); optimizer.step(); scheduler.step()"

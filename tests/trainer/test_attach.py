@@ -137,6 +137,11 @@ def test_data_that_is_shorter_than_it_states():
     assert rates == close(cosine(0.1, 18)[:4] + cosine(0.1, 12, 4))
     # The Trainer takes step 6 for the end of the first epoch, and so makes two more.
     assert train(Cosine(0.1), data=Short(4, 6), num_train_epochs=3, resume=6).rates == close(cosine(0.1, 14, 6))
+    mended = train(Cosine(0.1), data=6, num_train_epochs=3, resume=6).rates
+    assert mended == close(cosine(0.1, 14)[6:11] + cosine(0.1, 18, 11)), "from its first update past the short length"
+    assert train(Cosine(0.1), {"total_steps": 12}, data=Short(4, 6), num_train_epochs=3).rates == close(cosine(0.1, 12))
+    with pytest.warns(ScheduleWarning, match="gone past them.* correct or remove total_steps"):
+        train(Cosine(0.1), {"total_steps": 12}, data=Short(6, 6), num_train_epochs=3)
 
 
 def test_a_finished_run_makes_no_further_update():
