@@ -30,7 +30,7 @@ class Order:
         self._optimizer, self._sampled, this = optimizer, _sample(optimizer), weakref.ref(self)
         self.has_seen_backward = self._has_accumulated = False
         self._calls_before_gradients = 0
-        self._at_the_call: dict[int, int] = {}  # the gradients' versions
+        self._at_the_call: list[tuple[weakref.ref[Tensor], int]] = []  # the gradients, with their versions
         self._is_due = False  # the last call had gradients that no scaler would skip, and they have not been dropped
         self._filled: set[int] = set()  # the parameters whose gradients were not 0 then
 
@@ -51,22 +51,20 @@ class Order:
         return type(None), ()
 
     def note_call(self) -> None:
-        versions = self._versions()
-        self._calls_before_gradients += not (versions or self.has_seen_backward)
+        sampled = self._gradients()
+        self._calls_before_gradients += not (sampled or self.has_seen_backward)
         gradients = (each.grad for group in self._optimizer.param_groups for each in group["params"])
         parts = [integrations.local_part(each) for each in gradients if each is not None and not each.is_sparse]
-        is_new = bool(versions) and versions != self._at_the_call  # or else the calls preview the rates, or skip ahead
+        is_new = not self._has_the_same_gradients(may_differ=False)  # or else the calls preview rates, or skip ahead
         self._filled = set(filter(self._is_filled, range(len(self._sampled)))) if is_new else set()
         self._is_due = bool(self._filled) and all(each.isfinite().all() for each in parts)
-        self._at_the_call = versions
+        self._at_the_call = [(weakref.ref(each), each._version) for each in sampled]
 
     def check_first_update(self, is_a_new_run: bool) -> None:
         """A loop may skip a batch before its backward pass. Only the first call of a new run is not taken for that."""
         came_first = is_a_new_run and self._calls_before_gradients == 1 and self.has_seen_backward
-        now, then = self._versions(), self._at_the_call
         # Clipping and accumulation change gradients in place. So may a loop that sets new ones by hand.
-        are_the_same = now.keys() == then.keys() if self._has_accumulated else now == then
-        if came_first or (self._is_due and are_the_same):
+        if came_first or (self._is_due and self._has_the_same_gradients(may_differ=self._has_accumulated)):
             raise ConfigError(
                 f"Scheduler.step() came before optimizer.step(), so each update would get the next one's rate. {RULE} "
                 "A batch that the loop leaves out needs no call."
@@ -81,8 +79,15 @@ class Order:
         grad = self._sampled[index].grad
         return grad is not None and (grad.is_sparse or bool(integrations.local_part(grad).any()))
 
-    def _versions(self) -> dict[int, int]:
-        return {id(each.grad): each.grad._version for each in self._sampled if each.grad is not None}
+    def _gradients(self) -> list[Tensor]:
+        return [each.grad for each in self._sampled if each.grad is not None]
+
+    def _has_the_same_gradients(self, may_differ: bool) -> bool:
+        """Whether they are the tensors of the last call. Their values `may_differ` or not."""
+        now = self._gradients()
+        pairs = zip(now, self._at_the_call)
+        are_kept = (then() is each and (may_differ or each._version == version) for each, (then, version) in pairs)
+        return len(now) == len(self._at_the_call) and all(are_kept)
 
 
 class WeightCheck:
