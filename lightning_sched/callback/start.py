@@ -143,7 +143,8 @@ class FitStart:
                 attachment.hooks.append(each.register_load_state_dict_pre_hook(match, prepend=True))
             if takes_load_hooks(optimizer):
                 attachment.hooks += integrations.hooks_for_loading(self._trainer, index, optimizer, [COMPENSATION])
-        has_frozen = any(getattr(each.reached[-1], "frozen", None) for each in self.engine.snapshots.values())
+        innermost = (each.reached[-1] for each in self.engine.snapshots.values())
+        has_frozen = any(isinstance(each, BurnOptimizer) and each.frozen.are_waiting for each in innermost)
         if has_frozen and self._trainer.strategy.restore_checkpoint_after_setup:
             attachment.hooks.append(_Peek(self._trainer.strategy, self._join_as_saved))
 

@@ -288,9 +288,10 @@ class Engine:
         problem = f"did not finish: the {what} ended after"
         for index, controller in self.controllers.items():
             plan = controller.plan
+            if (end := plan.limit) is None:
+                continue
             if controller.is_finished:
                 controller.check_at_the_end()
-            if controller.is_finished or (end := plan.limit) is None:
                 continue
             reached = Amount(controller.position[end.clock] + uncounted.get(end.clock, 0), end.clock)
             if plan.cooldown or plan.budget:

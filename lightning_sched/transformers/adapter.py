@@ -47,8 +47,8 @@ def attach(trainer: Trainer, schedule: Any, **options: Any) -> "Attached":
 class _Run:
     """One start of the Trainer's loop. It is also its `lr_scheduler`, which is saved and asked for the rate."""
 
-    def __init__(self, engine: Engine, loader: Loader) -> None:
-        self.engine, self.loader = engine, loader
+    def __init__(self, engine: Engine, loader: Loader, counters: dict[Clock, Callable[[Any], Any]]) -> None:
+        self.engine, self.loader, self.counters = engine, loader, counters
         self.loaded: dict[str, Any] | None = None  # it is applied once the Trainer knows its step
         self.real_epoch: RealEpoch | None = None  # in updates, if the data has fewer than it states
         self.counts: dict[Clock, Any] = {}  # of the update that is under way
@@ -128,7 +128,8 @@ class Attached(TrainerCallback):
         arguments.refuse_an_ignored_rate(trainer.args, engine.first, options.relative)
         engine.take_charge()
         engine.check_cooldown = self._check_cooldown
-        self._current = run = _Run(engine, Loader(engine, self._lengths_at_a_resume))
+        counters = arguments.counters_of(trainer) | options.counters
+        self._current = run = _Run(engine, Loader(engine, self._lengths_at_a_resume), counters)
         engine.first.attachment.hooks += run.loader.attach()
         trainer.lr_scheduler, trainer._created_lr_scheduler = run, True
         return run
@@ -173,9 +174,8 @@ class Attached(TrainerCallback):
         run, state = self._run, self._trainer.state
         is_over = run.engine.has_stopped or state.global_step >= state.max_steps  # which it sees only after an update
         batches, size = ([], None) if is_over else own(*args, **kwargs)
-        counters = arguments.counters_of(self._trainer) | self._options.counters
-        for clock in run.engine.first.consumed.keys() & counters:
-            run.counts[clock] = sum(map(counters[clock], batches))
+        for clock in run.engine.first.consumed.keys() & run.counters:
+            run.counts[clock] = sum(map(run.counters[clock], batches))
         return batches, size
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:

@@ -46,7 +46,8 @@ class FrozenParameters:
         }
         return vars(self) | {"_waiting": plain, "siblings": ()}
 
-    def __bool__(self) -> bool:
+    @property
+    def are_waiting(self) -> bool:
         return bool(self._waiting)
 
     @property
@@ -76,8 +77,9 @@ class FrozenParameters:
 
         def on_gradient(tensor: Tensor) -> None:
             hooks.pop(id(tensor)).remove()
-            if (optimizer := owner()) is not None:
-                optimizer.frozen._mind_a_toggle(optimizer)  # type: ignore[attr-defined]
+            optimizer: Any = owner()
+            if optimizer is not None and optimizer.frozen.unfrozen:  # the first gradient makes them all join
+                optimizer.frozen._mind_a_toggle(optimizer)
             join()
 
         hooks = {}

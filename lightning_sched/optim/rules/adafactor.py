@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_sched.optim import keys
 from lightning_sched.optim.step import half
-from lightning_sched.optim.step.batch import ACCELERATOR_BLOCK, CPU_BLOCK, Batch, Group, Route
+from lightning_sched.optim.step.batch import Batch, Group, Route, block_size
 from lightning_sched.optim.step.kernel import back_end
 from lightning_sched.optim.step.rule import Constants, Scalar, UpdateRule, norm
 from lightning_sched.optim.step.shards import summed_for
@@ -71,7 +71,7 @@ def adafactor(
 
 def _in_blocks(matrix: Tensor, *others: Tensor) -> list[tuple[Tensor, ...]]:
     """Some rows of each at a time, so that no temporary is as large as the matrix."""
-    limit = CPU_BLOCK if matrix.is_cpu else ACCELERATOR_BLOCK
+    limit = block_size(matrix)
     if matrix.numel() <= limit or type(matrix.data) is not Tensor:
         return [(matrix, *others)]
     rows = max(matrix.shape[-2] * limit // matrix.numel(), 1)

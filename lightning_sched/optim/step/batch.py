@@ -43,10 +43,6 @@ class Batch:
         return self.route is Route.CPU or self.route is Route.ACCELERATOR
 
     @property
-    def block_size(self) -> int:
-        return CPU_BLOCK if self.params[0].is_cpu else ACCELERATOR_BLOCK
-
-    @property
     def columns(self) -> list[list[Tensor]]:
         return [self.params, self.grads, *self.moments.values()]
 
@@ -94,7 +90,7 @@ class Batch:
 
     def blocks(self, splits_tensors: bool = True, shrink: int = 1) -> Iterator["Batch"]:
         """Parts of a block's size over `shrink`. Only an elementwise rule may have its large tensors split."""
-        limit, columns = max(self.block_size // shrink, 1), self.columns
+        limit, columns = max(block_size(self.params[0]) // shrink, 1), self.columns
         for start, stop in _runs(self.params, limit):
             size = self.params[start].numel()
             if size <= limit or not (splits_tensors and self.is_dense):
@@ -102,6 +98,10 @@ class Batch:
                 continue
             for pieces in zip(*(in_memory_order(column[start]).split(limit) for column in columns)):
                 yield self.with_columns(*([piece] for piece in pieces))
+
+
+def block_size(tensor: Tensor) -> int:
+    return CPU_BLOCK if tensor.is_cpu else ACCELERATOR_BLOCK
 
 
 def in_memory_order(tensor: Tensor) -> Tensor:

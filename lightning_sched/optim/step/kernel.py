@@ -106,7 +106,7 @@ def table_of(batch: Batch) -> Tensor | None:
     rows = numpy.zeros((count + 1, 2 + len(columns)), numpy.int64)
     rows[:-1, 1:] = numpy.fromiter(entries, numpy.int64, count * (1 + len(columns))).reshape(-1, count).T
     rows[1:, 0] = numpy.cumsum(-(-rows[:-1, 1] // CHUNK))
-    used = rows[:-1] if rows[:-1, 1].all() else rows[rows[:, 1] > 0]
+    used = rows[rows[:, 1] > 0]
     starts = used[:, 2:].ravel()
     ends, order = (used[:, 2:] + used[:, 1:2] * [each[0].element_size() for each in columns]).ravel(), starts.argsort()
     return torch.from_numpy(rows) if starts.all() and (starts[order[1:]] >= ends[order[:-1]]).all() else None

@@ -61,12 +61,16 @@ class UpdateRule:
 _ROW = 1024
 
 
+def _needs_rows(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.numel() > 4 * _ROW
+
+
 def norm(tensor: Tensor) -> Tensor:
     """On the CPU torch's norm adds up in one running sum, which ends 1% low for a huge tensor. So go by rows."""
     wide = torch.promote_types(tensor.dtype, torch.float32)
     if is_sharded(tensor):  # torch 2.4 miscalculates with a norm that is still partial
         return tensor.to(wide).square().sum().sqrt()
-    if not tensor.is_cpu or tensor.numel() <= 4 * _ROW:
+    if not _needs_rows(tensor):
         return torch.linalg.vector_norm(tensor, dtype=wide)  # type: ignore[no-any-return]
     rows, rest = in_memory_order(tensor).tensor_split([tensor.numel() // _ROW * _ROW])
     parts = (torch.linalg.vector_norm(each, dim=1, dtype=wide) for each in rows.view(-1, _ROW).split(_ROW))
@@ -74,8 +78,7 @@ def norm(tensor: Tensor) -> Tensor:
 
 
 def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    has_a_large_one = tensors[0].is_cpu and max(map(Tensor.numel, tensors)) > 4 * _ROW
-    return list(map(norm, tensors)) if has_a_large_one else torch._foreach_norm(list(tensors))
+    return list(map(norm, tensors)) if any(map(_needs_rows, tensors)) else torch._foreach_norm(list(tensors))
 
 
 def plus_decay(update: Symbol, weight: Symbol, weight_decay: Symbol | None) -> Symbol:

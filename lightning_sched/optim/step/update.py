@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lightning_sched.optim import keys
 from lightning_sched.optim.step import half, shards
-from lightning_sched.optim.step.batch import Batch, Group, Route
+from lightning_sched.optim.step.batch import Batch, Group, Route, block_size
 from lightning_sched.optim.step.kernel import back_end, run_kernel
 from lightning_sched.optim.step.plain import run_plain
 from lightning_sched.optim.step.rule import Scalar, UpdateRule, norm
@@ -126,7 +126,7 @@ def _update_whole_tensors(rule: UpdateRule, batch: Batch, group: Group, lr: Scal
 
 def _update_in_float32(rule: UpdateRule, batch: Batch, group: Group, lr: Scalar) -> None:
     rows, first = list(batch.rows()), batch.params[0]
-    is_a_large_matrix = batch.is_dense and first.ndim > 1 and first.numel() > batch.block_size  # which stands alone
+    is_a_large_matrix = batch.is_dense and first.ndim > 1 and first.numel() > block_size(first)  # which stands alone
     if rule.widens_large_matrices and is_a_large_matrix and batch.grads[0].dtype == first.dtype:
         _run_plain(rule, batch, group, lr)
         return
