@@ -11,11 +11,11 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.data import extract_batch_size
 
 from lightning_sched.callback import internals
-from lightning_sched.callback.length import RemainingRun
 from lightning_sched.config.errors import ConfigError, Messages
 from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.meter import Meter, Stopwatch
 from lightning_sched.plan.plan import Transition
+from lightning_sched.plan.planner import RemainingRun
 from lightning_sched.plan.state import Consumed, Counts, State, position_at
 from lightning_sched.schedules.durations import TIME, UPDATES, Amount, Clock
 

@@ -45,7 +45,7 @@ class Run:
         self._has_begun, self._batches_begun = False, 0  # in this fit, and in this epoch
         self._next_batch = first_batch  # or `None` if this epoch has none left
         self._limits: tuple[int | None, ...] = ()
-        self._length = LengthTracker(trainer, engine, saved, first_batch)
+        self._length = LengthTracker(trainer, engine, saved.first_epoch, first_batch)
 
         engine.take_charge()
         engine.check_cooldown = self._check_cooldown
@@ -187,8 +187,7 @@ class Run:
             swa_has_started=not (self.engine.is_in_charge or self.engine.is_released),
             epoch_value=self._plateau.epoch_value() if self._plateau else None,
             first_global_step=self._first_global_step,
-            first_epoch=self._length.known.first_epoch,
-            real_epoch=self._length.known.real_epoch,
+            first_epoch=self._length.first_epoch,
         )
 
     def interruption(self) -> internals.Interruption:
@@ -207,7 +206,7 @@ class Run:
         if self._plateau and self.engine.is_in_charge:
             self._plateau.at_end()
         if not internals.is_dev_run(self._trainer):
-            self.engine.finish(internals.limit_reached(self._trainer), self._length.leeway)
+            self.engine.finish(internals.limit_reached(self._trainer))
 
     def detach(self) -> None:
         if self.engine.monitors:

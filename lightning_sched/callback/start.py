@@ -19,7 +19,7 @@ from torch.optim.swa_utils import SWALR
 from lightning_sched import integrations
 from lightning_sched.callback import budget, internals
 from lightning_sched.callback.budget import Counters
-from lightning_sched.callback.length import RemainingRun, remaining_run
+from lightning_sched.callback.length import remaining_run
 from lightning_sched.config.errors import ConfigError, Messages
 from lightning_sched.engine import loading
 from lightning_sched.engine.controller import Controller
@@ -30,7 +30,7 @@ from lightning_sched.engine.ranks import GroupRanks, Ranks
 from lightning_sched.optim.keys import COMPENSATION
 from lightning_sched.optim.optimizer import BurnOptimizer
 from lightning_sched.plan.options import Options
-from lightning_sched.plan.planner import Lengths, for_each_optimizer
+from lightning_sched.plan.planner import Epochs, Lengths, RemainingRun, for_each_optimizer
 from lightning_sched.plan.resume import ResumePoint
 from lightning_sched.plan.state import CALLBACK_KEY, OptimizerState, State, read_state
 from lightning_sched.schedules.checks import MisplacedMilestone
@@ -198,7 +198,8 @@ class FitStart:
             if has_checkpoint and not self._state().is_released:
                 loading.forget_saved_scheduler(snapshot.optimizer)
 
-        remaining = remaining_run(trainer, internals.first_batch(trainer), self._state())
+        epochs = Epochs(self._state().real_epoch)
+        remaining = remaining_run(trainer, internals.first_batch(trainer), epochs, self._state().first_epoch)
         time_limit = budget.max_time_as_budget(trainer, remaining) if internals.find_timer(trainer) else None
 
         def derive(step: int) -> Lengths:

@@ -23,7 +23,17 @@ from lightning_sched.optim.optimizer import BurnOptimizer
 from lightning_sched.plan.edits import Request, with_edit
 from lightning_sched.plan.options import Options
 from lightning_sched.plan.plan import Edit, Plan, Transition, Values
-from lightning_sched.plan.planner import Lengths, for_each_optimizer, given_lengths, make_plan, options_for, run_lengths
+from lightning_sched.plan.planner import (
+    DRIFT,
+    Epochs,
+    Lengths,
+    RemainingRun,
+    for_each_optimizer,
+    given_lengths,
+    make_plan,
+    options_for,
+    run_lengths,
+)
 from lightning_sched.plan.plateau import PlateauProgress, resume_plateau
 from lightning_sched.plan.resume import ResumePoint
 from lightning_sched.plan.state import OptimizerState, State, added_up, as_data, scale_of
@@ -73,6 +83,7 @@ class Engine:
             if isinstance(optimizer, BurnOptimizer):
                 optimizer.frozen.siblings = list(map(weakref.ref, optimizers))
         self.plateau: PlateauProgress | None = None
+        self.epochs = Epochs()
         self.meter: Meter | None = None
         self.monitors: dict[int, Monitor] = {}  # if there is a guard, or diagnostics
         # Raises for a cooldown that the loop would cut short or prolong.
@@ -104,6 +115,7 @@ class Engine:
     ) -> list[str]:
         """Go on from a checkpoint, and return what to announce."""
         news: list[str] = []
+        self.epochs.real = state.real_epoch
         for index, point in points.items():
             plan = self._configured(index, derive(point.step), point.saved)
             controller = self.controllers.get(index) or self._add_controller(index, plan)
@@ -249,6 +261,20 @@ class Engine:
                 "to go on, or set cooldown_from_checkpoint."
             )
 
+    def look_ahead(self, remaining: RemainingRun, is_exact: bool = True) -> None:
+        """Let each schedule end with the run. If it keeps another length and the loop's `is_exact`, give a notice."""
+        if (left := remaining.updates_left) == 0:
+            return
+        for index, controller in self.controllers.items():
+            self.set_lengths(index, remaining.lengths(controller.step))
+            if left is None or not is_exact or not (total := controller.plan.total_steps) or controller.plan.cooldown:
+                continue
+            # Until a whole epoch has run, trust a user who gives a shorter length than the data reports.
+            is_doubtful = remaining.is_a_stream or "steps_per_epoch" in self.given_lengths(index)
+            may_end_sooner = is_doubtful and not self.epochs.last and remaining.epochs_left is not None
+            if (end := controller.step + left) < total or (end > total and not may_end_sooner):
+                self._notice_length(index, f"was planned for {total} updates, but the run is now set to make {end}")
+
     def set_lengths(self, index: int, derived: Lengths) -> None:
         """Plan again if a length that the adapter has derived turns out otherwise. One that is given stays."""
         controller, given = self.controllers[index], self.given_lengths(index)
@@ -268,24 +294,18 @@ class Engine:
             return LENGTHS
         return given_lengths(self.options, index, len(self._schedules))
 
-    def expect_end(self, index: int, step: int, may_end_sooner: bool = False) -> None:
-        """The loop's limits would end it at this step. Give a notice if the schedule ends elsewhere."""
-        plan = self.controllers[index].plan
-        if (total := plan.total_steps) and not plan.cooldown and step != total and (step < total or not may_end_sooner):
-            self.notice_length(index, f"was planned for {total} updates, but the run is now set to make {step}")
-
     def notice_an_overrun(self, index: int) -> None:
         """Call it after an update. In a cooldown there is none, since a faster optimizer waits at rate 0."""
         controller = self.controllers[index]
         if (end := controller.plan.end) and controller.step > end and not controller.plan.cooldown:
-            self.notice_length(index, f"was planned for {end} updates, and the run has gone past them")
+            self._notice_length(index, f"was planned for {end} updates, and the run has gone past them")
 
-    def finish(self, limit: str | None = None, leeway: float = 0.0, what: str = "run", fix: str = "") -> None:
-        """The loop has ended, by a `limit` of that name. It may fall short of its updates by the share `leeway`."""
+    def finish(self, limit: str | None = None, fix: str = "") -> None:
+        """The loop has ended, by a `limit` of that name. `fix` is for a run that has made too few updates."""
         uncounted = self.meter.uncounted() if self.meter else {}  # time can run out after the last update
         cause = f" The Trainer's {limit} has ended it." if limit else ""
         fix = "Its max_time is used up; resume it with a larger one." if limit == "max_time" else fix
-        problem = f"did not finish: the {what} ended after"
+        problem = "did not finish: the run ended after"
         for index, controller in self.controllers.items():
             plan = controller.plan
             if (end := plan.limit) is None:
@@ -298,10 +318,10 @@ class Engine:
                 lasting = f"its {'cooldown' if plan.cooldown else 'budget'} lasts until {end}"
                 if reached.size < end.size and controller.is_in_charge:
                     self.messages.warn(f"The schedule {problem} {reached}, and {lasting}.{cause}", "length")
-            elif reached.size < end.size * (1 - leeway):
-                self.notice_length(index, f"{problem} {reached.size} of its {end.size} updates", fix)
+            elif reached.size < end.size * (1 - DRIFT if self.epochs.real else 1):
+                self._notice_length(index, f"{problem} {reached.size} of its {end.size} updates", fix)
 
-    def notice_length(self, index: int, problem: str, fix: str = "") -> None:
+    def _notice_length(self, index: int, problem: str, fix: str = "") -> None:
         """A run gets one such notice, and only if its number of updates was given or shapes a schedule."""
         controller, messages = self.controllers[index], self.messages
         is_given = "total_steps" in self.given_lengths(index) and self.options.total_steps
@@ -369,7 +389,9 @@ class Engine:
         """What a checkpoint keeps."""
         controllers = map(self.controllers.get, range(max(self.controllers) + 1))
         optimizers = [controller.state() if controller else None for controller in controllers]
-        return State(optimizers, self.plateau, self.meter.uncounted() if self.meter else {})
+        return State(
+            optimizers, self.plateau, self.meter.uncounted() if self.meter else {}, real_epoch=self.epochs.real
+        )
 
     def state_after_update(self, is_counted: bool, totals: Mapping[Clock, int] | None = None) -> State:
         """The state as it will be, for a checkpoint from between an update and `after_update`."""

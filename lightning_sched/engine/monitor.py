@@ -61,7 +61,8 @@ class Monitor:
         self.is_notable = False  # whether that was skipped or diagnosed
         self._verdict: GuardProgress | None = None  # on the update that is under way
         self._diagnosis: Diagnosis | None = None
-        self._is_stepping = self._has_looked = self._has_announced = False
+        self.has_looked = False  # at the gradients of an update that is not settled yet
+        self._is_stepping = self._has_announced = False
         self._loss_scale: Callable[[], float] | None = None  # while a step is expected
         self._missed = 0  # the updates in a row that never came to `step`
         self._statistics = _RunningStatistics(controller.snapshot.module if self._guard else None)
@@ -90,9 +91,9 @@ class Monitor:
 
         If the gradients still have a gradient scaler's scale, `scale` holds that as a tensor.
         """
-        if self._is_stepping and self._has_looked:  # the step has called its closure again
+        if self._is_stepping and self.has_looked:  # the step has called its closure again
             return
-        controller, guard, self._has_looked = self._controller, self._guard, True
+        controller, guard, self.has_looked = self._controller, self._guard, True
         self.metrics, self.is_notable, self._verdict, self._diagnosis = {}, False, None, None
         is_due = self._every is not None and (controller.step + 1) % self._every == 0
         if not (guard or is_due):
@@ -128,7 +129,7 @@ class Monitor:
             controller.guard_progress, self._verdict = self._verdict, None
         if diagnosis:
             self.metrics, self.is_notable = self.metrics | diagnosis.finish(controller.plan.group_names), True
-        self._has_looked, self._loss_scale = False, None
+        self.has_looked, self._loss_scale = False, None
 
     def expect_step(self, loss_scale: Callable[[], float]) -> None:
         """A gradient scaler, whose scale this reads, is about to make the step or to leave it out."""
@@ -148,6 +149,9 @@ class Monitor:
 
     def note_call(self, has_stepped: bool) -> None:
         """For a loop that shows no gradient scaler. An update that never came to `step` is taken for an overflow."""
+        if self.has_looked:  # then it is judged already
+            has_stepped = True
+            self.settle()
         self._missed = 0 if has_stepped else self._missed + 1
         if self._missed and self._guard:
             self._judge(math.nan, is_excused=self._missed <= _MOST_HALVINGS)
@@ -220,7 +224,7 @@ class Monitor:
         return watched
 
     def _pass_or_skip(self, loss: Any) -> Any:
-        if not self._has_looked:
+        if not self.has_looked:
             _outside_graphs(self.look)
         if self._skips:
             raise _Skip(loss)

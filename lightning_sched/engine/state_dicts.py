@@ -28,7 +28,6 @@ from lightning_sched.plan.resume import ResumePoint, ratio_changes
 from lightning_sched.plan.state import (
     FORMAT,
     OptimizerState,
-    RealEpoch,
     Release,
     State,
     check_format,
@@ -40,9 +39,9 @@ from lightning_sched.plan.state import (
 from lightning_sched.schedules.durations import TIME, MissingLength
 
 
-def saved_form(engine: Engine, has_updated: bool, real_epoch: RealEpoch | None = None) -> dict[str, Any]:
+def saved_form(engine: Engine, has_updated: bool) -> dict[str, Any]:
     """The keys are fixed, since `torch.distributed.checkpoint` loads only those that a fresh state has too."""
-    first, state = engine.first, replace(engine.state(), real_epoch=real_epoch)
+    first, state = engine.first, engine.state()
     if has_updated:  # its tokens and samples are not known yet, so it is taken to be like the others
         counts = {clock: each for clock, each in first.consumed.items() if clock != TIME}
         means: Any = {clock: each.amount // max(first.step - each.since, 1) for clock, each in counts.items()}
@@ -105,7 +104,7 @@ class Loader:
         elif not state_dict and self._point:
             point, is_skipping = replace(self._point, step=position), self._is_skipping
         elif "format" in state_dict and "state" in state_dict:
-            saved, state = read_saved_form(state_dict)
+            saved, state = _read_saved_form(state_dict)
             point = ResumePoint(position, self._fitted(saved), state.plateau, rates)
         else:
             last_rates = [float(rate) for rate in state_dict.get("_last_lr") or ()]
@@ -124,13 +123,11 @@ class Loader:
         self._keep_or_announce(before.plan, unused)
         return state.awaits_step and step is None
 
-    def finish(self) -> None:
+    def finish(self, how_to_resume: str = "call load_state_dict before the first update") -> None:
         """Call it before the first update after a load, or after construction."""
         engine, point = self._engine, self._point
         if engine.options.cooldown_from_checkpoint and not self._has_resumed:
-            is_a_loop = engine.messages.owner == "Scheduler"
-            fix = "call load_state_dict before the first update" if is_a_loop else "pass resume_from_checkpoint"
-            raise ConfigError(f"there is no checkpoint to cool down from; {fix}", "cooldown_from_checkpoint")
+            raise ConfigError(f"there is no checkpoint to cool down from; {how_to_resume}", "cooldown_from_checkpoint")
         if point and (self._snapshot.wraps_others or loads_in_its_own_way(self._snapshot.optimizer)):
             self._restore()  # it may load without our hook, or after it
         elif self._snapshot.wrapper:
@@ -278,7 +275,7 @@ class Loader:
         return _are_saved(self._loaded_rates, point, self._engine.first.plan) is False
 
 
-def read_saved_form(state_dict: Mapping[str, Any]) -> tuple[OptimizerState, State]:
+def _read_saved_form(state_dict: Mapping[str, Any]) -> tuple[OptimizerState, State]:
     check_format(state_dict["format"])
     try:
         state = read_state(json.loads(state_dict["state"]))

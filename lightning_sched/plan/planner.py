@@ -1,15 +1,16 @@
-"""Makes the plan of a run, checks it, and keeps it up to date. Every adapter and `show` start here."""
+"""Makes the plan for a run's length, and keeps it up to date as that changes. Every adapter and `show` start here."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from lightning_sched.config.errors import ConfigError, Key, Phrase, about, suggest, within
 from lightning_sched.config.readers import read_non_negative
 from lightning_sched.plan.options import Options
 from lightning_sched.plan.plan import BETAS, GroupPlan, Plan
-from lightning_sched.plan.state import OptimizerState
+from lightning_sched.plan.state import OptimizerState, RealEpoch
 from lightning_sched.schedules.base import LrSchedulerConfig
 from lightning_sched.schedules.checks import check_peak, check_schedule
 from lightning_sched.schedules.combinators import Cooldown, Repeat, Sequential, Warmup
@@ -19,6 +20,110 @@ from lightning_sched.schedules.resolved import LENGTHS, sample_steps
 from lightning_sched.schedules.shapes import MultiStep, Noam, OneCycle, Piecewise, Step
 
 Lengths = Mapping[str, Any]  # the fields of `RunLength`, and a `time_limit` that can serve as a budget
+
+DRIFT = 0.01  # the share of a run by which it may vary, if its data misstates its length
+_LEEWAY = 1.1  # by which epochs of one kind differ
+
+
+@dataclass(frozen=True)
+class RemainingRun:
+    """The rest of a run, from a place in it. `None` stands for unknown or unlimited."""
+
+    batches: int | None = None  # the batches in an epoch
+    epochs_left: int | None = None  # this one included
+    steps_left: int | None = None  # by `max_steps`
+    is_a_stream: bool = False  # whose stated length may be wrong
+    epoch: int = 0
+    batch: int | None = 0  # the index of the next batch, or `None` if this epoch has none left
+    epochs_done: int | None = 0  # since the schedule began, or `None` if it need not keep its place in them
+    accumulation: Callable[[int], int] = lambda epoch: 1
+    settled_from: int = 0  # the epoch from which the accumulation no longer changes
+    carried: int | None = None  # the batches of an unfinished accumulation, if that goes on into the next epoch
+
+    @property
+    def updates_left(self) -> int | None:
+        by_epochs = None if self.epochs_left is None else self.updates_in(self.epochs_left)
+        return min((limit for limit in (by_epochs, self.steps_left) if limit is not None), default=None)
+
+    def updates_in(self, epochs: int) -> int | None:
+        """The updates of the next `epochs` epochs, of which the first may be under way."""
+        if self.batches is None:
+            return None
+        if epochs < 1:
+            return 0
+        if self.carried is not None:
+            batches = epochs * self.batches - (self.batches if self.batch is None else self.batch)
+            return (self.carried + batches) // self.accumulation(self.epoch)
+        if self.batch is None:
+            first = 0
+        elif self.batch >= self.batches:  # this epoch is longer than expected, so look ahead by a little at a time
+            first = 1 + (self.batch - self.batches) // (8 * self.accumulation(self.epoch))
+        else:
+            first = self._per_epoch(self.epoch) - self.batch // self.accumulation(self.epoch)
+        end = self.epoch + epochs
+        settled = min(max(self.settled_from, self.epoch + 1), end)
+        changing = sum(self._per_epoch(epoch) for epoch in range(self.epoch + 1, settled))
+        return first + changing + (end - settled) * self._per_epoch(settled)
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        """The updates in an epoch, or `None` if the epochs of the run differ."""
+        if self.batches is None or (self.carried is not None and self.batches % self.accumulation(self.epoch)):
+            return None
+        last = self.settled_from if self.epochs_left is None else self.epoch + self.epochs_left - 1
+        counts = {self._per_epoch(epoch) for epoch in range(max(min(last, self.settled_from), 0) + 1)}
+        return counts.pop() if len(counts) == 1 else None
+
+    def lengths(self, step: int) -> Lengths:
+        """Return the lengths of the whole run, of which `step` updates are done."""
+        left, per_epoch, shift = self.updates_left, self.steps_per_epoch, 0
+        if per_epoch is not None and self.epochs_done is not None:
+            shift = (self.epochs_done + 1) * per_epoch - cast(int, self.updates_in(1)) - step
+        return {
+            "total_steps": None if left is None else max(step + left, 1),
+            "steps_per_epoch": per_epoch,
+            "shift": shift,
+        }
+
+    def why_unknown(self, argument: str) -> str:
+        if argument == "budget":
+            return "the run has none"
+        if self.batches is None and (argument == "steps_per_epoch" or self.epochs_left is not None):
+            return "the training data has no length"
+        if argument == "steps_per_epoch":
+            return "the epochs of this run differ in their number of updates"
+        return "the Trainer has neither max_steps nor max_epochs"
+
+    def _per_epoch(self, epoch: int) -> int:
+        assert self.batches is not None
+        return math.ceil(self.batches / self.accumulation(epoch))
+
+
+@dataclass
+class Epochs:
+    """Epochs are taken to be as long as the last whole one was, for as long as the data states the same length."""
+
+    real: RealEpoch | None = None  # if that is not the stated length
+    last: RealEpoch | None = None  # that has run whole since the start or the resume
+    is_resumed: bool = False  # whether this epoch has not run from its start, and so shows nothing
+
+    def length(self, stated: int | None) -> int | None:
+        return self.real.batches if self.real and self.real.stated == stated else stated
+
+    def reach(self, batch: int) -> None:
+        """An epoch that goes on well past the last one shows that the last one was an exception."""
+        if self.real and self.real.stated and not self.is_resumed and batch > self.real.begun * _LEEWAY + 1:
+            self.real = None
+
+    def end(self, epoch: RealEpoch, is_stopping: bool) -> bool:
+        """Return whether this epoch was whole. A short one after a longer one may be an exception, too."""
+        is_whole, self.is_resumed = epoch.batches > 0 and not (self.is_resumed or is_stopping), False
+        if is_whole:
+            earlier, self.last = self.last, epoch
+            is_shorter = earlier and earlier.stated == epoch.stated and earlier.batches > epoch.batches
+            longer = earlier if earlier and is_shorter else epoch
+            self.real = None if longer.batches == epoch.stated else longer
+        return is_whole
 
 
 def for_each_optimizer(value: Any, count: int, key: str) -> list[Any]:
@@ -241,8 +346,8 @@ def _check_reentry(saved: PlannedSchedule, planned: PlannedSchedule, step: int) 
         if not is_in_use or had_run.get(phase._key) is not type(schedule):
             continue
         then = earlier[phase._key]
-        # A cooldown's first update still has the rate of the schedule within it.
-        reached = min(last, step - 1) if isinstance(schedule, Cooldown) else last
+        # A cooldown's first update still has the rate of the schedule within it. An old shift held for the last update.
+        reached = min(last, step - 1) if isinstance(schedule, Cooldown) or old.shift != new.shift else last
         if schedule._turns_passed(phase, step) < schedule._turns_passed(then, reached):
             lengths = " and ".join(
                 f"{name} {getattr(saved.run, name)} -> {getattr(planned.run, name)}" for name in changed

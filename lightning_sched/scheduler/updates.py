@@ -108,7 +108,7 @@ class Updates:
         reached = controller.position[plan.limit.clock] if plan.limit else 0
         is_short = plan.limit and plan.limit.size - reached > reached / max(step, 1)  # by more than one update
         if is_ours and has_trained and is_short and (plan.cooldown or {"total_steps", "budget"} & {*plan.lengths_used}):
-            self._engine.finish(what="loop", fix="total_steps counts calls of optimizer.step(), and not batches.")
+            self._engine.finish(fix="total_steps counts calls of optimizer.step(), and not batches.")
 
     @property
     def is_behind(self) -> bool:

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils.data import IterableDataset
@@ -15,11 +16,11 @@ from lightning_sched.config.errors import ConfigError, Messages, shown, suggest
 from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.engine import Engine
 from lightning_sched.engine.optimizers import second_scheduler_error, unwrapped
-from lightning_sched.engine.state_dicts import Loader, naming_the_argument, read_saved_form, saved_form
+from lightning_sched.engine.state_dicts import Loader, naming_the_argument, saved_form
 from lightning_sched.plan.edits import Request
 from lightning_sched.plan.options import TrainerOptions
 from lightning_sched.plan.plan import Transition
-from lightning_sched.plan.planner import Lengths
+from lightning_sched.plan.planner import RemainingRun
 from lightning_sched.plan.state import CALLBACK_KEY, RealEpoch
 from lightning_sched.schedules.combinators import CooldownShape
 from lightning_sched.schedules.durations import Clock
@@ -50,12 +51,10 @@ class _Run:
     def __init__(self, engine: Engine, loader: Loader, counters: dict[Clock, Callable[[Any], Any]]) -> None:
         self.engine, self.loader, self.counters = engine, loader, counters
         self.loaded: dict[str, Any] | None = None  # it is applied once the Trainer knows its step
-        self.real_epoch: RealEpoch | None = None  # in updates, if the data has fewer than it states
-        self.counts: dict[Clock, Any] = {}  # of the update that is under way
-        self.logs: dict[str, float] = {}  # of the last one
-        self.is_training = self.has_looked = self.has_updated = self.has_observed = False
-        self.observed_at = self.epoch_began_at = self.epochs_begun = 0
-        self.unread: set[str] = set()  # the metrics of evaluations that lacked the plateau's
+        self.logs: dict[str, float] = {}  # of the last update
+        self.is_training = self.has_updated = False
+        self.epoch = self.epoch_began_at = self.observed_at = 0
+        self.unread: set[str] | None = set()  # the metrics of the evaluations, until one has had the plateau's
 
     def step(self) -> None:
         """The Trainer leaves this out if a gradient scaler has skipped the update, so `on_step_end` counts."""
@@ -65,7 +64,7 @@ class _Run:
 
     def state_dict(self) -> dict[str, Any]:
         self.engine.note_checkpoint()
-        return saved_form(self.engine, False, self.real_epoch)
+        return saved_form(self.engine, has_updated=False)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.loaded = state
@@ -75,7 +74,7 @@ class Attached(TrainerCallback):
     def __init__(self, trainer: Any, options: TrainerOptions) -> None:
         self._trainer, self._options = trainer, options
         self._messages = Messages("attach", trainer.is_world_process_zero())
-        self._lengths: dict[str, int | None] = {}
+        self._stated = RemainingRun()  # as the Trainer expects it. An update's batches count as one
         self._current: _Run | None = None
         arguments.refuse_what_is_ignored(trainer, options)
         arguments.refuse_its_own_scheduler(trainer)
@@ -110,8 +109,21 @@ class Attached(TrainerCallback):
 
     def _set_initial_training_values(self, own: Callable[..., Any], args: Any, loader: Any, *more: Any) -> Any:
         values = own(args, loader, *more)
-        self._lengths = {"total_steps": values[-1], "steps_per_epoch": values[1] if has_length(loader) else None}
+        epochs, per_epoch = values[:2] if has_length(loader) else (None, None)
+        is_a_stream = isinstance(self._trainer.train_dataset, IterableDataset)
+        self._stated = RemainingRun(batches=per_epoch, epochs_left=epochs, is_a_stream=is_a_stream)
         return values
+
+    def _remaining(self, step: int) -> RemainingRun:
+        run, stated = cast(_Run, self._current), self._stated
+        return replace(
+            stated,
+            batches=run.engine.epochs.length(stated.batches),
+            batch=step - run.epoch_began_at,
+            epochs_left=stated.epochs_left and stated.epochs_left - run.epoch,
+            steps_left=max(cast(int, stated.steps_left) - step, 0),
+            epochs_done=None if self._trainer.args.ignore_data_skip else run.epoch,  # a resume repeats batches then
+        )
 
     def _start(self, num_training_steps: int, optimizer: Any = None) -> _Run:
         trainer, options = self._trainer, self._options
@@ -123,13 +135,14 @@ class Attached(TrainerCallback):
         engine = Engine(messages, options.shared(), options.schedule, [optimizer], trainer.model, ranks)
         if math.isnan(engine.snapshots[0].top_rate):
             engine.snapshots[0].found_rate = trainer.args.learning_rate
+        self._stated = replace(self._stated, steps_left=num_training_steps)
         with naming_the_argument("attach"):
-            engine.start(lambda step: self._lengths, options.counters)
+            engine.start(self._stated.lengths, options.counters)
         arguments.refuse_an_ignored_rate(trainer.args, engine.first, options.relative)
         engine.take_charge()
         engine.check_cooldown = self._check_cooldown
         counters = arguments.counters_of(trainer) | options.counters
-        self._current = run = _Run(engine, Loader(engine, self._lengths_at_a_resume), counters)
+        self._current = run = _Run(engine, Loader(engine, lambda step: self._remaining(step).lengths(step)), counters)
         engine.first.attachment.hooks += run.loader.attach()
         trainer.lr_scheduler, trainer._created_lr_scheduler = run, True
         return run
@@ -137,32 +150,31 @@ class Attached(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if (run := self._current) is None or self._trainer.lr_scheduler is not run:
             raise second_scheduler_error(self._messages, type(self._trainer.lr_scheduler).__name__)
-        engine, saved = run.engine, state.stateful_callbacks.pop(CALLBACK_KEY, {})
-        saved = run.loaded or saved
+        engine, saved, step = run.engine, state.stateful_callbacks.pop(CALLBACK_KEY, {}), state.global_step
+        # The Trainer finds its place by the stated length, whatever the real one is.
+        run.epoch, done = divmod(step, self._stated.batches or step + 1)
+        run.epoch_began_at = step if args.ignore_data_skip else step - done
+        engine.epochs.is_resumed = run.epoch_began_at < step
 
         def begin() -> None:
-            if state.global_step:
-                run.real_epoch = read_saved_form(saved)[1].real_epoch if "format" in saved else None
-                run.loader.load(saved, state.global_step, has_updated=False)
+            if step:
+                run.loader.load(run.loaded or saved, step, has_updated=False)
             else:
                 for warning in engine.check():
                     engine.messages.warn(warning)
-            run.loader.finish()
+            run.loader.finish("pass resume_from_checkpoint")
             if cooldown := engine.first.plan.cooldown:
                 self._check_cooldown(engine.first, cooldown)
 
         engine.in_agreement(begin)
         for wrapper in unwrapped(self._trainer.optimizer)[:-1] if engine.monitors else ():
             integrations.follow_the_step(wrapper)
-        is_a_stream = isinstance(self._trainer.train_dataset, IterableDataset)  # whose stated length may be wrong
-        engine.expect_end(0, self._lengths_at_a_resume(state.global_step)["total_steps"], may_end_sooner=is_a_stream)
         engine.announce_a_spent_budget()
         engine.watch()
         if engine.messages.is_rank_zero:
             print(engine.group_table())
-        run.is_training, run.observed_at, per_epoch = True, state.global_step, self._lengths["steps_per_epoch"]
-        is_at_an_epochs_end = state.global_step and per_epoch and state.global_step % per_epoch == 0
-        if engine.plateau and is_at_an_epochs_end and (args.eval_strategy, args.save_strategy) == ("epoch", "steps"):
+        run.is_training, run.observed_at = True, step
+        if engine.plateau and step and not done and (args.eval_strategy, args.save_strategy) == ("epoch", "steps"):
             # Such a checkpoint is from before its epoch's evaluation, which the Trainer leaves out.
             run.observed_at -= 1
             self._trainer.evaluate()
@@ -174,8 +186,9 @@ class Attached(TrainerCallback):
         run, state = self._run, self._trainer.state
         is_over = run.engine.has_stopped or state.global_step >= state.max_steps  # which it sees only after an update
         batches, size = ([], None) if is_over else own(*args, **kwargs)
-        for clock in run.engine.first.consumed.keys() & run.counters:
-            run.counts[clock] = sum(map(run.counters[clock], batches))
+        if run.engine.meter:
+            clocks = sorted(run.engine.first.consumed.keys() & run.counters)
+            run.engine.meter.start_batch({clock: sum(map(run.counters[clock], batches)) for clock in clocks})
         return batches, size
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -184,15 +197,16 @@ class Attached(TrainerCallback):
             raise ConfigError(
                 f"{shown(monitor)} is no metric of the evaluation; {suggest(monitor, run.unread)}", "plateau"
             )
+        run.engine.epochs.reach(state.global_step - run.epoch_began_at)
+        run.engine.look_ahead(self._remaining(state.global_step))
         run.engine.set_attributes()
         run.engine.before_update()
 
     def _clip(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """The guard comes before the Trainer's clipping, and so before its unscaling."""
         run, scaler = self._current, self._trainer.accelerator.scaler
-        if run and run.is_training and not run.has_looked:
-            run.has_looked, one = True, torch.ones((), device=self._trainer.args.device)
-            run.engine.monitors[0].look(scale=scaler and scaler.scale(one))
+        if run and run.is_training and not (monitor := run.engine.monitors[0]).has_looked:
+            monitor.look(scale=scaler and scaler.scale(torch.ones((), device=self._trainer.args.device)))
         return own(*args, **kwargs)
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -205,17 +219,13 @@ class Attached(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         run, engine = self._run, self._run.engine
         for monitor in engine.monitors.values():
-            monitor.settle()
-            monitor.note_call(has_stepped=run.has_looked or not self._trainer.accelerator.optimizer_step_was_skipped)
+            monitor.note_call(has_stepped=not self._trainer.accelerator.optimizer_step_was_skipped)
             control.should_log |= monitor.is_notable and bool(self._options.log_name)
-        run.logs = engine.metrics(0)
-        run.has_looked = run.has_updated = False
+        run.logs, run.has_updated = engine.metrics(0), False
         if engine.meter:
-            engine.meter.start_batch(dict(sorted(run.counts.items())))
             engine.meter.end_batch()
         engine.count_update(0, state.global_step)
         engine.after_update(is_the_last=state.global_step >= state.max_steps)
-        self._forget_a_short_epoch_if_outrun()
         engine.notice_an_overrun(0)
         self._stop_if_over()
 
@@ -231,46 +241,17 @@ class Attached(TrainerCallback):
         run = self._current
         if run and run.is_training and run.engine.plateau and state.global_step > run.observed_at:
             monitor = run.engine.plateau.config.monitor
-            if (value := metrics.get(monitor, metrics.get(f"eval_{monitor}"))) is None:
-                run.unread |= set(metrics) if run.engine.plateau.best is None and not run.has_observed else set()
-            else:
-                run.observed_at, run.unread, run.has_observed = state.global_step, set(), True
+            if (value := metrics.get(monitor, metrics.get(f"eval_{monitor}"))) is not None:
+                run.observed_at, run.unread = state.global_step, None
                 run.engine.observe(run.engine.ranks.mean(value) or 0.0)
-
-    def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._run.epoch_began_at, self._run.epochs_begun = state.global_step, self._run.epochs_begun + 1
+            elif run.unread is not None and run.engine.plateau.best is None:
+                run.unread |= set(metrics)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """Data may have fewer batches than it states. A resumed epoch shows nothing of that."""
-        run, stated = self._run, self._lengths["steps_per_epoch"]
-        made, is_cut = state.global_step - run.epoch_began_at, control.should_training_stop or control.should_epoch_stop
-        is_whole = not is_cut and (run.epochs_begun > 1 or run.engine.resumed_at is None)
-        if stated and 0 < made < stated and state.epoch % 1 and is_whole:
-            run.real_epoch = RealEpoch(made, made, stated)
-            run.engine.set_lengths(0, self._real_lengths(made, math.ceil(state.epoch), 0))
-
-    def _forget_a_short_epoch_if_outrun(self) -> None:
-        run, stated, epoch = self._run, self._lengths["steps_per_epoch"], self._trainer.state.epoch
-        if run.real_epoch and stated:
-            epochs_done = math.ceil(epoch) - 1
-            if (made := int((epoch - epochs_done) * stated + 1e-6)) > run.real_epoch.batches:
-                run.real_epoch = None
-                run.engine.set_lengths(0, self._real_lengths(stated, epochs_done, made))
-
-    def _lengths_at_a_resume(self, step: int) -> Lengths:
-        """The Trainer finds its place by the stated length, whatever the real one is."""
-        real = self._current and self._current.real_epoch
-        if real and real.stated and real.stated == self._lengths["steps_per_epoch"]:
-            epochs, skipped = divmod(step, real.stated)
-            return self._real_lengths(real.batches, epochs, 0 if self._trainer.args.ignore_data_skip else skipped)
-        return self._lengths
-
-    def _real_lengths(self, per_epoch: int, epochs_done: int, done_in_this_one: int) -> Lengths:
-        state = self._trainer.state
-        epoch_ends_at = state.global_step + max(per_epoch - done_in_this_one, 0)
-        total = min(epoch_ends_at + (state.num_train_epochs - epochs_done - 1) * per_epoch, state.max_steps)
-        shift = (epochs_done + 1) * per_epoch - epoch_ends_at
-        return {"total_steps": total, "steps_per_epoch": per_epoch, "shift": shift}
+        run, step = self._run, state.global_step
+        made, run.epoch, run.epoch_began_at = step - run.epoch_began_at, run.epoch + 1, step
+        if run.engine.epochs.end(RealEpoch(made, made, self._stated.batches), control.should_training_stop):
+            run.engine.look_ahead(self._remaining(step))  # so that the epoch's checkpoint has it
 
     def _save_model(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """With `save_only_model` the Trainer saves no scheduler, so our state goes into its own."""
@@ -297,5 +278,5 @@ class Attached(TrainerCallback):
             control.should_evaluate |= args.eval_strategy == "steps"
 
     def _check_cooldown(self, controller: Controller, cooldown: Transition) -> None:
-        left = self._trainer.state.max_steps - controller.step
+        left = cast(int, self._remaining(controller.step).updates_left)
         controller.refuse_a_cut_cooldown(cooldown, left, "max_steps or num_train_epochs", "cooldown")

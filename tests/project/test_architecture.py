@@ -55,6 +55,7 @@ def test_so_does_one_in_a_loop():
     loop(model, optimizer, scheduler, 3)
     with tracing(files):
         loop(model, optimizer, scheduler, 1)
+    loop(model, optimizer, scheduler, 2)
     assert "engine/engine.py" in files
     assert len(files) <= 8, sorted(files)
 

@@ -138,10 +138,47 @@ def test_data_that_is_shorter_than_it_states():
     # The Trainer takes step 6 for the end of the first epoch, and so makes two more.
     assert train(Cosine(0.1), data=Short(4, 6), num_train_epochs=3, resume=6).rates == close(cosine(0.1, 14, 6))
     mended = train(Cosine(0.1), data=6, num_train_epochs=3, resume=6).rates
-    assert mended == close(cosine(0.1, 14)[6:11] + cosine(0.1, 18, 11)), "from its first update past the short length"
+    growing = [cosine(0.1, 15)[10], cosine(0.1, 16)[11]]  # while the epoch goes on past the short length
+    assert mended == close(cosine(0.1, 14)[6:10] + growing + cosine(0.1, 18, 12))
     assert train(Cosine(0.1), {"total_steps": 12}, data=Short(4, 6), num_train_epochs=3).rates == close(cosine(0.1, 12))
-    with pytest.warns(ScheduleWarning, match="gone past them.* correct or remove total_steps"):
+    with pytest.warns(ScheduleWarning, match="set to make 18.* correct or remove total_steps"):
         train(Cosine(0.1), {"total_steps": 12}, data=Short(6, 6), num_train_epochs=3)
+
+
+class Varying(torch.utils.data.IterableDataset):
+    def __init__(self, sizes):
+        self.sizes = iter(sizes)
+
+    def __len__(self):
+        return 6
+
+    def __iter__(self):
+        yield from samples(next(self.sizes))
+
+
+@pytest.mark.parametrize("schedule", [Cosine(0.1), ls.Step(0.1, "1ep", 0.5)])
+@pytest.mark.parametrize("sizes", [[4, 4, 4, 4], [6, 3, 6, 6], [2, 6, 6, 6], [6, 5, 4, 6]])
+def test_epochs_of_any_real_lengths_give_lightnings_rates(schedule, sizes):
+    expected = fit(schedule, data=torch.utils.data.DataLoader(Varying(sizes)), max_epochs=4).rates
+    assert train(schedule, data=Varying(sizes), num_train_epochs=4).rates == close(expected)
+
+
+def test_a_short_first_epoch_does_not_move_the_drops_of_later_ones():
+    rates = train(ls.Step(0.1, "1ep", 0.5), data=Varying([2, 6, 6]), num_train_epochs=3).rates
+    assert rates == close([0.1] * 2 + [0.05] * 6 + [0.025] * 6)
+
+
+def test_a_resume_that_skips_no_data_keeps_the_rates_of_the_whole_run():
+    schedule, settings = ls.Step(0.1, "1ep", 0.5), {"data": 4, "num_train_epochs": 3, "ignore_data_skip": True}
+    whole = train(schedule, **settings, **SAVING).rates
+    assert whole == close([0.1] * 4 + [0.05] * 4 + [0.025] * 4)
+    assert train(schedule, {"on_resume": "error"}, resume=3, **settings).rates == close(whole[3:])
+
+
+def test_the_scheduler_may_be_asked_for_before_the_run():
+    attach(trainer := make_trainer(), Cosine(0.1))
+    trainer.create_optimizer_and_scheduler(num_training_steps=99)
+    assert train(None, trainer=trainer).rates == close(cosine(0.1, 8))
 
 
 def test_a_finished_run_makes_no_further_update():
