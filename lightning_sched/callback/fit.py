@@ -77,7 +77,7 @@ class Fit:
                 "with a schedule that peaks at 1, or let the finder only suggest a rate, with update_attr=False"
             )
         self._start.begin(self._origin)
-        self.run = Run(self._trainer, engine, self._start.counters, self._saved)
+        self.run = Run(self._trainer, self._start, self._saved)
         self.run.begin(control)
         if engine.options.log_name:
             log_what_is_used(self._trainer, engine.controllers)

@@ -146,6 +146,10 @@ class ScheduleCallback(EitherCallback):
         if run := self._fits.runs.get(trainer):
             run.before_batch(batch, batch_idx)
 
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if run := self._fits.runs.get(trainer):
+            run.after_backward()
+
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         if run := self._fits.runs.get(trainer):
             run.during_update(optimizer)

@@ -11,12 +11,11 @@ from torch.optim import LBFGS, Optimizer
 
 from lightning_sched import integrations
 from lightning_sched.callback import budget, internals
-from lightning_sched.callback.budget import Counters
 from lightning_sched.callback.length import LengthTracker
 from lightning_sched.callback.logs import as_file_names, keeps_keys_as_files
 from lightning_sched.callback.manual import UpdateCounter
 from lightning_sched.callback.plateau import PlateauFeed
-from lightning_sched.callback.start import refuse_other_schedulers
+from lightning_sched.callback.start import FitStart, refuse_other_schedulers
 from lightning_sched.config.errors import ConfigError
 from lightning_sched.engine.control import Control
 from lightning_sched.engine.controller import Controller
@@ -29,9 +28,9 @@ from lightning_sched.plan.state import State
 
 
 class Run:
-    def __init__(self, trainer: Trainer, engine: Engine, counters: Counters, saved: State) -> None:
-        module, first_batch = trainer.lightning_module, internals.first_batch(trainer)
-        self._trainer, self.engine, self._counters = trainer, engine, counters
+    def __init__(self, trainer: Trainer, start: FitStart, saved: State) -> None:
+        module, first_batch, engine = trainer.lightning_module, internals.first_batch(trainer), start.engine
+        self._trainer, self.engine, self._counters, self._left_out = trainer, engine, start.counters, start.left_out
         self._first_global_step = saved.first_global_step
         self._own_loop = integrations.own_loop(trainer)
         self._updates_before = self._updates_made() - engine.first.step  # those made before the schedule began
@@ -83,6 +82,10 @@ class Run:
             self._modes.start_batch()
         for counter in self._manual.values():
             counter.start_batch()
+
+    def after_backward(self) -> None:
+        if self._left_out:
+            self._left_out.average()
 
     def during_update(self, optimizer: Optimizer) -> None:
         for index, controller in self.engine.controllers.items():

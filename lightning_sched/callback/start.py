@@ -119,6 +119,7 @@ class FitStart:
         ranks = _TrainerRanks(trainer) if trainer.world_size > 1 else Ranks()
         self.engine = Engine(messages, options, schedules, optimizers, self._module, ranks)
         self.counters = counters  # those that are given, and after `begin` all that the run needs
+        self.left_out = integrations.left_out_gradients(trainer.strategy.model, messages)
         self._own_loop = integrations.own_loop(trainer)
         # At a resume, a finetuning callback replaces the optimizer's groups with the saved ones.
         self._is_finetuned = internals.find_callback(trainer, "BaseFinetuning") is not None

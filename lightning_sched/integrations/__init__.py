@@ -12,8 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lightning_sched.config.errors import ConfigError
-from lightning_sched.integrations import deepspeed, fsdp, schedulefree
+from lightning_sched.config.errors import ConfigError, Messages
+from lightning_sched.integrations import ddp, deepspeed, fsdp, schedulefree
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 Group = dict[str, Any]
 Shape = tuple[int, ...]
 OwnLoop = deepspeed.Loop
+LeftOutGradients = ddp.LeftOutGradients
 ModeSwitch = schedulefree.ModeSwitch
 
 # The names under which the wrappers of compiling, checkpointing and FSDP hold their module.
@@ -149,6 +150,12 @@ def restore_strategy(strategy: Any) -> None:
 def own_loop(trainer: Any) -> OwnLoop | None:
     """The strategy's own loop, if that and not Lightning decides when to update, and loads the checkpoints."""
     return OwnLoop(trainer.strategy) if is_a(trainer.strategy, "DeepSpeedStrategy") else None
+
+
+def left_out_gradients(model: Any, messages: Messages) -> LeftOutGradients | None:
+    """If DDP has wrapped the model, which may have been compiled since."""
+    wrapper = getattr(model, "_orig_mod", model)
+    return LeftOutGradients(wrapper, messages) if is_a(wrapper, "DistributedDataParallel") else None
 
 
 def refuse_a_foreign_optimizer(trainer: Any) -> None:

@@ -52,6 +52,7 @@ class _Run:
         self.engine, self.loader, self.counters = engine, loader, counters
         self.loaded: dict[str, Any] | None = None  # it is applied once the Trainer knows its step
         self.logs: dict[str, float] = {}  # of the last update
+        self.left_out: integrations.LeftOutGradients | None = None
         self.is_training = self.has_updated = False
         self.epoch = self.epoch_began_at = self.observed_at = 0
         self.unread: set[str] | None = set()  # the metrics of the evaluations, until one has had the plateau's
@@ -83,8 +84,8 @@ class Attached(TrainerCallback):
         trainer.create_scheduler = self._start
         for name in ("set_initial_training_values", "get_batch_samples", "save_model"):
             setattr(trainer, name, partial(getattr(self, f"_{name}"), getattr(trainer, name)))
-        if options.guard or options.diagnostics_every:
-            trainer.accelerator.clip_grad_norm_ = partial(self._clip, trainer.accelerator.clip_grad_norm_)
+        for name in ("backward", "clip_grad_norm_"):
+            setattr(trainer.accelerator, name, partial(getattr(self, f"_{name}"), getattr(trainer.accelerator, name)))
         trainer.callback_handler.callbacks.insert(0, self)  # so that the others see the rate that is used
 
     def scale(self, factor: float, over: int | str = 0) -> None:
@@ -155,6 +156,7 @@ class Attached(TrainerCallback):
         run.epoch, done = divmod(step, self._stated.batches or step + 1)
         run.epoch_began_at = step if args.ignore_data_skip else step - done
         engine.epochs.is_resumed = run.epoch_began_at < step
+        run.left_out = integrations.left_out_gradients(self._trainer.model_wrapped, engine.messages)
 
         def begin() -> None:
             if step:
@@ -202,10 +204,15 @@ class Attached(TrainerCallback):
         run.engine.set_attributes()
         run.engine.before_update()
 
-    def _clip(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _backward(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        own(*args, **kwargs)
+        if (run := self._current) and run.is_training and run.left_out:
+            run.left_out.average()
+
+    def _clip_grad_norm_(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """The guard comes before the Trainer's clipping, and so before its unscaling."""
         run, scaler = self._current, self._trainer.accelerator.scaler
-        if run and run.is_training and not (monitor := run.engine.monitors[0]).has_looked:
+        if run and run.is_training and (monitor := run.engine.monitors.get(0)) and not monitor.has_looked:
             monitor.look(scale=scaler and scaler.scale(torch.ones((), device=self._trainer.args.device)))
         return own(*args, **kwargs)
 

@@ -121,6 +121,9 @@ class Poisons(L.Callback):
 
 
 class Unfreezes(L.Callback):
+    def on_train_start(self, trainer, module):  # the ranks' gradients differ, and their mean is that of one process
+        module.poison = dict.fromkeys(range(8), 1 + trainer.world_size)
+
     def on_train_batch_end(self, trainer, module, *_):  # after a validation, FSDP2 would show unsharded copies
         if trainer.global_step in (1, 2, 4):  # it is frozen again at the first checkpoint, and not at the second
             module.net[0].requires_grad_(trainer.global_step != 2)

@@ -84,6 +84,14 @@ def logged(trainer, key="learning_rate"):
     return [row[key] for row in trainer.state.log_history if key in row]
 
 
+def unfrozen(rank, **arguments):
+    """The moves of `v`, whose gradient is 1 on one rank and 3 on the other."""
+    model = Model(dict.fromkeys(range(4), 1 + 2 * rank))
+    model.v.requires_grad_(False)
+    settings = {"optimizer": ls.SgdConfig().init(model), "actions": {1: lambda _: model.v.requires_grad_()}}
+    return train(0.1, model=model, gradient_accumulation_steps=2, **settings, **arguments).moves["v"]
+
+
 if __name__ == "__main__":
     rank, two = int(os.environ["RANK"]), {"ddp_backend": "gloo", "data": 16}
     saving = {"save_strategy": "steps", "save_steps": 3, **two}
@@ -95,6 +103,7 @@ if __name__ == "__main__":
         "guard": train(0.1, {"guard": True}, model=Model({2: torch.nan} if rank else {}), **two),
         "plateau": train(0.1, plateau, model=Model(losses=[1.0] * 8), eval_strategy="steps", eval_steps=3, **two),
     }
-    Path(f"{rank}.json").write_text(json.dumps({name: run.rates for name, run in runs.items()}))
+    rates = {name: run.rates for name, run in runs.items()} | {"unfrozen": unfrozen(rank, **two)}
+    Path(f"{rank}.json").write_text(json.dumps(rates))
     torch.distributed.barrier()
     os._exit(0)  # a gloo thread can abort the interpreter's shutdown

@@ -309,5 +309,6 @@ def test_two_processes():
             "resumed": close(cosine(0.1, 8, 3)),
             "tokens": close([0.1 * (1 - done / 20) for done in (0, 3, 7, 12, 15, 19)]),
             "guard": close([0.1, 0.1, 0] + [0.1] * 5),
+            "unfrozen": close([0, 0.2, 0.2, 0.2]),
             "plateau": close([0.1] * 6 + [0.05] * 2),
         }

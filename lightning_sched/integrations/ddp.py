@@ -1,0 +1,42 @@
+"""DDP averages only the gradients of what was trainable when it wrapped the model. A Trainer hides that moment."""
+
+from typing import Any
+
+from lightning_sched.config.errors import Messages, printable
+
+
+class LeftOutGradients:
+    """Averages those of the parameters that are unfrozen later, or else the ranks' weights would drift apart."""
+
+    def __init__(self, wrapper: Any, messages: Messages) -> None:
+        """Construct it before anything is unfrozen."""
+        self._wrapper, self._messages, self._has_announced = wrapper, messages, False
+        self._left_out = {
+            name: each
+            for name, each in wrapper.module.named_parameters()
+            if not each.requires_grad and name not in wrapper.parameters_to_ignore
+        }
+
+    def average(self) -> None:
+        """Call it after each backward pass, before any unscaling or clipping. It does no harm to an average."""
+        import torch
+        import torch.distributed as dist
+
+        unfrozen = {name: each for name, each in self._left_out.items() if each.requires_grad}
+        if not (unfrozen and self._wrapper.require_backward_grad_sync):
+            return
+        if not self._has_announced:
+            self._has_announced = True
+            self._messages.announce(
+                f"{printable(min(unfrozen))} was frozen when DDP wrapped the model, so {self._messages.owner} averages "
+                "its gradients over the ranks, and those of any other such parameter."
+            )
+        params, group = list(unfrozen.values()), self._wrapper.process_group
+        # A rank whose batch has not used a parameter must still take part.
+        users = torch.tensor([int(each.grad is not None) for each in params], device=params[0].device)
+        dist.all_reduce(users, group=group)
+        used = [each for each, count in zip(params, users.tolist()) if count]
+        for each in used:
+            each.grad = torch.zeros_like(each) if each.grad is None else each.grad.detach().div_(group.size())
+        for work in [dist.all_reduce(each.grad, group=group, async_op=True) for each in used]:
+            work.wait()
