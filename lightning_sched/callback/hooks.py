@@ -144,7 +144,7 @@ class ScheduleCallback(EitherCallback):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if run := self._fits.runs.get(trainer):
-            run.before_batch(batch, batch_idx)
+            run.before_batch(batch, trainer.fit_loop.batch_idx)  # the argument lags if the step takes `dataloader_iter`
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if run := self._fits.runs.get(trainer):
@@ -158,7 +158,7 @@ class ScheduleCallback(EitherCallback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if run := self._fits.runs.get(trainer):
-            run.after_batch(batch_idx)
+            run.after_batch(trainer.fit_loop.batch_idx)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if run := self._fits.runs.get(trainer):

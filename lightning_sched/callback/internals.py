@@ -131,6 +131,17 @@ def trains_on_a_stream(trainer: Any) -> bool:
     return any(isinstance(getattr(each, "dataset", each), IterableDataset) for each in training_loaders(trainer))
 
 
+def starts_its_stream_over(trainer: Trainer) -> bool:
+    """Whether a resumed epoch gets all of a stream's batches once more, while Lightning goes on counting them."""
+    is_a_stream = trains_on_a_stream(trainer) or trainer.num_training_batches == math.inf
+    return is_a_stream and not all(hasattr(each, "load_state_dict") for each in training_loaders(trainer))
+
+
+def batches_of_this_epoch(trainer: Any) -> int:
+    """Lightning counts them once. A sampler may have fewer in a later epoch, and then that epoch ends sooner."""
+    return int(min(trainer.num_training_batches, trainer.fit_loop._data_fetcher.length or math.inf))
+
+
 def is_last_batch(trainer: Trainer) -> bool:
     return trainer.fit_loop.epoch_loop._num_ready_batches_reached()
 

@@ -1,6 +1,7 @@
 """Reads from a Trainer how many updates are left, and tells the engine whenever that may have changed."""
 
 import math
+import sys
 from dataclasses import replace
 
 from lightning.pytorch import Trainer
@@ -18,7 +19,7 @@ _TRIAL_BATCHES = 10
 
 def _stated_batches(trainer: Trainer) -> int | None:
     if trainer.num_training_batches != math.inf:
-        return int(trainer.num_training_batches)
+        return internals.batches_of_this_epoch(trainer)
     return trainer.limit_train_batches if isinstance(trainer.limit_train_batches, int) else None
 
 
@@ -34,8 +35,13 @@ def remaining_run(trainer: Trainer, batch: int | None, epochs: Epochs, first_epo
     steps_left = math.ceil((trainer.max_steps - trainer.global_step) / len(trainer.optimizers))
     scheduler = internals.find_callback(trainer, "GradientAccumulationScheduler")
     accumulation = scheduler.get_accumulate_grad_batches if scheduler else lambda epoch: trainer.accumulate_grad_batches
+    batches = epochs.length(stated := _stated_batches(trainer))
+    ends_at = None
+    if batches and epochs.resumed_at and internals.starts_its_stream_over(trainer):
+        ends_at = min(epochs.resumed_at + batches, stated or sys.maxsize)
     remaining = RemainingRun(
-        batches=epochs.length(_stated_batches(trainer)),
+        batches=batches,
+        ends_at=ends_at,
         accumulation=accumulation,
         settled_from=max(scheduler.scheduling) if scheduler else 0,
         epoch=trainer.current_epoch,
@@ -69,7 +75,7 @@ class LengthTracker:
         self._trainer, self._engine, self.first_epoch = trainer, engine, first_epoch
         self._is_exact = trainer.lightning_module.automatic_optimization and not internals.is_dev_run(trainer)
         self.expected_end = 0.0  # of this epoch, in batches
-        engine.epochs.is_resumed = bool(first_batch)
+        engine.epochs.resumed_at = first_batch or 0
 
     def remaining(self, batch: int | None) -> RemainingRun:
         return remaining_run(self._trainer, batch, self._engine.epochs, self.first_epoch)
@@ -118,13 +124,9 @@ class LengthTracker:
 
     def _refuse_if_ranks_may_differ(self, remaining: RemainingRun) -> None:
         """Without `max_epochs`, the ranks' epochs may end at different steps, so they cannot ask each other."""
-        for index, controller in self._engine.controllers.items():
-            is_derived = "steps_per_epoch" in set(controller.plan.lengths_used) - {*self._engine.given_lengths(index)}
-            if (
-                is_derived
-                and self._engine.epochs.real
-                and self._engine.ranks.size > 1
-                and remaining.epochs_left is None
-            ):
+        engine = self._engine
+        for index, controller in engine.controllers.items():
+            is_derived = "steps_per_epoch" in set(controller.plan.lengths_used) - {*engine.given_lengths(index)}
+            if is_derived and engine.epochs.real and engine.ranks.size > 1 and remaining.epochs_left is None:
                 problem = "the data has another length than it states, so the ranks may count their epochs differently"
-                raise ConfigError(Phrase(f"{problem}; ", self._engine.messages.pass_argument("steps_per_epoch")))
+                raise ConfigError(Phrase(f"{problem}; ", engine.messages.pass_argument("steps_per_epoch")))

@@ -26,6 +26,8 @@ from lightning_sched.plan.edits import Request
 from lightning_sched.plan.plan import Transition, numbered
 from lightning_sched.plan.state import State
 
+_UNFREEZE = "unfreeze_and_add_param_group"
+
 
 class Run:
     def __init__(self, trainer: Trainer, start: FitStart, saved: State) -> None:
@@ -51,6 +53,9 @@ class Run:
         if engine.monitors:
             plugin = trainer.precision_plugin
             vars(plugin)["clip_gradients"] = partial(self._clip, plugin.clip_gradients)
+        self._finetuning = internals.find_callback(trainer, "BaseFinetuning")
+        if self._finetuning and not engine.first.follows_added_groups:
+            vars(self._finetuning)[_UNFREEZE] = partial(self._unfreeze, getattr(self._finetuning, _UNFREEZE))
         self._manual: dict[int, UpdateCounter] = {}
         for index in engine.controllers if self._is_manual else ():
             self._manual[index] = UpdateCounter(trainer, engine, index, self._log.after_updates)
@@ -143,6 +148,14 @@ class Run:
             controller.next_audit = 0
         self._write()
 
+    def _unfreeze(self, own: Any, modules: Any, optimizer: Optimizer, lr: Any = None, *args: Any, **more: Any) -> None:
+        """In a warmup, a group's rate does not show whether it was given, or is a fraction of the present one."""
+        known = len(optimizer.param_groups)
+        own(modules, optimizer, lr, *args, **more)
+        for snapshot in self.engine.snapshots.values():
+            if lr is not None and snapshot.optimizer is optimizer:
+                snapshot.given_rates.update(range(known, len(optimizer.param_groups)))
+
     def pause(self) -> None:
         """Call it before a validation, and at the end of an epoch."""
         self._log.catch_up()
@@ -212,6 +225,8 @@ class Run:
             self.engine.finish(internals.limit_reached(self._trainer))
 
     def detach(self) -> None:
+        if self._finetuning:
+            vars(self._finetuning).pop(_UNFREEZE, None)
         if self.engine.monitors:
             vars(self._trainer.precision_plugin).pop("clip_gradients", None)
         if self._modes:

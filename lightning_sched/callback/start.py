@@ -199,8 +199,9 @@ class FitStart:
             if has_checkpoint and not self._state().is_released:
                 loading.forget_saved_scheduler(snapshot.optimizer)
 
-        epochs = Epochs(self._state().real_epoch)
-        remaining = remaining_run(trainer, internals.first_batch(trainer), epochs, self._state().first_epoch)
+        batch = internals.first_batch(trainer)
+        epochs = Epochs(self._state().real_epoch, resumed_at=batch or 0)
+        remaining = remaining_run(trainer, batch, epochs, self._state().first_epoch)
         time_limit = budget.max_time_as_budget(trainer, remaining) if internals.find_timer(trainer) else None
 
         def derive(step: int) -> Lengths:

@@ -14,7 +14,7 @@ from lightning_sched.engine.groups import (
     Attachment,
     MainRate,
     Snapshot,
-    added_parameters,
+    late_parameters,
     plain_settings,
     report_added_group,
     with_added_groups,
@@ -300,7 +300,7 @@ class Controller:
             plan=plan,
             optimizer_type=type_name(self.optimizer),
             defaults=plain_settings(self.snapshot.defaults),
-            unfrozen=[name for name, each in added_parameters(plan, self.optimizer).items() if each.requires_grad],
+            unfrozen=[name for name, each in late_parameters(plan, self.snapshot).items() if each.requires_grad],
             lengths_used=plan.lengths_used,
             function_values=plan.function_values(release.step if release else self.step),
             consumed=self.consumed,
@@ -398,7 +398,7 @@ class Controller:
         if saved and release:
             self._attribute_writer().restore(saved.values, plan.values)
         self._note_tensors(self.optimizer.param_groups, known)
-        tensors = added_parameters(plan, self.optimizer)
+        tensors = late_parameters(plan, snapshot)
         for name in tensors.keys() & (saved.unfrozen if saved else ()):  # the program may have done that only once
             tensors[name].requires_grad_()
 

@@ -48,6 +48,10 @@ RANKS_DIFFER = (
     "the ranks have different schedules, run lengths or group ratios, so their weights would drift apart; give every "
     "rank the same settings"
 )
+_WHY_IT_FELL_SHORT = {  # by the limit that has ended the run
+    None: "It was stopped early, as by a callback.",
+    "max_time": "Its max_time is used up; resume it with a larger one.",
+}
 
 
 class Engine:
@@ -115,7 +119,7 @@ class Engine:
     ) -> list[str]:
         """Go on from a checkpoint, and return what to announce."""
         news: list[str] = []
-        self.epochs.real = state.real_epoch
+        self.epochs.real, self.epochs.last = state.real_epoch, state.latest_epoch
         for index, point in points.items():
             plan = self._configured(index, derive(point.step), point.saved)
             controller = self.controllers.get(index) or self._add_controller(index, plan)
@@ -304,7 +308,7 @@ class Engine:
         """The loop has ended, by a `limit` of that name. `fix` is for a run that has made too few updates."""
         uncounted = self.meter.uncounted() if self.meter else {}  # time can run out after the last update
         cause = f" The Trainer's {limit} has ended it." if limit else ""
-        fix = "Its max_time is used up; resume it with a larger one." if limit == "max_time" else fix
+        fix = fix or _WHY_IT_FELL_SHORT.get(limit, "")
         problem = "did not finish: the run ended after"
         for index, controller in self.controllers.items():
             plan = controller.plan
@@ -389,9 +393,8 @@ class Engine:
         """What a checkpoint keeps."""
         controllers = map(self.controllers.get, range(max(self.controllers) + 1))
         optimizers = [controller.state() if controller else None for controller in controllers]
-        return State(
-            optimizers, self.plateau, self.meter.uncounted() if self.meter else {}, real_epoch=self.epochs.real
-        )
+        uncounted = self.meter.uncounted() if self.meter else {}
+        return State(optimizers, self.plateau, uncounted, real_epoch=self.epochs.real, latest_epoch=self.epochs.last)
 
     def state_after_update(self, is_counted: bool, totals: Mapping[Clock, int] | None = None) -> State:
         """The state as it will be, for a checkpoint from between an update and `after_update`."""

@@ -45,10 +45,10 @@ class Snapshot:
         self.found_rate: float | None = None  # what a learning-rate finder has picked
         self.has_been_scheduled = optimizer in _attachments
         self.is_finetuned = False  # whether a callback adds groups, at a fraction of the first group's present rate
+        self.given_rates: set[int] = set()  # the groups that it has added at a rate of the user's instead
         self.run_optimizers: Sequence[Optimizer] = [optimizer]
-        self._frozen = (
-            {name for name, each in module.named_parameters() if not each.requires_grad} if module is not None else ()
-        )
+        named = () if module is None else module.named_parameters()
+        self.frozen = {keys.readable_name(name) for name, each in named if not each.requires_grad}
 
     @property
     def reached(self) -> list[Optimizer]:
@@ -111,7 +111,7 @@ class Snapshot:
                 f"{printable(lost[-1])} would never train: the optimizer holds a tensor that the model no longer has. "
                 "Replace or load parameters before the optimizer is built"
             )
-        if unfrozen := [name for name in lost if name in self._frozen and not self.is_finetuned]:
+        if unfrozen := [name for name in lost if keys.readable_name(name) in self.frozen and not self.is_finetuned]:
             problem = f"{printable(unfrozen[0])} is unfrozen now, but you have given it to no optimizer"
             messages.warn(f"{problem}. To train it, call optimizer.add_param_group.", "unfrozen")
 
@@ -222,7 +222,7 @@ def with_added_groups(
         )
     for index in range(len(plan.groups), len(groups)):
         old = known.get(names[index])
-        ratio = old.ratio if old else _ratio(groups[index], snapshot, position[UPDATES], main)
+        ratio = old.ratio if old else _ratio(index, snapshot, position[UPDATES], main)
         group = replace(_plan_group(groups[index], names[index], ratio, dict.fromkeys(plan.group_names, 1)), added=True)
         if old and saved:
             # What the group had inherited from the optimizer follows the defaults as they are now.
@@ -235,11 +235,12 @@ def with_added_groups(
     return plan
 
 
-def _ratio(group: Group, snapshot: Snapshot, step: int, main: MainRate) -> float:
+def _ratio(index: int, snapshot: Snapshot, step: int, main: MainRate) -> float:
+    group = snapshot.optimizer.param_groups[index]
     if not _rate_sets_ratio(group):
         return 1.0
     rate, first_rate = float(group["lr"]), float(snapshot.optimizer.param_groups[0]["lr"])
-    if snapshot.is_finetuned and rate < first_rate and main.now > 0:
+    if snapshot.is_finetuned and index not in snapshot.given_rates and rate <= first_rate and main.now > 0:
         return rate / main.now
     if _inherits_its_rate(rate, snapshot):
         return 1.0
@@ -270,9 +271,14 @@ def report_added_group(
     )
 
 
-def added_parameters(plan: Plan, optimizer: Optimizer) -> dict[str, Tensor]:
-    added = [(group, live) for group, live in zip(plan.groups, optimizer.param_groups) if group.added]
-    return {name: tensor for group, live in added for name, tensor in zip(group.parameters, live["params"])}
+def late_parameters(plan: Plan, snapshot: Snapshot) -> dict[str, Tensor]:
+    """The optimizer's parameters that the program does not train from its start."""
+    return {
+        name: tensor
+        for group, live in zip(plan.groups, snapshot.optimizer.param_groups)
+        for name, tensor in zip(group.parameters, live["params"])
+        if group.added or name in snapshot.frozen
+    }
 
 
 @dataclass

@@ -171,7 +171,8 @@ def check_group_keys(group: Mapping[str, Any], optimizer: Optimizer) -> None:
 
 
 def second_scheduler_error(messages: Messages, name: str | None = None) -> ConfigError:
-    scheduler = f"the scheduler {name}" if name else "a scheduler (its groups have the key initial_lr)"
+    mark = "its groups have the key initial_lr, which you can delete once that scheduler is done"
+    scheduler = f"the scheduler {name}" if name else f"a scheduler ({mark})"
     return ConfigError(
         f"the optimizer has {scheduler}, which would write the rate as {messages.owner} does. "
         f"{_WITHOUT_A_SCHEDULER[messages.owner]}. To change over to it during the run, call release(), "

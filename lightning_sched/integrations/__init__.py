@@ -139,6 +139,8 @@ def prepare_strategy(strategy: Any) -> None:
         strategy._setup_model_and_optimizer = partial(deepspeed.set_up_at_rate_0, strategy)
     elif is_a(strategy, "FSDPStrategy"):
         strategy.setup_optimizers = partial(fsdp.set_up_optimizers, strategy)
+    elif is_a(strategy, "DDPStrategy"):
+        strategy.setup_optimizers = partial(ddp.set_up_optimizers, strategy)
 
 
 def restore_strategy(strategy: Any) -> None:

@@ -5,17 +5,26 @@ from typing import Any
 from lightning_sched.config.errors import Messages, printable
 
 
+def note_frozen(wrapper: Any) -> dict[str, Any]:
+    """Return the parameters that were frozen at the first call, which must come before anything is unfrozen."""
+    named = wrapper.module.named_parameters()
+    frozen = {name: each for name, each in named if not (each.requires_grad or name in wrapper.parameters_to_ignore)}
+    noted: dict[str, Any] = vars(wrapper).setdefault("_frozen_when_wrapped", frozen)
+    return noted
+
+
+def set_up_optimizers(strategy: Any, trainer: Any) -> None:
+    if hasattr(strategy.model, "parameters_to_ignore"):
+        note_frozen(strategy.model)
+    type(strategy).setup_optimizers(strategy, trainer)
+
+
 class LeftOutGradients:
     """Averages those of the parameters that are unfrozen later, or else the ranks' weights would drift apart."""
 
     def __init__(self, wrapper: Any, messages: Messages) -> None:
-        """Construct it before anything is unfrozen."""
-        self._wrapper, self._messages, self._has_announced = wrapper, messages, False
-        self._left_out = {
-            name: each
-            for name, each in wrapper.module.named_parameters()
-            if not each.requires_grad and name not in wrapper.parameters_to_ignore
-        }
+        self._wrapper, self._messages, self._left_out = wrapper, messages, note_frozen(wrapper)
+        self._has_announced = False
 
     def average(self) -> None:
         """Call it after each backward pass, before any unscaling or clipping. It does no harm to an average."""

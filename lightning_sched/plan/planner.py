@@ -36,6 +36,7 @@ class RemainingRun:
     epoch: int = 0
     batch: int | None = 0  # the index of the next batch, or `None` if this epoch has none left
     epochs_done: int | None = 0  # since the schedule began, or `None` if it need not keep its place in them
+    ends_at: int | None = None  # the batches of this epoch, if they are more than those of the others
     accumulation: Callable[[int], int] = lambda epoch: 1
     settled_from: int = 0  # the epoch from which the accumulation no longer changes
     carried: int | None = None  # the batches of an unfinished accumulation, if that goes on into the next epoch
@@ -51,15 +52,16 @@ class RemainingRun:
             return None
         if epochs < 1:
             return 0
+        accumulation, own = self.accumulation(self.epoch), self.ends_at or self.batches
         if self.carried is not None:
-            batches = epochs * self.batches - (self.batches if self.batch is None else self.batch)
-            return (self.carried + batches) // self.accumulation(self.epoch)
+            batches = (epochs - 1) * self.batches + (0 if self.batch is None else own - self.batch)
+            return (self.carried + batches) // accumulation
         if self.batch is None:
             first = 0
-        elif self.batch >= self.batches:  # this epoch is longer than expected, so look ahead by a little at a time
-            first = 1 + (self.batch - self.batches) // (8 * self.accumulation(self.epoch))
+        elif self.batch >= own:  # this epoch is longer than expected, so look ahead by a little at a time
+            first = 1 + (self.batch - own) // (8 * accumulation)
         else:
-            first = self._per_epoch(self.epoch) - self.batch // self.accumulation(self.epoch)
+            first = math.ceil(own / accumulation) - self.batch // accumulation
         end = self.epoch + epochs
         settled = min(max(self.settled_from, self.epoch + 1), end)
         changing = sum(self._per_epoch(epoch) for epoch in range(self.epoch + 1, settled))
@@ -104,20 +106,25 @@ class Epochs:
     """Epochs are taken to be as long as the last whole one was, for as long as the data states the same length."""
 
     real: RealEpoch | None = None  # if that is not the stated length
-    last: RealEpoch | None = None  # that has run whole since the start or the resume
-    is_resumed: bool = False  # whether this epoch has not run from its start, and so shows nothing
+    last: RealEpoch | None = None  # that has run whole
+    resumed_at: int = 0  # the batch of this epoch. One that has not run from its start shows nothing
 
     def length(self, stated: int | None) -> int | None:
         return self.real.batches if self.real and self.real.stated == stated else stated
 
     def reach(self, batch: int) -> None:
         """An epoch that goes on well past the last one shows that the last one was an exception."""
-        if self.real and self.real.stated and not self.is_resumed and batch > self.real.begun * _LEEWAY + 1:
+        if self.real and self.real.stated and not self.resumed_at and batch > self.real.begun * _LEEWAY + 1:
             self.real = None
 
-    def end(self, epoch: RealEpoch, is_stopping: bool) -> bool:
-        """Return whether this epoch was whole. A short one after a longer one may be an exception, too."""
-        is_whole, self.is_resumed = epoch.batches > 0 and not (self.is_resumed or is_stopping), False
+    def end(self, epoch: RealEpoch, is_stopping: bool, is_cut: bool = False) -> bool:
+        """Return whether this epoch was whole.
+
+        A short one after a longer one may be an exception, too. So may a first one that `is_cut` by the program.
+        """
+        if is_cut and epoch.stated and not self.last:
+            self.last = RealEpoch(epoch.stated, epoch.stated, epoch.stated)
+        is_whole, self.resumed_at = epoch.batches > 0 and not (self.resumed_at or is_stopping), 0
         if is_whole:
             earlier, self.last = self.last, epoch
             is_shorter = earlier and earlier.stated == epoch.stated and earlier.batches > epoch.batches

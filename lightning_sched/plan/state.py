@@ -114,7 +114,7 @@ class OptimizerState:
     plan: Plan
     optimizer_type: str
     defaults: Mapping[str, Any]  # the optimizer's, which a group that is added inherits
-    unfrozen: Sequence[str]  # the parameters of added groups that required a gradient
+    unfrozen: Sequence[str]  # the parameters that were frozen at first or were added, and required a gradient
     lengths_used: Sequence[str]  # these two stand in for schedules that cannot be restored
     function_values: Sequence[float]
     consumed: Counts = field(default_factory=dict)
@@ -133,7 +133,7 @@ class OptimizerState:
 
 @dataclass(frozen=True)
 class RealEpoch:
-    """The last whole epoch, if its data had `stated` another number of batches, or none."""
+    """A whole epoch, and the number of batches that its data had `stated`."""
 
     batches: int  # those that went into an update
     begun: int
@@ -151,7 +151,8 @@ class State:
     epoch_value: EpochValue | None = None  # of the plateau's metric, if its epoch has not been counted
     first_global_step: int = 0  # at which the schedule began, on a Trainer whose epochs were reset
     first_epoch: int = 0  # likewise
-    real_epoch: RealEpoch | None = None
+    real_epoch: RealEpoch | None = None  # by which the run is planned, if its data misstates its length
+    latest_epoch: RealEpoch | None = None
 
     @property
     def is_released(self) -> bool:

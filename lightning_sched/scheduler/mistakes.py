@@ -20,7 +20,14 @@ RULE = "Call it once after each optimizer.step()."
 
 def _sample(optimizer: Optimizer) -> list[Tensor]:
     trained = [each for group in optimizer.param_groups for each in group["params"] if each.requires_grad]
+    trained = [each for each in trained if each in getattr(optimizer, "state", ())] or trained  # a teacher has none
     return trained[:: -max(len(trained) // _SAMPLED_TENSORS, 1)]
+
+
+def _has_overflowed(optimizer: Optimizer) -> bool:
+    gradients = (each.grad for group in optimizer.param_groups for each in group["params"])
+    parts = (integrations.local_part(each) for each in gradients if each is not None and not each.is_sparse)
+    return not all(each.isfinite().all() for each in parts)
 
 
 class Order:
@@ -53,11 +60,9 @@ class Order:
     def note_call(self) -> None:
         sampled = self._gradients()
         self._calls_before_gradients += not (sampled or self.has_seen_backward)
-        gradients = (each.grad for group in self._optimizer.param_groups for each in group["params"])
-        parts = [integrations.local_part(each) for each in gradients if each is not None and not each.is_sparse]
         is_new = not self._has_the_same_gradients(may_differ=False)  # or else the calls preview rates, or skip ahead
         self._filled = set(filter(self._is_filled, range(len(self._sampled)))) if is_new else set()
-        self._is_due = bool(self._filled) and all(each.isfinite().all() for each in parts)
+        self._is_due = bool(self._filled) and not _has_overflowed(self._optimizer)
         self._at_the_call = [(weakref.ref(each), each._version) for each in sampled]
 
     def check_first_update(self, is_a_new_run: bool) -> None:
@@ -103,7 +108,7 @@ class WeightCheck:
         pairs = [(old, new) for old, new in zip(self._weights, weights) if _kind(old) == _kind(new)]
         has_moved = not all(torch.allclose(*pair, rtol=1e-6, atol=0, equal_nan=True) for pair in pairs)
         self._weights, self._moves = weights, self._moves + 1 if has_moved and not is_first else 0
-        if self._moves == _MOST_FOREIGN_UPDATES:
+        if self._moves >= _MOST_FOREIGN_UPDATES and not _has_overflowed(optimizer):
             raise ConfigError(
                 "the weights move, and this Scheduler's optimizer makes no update. Construct the Scheduler with the "
                 "optimizer that the loop steps, and again whenever you replace that"

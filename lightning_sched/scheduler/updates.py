@@ -22,6 +22,7 @@ from lightning_sched.scheduler.mistakes import RULE, Order, WeightCheck
 _WINDOW = 32
 _FEWEST_UPDATES = 4
 _FIRST_UPDATES = 10  # no scaler explains calls that are missing
+_WHAT_COUNTS = "total_steps counts updates, and not batches. Call step() also for one that a gradient scaler skips."
 
 
 class Pace:
@@ -33,6 +34,7 @@ class Pace:
         self._messages, self._world_size = messages, world_size
         self.calls = 0  # since the last update
         self._gaps: list[int] = []
+        self._lapses = 0  # the updates that had no call, after the first one. No scaler explains those, either
         self._has_started_well = False
 
     def count_call(self) -> None:
@@ -50,11 +52,12 @@ class Pace:
         """A run that starts at a wrong pace is refused. One that has gone well so far is not ended for it."""
         gaps = self._gaps
         gaps.append(self.calls)
+        self._lapses += self.was_ever_called and not self.calls
         self.calls = 0
         lags_from_the_start = not self._has_started_well and len(gaps) == _FIRST_UPDATES and sum(gaps) <= 2
         if not lags_from_the_start and (len(gaps) < _FEWEST_UPDATES or max(len(gaps), sum(gaps)) < _WINDOW):
             return
-        self._gaps, usual = [], median(gaps)
+        self._gaps, usual = [], 0 if self._lapses > 1 else median(gaps)  # one may be an update that was tried again
         if self.is_active and not 1 <= usual < 2:
             problem = f"Scheduler.step() was called {sum(gaps)} times in {len(gaps)} updates, {self._explain(usual)}"
             if not self._has_started_well:
@@ -108,7 +111,7 @@ class Updates:
         reached = controller.position[plan.limit.clock] if plan.limit else 0
         is_short = plan.limit and plan.limit.size - reached > reached / max(step, 1)  # by more than one update
         if is_ours and has_trained and is_short and (plan.cooldown or {"total_steps", "budget"} & {*plan.lengths_used}):
-            self._engine.finish(fix="total_steps counts calls of optimizer.step(), and not batches.")
+            self._engine.finish(fix=_WHAT_COUNTS)
 
     @property
     def is_behind(self) -> bool:

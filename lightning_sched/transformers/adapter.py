@@ -79,8 +79,6 @@ class Attached(TrainerCallback):
         self._current: _Run | None = None
         arguments.refuse_what_is_ignored(trainer, options)
         arguments.refuse_its_own_scheduler(trainer)
-        if options.budget:
-            arguments.lift_default_epochs(trainer.args, self._messages)
         trainer.create_scheduler = self._start
         for name in ("set_initial_training_values", "get_batch_samples", "save_model"):
             setattr(trainer, name, partial(getattr(self, f"_{name}"), getattr(trainer, name)))
@@ -109,18 +107,20 @@ class Attached(TrainerCallback):
     # The start
 
     def _set_initial_training_values(self, own: Callable[..., Any], args: Any, loader: Any, *more: Any) -> Any:
-        values = own(args, loader, *more)
+        values = own(arguments.for_a_budget(args, self._messages) if self._options.budget else args, loader, *more)
         epochs, per_epoch = values[:2] if has_length(loader) else (None, None)
         is_a_stream = isinstance(self._trainer.train_dataset, IterableDataset)
         self._stated = RemainingRun(batches=per_epoch, epochs_left=epochs, is_a_stream=is_a_stream)
         return values
 
-    def _remaining(self, step: int) -> RemainingRun:
+    def _remaining(self, step: int, is_updating: bool = False) -> RemainingRun:
+        """Only an update shows that an epoch goes on past its usual length."""
         run, stated = cast(_Run, self._current), self._stated
+        batches, done = run.engine.epochs.length(stated.batches), step - run.epoch_began_at
         return replace(
             stated,
-            batches=run.engine.epochs.length(stated.batches),
-            batch=step - run.epoch_began_at,
+            batches=batches,
+            batch=done if is_updating or done < (batches or 0) else None,
             epochs_left=stated.epochs_left and stated.epochs_left - run.epoch,
             steps_left=max(cast(int, stated.steps_left) - step, 0),
             epochs_done=None if self._trainer.args.ignore_data_skip else run.epoch,  # a resume repeats batches then
@@ -155,7 +155,6 @@ class Attached(TrainerCallback):
         # The Trainer finds its place by the stated length, whatever the real one is.
         run.epoch, done = divmod(step, self._stated.batches or step + 1)
         run.epoch_began_at = step if args.ignore_data_skip else step - done
-        engine.epochs.is_resumed = run.epoch_began_at < step
         run.left_out = integrations.left_out_gradients(self._trainer.model_wrapped, engine.messages)
 
         def begin() -> None:
@@ -169,6 +168,7 @@ class Attached(TrainerCallback):
                 self._check_cooldown(engine.first, cooldown)
 
         engine.in_agreement(begin)
+        engine.epochs.resumed_at = step - run.epoch_began_at if engine.epochs.real else 0  # or else that place is right
         for wrapper in unwrapped(self._trainer.optimizer)[:-1] if engine.monitors else ():
             integrations.follow_the_step(wrapper)
         engine.announce_a_spent_budget()
@@ -189,6 +189,7 @@ class Attached(TrainerCallback):
         is_over = run.engine.has_stopped or state.global_step >= state.max_steps  # which it sees only after an update
         batches, size = ([], None) if is_over else own(*args, **kwargs)
         if run.engine.meter:
+            run.engine.meter.end_batch()  # transformers 4 carries a stream's last batches into the next update
             clocks = sorted(run.engine.first.consumed.keys() & run.counters)
             run.engine.meter.start_batch({clock: sum(map(run.counters[clock], batches)) for clock in clocks})
         return batches, size
@@ -199,8 +200,6 @@ class Attached(TrainerCallback):
             raise ConfigError(
                 f"{shown(monitor)} is no metric of the evaluation; {suggest(monitor, run.unread)}", "plateau"
             )
-        run.engine.epochs.reach(state.global_step - run.epoch_began_at)
-        run.engine.look_ahead(self._remaining(state.global_step))
         run.engine.set_attributes()
         run.engine.before_update()
 
@@ -217,7 +216,10 @@ class Attached(TrainerCallback):
         return own(*args, **kwargs)
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._run.engine.before_update()
+        run, engine = self._run, self._run.engine
+        engine.epochs.reach(state.global_step - run.epoch_began_at)
+        engine.look_ahead(self._remaining(state.global_step, is_updating=True))
+        engine.before_update()
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._run.has_updated = True
@@ -257,7 +259,8 @@ class Attached(TrainerCallback):
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         run, step = self._run, state.global_step
         made, run.epoch, run.epoch_began_at = step - run.epoch_began_at, run.epoch + 1, step
-        if run.engine.epochs.end(RealEpoch(made, made, self._stated.batches), control.should_training_stop):
+        epoch = RealEpoch(made, made, self._stated.batches)
+        if run.engine.epochs.end(epoch, control.should_training_stop, is_cut=control.should_epoch_stop):
             run.engine.look_ahead(self._remaining(step))  # so that the epoch's checkpoint has it
 
     def _save_model(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -269,8 +272,8 @@ class Attached(TrainerCallback):
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         engine, self._run.is_training = self._run.engine, False
         engine.detach()
-        has_run_out = state.global_step >= state.max_steps
-        engine.finish(("max_steps" if args.max_steps > 0 else "num_train_epochs") if has_run_out else None)
+        limit = "max_steps" if state.global_step == args.max_steps else "num_train_epochs"
+        engine.finish(None if control.should_training_stop and state.global_step < state.max_steps else limit)
 
     def _edit(self, request: Request) -> None:
         self._run.engine.edit(request, is_too_late=self._run.has_updated)

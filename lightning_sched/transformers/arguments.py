@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from copy import copy
 from dataclasses import fields
 from functools import partial
 from typing import Any
@@ -66,11 +67,18 @@ def refuse_an_ignored_rate(args: Any, controller: Controller, is_relative: bool)
         raise ConfigError(f"{args.learning_rate:g} would be ignored, since {why}; remove it, or {fix}", "learning_rate")
 
 
-def lift_default_epochs(args: Any, messages: Messages) -> None:
+def for_a_budget(args: Any, messages: Messages) -> Any:
     """Only the default's very object shows that nobody has set a limit. A 3 from a command line is 3.0 too."""
-    if args.max_steps <= 0 and args.num_train_epochs is TrainingArguments.num_train_epochs:
-        messages.announce("The budget ends the run, in the place of the default of 3 epochs.")
-        args.num_train_epochs = _ENDLESS_EPOCHS
+    if args.max_steps > 0 or args.num_train_epochs is not TrainingArguments.num_train_epochs:
+        return args
+    for kind in ("logging", "eval", "save"):
+        if getattr(args, f"{kind}_strategy") == "steps" and 0 < getattr(args, f"{kind}_steps") < 1:
+            problem = "is a share of the run's updates, and under a budget their number is unknown"
+            raise ConfigError(f"{problem}; give a count", f"{kind}_steps")
+    messages.announce("The budget ends the run, in the place of the default of 3 epochs.")
+    endless = copy(args)  # another Trainer may have the same arguments
+    endless.num_train_epochs = _ENDLESS_EPOCHS
+    return endless
 
 
 def ranks_of(trainer: Any) -> Ranks:

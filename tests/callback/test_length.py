@@ -206,3 +206,51 @@ def test_a_stop_within_the_last_epoch_is_not_blamed_on_max_epochs():
     callback = ScheduleCallback(Cosine(0.1), budget="20 tokens", count_tokens=len)
     with pytest.warns(ScheduleWarning, match=r"lasts until 20 tokens\.$"):
         fit(callback, max_epochs=1, callbacks=[stops])
+
+
+@pytest.mark.parametrize(("step", "total"), [(4, 12), (8, 12), (9, 13)])
+def test_a_resumed_epoch_is_planned_with_the_batches_that_its_stream_repeats(step, total):
+    """Lightning counts on from the checkpoint's batch, and reads the stream from its start."""
+    limits, at_the_end = {"max_epochs": 3, "max_steps": 99}, ModelCheckpoint(".", "end{step}", save_top_k=-1)
+    fit(Cosine(0.1), data=stream(4), save=True, callbacks=[at_the_end], **limits)
+    resumed = fit(Cosine(0.1), data=stream(4), ckpt=step if step % 4 else f"endstep={step}.ckpt", **limits)
+    assert resumed.rates == close(cosine(0.1, total, step))
+
+
+def test_a_short_epoch_after_a_resume_is_taken_for_an_exception_too():
+    class SecondIsShort(Probe):
+        def on_train_batch_start(self, batch, batch_idx):
+            return -1 if (self.current_epoch, batch_idx) == (1, 2) else None
+
+    whole = fit(Cosine(0.1), SecondIsShort(), max_epochs=3, callbacks=[ModelCheckpoint(".", "{step}", save_top_k=-1)])
+    assert whole.rates == close(cosine(0.1, 24)[:10] + cosine(0.1, 18, 10))
+    assert fit(Cosine(0.1), SecondIsShort(), max_epochs=3, ckpt="step=8.ckpt").rates == close(whole.rates[8:])
+
+
+@pytest.mark.parametrize("taken", [1, 4])
+def test_a_step_that_fetches_its_own_batches(taken):
+    class Fetches(Probe):
+        def training_step(self, dataloader_iter):
+            for _ in range(taken):
+                next(dataloader_iter)
+            return self.loss()
+
+    rates = fit(Cosine(0.1), Fetches(), data=6 * taken, max_epochs=3).rates
+    assert rates == close(cosine(0.1, 18 * taken)[:6] + cosine(0.1, 18, 6))
+
+
+def test_a_sampler_whose_length_falls_from_epoch_to_epoch():
+    class Shrinks:
+        epoch = 0
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __len__(self):
+            return [8, 6, 3][self.epoch]
+
+        def __iter__(self):
+            return iter(range(len(self)))
+
+    rates = fit(Cosine(0.1), data=DataLoader(range(8), sampler=Shrinks()), max_epochs=3).rates
+    assert rates == close(cosine(0.1, 24)[:8] + cosine(0.1, 20)[8:14] + cosine(0.1, 17, 14))

@@ -121,6 +121,18 @@ def test_a_branch_equals_the_cooldown_that_was_planned_from_the_start(shape, sta
     assert "No update was made" in command("resume branch").stdout
 
 
+def test_a_branch_from_an_epochs_end_is_drawn_with_all_of_its_trunk():
+    train(f"{TRUNK} trainer.max_steps=8 trainer.limit_train_batches=4 trainer.val_check_interval=1.0")
+    command("branch run ckpt_path=step_4.ckpt cooldown=2 hydra.run.dir=branch")
+    assert min(column("branch/metrics.csv", "val_loss")) == 3, "Lightning validates once more"
+    assert LoggedRun.read("", "branch").rate.steps == list(range(6))
+
+
+def test_a_run_that_has_ended_without_a_checkpoint_is_not_said_to_take_requests():
+    train(f"{TRUNK} trainer.max_steps=4 trainer.enable_checkpointing=false")
+    assert "has no checkpoint, and its run has ended" in command("branch run cooldown=2", check=False).stderr
+
+
 def test_without_a_cooldown_a_branch_goes_on_with_the_overrides_and_may_have_branches():
     train(f"{TRUNK} trainer.max_steps=4")
     command("branch run lr=0.02 trainer.max_steps=6 hydra.run.dir=first")

@@ -140,6 +140,10 @@ def test_the_guard_and_the_diagnostics_see_what_one_process_sees(family, outcome
         assert 2 in expected["measured"], "both bad updates were skipped"
 
 
+def test_ddp_averages_a_layer_that_is_unfrozen_with_its_optimizer(outcomes):
+    assert_alike(outcomes("ddp")["unfrozen_early"], outcomes("one_process")["unfrozen_early"])
+
+
 def test_deepspeeds_own_parts(outcomes):
     own = outcomes("deepspeeds_own")
     assert "the optimizer has the scheduler WarmupLR" in own["its_scheduler"]["refused"]

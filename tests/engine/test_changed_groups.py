@@ -127,6 +127,22 @@ def test_a_group_that_joins_in_the_warmup_peaks_at_its_own_rate(caplog):
     ]
 
 
+@pytest.mark.parametrize(
+    ("arguments", "peak"), [({}, 0.01), ({"initial_denom_lr": 1}, 0.1), ({"lr": 0.01}, 0.01), ({"lr": 0.02}, 0.02)]
+)
+def test_finetuning_in_the_warmup_keeps_a_fraction_and_peaks_at_a_given_rate(arguments, peak):
+    class Later(Unfreezes):
+        def finetune_function(self, module, epoch, optimizer):
+            if epoch == 1:  # where the rate is 0.03
+                self.unfreeze_and_add_param_group(module.backbone, optimizer, **arguments)
+
+    model, callback = Probe(only_w), Later()
+    model.backbone = torch.nn.Linear(1, 1, bias=False, dtype=torch.float64)
+    fit(Warmup(0.1, 10), model, 2, max_epochs=6, callbacks=[callback])
+    assert model.moves["backbone.weight"][2:10] == close([peak * (t + 1) / 10 for t in range(2, 10)])
+    assert "unfreeze_and_add_param_group" not in vars(callback)
+
+
 def test_the_same_in_a_loop_whose_warmup_starts_at_0():
     model = Weights("wv")
     optimizer = SGD([model.w], lr=0.7)

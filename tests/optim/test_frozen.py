@@ -79,9 +79,14 @@ class Unfreezes(L.Callback):
             module.v.requires_grad_()
 
 
-def test_under_a_trainer_it_stays_unfrozen_after_a_resume():
+def of_torch(module):
+    return torch.optim.SGD([{"params": [module.w]}, {"params": [module.v], "lr_scale": 0.5}])
+
+
+@pytest.mark.parametrize("make", [lambda module: SgdConfig().init(module, groups=HALVED), of_torch])
+def test_under_a_trainer_it_stays_unfrozen_after_a_resume(make):
     def run(**arguments):
-        model = Probe(lambda module: SgdConfig().init(module, groups=HALVED), "wv")
+        model = Probe(make, "wv")
         model.v.requires_grad_(False)
         return fit(Linear(0.5, 0), model, max_steps=5, callbacks=[Unfreezes()], **arguments).moves["v"]
 

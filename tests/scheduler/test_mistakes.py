@@ -181,3 +181,28 @@ def test_a_copy_of_a_schedulefree_model_keeps_its_weights():
     average = torch.optim.swa_utils.AveragedModel(model).eval()
     with torch.no_grad():
         assert average(None).item() == model.w.item()
+
+
+@pytest.mark.parametrize("epoch", [10, 50])
+def test_an_update_at_each_epochs_end_that_has_no_call(epoch):
+    model = Weights()
+    scheduler = Scheduler(optimizer := torch.optim.SGD(model.parameters()), 0.1)
+    expects, kind = (pytest.raises, ConfigError) if epoch < 32 else (pytest.warns, ScheduleWarning)
+    with expects(kind, match="falls behind"):
+        for _ in range(3):
+            loop(model, optimizer, scheduler, epoch)
+            update(model, optimizer)
+
+
+@pytest.mark.parametrize(("momentum", "clears"), [(0, False), (0.5, True)])
+def test_a_teacher_that_moves_while_a_scaler_skips_is_not_taken_for_another_optimizers_work(momentum, clears):
+    model, scaler = Weights("wv").float(), torch.amp.GradScaler("cpu")
+    scheduler = Scheduler(optimizer := torch.optim.SGD(model.parameters(), momentum=momentum), 0.1)
+    for step in range(12):
+        optimizer.zero_grad()
+        scaler.scale(model.w.sum() * (torch.inf if 2 <= step < 10 else 1)).backward()
+        scaler.step(optimizer), scaler.update()
+        optimizer.zero_grad() if clears else None
+        scheduler.step()
+        model.v.data.lerp_(model.w.data, 0.1)
+    assert scheduler.last_epoch == 12

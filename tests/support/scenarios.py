@@ -141,6 +141,16 @@ def unfreezing(family):
     return early | {"outputs": early["outputs"] + run(ckpt=f"{folder}/step=6.ckpt")["outputs"]}
 
 
+def unfrozen_with_its_optimizer(family):
+    """DDP has wrapped the model by then."""
+
+    def make(module):
+        module.poison = dict.fromkeys(range(8), 1 + module.trainer.world_size)
+        return ADAMW.init(module.requires_grad_(), groups=GROUPS)
+
+    return train(family, make, frozen=True)
+
+
 def guarded(family, **arguments):
     """In the place of the rates, it gives all that is measured of the updates that are made."""
     logger, options = Memory(), {"guard": {"max_norm": 0.5}, "diagnostics_every": 4}
@@ -171,7 +181,8 @@ def scenarios(family):
     ours, torchs = (f"{family}_{name}/step=3.ckpt" for name in ("ours", "torchs"))
     accumulating = partial(run, make_optimizer=with_optimizer(SIGNS), accumulate_grad_batches=4)
     lighter = with_optimizer(ADAMW.with_weight_decay(0.1))
-    return {
+    of_ddp = {"unfrozen_early": partial(unfrozen_with_its_optimizer, family)}
+    return (of_ddp if family in ("one_process", "ddp") else {}) | {
         "groups": run(callbacks=saver("ours")),
         "bare_parameters": run(make_optimizer=lambda module: ADAMW.init(module.parameters(), groups="no_decay")),
         "torchs_optimizer": run(make_optimizer=of_torch, callbacks=saver("torchs")),

@@ -85,11 +85,12 @@ def logged(trainer, key="learning_rate"):
 
 
 def unfrozen(rank, **arguments):
-    """The moves of `v`, whose gradient is 1 on one rank and 3 on the other."""
+    """The moves of `v` in two calls of `train`. Its gradient is 1 on one rank and 3 on the other."""
     model = Model(dict.fromkeys(range(4), 1 + 2 * rank))
     model.v.requires_grad_(False)
     settings = {"optimizer": ls.SgdConfig().init(model), "actions": {1: lambda _: model.v.requires_grad_()}}
-    return train(0.1, model=model, gradient_accumulation_steps=2, **settings, **arguments).moves["v"]
+    trainer = train(0.1, model=model, gradient_accumulation_steps=2, **settings, **arguments)
+    return trainer.moves["v"] + train(None, trainer=trainer).moves["v"]
 
 
 if __name__ == "__main__":

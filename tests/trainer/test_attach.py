@@ -168,6 +168,45 @@ def test_a_short_first_epoch_does_not_move_the_drops_of_later_ones():
     assert rates == close([0.1] * 2 + [0.05] * 6 + [0.025] * 6)
 
 
+@pytest.mark.parametrize(("step", "saving"), [(2, "steps"), (4, "steps"), (4, "epoch")])
+def test_a_resume_in_a_short_first_epoch_has_the_rates_of_the_whole_run(step, saving):
+    whole = train(Cosine(0.1), data=Varying([4] * 3), num_train_epochs=3, save_strategy=saving, save_steps=2).rates
+    resumed = train(Cosine(0.1), {"on_resume": "error"}, data=Varying([4] * 3), num_train_epochs=3, resume=step)
+    assert resumed.rates == close(whole[step:])
+
+
+def test_a_short_stream_with_a_remainder_counts_every_sample_and_gets_no_notice():
+    settings = {"gradient_accumulation_steps": 2, "num_train_epochs": 4}
+    rates = logged(train(Cosine(0.1), data=Varying([3] * 4), **settings))
+    assert rates[-1] == close(cosine(0.1, len(rates))[-1])
+    trainer = train(0.1, {"budget": "9 samples"}, data=Varying([3] * 4), **settings)
+    assert logged(trainer, "consumed/samples") in ([0, 2, 3, 5, 6, 8], [0, 2, 5, 8])  # version 4 makes no update of it
+
+
+@pytest.mark.parametrize(("stops", "totals"), [([2], [(2, 24), (18, 18)]), ([2, 4, 6], [(2, 24), (4, 18), (6, 6)])])
+def test_epochs_that_a_callback_cuts_are_believed_from_the_second_on(stops, totals):
+    def cut(attached):
+        trainer.control.should_epoch_stop = True
+
+    trainer = make_trainer(actions=dict.fromkeys(stops, cut), num_train_epochs=3)
+    expected = []
+    for until, total in totals:
+        expected += cosine(0.1, total)[len(expected) : until]
+    assert train(Cosine(0.1), trainer=trainer).rates == close(expected)
+
+
+def test_a_run_that_a_callback_stops_is_told_so():
+    trainer = make_trainer(actions={2: lambda _: setattr(trainer.control, "should_training_stop", True)})
+    with pytest.warns(ScheduleWarning, match="after 2 of its 8 updates. It was stopped early"):
+        train(Cosine(0.1), trainer=trainer)
+
+
+def test_a_budget_leaves_the_arguments_as_they_are_and_refuses_shares_of_the_run():
+    assert train(0.1, {"budget": "2 samples"}, num_train_epochs=DEFAULT_EPOCHS).args.num_train_epochs == 3
+    with pytest.raises(ConfigError, match=r"save_steps: is a share .* give a count"):
+        train(0.1, {"budget": "2 samples"}, num_train_epochs=DEFAULT_EPOCHS, **SAVING | {"save_steps": 0.2})
+
+
 def test_a_resume_that_skips_no_data_keeps_the_rates_of_the_whole_run():
     schedule, settings = ls.Step(0.1, "1ep", 0.5), {"data": 4, "num_train_epochs": 3, "ignore_data_skip": True}
     whole = train(schedule, **settings, **SAVING).rates
@@ -309,6 +348,6 @@ def test_two_processes():
             "resumed": close(cosine(0.1, 8, 3)),
             "tokens": close([0.1 * (1 - done / 20) for done in (0, 3, 7, 12, 15, 19)]),
             "guard": close([0.1, 0.1, 0] + [0.1] * 5),
-            "unfrozen": close([0, 0.2, 0.2, 0.2]),
+            "unfrozen": close([0] + [0.2] * 7),
             "plateau": close([0.1] * 6 + [0.05] * 2),
         }

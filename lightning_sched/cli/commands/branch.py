@@ -35,10 +35,11 @@ def branch_overrides(trunk: RunFolder, arguments: Sequence[str]) -> list[str]:
 
 
 def _refuse_what_cannot_work(trunk: RunFolder, given: Mapping[str, str]) -> None:
-    is_a_sweep = is_multirun(given)
+    is_a_sweep, is_live = is_multirun(given), trunk.requests().exists() and trunk.requests().has_a_live_run()
     if "ckpt_path" not in given and not trunk.checkpoint_to_resume():
-        raise ConfigError(f"{shown(str(trunk.path))} has no checkpoint yet; steer it with save=true")
-    if "ckpt_path" not in given and is_a_sweep and trunk.requests().exists() and trunk.requests().has_a_live_run():
+        advice = " yet; steer it with save=true" if is_live else ", and its run has ended"
+        raise ConfigError(f"{shown(str(trunk.path))} has no checkpoint{advice}")
+    if "ckpt_path" not in given and is_a_sweep and is_live:
         problem = "the run may still be training, so each job would start from another checkpoint"
         raise ConfigError(f"{problem}; steer it with save=true, and name that one", "ckpt_path")
     if "cooldown" not in given and (unused := _OWN_KEYS.keys() & given):

@@ -151,7 +151,7 @@ class RunFolder:
             yield from (each for each in read_rows(path, only) if until is None or each[0] < until)
 
     def first_step(self) -> int | None:
-        return next((step for step, _ in self.rows(())), None)
+        return next((_first_step(path) for path, _ in self.metrics_files()), None)
 
     def trunk(self) -> "RunFolder | None":
         """The run that this one has branched from, with the metrics that belong to the checkpoint."""
@@ -235,7 +235,9 @@ class RunFolder:
 
 
 def _first_step(path: Path) -> int | None:
-    return next((step for step, _ in read_rows(path, ())), None)
+    """That of the first update. From an epoch's end, a run begins with the validation of the update before."""
+    updates = (step for step, row in read_rows(path) if not all(name.startswith(("epoch", "val")) for name in row))
+    return next(updates, None)
 
 
 def _fingerprint(checkpoint: str) -> bytes:

@@ -25,6 +25,7 @@ _ENDS = (2**13, 2**20, None)  # the bytes of a log in which its last validation 
 _COPIES = ("data.seed", "model.context", "data.context")  # the config fills them in from another key
 _MOST_CURVES = 10
 _WIDEST_CELL = 40
+_LONGEST_LABEL, _LETTERS_PER_INCH = 200, 12
 
 
 def show_folders(paths: Sequence[str], output: str | None, table: str | None, imports: Sequence[str]) -> None:
@@ -184,7 +185,12 @@ def _figure(
     points: list[tuple[float, float]],
     failed: list[float],
 ) -> Any:
-    figure = new_figure(12 if points else 9, 4)
+    runs = list(islice(_curves(results, keys), _MOST_CURVES))
+    legend = [(run.name + " diverged" * run.is_diverged, {"color": color_of(i)}) for i, run in enumerate(runs)]
+    if any(run.validation_loss.steps for run in runs):
+        legend.append(("validation loss", {"color": "gray", "linestyle": "", "marker": "o"}))
+    longest = min(max((len(label) for label, _ in legend), default=0), _LONGEST_LABEL)
+    figure = new_figure((9.5 if points else 6.5) + longest / _LETTERS_PER_INCH, 4)
     *against, curves = panels = figure.subplots(1, 1 + bool(points), squeeze=False)[0]
     for axes in against:
         axes.plot(*zip(*sorted(points)), "o-", color="gray")
@@ -194,12 +200,9 @@ def _figure(
             axes.set_title("x has diverged", loc="right", color="C3", fontsize="medium")
         axes.set(ylabel=measure, xscale="log" if _spans_a_decade(points, failed) else "linear")
         axes.set_xlabel(printable(keys[0]), parse_math=False)
-    runs = list(islice(_curves(results, keys), _MOST_CURVES))
     draw_losses(curves, runs)
     curves.set(xlabel="update")
-    add_legend(
-        curves, [(run.name + " diverged" * run.is_diverged, {"color": color_of(i)}) for i, run in enumerate(runs)]
-    )
+    add_legend(curves, legend)
     for axes in panels:
         tidy(axes)
     return figure
