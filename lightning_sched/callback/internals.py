@@ -57,6 +57,7 @@ def probe(trainer: Any) -> None:
         results.log("training_step", "probe", torch.zeros(()), batch_size=1)
         (metric,) = results.values()
         owners = [(attrgetter(path)(trainer), names) for path, names in _PRIVATE_NAMES.items()]
+        owners += [(sys.modules[type(trainer.fit_loop).__module__]._DataFetcher(), "length")]
         owners += [(metric, _OF_A_METRIC), (metric.meta, _OF_ITS_META)]
         parts = [*trainer.callbacks, trainer.strategy.launcher]
         owners += [(each, names) for each in parts for kind, names in _OF_CLASSES.items() if is_a(each, kind)]
@@ -131,15 +132,24 @@ def trains_on_a_stream(trainer: Any) -> bool:
     return any(isinstance(getattr(each, "dataset", each), IterableDataset) for each in training_loaders(trainer))
 
 
-def starts_its_stream_over(trainer: Trainer) -> bool:
-    """Whether a resumed epoch gets all of a stream's batches once more, while Lightning goes on counting them."""
+def starts_its_stream_over(trainer: Any, has_gone_past_its_end: bool) -> bool:
+    """Whether a resumed epoch gets all of a stream's batches once more, while Lightning goes on counting them.
+
+    A dataset or a data module that loads a state is trusted to keep its place, until the epoch shows otherwise.
+    """
+    loaders = training_loaders(trainer)
     is_a_stream = trains_on_a_stream(trainer) or trainer.num_training_batches == math.inf
-    return is_a_stream and not all(hasattr(each, "load_state_dict") for each in training_loaders(trainer))
+    if not is_a_stream or all(hasattr(each, "load_state_dict") for each in loaders):
+        return False
+    holders: list[Any] = [trainer.datamodule, *(getattr(each, "dataset", None) for each in loaders)]
+    loads = {each.load_state_dict.__qualname__ for each in holders if hasattr(each, "load_state_dict")}
+    return has_gone_past_its_end or loads <= {"LightningDataModule.load_state_dict"}
 
 
-def batches_of_this_epoch(trainer: Any) -> int:
-    """Lightning counts them once. A sampler may have fewer in a later epoch, and then that epoch ends sooner."""
-    return int(min(trainer.num_training_batches, trainer.fit_loop._data_fetcher.length or math.inf))
+def batches_of_this_epoch(trainer: Any) -> int | None:
+    """Lightning counts the batches once. A sampler may have fewer in a later epoch, and then that epoch ends sooner."""
+    length: int | None = trainer.fit_loop._data_fetcher.length
+    return length if length and length < trainer.num_training_batches and not trains_on_a_stream(trainer) else None
 
 
 def is_last_batch(trainer: Trainer) -> bool:

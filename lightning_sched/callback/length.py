@@ -19,7 +19,7 @@ _TRIAL_BATCHES = 10
 
 def _stated_batches(trainer: Trainer) -> int | None:
     if trainer.num_training_batches != math.inf:
-        return internals.batches_of_this_epoch(trainer)
+        return int(trainer.num_training_batches)
     return trainer.limit_train_batches if isinstance(trainer.limit_train_batches, int) else None
 
 
@@ -36,8 +36,8 @@ def remaining_run(trainer: Trainer, batch: int | None, epochs: Epochs, first_epo
     scheduler = internals.find_callback(trainer, "GradientAccumulationScheduler")
     accumulation = scheduler.get_accumulate_grad_batches if scheduler else lambda epoch: trainer.accumulate_grad_batches
     batches = epochs.length(stated := _stated_batches(trainer))
-    ends_at = None
-    if batches and epochs.resumed_at and internals.starts_its_stream_over(trainer):
+    ends_at = internals.batches_of_this_epoch(trainer)
+    if batches and epochs.resumed_at and internals.starts_its_stream_over(trainer, (batch or 0) >= batches):
         ends_at = min(epochs.resumed_at + batches, stated or sys.maxsize)
     remaining = RemainingRun(
         batches=batches,
@@ -117,7 +117,7 @@ class LengthTracker:
         if self._engine.epochs.end(RealEpoch(batches, begun, stated), is_stopping):
             remaining = self.remaining(0)  # `max_epochs` has counted this epoch by now, and `current_epoch` has not
             epoch = remaining.epoch + 1
-            remaining = replace(remaining, epoch=epoch, epochs_done=epoch - self.first_epoch)
+            remaining = replace(remaining, epoch=epoch, epochs_done=epoch - self.first_epoch, ends_at=None)
             self._refuse_if_ranks_may_differ(remaining)
             if batches != stated:  # so that the epoch's checkpoint has it
                 self._engine.look_ahead(remaining, self._is_exact)

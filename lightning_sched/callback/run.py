@@ -26,8 +26,6 @@ from lightning_sched.plan.edits import Request
 from lightning_sched.plan.plan import Transition, numbered
 from lightning_sched.plan.state import State
 
-_UNFREEZE = "unfreeze_and_add_param_group"
-
 
 class Run:
     def __init__(self, trainer: Trainer, start: FitStart, saved: State) -> None:
@@ -50,12 +48,11 @@ class Run:
 
         engine.take_charge()
         engine.check_cooldown = self._check_cooldown
+        if (finetuning := internals.find_callback(trainer, "BaseFinetuning")) and not engine.first.follows_added_groups:
+            engine.first.attachment.hooks.append(_GivenRates(finetuning, engine))
         if engine.monitors:
             plugin = trainer.precision_plugin
             vars(plugin)["clip_gradients"] = partial(self._clip, plugin.clip_gradients)
-        self._finetuning = internals.find_callback(trainer, "BaseFinetuning")
-        if self._finetuning and not engine.first.follows_added_groups:
-            vars(self._finetuning)[_UNFREEZE] = partial(self._unfreeze, getattr(self._finetuning, _UNFREEZE))
         self._manual: dict[int, UpdateCounter] = {}
         for index in engine.controllers if self._is_manual else ():
             self._manual[index] = UpdateCounter(trainer, engine, index, self._log.after_updates)
@@ -148,14 +145,6 @@ class Run:
             controller.next_audit = 0
         self._write()
 
-    def _unfreeze(self, own: Any, modules: Any, optimizer: Optimizer, lr: Any = None, *args: Any, **more: Any) -> None:
-        """In a warmup, a group's rate does not show whether it was given, or is a fraction of the present one."""
-        known = len(optimizer.param_groups)
-        own(modules, optimizer, lr, *args, **more)
-        for snapshot in self.engine.snapshots.values():
-            if lr is not None and snapshot.optimizer is optimizer:
-                snapshot.given_rates.update(range(known, len(optimizer.param_groups)))
-
     def pause(self) -> None:
         """Call it before a validation, and at the end of an epoch."""
         self._log.catch_up()
@@ -225,8 +214,6 @@ class Run:
             self.engine.finish(internals.limit_reached(self._trainer))
 
     def detach(self) -> None:
-        if self._finetuning:
-            vars(self._finetuning).pop(_UNFREEZE, None)
         if self.engine.monitors:
             vars(self._trainer.precision_plugin).pop("clip_gradients", None)
         if self._modes:
@@ -297,6 +284,31 @@ class Run:
         if batch is not None and self._has_updated_in_this_batch():
             batch = None if internals.is_last_batch(trainer) else batch + 1
         budget.refuse_hindered_cooldown(trainer, controller, cooldown, self._length.remaining(batch), "cooldown")
+
+
+class _GivenRates:
+    """In a warmup, a group does not show whether its rate was given, or is a fraction of the present one.
+
+    This stands in for the method with which a finetuning callback adds groups, and notes those with an `lr=`.
+    """
+
+    def __init__(self, callback: Any, engine: Engine) -> None:
+        self._callback, self._snapshots = callback, list(engine.snapshots.values())
+        self._own, callback.unfreeze_and_add_param_group = callback.unfreeze_and_add_param_group, self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, (self._own,)  # a copy of the callback has no part in the run
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        known = [len(each.optimizer.param_groups) for each in self._snapshots]
+        result = self._own(*args, **kwargs)
+        if kwargs.get("lr", args[2] if len(args) > 2 else None) is not None:
+            for snapshot, first in zip(self._snapshots, known):
+                snapshot.given_rates.update(range(first, len(snapshot.optimizer.param_groups)))
+        return result
+
+    def remove(self) -> None:
+        vars(self._callback).pop("unfreeze_and_add_param_group", None)
 
 
 class _RateLog:

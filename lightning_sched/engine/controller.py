@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import LBFGS
 
-from lightning_sched.config.errors import ConfigError, Messages, shown, with_details
+from lightning_sched.config.errors import ConfigError, Messages, printable, shown, with_details
 from lightning_sched.engine import loading
 from lightning_sched.engine.groups import (
     Attachment,
@@ -17,6 +17,7 @@ from lightning_sched.engine.groups import (
     late_parameters,
     plain_settings,
     report_added_group,
+    still_frozen,
     with_added_groups,
 )
 from lightning_sched.engine.optimizers import (
@@ -386,6 +387,7 @@ class Controller:
             (plan, lines), plateau = stay_released(saved, release.step, plan, options, settings_lines), point.plateau
         else:
             plan, plateau, lines = reconcile(point, plan, options, settings_lines)
+        to_unfreeze = still_frozen(plan, snapshot, saved.unfrozen if saved else ())
         self._set_plan(plan)
         self.step, self.consumed, self.plateau_scale = point.step, point.consumed, scale_of(plateau)
         self.history, self._rises_until = history_after(point, plan, plateau), 0
@@ -398,9 +400,11 @@ class Controller:
         if saved and release:
             self._attribute_writer().restore(saved.values, plan.values)
         self._note_tensors(self.optimizer.param_groups, known)
-        tensors = late_parameters(plan, snapshot)
-        for name in tensors.keys() & (saved.unfrozen if saved else ()):  # the program may have done that only once
-            tensors[name].requires_grad_()
+        for tensor in to_unfreeze.values():  # the program may have done that only once
+            tensor.requires_grad_()
+        if to_unfreeze:
+            others = f" and {len(to_unfreeze) - 1} more" if len(to_unfreeze) > 1 else ""
+            lines = [*lines, f"unfrozen, as in the saved run: {printable(min(to_unfreeze))}{others}"]
 
         added = zip(self.optimizer.param_groups[len(snapshot.groups) :], plan.groups[len(snapshot.groups) :])
         constructed = [*snapshot.groups, *({**live, **group.settings} for live, group in added)]

@@ -305,10 +305,10 @@ class Engine:
             self._notice_length(index, f"was planned for {end} updates, and the run has gone past them")
 
     def finish(self, limit: str | None = None, fix: str = "") -> None:
-        """The loop has ended, by a `limit` of that name. `fix` is for a run that has made too few updates."""
+        """The loop has ended, by a `limit` of that name. `fix` is said if the schedule has not finished."""
         uncounted = self.meter.uncounted() if self.meter else {}  # time can run out after the last update
-        cause = f" The Trainer's {limit} has ended it." if limit else ""
         fix = fix or _WHY_IT_FELL_SHORT.get(limit, "")
+        cause = f"The Trainer's {limit} has ended it." if limit else fix
         problem = "did not finish: the run ended after"
         for index, controller in self.controllers.items():
             plan = controller.plan
@@ -321,7 +321,7 @@ class Engine:
             if plan.cooldown or plan.budget:
                 lasting = f"its {'cooldown' if plan.cooldown else 'budget'} lasts until {end}"
                 if reached.size < end.size and controller.is_in_charge:
-                    self.messages.warn(f"The schedule {problem} {reached}, and {lasting}.{cause}", "length")
+                    self.messages.warn(f"The schedule {problem} {reached}, and {lasting}. {cause}", "length")
             elif reached.size < end.size * (1 - DRIFT if self.epochs.real else 1):
                 self._notice_length(index, f"{problem} {reached.size} of its {end.size} updates", fix)
 

@@ -49,6 +49,7 @@ class Snapshot:
         self.run_optimizers: Sequence[Optimizer] = [optimizer]
         named = () if module is None else module.named_parameters()
         self.frozen = {keys.readable_name(name) for name, each in named if not each.requires_grad}
+        self.unfreezes_at_a_resume = True  # those, if the saved run had. An added group's are unfrozen in any case
 
     @property
     def reached(self) -> list[Optimizer]:
@@ -277,8 +278,20 @@ def late_parameters(plan: Plan, snapshot: Snapshot) -> dict[str, Tensor]:
         name: tensor
         for group, live in zip(plan.groups, snapshot.optimizer.param_groups)
         for name, tensor in zip(group.parameters, live["params"])
-        if group.added or name in snapshot.frozen
+        if group.added or (snapshot.unfreezes_at_a_resume and name in snapshot.frozen)
     }
+
+
+def still_frozen(plan: Plan, snapshot: Snapshot, unfrozen: Sequence[str]) -> dict[str, Tensor]:
+    """Those of them that a resume must unfreeze, since the saved run had."""
+    late = late_parameters(plan, snapshot)
+    frozen = {name: late[name] for name in unfrozen if name in late and not late[name].requires_grad}
+    if frozen and integrations.is_a(snapshot.module, "DistributedDataParallel"):
+        raise ConfigError(
+            f"the saved run had unfrozen {printable(min(frozen))}, and DDP would not average its gradients now; "
+            "unfreeze it before you wrap the model"
+        )
+    return frozen
 
 
 @dataclass

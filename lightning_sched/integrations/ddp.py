@@ -27,7 +27,7 @@ class LeftOutGradients:
         self._has_announced = False
 
     def average(self) -> None:
-        """Call it after each backward pass, before any unscaling or clipping. It does no harm to an average."""
+        """Call it after each backward pass, before any unscaling or clipping."""
         import torch
         import torch.distributed as dist
 

@@ -36,7 +36,7 @@ class RemainingRun:
     epoch: int = 0
     batch: int | None = 0  # the index of the next batch, or `None` if this epoch has none left
     epochs_done: int | None = 0  # since the schedule began, or `None` if it need not keep its place in them
-    ends_at: int | None = None  # the batches of this epoch, if they are more than those of the others
+    ends_at: int | None = None  # the batches of this epoch, if they are known to differ from those of the others
     accumulation: Callable[[int], int] = lambda epoch: 1
     settled_from: int = 0  # the epoch from which the accumulation no longer changes
     carried: int | None = None  # the batches of an unfinished accumulation, if that goes on into the next epoch
@@ -107,7 +107,7 @@ class Epochs:
 
     real: RealEpoch | None = None  # if that is not the stated length
     last: RealEpoch | None = None  # that has run whole
-    resumed_at: int = 0  # the batch of this epoch. One that has not run from its start shows nothing
+    resumed_at: int = 0  # the batch at which this epoch was resumed. If that is not 0, it does not tell its length
 
     def length(self, stated: int | None) -> int | None:
         return self.real.batches if self.real and self.real.stated == stated else stated
@@ -353,7 +353,8 @@ def _check_reentry(saved: PlannedSchedule, planned: PlannedSchedule, step: int) 
         if not is_in_use or had_run.get(phase._key) is not type(schedule):
             continue
         then = earlier[phase._key]
-        # A cooldown's first update still has the rate of the schedule within it. An old shift held for the last update.
+        # A cooldown's first update still has the rate of the schedule within it. And if the shift has changed, the
+        # old plan was right only up to the last update.
         reached = min(last, step - 1) if isinstance(schedule, Cooldown) or old.shift != new.shift else last
         if schedule._turns_passed(phase, step) < schedule._turns_passed(then, reached):
             lengths = " and ".join(

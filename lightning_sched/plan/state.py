@@ -171,11 +171,11 @@ def scale_of(progress: PlateauProgress | None) -> float:
 
 
 def for_new_optimizers(state: State) -> State:
-    """Without what had happened to the old ones: groups that were added, and a release. The type may change."""
+    """Without what had happened to the old ones: added groups, unfreezing and a release. The type may change."""
 
     def constructed(saved: OptimizerState) -> OptimizerState:
         groups = [each for each in saved.plan.groups if not each.added]
-        return replace(saved, plan=replace(saved.plan, groups=groups), release=None, optimizer_type="")
+        return replace(saved, plan=replace(saved.plan, groups=groups), unfrozen=(), release=None, optimizer_type="")
 
     return replace(state, optimizers=[saved and constructed(saved) for saved in state.optimizers])
 

@@ -105,6 +105,7 @@ class Scheduler(LRScheduler):
         messages, (*wrappers, optimizer) = Messages("Scheduler", ranks.is_first), unwrapped(self.optimizer)
         holder = next(filter(integrations.is_sharding_wrapper, wrappers), None)
         engine = Engine(messages, arguments.shared(), arguments.schedule, [optimizer], arguments.module, ranks, holder)
+        engine.snapshots[0].unfreezes_at_a_resume = False  # a loop skips none of its own code when it resumes
         with naming_the_argument("Scheduler"):
             engine.start(no_lengths)
         warnings = engine.check()

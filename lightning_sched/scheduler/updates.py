@@ -21,7 +21,13 @@ from lightning_sched.scheduler.mistakes import RULE, Order, WeightCheck
 # A gradient scaler skips updates too, up to about twenty in a row, so a mismatch has to last this long.
 _WINDOW = 32
 _FEWEST_UPDATES = 4
-_FIRST_UPDATES = 10  # no scaler explains calls that are missing
+_FIRST_UPDATES = 10
+_BEHIND = (
+    f"so the schedule falls behind. Is it called once an epoch, left out after some updates, or never called? {RULE} "
+    "If several updates are to share a rate, count them all in total_steps, and use Step or a function of t // k. "
+    "To stop scheduling, call release()."
+)
+_GO_ON = "The loop should go on until scheduler.finished is true."
 _WHAT_COUNTS = "total_steps counts updates, and not batches. Call step() also for one that a gradient scaler skips."
 
 
@@ -34,7 +40,8 @@ class Pace:
         self._messages, self._world_size = messages, world_size
         self.calls = 0  # since the last update
         self._gaps: list[int] = []
-        self._lapses = 0  # the updates that had no call, after the first one. No scaler explains those, either
+        self._lapses = 0  # the updates that had no call, after the first call
+        self._found_inf: Any = None  # a scaler's verdict on the last update, which a fused optimizer skips by itself
         self._has_started_well = False
 
     def count_call(self) -> None:
@@ -48,18 +55,22 @@ class Pace:
                 "pace",
             )
 
-    def count_update(self) -> None:
+    def count_update(self, found_inf: Any = None) -> None:
         """A run that starts at a wrong pace is refused. One that has gone well so far is not ended for it."""
-        gaps = self._gaps
+        gaps, earlier, self._found_inf = self._gaps, self._found_inf, found_inf
+        if not self.calls and earlier is not None and earlier.item():  # a loop need not call for a skipped update
+            return
         gaps.append(self.calls)
         self._lapses += self.was_ever_called and not self.calls
         self.calls = 0
         lags_from_the_start = not self._has_started_well and len(gaps) == _FIRST_UPDATES and sum(gaps) <= 2
         if not lags_from_the_start and (len(gaps) < _FEWEST_UPDATES or max(len(gaps), sum(gaps)) < _WINDOW):
             return
-        self._gaps, usual = [], 0 if self._lapses > 1 else median(gaps)  # one may be an update that was tried again
-        if self.is_active and not 1 <= usual < 2:
-            problem = f"Scheduler.step() was called {sum(gaps)} times in {len(gaps)} updates, {self._explain(usual)}"
+        self._gaps, usual = [], median(gaps)
+        is_behind = usual < 1 or self._lapses > 1  # a single lapse may be an update that was tried again
+        if self.is_active and (is_behind or usual >= 2):
+            cause = _BEHIND if is_behind else self._why_ahead(usual)
+            problem = f"Scheduler.step() was called {sum(gaps)} times in {len(gaps)} updates, {cause}"
             if not self._has_started_well:
                 raise ConfigError(problem)
             self._messages.warn(problem, "pace")
@@ -69,13 +80,7 @@ class Pace:
         """An update was made that says nothing about the pace."""
         self.calls = 0
 
-    def _explain(self, usual: float) -> str:
-        if usual < 1:
-            return (
-                f"so the schedule falls behind. Is it called once an epoch, or never? {RULE} If several updates are "
-                "to share a rate, count them all in total_steps, and use Step or a function of t // k. To stop "
-                "scheduling, call release()."
-            )
+    def _why_ahead(self, usual: float) -> str:
         if usual == self._world_size > 1:
             return (
                 "so the schedule runs ahead. Is it called for each micro-batch, or once for each process, as after "
@@ -111,7 +116,7 @@ class Updates:
         reached = controller.position[plan.limit.clock] if plan.limit else 0
         is_short = plan.limit and plan.limit.size - reached > reached / max(step, 1)  # by more than one update
         if is_ours and has_trained and is_short and (plan.cooldown or {"total_steps", "budget"} & {*plan.lengths_used}):
-            self._engine.finish(fix=_WHAT_COUNTS)
+            self._engine.finish(fix=_GO_ON if plan.cooldown or plan.budget else _WHAT_COUNTS)
 
     @property
     def is_behind(self) -> bool:
@@ -243,7 +248,7 @@ class Updates:
         if is_finished or not is_intact:
             self._engine.before_update()
         self.used, self._is_checking = controller.values, True
-        self._pace.count_update()
+        self._pace.count_update(getattr(controller.optimizer, "found_inf", None))
 
 
 _alive: weakref.WeakSet[Updates] = weakref.WeakSet()

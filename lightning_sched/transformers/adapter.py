@@ -153,7 +153,7 @@ class Attached(TrainerCallback):
             raise second_scheduler_error(self._messages, type(self._trainer.lr_scheduler).__name__)
         engine, saved, step = run.engine, state.stateful_callbacks.pop(CALLBACK_KEY, {}), state.global_step
         # The Trainer finds its place by the stated length, whatever the real one is.
-        run.epoch, done = divmod(step, self._stated.batches or step + 1)
+        run.epoch, done = divmod(step, self._stated.batches) if self._stated.batches else (0, step)
         run.epoch_began_at = step if args.ignore_data_skip else step - done
         run.left_out = integrations.left_out_gradients(self._trainer.model_wrapped, engine.messages)
 

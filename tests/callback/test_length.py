@@ -5,7 +5,7 @@ from torch.utils.data import DataLoader
 
 from lightning_sched import ConfigError, Cosine, Linear, MultiStep, ScheduleCallback, ScheduleWarning, Step, Warmup
 
-from support.harness import Overstated, Probe, close, cosine, fit, make_trainer, messages, stream
+from support.harness import Overstated, Probe, Stream, close, cosine, fit, make_trainer, messages, stream
 
 
 @pytest.mark.parametrize(
@@ -204,7 +204,7 @@ def test_a_stop_within_the_last_epoch_is_not_blamed_on_max_epochs():
     stops = L.Callback()
     stops.on_train_batch_end = lambda trainer, *_: setattr(trainer, "should_stop", True)
     callback = ScheduleCallback(Cosine(0.1), budget="20 tokens", count_tokens=len)
-    with pytest.warns(ScheduleWarning, match=r"lasts until 20 tokens\.$"):
+    with pytest.warns(ScheduleWarning, match=r"lasts until 20 tokens\. It was stopped early"):
         fit(callback, max_epochs=1, callbacks=[stops])
 
 
@@ -215,6 +215,35 @@ def test_a_resumed_epoch_is_planned_with_the_batches_that_its_stream_repeats(ste
     fit(Cosine(0.1), data=stream(4), save=True, callbacks=[at_the_end], **limits)
     resumed = fit(Cosine(0.1), data=stream(4), ckpt=step if step % 4 else f"endstep={step}.ckpt", **limits)
     assert resumed.rates == close(cosine(0.1, total, step))
+
+
+@pytest.mark.parametrize("keeps_its_place", [True, False])
+def test_a_stream_whose_data_module_has_a_state_is_trusted_until_it_goes_past_its_end(keeps_its_place):
+    class Data(L.LightningDataModule):
+        skipped = 0
+
+        def train_dataloader(self):
+            return DataLoader(Resumes(8))
+
+        def state_dict(self):
+            return {"position": self.trainer.global_step % 8}
+
+        def load_state_dict(self, state):
+            Data.skipped = state["position"] * keeps_its_place
+
+    class Resumes(Stream):
+        def __iter__(self):
+            skipped, Data.skipped = Data.skipped, 0
+            return iter(range(skipped, self.size))
+
+    def run(ckpt=None):
+        saver = ModelCheckpoint(".", "{step}", every_n_train_steps=12, save_top_k=-1)
+        trainer = make_trainer(Cosine(0.1), [saver], max_epochs=2, max_steps=99, limit_val_batches=0)
+        trainer.fit(model := Probe(), Data(), ckpt_path=ckpt)
+        return model.rates
+
+    whole = run()
+    assert run("step=12.ckpt") == close(whole[12:] + ([] if keeps_its_place else cosine(0.1, 20, 16)))
 
 
 def test_a_short_epoch_after_a_resume_is_taken_for_an_exception_too():
@@ -253,4 +282,4 @@ def test_a_sampler_whose_length_falls_from_epoch_to_epoch():
             return iter(range(len(self)))
 
     rates = fit(Cosine(0.1), data=DataLoader(range(8), sampler=Shrinks()), max_epochs=3).rates
-    assert rates == close(cosine(0.1, 24)[:8] + cosine(0.1, 20)[8:14] + cosine(0.1, 17, 14))
+    assert rates == close(cosine(0.1, 24)[:8] + cosine(0.1, 22)[8:14] + cosine(0.1, 17, 14))

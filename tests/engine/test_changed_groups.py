@@ -1,5 +1,6 @@
 """Groups that are added or rescaled mid-run, and what the user is shown of their rates."""
 
+import copy
 import logging
 import re
 
@@ -135,6 +136,7 @@ def test_finetuning_in_the_warmup_keeps_a_fraction_and_peaks_at_a_given_rate(arg
         def finetune_function(self, module, epoch, optimizer):
             if epoch == 1:  # where the rate is 0.03
                 self.unfreeze_and_add_param_group(module.backbone, optimizer, **arguments)
+                assert not hasattr(copy.deepcopy(self).unfreeze_and_add_param_group, "remove")
 
     model, callback = Probe(only_w), Later()
     model.backbone = torch.nn.Linear(1, 1, bias=False, dtype=torch.float64)

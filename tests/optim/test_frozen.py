@@ -84,7 +84,7 @@ def of_torch(module):
 
 
 @pytest.mark.parametrize("make", [lambda module: SgdConfig().init(module, groups=HALVED), of_torch])
-def test_under_a_trainer_it_stays_unfrozen_after_a_resume(make):
+def test_under_a_trainer_it_stays_unfrozen_after_a_resume(make, caplog):
     def run(**arguments):
         model = Probe(make, "wv")
         model.v.requires_grad_(False)
@@ -92,6 +92,32 @@ def test_under_a_trainer_it_stays_unfrozen_after_a_resume(make):
 
     assert run(save=True) == close([0, 0, 0.15, 0.1, 0.05])
     assert run(ckpt=3) == close([0.1, 0.05])
+    assert "unfrozen, as in the saved run: v" in caplog.text
+
+
+def test_a_second_fit_leaves_it_frozen_if_the_program_has_frozen_it_again():
+    model = Probe(of_torch, "wv")
+    model.v.requires_grad_(False)
+    fit(0.1, model, max_steps=4, callbacks=[Unfreezes()])
+    model.v.requires_grad_(False)
+    model.trainer.fit_loop.epoch_loop.max_steps = 6
+    model.trainer.fit(model, torch.utils.data.DataLoader(range(8)))
+    assert model.moves["v"] == close([0, 0, 0.05, 0.05, 0, 0])
+
+
+def test_a_loop_cannot_have_it_unfrozen_behind_the_back_of_ddp():
+    class DistributedDataParallel(Weights):
+        """A stand-in, which is known by its name."""
+
+    def build():
+        (model := DistributedDataParallel("wv")).v.requires_grad_(False)
+        return model, (optimizer := SgdConfig().init(model)), Scheduler(optimizer, 0.1, module=model)
+
+    first = build()
+    first[0].v.requires_grad_()
+    loop(*first, 2)
+    with pytest.raises(ConfigError, match=r"had unfrozen v, .* unfreeze it before you wrap"):
+        load(build(), save(*first))
 
 
 @pytest.mark.parametrize("schedule", [0.1, None])

@@ -206,3 +206,17 @@ def test_a_teacher_that_moves_while_a_scaler_skips_is_not_taken_for_another_opti
         scheduler.step()
         model.v.data.lerp_(model.w.data, 0.1)
     assert scheduler.last_epoch == 12
+
+
+@pytest.mark.parametrize("overflows", [{3, 20}, {60, 100}, set(range(12))])
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_loop_may_leave_out_the_call_for_a_skipped_update(fused, overflows):
+    model, scaler = Weights().float(), torch.amp.GradScaler("cpu")
+    scheduler = Scheduler(optimizer := torch.optim.SGD(model.parameters(), fused=fused), Linear(0.1, 0, 200))
+    for step in range(140):
+        optimizer.zero_grad()
+        scaler.scale(model() * (torch.inf if step in overflows else 1)).backward()
+        scaler.step(optimizer), scaler.update()
+        scheduler.step() if step not in overflows else None
+    expected = sum(0.1 * (1 - t / 200) for t in range(140 - len(overflows)))
+    assert -model.w.item() == pytest.approx(expected, rel=1e-5)
