@@ -71,11 +71,10 @@ def _carrying(remaining: RemainingRun, carried: int) -> RemainingRun:
 
 
 class LengthTracker:
-    def __init__(self, trainer: Trainer, engine: Engine, first_epoch: int, first_batch: int | None) -> None:
+    def __init__(self, trainer: Trainer, engine: Engine, first_epoch: int) -> None:
         self._trainer, self._engine, self.first_epoch = trainer, engine, first_epoch
         self._is_exact = trainer.lightning_module.automatic_optimization and not internals.is_dev_run(trainer)
         self.expected_end = 0.0  # of this epoch, in batches
-        engine.epochs.resumed_at = first_batch or 0
 
     def remaining(self, batch: int | None) -> RemainingRun:
         return remaining_run(self._trainer, batch, self._engine.epochs, self.first_epoch)

@@ -44,7 +44,7 @@ class Run:
         self._has_begun, self._batches_begun = False, 0  # in this fit, and in this epoch
         self._next_batch = first_batch  # or `None` if this epoch has none left
         self._limits: tuple[int | None, ...] = ()
-        self._length = LengthTracker(trainer, engine, saved.first_epoch, first_batch)
+        self._length = LengthTracker(trainer, engine, saved.first_epoch)
 
         engine.take_charge()
         engine.check_cooldown = self._check_cooldown

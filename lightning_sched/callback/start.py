@@ -30,7 +30,7 @@ from lightning_sched.engine.ranks import GroupRanks, Ranks
 from lightning_sched.optim.keys import COMPENSATION
 from lightning_sched.optim.optimizer import BurnOptimizer
 from lightning_sched.plan.options import Options
-from lightning_sched.plan.planner import Epochs, Lengths, RemainingRun, for_each_optimizer
+from lightning_sched.plan.planner import Lengths, RemainingRun, for_each_optimizer
 from lightning_sched.plan.resume import ResumePoint
 from lightning_sched.plan.state import CALLBACK_KEY, OptimizerState, State, read_state
 from lightning_sched.schedules.checks import MisplacedMilestone
@@ -200,8 +200,8 @@ class FitStart:
                 loading.forget_saved_scheduler(snapshot.optimizer)
 
         batch = internals.first_batch(trainer)
-        epochs = Epochs(self._state().real_epoch, resumed_at=batch or 0)
-        remaining = remaining_run(trainer, batch, epochs, self._state().first_epoch)
+        engine.epochs.real, engine.epochs.resumed_at = self._state().real_epoch, batch or 0
+        remaining = remaining_run(trainer, batch, engine.epochs, self._state().first_epoch)
         time_limit = budget.max_time_as_budget(trainer, remaining) if internals.find_timer(trainer) else None
 
         def derive(step: int) -> Lengths:

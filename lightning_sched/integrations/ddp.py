@@ -1,16 +1,17 @@
 """DDP averages only the gradients of what was trainable when it wrapped the model. A Trainer hides that moment."""
 
-from typing import Any
+from typing import Any, cast
 
 from lightning_sched.config.errors import Messages, printable
 
 
 def note_frozen(wrapper: Any) -> dict[str, Any]:
     """Return the parameters that were frozen at the first call, which must come before anything is unfrozen."""
-    named = wrapper.module.named_parameters()
-    frozen = {name: each for name, each in named if not (each.requires_grad or name in wrapper.parameters_to_ignore)}
-    noted: dict[str, Any] = vars(wrapper).setdefault("_frozen_when_wrapped", frozen)
-    return noted
+    if "_frozen_when_wrapped" not in vars(wrapper):
+        named, ignored = wrapper.module.named_parameters(), wrapper.parameters_to_ignore
+        frozen = {name: each for name, each in named if not (each.requires_grad or name in ignored)}
+        wrapper._frozen_when_wrapped = frozen
+    return cast(dict[str, Any], wrapper._frozen_when_wrapped)
 
 
 def set_up_optimizers(strategy: Any, trainer: Any) -> None:

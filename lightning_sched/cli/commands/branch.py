@@ -34,12 +34,17 @@ def branch_overrides(trunk: RunFolder, arguments: Sequence[str]) -> list[str]:
     return overrides
 
 
+def _is_live(trunk: RunFolder) -> bool:
+    requests = trunk.requests()
+    return requests.exists() and requests.has_a_live_run()
+
+
 def _refuse_what_cannot_work(trunk: RunFolder, given: Mapping[str, str]) -> None:
-    is_a_sweep, is_live = is_multirun(given), trunk.requests().exists() and trunk.requests().has_a_live_run()
+    is_a_sweep = is_multirun(given)
     if "ckpt_path" not in given and not trunk.checkpoint_to_resume():
-        advice = " yet; steer it with save=true" if is_live else ", and its run has ended"
+        advice = " yet; steer it with save=true" if _is_live(trunk) else ", and its run has ended"
         raise ConfigError(f"{shown(str(trunk.path))} has no checkpoint{advice}")
-    if "ckpt_path" not in given and is_a_sweep and is_live:
+    if "ckpt_path" not in given and is_a_sweep and _is_live(trunk):
         problem = "the run may still be training, so each job would start from another checkpoint"
         raise ConfigError(f"{problem}; steer it with save=true, and name that one", "ckpt_path")
     if "cooldown" not in given and (unused := _OWN_KEYS.keys() & given):
