@@ -15,6 +15,7 @@ from lightning_sched import integrations
 from lightning_sched.config.errors import ConfigError, shown, with_details, within
 from lightning_sched.config.readers import read_count
 from lightning_sched.engine import loading
+from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.engine import DeriveLengths, Engine
 from lightning_sched.engine.groups import parameter_names, plain_settings
 from lightning_sched.engine.optimizers import has_torch_scheduler, live_rates, loads_in_its_own_way, takes_load_hooks
@@ -36,17 +37,21 @@ from lightning_sched.plan.state import (
     scale_of,
     write_state,
 )
-from lightning_sched.schedules.durations import TIME, MissingLength
+from lightning_sched.schedules.durations import TIME, Clock, MissingLength
 
 
 def saved_form(engine: Engine, has_updated: bool) -> dict[str, Any]:
     """The keys are fixed, since `torch.distributed.checkpoint` loads only those that a fresh state has too."""
     first, state = engine.first, engine.state()
-    if has_updated:  # its tokens and samples are not known yet, so it is taken to be like the others
-        counts = {clock: each for clock, each in first.consumed.items() if clock != TIME}
-        means: Any = {clock: each.amount // max(first.step - each.since, 1) for clock, each in counts.items()}
-        state = replace(engine.state_after_update(is_counted=False, totals=means), awaits_step=True)
+    if has_updated:
+        state = replace(engine.state_after_update(is_counted=False, totals=mean_counts(first)), awaits_step=True)
     return {"format": FORMAT, "last_epoch": first.step + has_updated, "state": json.dumps(write_state(state))}
+
+
+def mean_counts(controller: Controller) -> dict[Clock, int]:
+    """An update whose tokens and samples the loop has not given is taken to be like the others."""
+    counts = {clock: each for clock, each in controller.consumed.items() if clock != TIME}
+    return {clock: each.amount // max(controller.step - each.since, 1) for clock, each in counts.items()}
 
 
 def no_lengths(step: int) -> Lengths:
@@ -71,7 +76,8 @@ class Loader:
         self.is_pending = True  # `finish` is due
         self._state, self._point = State(), cast(ResumePoint | None, None)
         self._loaded: list[dict[str, Any]] = []  # the optimizer's groups, before we wrote over them
-        self._has_resumed = self._has_seen_a_load = self._has_lost_settings = False
+        self.loads = 0  # of the optimizer's state
+        self._has_resumed = self._has_lost_settings = False
         self._is_skipping = False  # whether `_point` is this run's own state at another step, and not a checkpoint
         self._was_trained = _has_made_updates(self._snapshot.reached[-1])
         self._announced: set[str] = set()
@@ -132,7 +138,7 @@ class Loader:
             self._restore()  # it may load without our hook, or after it
         elif self._snapshot.wrapper:
             self._snapshot.wrapper.refuse_a_hidden_optimizer()
-        if self._has_lost_settings and not self._has_seen_a_load:
+        if self._has_lost_settings and not self.loads:
             raise ConfigError(
                 "the optimizer's state was loaded before Scheduler was constructed, and has overwritten the rates or "
                 "the settings that you gave it. Construct Scheduler first, and then load both"
@@ -178,7 +184,7 @@ class Loader:
         """If the optimizer was loaded before we were constructed, the snapshot holds the checkpoint's groups."""
         snapshot, saved = self._snapshot, None if is_skipping else point.saved
         is_untouched = snapshot.default_rate == snapshot.top_rate
-        if self._has_seen_a_load or self._has_resumed or (is_untouched and not self._was_trained):
+        if self.loads or self._has_resumed or (is_untouched and not self._was_trained):
             return
         has_saved_rates = _are_saved(snapshot.rates, point) if saved else None
         if not (self._was_trained if has_saved_rates is None else has_saved_rates):
@@ -247,7 +253,7 @@ class Loader:
         return match_state(loaded, optimizer.param_groups, (new, new) if _are_renamed(old, new) else None)
 
     def _after_optimizer_load(self, optimizer: Optimizer) -> None:
-        point, self._has_seen_a_load = self._point, True
+        point, self.loads = self._point, self.loads + 1
         self._snapshot.reconnect()
         if self._engine.is_released:
             self._loaded = []

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 Group = dict[str, Any]
 Shape = tuple[int, ...]
 OwnLoop = deepspeed.Loop
+Pieces = deepspeed.Pieces
 LeftOutGradients = ddp.LeftOutGradients
 ModeSwitch = schedulefree.ModeSwitch
 

@@ -5,7 +5,8 @@ import os
 import pickle
 import pkgutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import compress
 from typing import Any
 
@@ -64,6 +65,54 @@ class Loop:
         """The batches of the unfinished accumulation. A resume forgets them."""
         engine = self._strategy.deepspeed_engine
         return int(engine.micro_steps % engine.gradient_accumulation_steps())
+
+
+class Pieces:
+    """Tells a plain loop's updates from the steps that a wrapper makes: one for each piece, and perhaps a trial."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer, self._was_wrapped = optimizer, has_replaced_the_parameters(optimizer)
+        self.all_groups = optimizer.param_groups  # as they were between two updates
+        self._are_stepped: bool | None = None
+        self._first: Any = None
+        self._rates: list[Any] = []  # while a trial step is under way
+
+    def are_stepped(self) -> bool:
+        """Call it within a step, since the optimizer may be wrapped until its first one."""
+        if self._are_stepped is None:
+            self._are_stepped = has_replaced_the_parameters(self._optimizer)
+        return self._are_stepped
+
+    def is_at_the_first(self) -> bool:
+        piece = next((each for group in self._optimizer.param_groups for each in group["params"]), None)
+        self._first = piece if self._first is None else self._first
+        return piece is self._first
+
+    @contextmanager
+    def showing_all_groups(self) -> Iterator[None]:
+        shown, self._optimizer.param_groups = self._optimizer.param_groups, self.all_groups
+        try:
+            yield
+        finally:
+            self._optimizer.param_groups = shown
+
+    def begin_trial(self) -> bool:
+        """If this step is the one that `set_up_at_rate_0` tells of, let it have no effect."""
+        groups = self._optimizer.param_groups
+        gradients = (each.grad for group in groups for each in group["params"])
+        if self._was_wrapped or any(each is not None and each.any() for each in gradients):
+            return False
+        self._rates = [group["lr"] for group in groups]
+        for group in groups:
+            group["lr"] = group["lr"] * 0
+        return True
+
+    def end_trial(self) -> None:
+        if self._rates:
+            for group, rate in zip(self._optimizer.param_groups, self._rates):
+                group["lr"] = rate
+            self._optimizer.state.clear()
+            self._rates = []
 
 
 def set_up_at_rate_0(strategy: Any, model: Any, optimizer: Any, *others: Any) -> Any:

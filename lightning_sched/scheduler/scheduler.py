@@ -135,9 +135,9 @@ class Scheduler(LRScheduler):
         engine, controller = self._engine, self._engine.first
         if controller.attachment.is_superseded:
             raise ConfigError(_SUPERSEDED)
+        if self._updates.takes_back_a_call():
+            return
         if self._loader.is_pending:
-            if self._updates.takes_back_a_call():
-                return
             self._loader.finish()
         if self._comparisons_left:
             self._compare_ranks()

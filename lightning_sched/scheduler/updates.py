@@ -13,7 +13,7 @@ from lightning_sched.config.errors import ConfigError, Messages
 from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.engine import Engine
 from lightning_sched.engine.optimizers import StepHooks, fires_step_hooks
-from lightning_sched.engine.state_dicts import Loader
+from lightning_sched.engine.state_dicts import Loader, mean_counts
 from lightning_sched.optim.groups.frozen import is_dummy_step
 from lightning_sched.plan.plan import Values
 from lightning_sched.scheduler.mistakes import RULE, Order, WeightCheck
@@ -26,6 +26,9 @@ _BEHIND = (
     f"so the schedule falls behind. Is it called once an epoch, left out after some updates, or never called? {RULE} "
     "If several updates are to share a rate, count them all in total_steps, and use Step or a function of t // k. "
     "To stop scheduling, call release()."
+)
+_COUNTED = (
+    f"Such updates are counted anyway, or else the schedule falls behind. {RULE} To stop scheduling, call release()."
 )
 _GO_ON = "The loop should go on until scheduler.finished is true."
 _WHAT_COUNTS = "total_steps counts updates, and not batches. Call step() also for one that a gradient scaler skips."
@@ -42,7 +45,7 @@ class Pace:
         self._gaps: list[int] = []
         self._lapses = 0  # the updates that had no call, after the first call
         self._found_inf: Any = None  # a scaler's verdict on the last update, which a fused optimizer skips by itself
-        self._has_started_well = False
+        self.has_started_well = False
 
     def count_call(self) -> None:
         self.was_ever_called = True
@@ -55,26 +58,27 @@ class Pace:
                 "pace",
             )
 
-    def count_update(self, found_inf: Any = None) -> None:
-        """A run that starts at a wrong pace is refused. One that has gone well so far is not ended for it."""
+    def count_update(self, found_inf: Any = None) -> bool:
+        """Return whether the last update lacks its call. A run that starts at a wrong pace is refused."""
         gaps, earlier, self._found_inf = self._gaps, self._found_inf, found_inf
-        if not self.calls and earlier is not None and earlier.item():  # a loop need not call for a skipped update
-            return
-        gaps.append(self.calls)
-        self._lapses += self.was_ever_called and not self.calls
-        self.calls = 0
-        lags_from_the_start = not self._has_started_well and len(gaps) == _FIRST_UPDATES and sum(gaps) <= 2
-        if not lags_from_the_start and (len(gaps) < _FEWEST_UPDATES or max(len(gaps), sum(gaps)) < _WINDOW):
-            return
-        self._gaps, usual = [], median(gaps)
-        is_behind = usual < 1 or self._lapses > 1  # a single lapse may be an update that was tried again
-        if self.is_active and (is_behind or usual >= 2):
-            cause = _BEHIND if is_behind else self._why_ahead(usual)
-            problem = f"Scheduler.step() was called {sum(gaps)} times in {len(gaps)} updates, {cause}"
-            if not self._has_started_well:
-                raise ConfigError(problem)
-            self._messages.warn(problem, "pace")
-        self._has_started_well = True
+        calls, self.calls = self.calls, 0
+        if not calls and earlier is not None and earlier.item():  # a loop need not call for a skipped update
+            return False
+        gaps.append(calls)
+        self._lapses += self.was_ever_called and not calls
+        lags_from_the_start = not self.has_started_well and len(gaps) == _FIRST_UPDATES and sum(gaps) <= 2
+        if lags_from_the_start or (len(gaps) >= _FEWEST_UPDATES and max(len(gaps), sum(gaps)) >= _WINDOW):
+            self._judge()
+        return not calls
+
+    def _judge(self) -> None:
+        gaps, self._gaps = self._gaps, []
+        usual, seen = median(gaps), f"Scheduler.step() was called {sum(gaps)} times in {len(gaps)} updates"
+        if self.is_active and not self.has_started_well and (usual < 1 or usual >= 2 or self._lapses > 1):
+            raise ConfigError(f"{seen}, {self._why_ahead(usual) if usual >= 2 else _BEHIND}")
+        if self.is_active and usual >= 2:  # each call counts, as the loop has asked
+            self._messages.warn(f"{seen}, {self._why_ahead(usual)}", "pace")
+        self.has_started_well = True
 
     def skip_update(self) -> None:
         """An update was made that says nothing about the pace."""
@@ -98,7 +102,10 @@ class Updates:
         self.is_awaited = True  # no update has been made since the last call
         self.goes_past_the_end = False  # the loop still calls `Scheduler.step`
         self._is_checking = False
-        self._steps_copies: bool | None = None  # known at the first update, since the optimizer may be wrapped later
+        self._pieces = integrations.Pieces(engine.first.optimizer)
+        self._has_been_called = False  # since the start or a load. Until then, updates may only try out the loop
+        self._loads = 0  # of the optimizer, up to the last update
+        self._owed_calls = 0  # for the updates that were counted without one. They may still come
         self._order: Order | None = Order(engine.first.optimizer)
         self._weights = WeightCheck()
         self._has_counted_ahead = False  # an update whose call of `Scheduler.step` may still come after the resume
@@ -124,7 +131,10 @@ class Updates:
         return not self.is_awaited and self._engine.is_in_charge and not self._engine.first.is_finished
 
     def takes_back_a_call(self) -> bool:
-        """Whether this call of `Scheduler.step` is for the update that the loaded state has counted already."""
+        """Whether this call of `Scheduler.step` is for an update that has been counted already."""
+        if self._owed_calls and self.is_awaited:
+            self._owed_calls -= 1
+            return True
         was_ahead, self._has_counted_ahead = self._has_counted_ahead, False
         return was_ahead and self._order is not None and not self._order.has_seen_backward
 
@@ -137,6 +147,7 @@ class Updates:
             if self._pace.calls < _WINDOW:  # a longer series only previews the rates
                 self._note_a_call_without_an_update()
         self.is_awaited, self._hooks.depth = True, 0  # a step that raised has never ended
+        self._has_been_called, self._pieces.all_groups = True, self._engine.first.optimizer.param_groups
         if self._engine.first.is_in_charge:
             self._pace.count_call()
 
@@ -153,6 +164,7 @@ class Updates:
     def restart(self, has_counted_ahead: bool) -> None:
         """Start over after a state has been loaded."""
         self.used, self.is_awaited, self.goes_past_the_end = None, True, False
+        self._has_been_called, self._owed_calls = False, 0
         self._order, self._has_counted_ahead = Order(self._engine.first.optimizer), has_counted_ahead
         self.saved_at = self._engine.first.step
         self._pace.count_call()
@@ -179,9 +191,8 @@ class Updates:
                 pace.count_update()
 
         def end() -> None:
-            if (updates := this()) and updates._is_checking:
-                updates._is_checking = False
-                updates._after_update()
+            if updates := this():
+                updates._end()
 
         _alive.add(self)
         self._engine.take_charge()
@@ -202,19 +213,24 @@ class Updates:
             controller.before_update()  # which only reads the rates, for `metrics`
             self.used, self.is_awaited = controller.values, False
             self._pace.skip_update()
-        elif self._can_see_this_update(controller):
+        elif self._is_captured(controller):  # its replays call no hook
+            self._pace.is_active, self._order = False, None
+        elif self._pieces.are_stepped():
+            self._count_a_piece(controller)
+        else:
             self._check(controller)
 
-    def _after_update(self) -> None:
+    def _end(self) -> None:
+        self._pieces.end_trial()
+        if not self._is_checking:
+            return
+        self._is_checking = False
         if self._order:  # only now, since a closure computes its gradients within the update
             order, self._order, self._has_counted_ahead = self._order, None, False
             order.check_first_update(is_a_new_run=self._engine.resumed_at is None)
         self._engine.first.after_update()
 
-    def _can_see_this_update(self, controller: Controller) -> bool:
-        """A CUDA graph's replays call no hook, and a sharding wrapper steps one piece at a time."""
-        if self._steps_copies is None:
-            self._steps_copies = integrations.steps_copies(controller.optimizer)
+    def _is_captured(self, controller: Controller) -> bool:
         is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
         if is_captured and not controller.fills_other_values_on_cuda:
             problem = "a CUDA graph is capturing a scheduled hyperparameter or value as a constant"
@@ -225,10 +241,17 @@ class Updates:
                 'construct the optimizer with lr=torch.tensor(..., device="cuda")'
             )
             self._engine.refuse_to_move_fixed_rates()
-        if is_captured or self._steps_copies:
-            self._pace.is_active, self._order = False, None
-            return False
-        return True
+        return bool(is_captured)
+
+    def _count_a_piece(self, controller: Controller) -> None:
+        """A sharding wrapper shows the optimizer one piece at a time, so its rates are checked only between updates."""
+        if self._order and not self._order.has_seen_backward and self._pieces.begin_trial():
+            return
+        self._order = None
+        if self._pieces.is_at_the_first() and not controller.is_finished:
+            with self._pieces.showing_all_groups():
+                self._count_update()
+            self.used, self.is_awaited = controller.values, False
 
     def _check(self, controller: Controller) -> None:
         is_intact = controller.is_intact()
@@ -247,8 +270,24 @@ class Updates:
             return
         if is_finished or not is_intact:
             self._engine.before_update()
+        self._count_update()
         self.used, self._is_checking = controller.values, True
-        self._pace.count_update(getattr(controller.optimizer, "found_inf", None))
+
+    def _count_update(self) -> None:
+        """If the last update has had no call, count it now, so that this one gets its own rate."""
+        engine, controller = self._engine, self._engine.first
+        lacks_a_call = self._pace.count_update(getattr(controller.optimizer, "found_inf", None))
+        is_a_retry, self._loads = self._loads != self._loader.loads, self._loader.loads
+        if not lacks_a_call or is_a_retry or not self._has_been_called:
+            self._owed_calls = 0
+            return
+        if self._pace.has_started_well:
+            engine.messages.warn(f"Scheduler.step() was not called after update {controller.step}. {_COUNTED}", "lapse")
+        self._owed_calls, totals = self._owed_calls + 1, mean_counts(controller)
+        engine.count_update(0)
+        engine.after_update(totals)
+        engine.set_attributes()
+        engine.before_update()
 
 
 _alive: weakref.WeakSet[Updates] = weakref.WeakSet()

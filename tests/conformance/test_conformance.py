@@ -158,10 +158,15 @@ def test_deepspeeds_own_parts(outcomes):
 def test_scheduler_in_a_plain_deepspeed_loop():
     run(sys.executable, "-m", "support.deepspeed_loop")
     stages = json.loads(Path("outcomes.json").read_text())
-    expected = stages.pop("plain")["outputs"]
+    expected, half = stages.pop("plain")["outputs"], stages.pop("bfloat16")
+    assert (half["outputs"], half["warnings"]) == (pytest.approx(expected, abs=0.02), [])
+    assert half["was_untouched_at_the_start"]
     for runs in stages.values():
         for name in ("late", "early", "resumed"):
             assert (runs[name].get("outputs"), runs[name]["warnings"]) == (pytest.approx(expected, abs=1e-4), [])
+        assert runs["lapsing"]["outputs"] == runs["late"]["outputs"]
+        assert "runs ahead" in runs["too_often"]["refused"]
+        assert "falls behind" in runs["too_seldom"]["refused"]
         assert runs["changed"]["decays"] == [0.1, 0]
         assert "resume with the saved groups" in runs["reordered"]["refused"]
 

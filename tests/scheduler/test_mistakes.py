@@ -183,15 +183,46 @@ def test_a_copy_of_a_schedulefree_model_keeps_its_weights():
         assert average(None).item() == model.w.item()
 
 
-@pytest.mark.parametrize("epoch", [10, 50])
-def test_an_update_at_each_epochs_end_that_has_no_call(epoch):
+def test_a_run_that_starts_with_updates_that_have_no_call_is_refused():
+    with pytest.raises(ConfigError, match="falls behind"):
+        moves_of(("us" * 10 + "u") * 3)
+
+
+def moves_of(events):
+    """u is an update, and s a call."""
     model = Weights()
-    scheduler = Scheduler(optimizer := torch.optim.SGD(model.parameters()), 0.1)
-    expects, kind = (pytest.raises, ConfigError) if epoch < 32 else (pytest.warns, ScheduleWarning)
-    with expects(kind, match="falls behind"):
-        for _ in range(3):
-            loop(model, optimizer, scheduler, epoch)
-            update(model, optimizer)
+    scheduler = Scheduler(optimizer := torch.optim.SGD(model.parameters()), Linear(0.1, 0, 200))
+    results = [update(model, optimizer)["w"] if event == "u" else scheduler.step() for event in events]
+    return [each for each in results if each is not None]
+
+
+@pytest.mark.parametrize("later", [("u" + "us" * 20) * 3, "u" * 70, "uuuus" * 9, "uuusss" * 20 + "usus"])
+def test_later_updates_without_a_call_get_their_own_rates(later):
+    with pytest.warns(ScheduleWarning, match="not called after update 40") as caught:
+        moves = moves_of("us" * 40 + later)
+    assert moves == close([0.1 * (1 - t / 200) for t in range(40 + later.count("u"))])
+    assert len(caught) == 1
+
+
+def test_such_an_update_has_the_mean_count_of_tokens_and_sets_the_values():
+    model = Weights()
+    model.noise = 0.0
+    optimizer, ramp = torch.optim.SGD(model.parameters()), Linear(1, 0)
+    scheduler = Scheduler(optimizer, ramp, budget="100 tokens", module=model, values={"noise": ramp})
+    for tokens in (5, 15):
+        update(model, optimizer), scheduler.step(tokens=tokens)
+    assert [update(model, optimizer)["w"] for _ in range(2)] == close([0.8, 0.7])
+    assert model.noise == close(0.7)
+
+
+def test_an_update_that_is_tried_again_from_the_optimizers_state_keeps_its_rate():
+    model = Weights()
+    optimizer = torch.optim.SGD(model.parameters())
+    scheduler = Scheduler(optimizer, Linear(0.1, 0, 200))
+    loop(model, optimizer, scheduler, 40)
+    states, first = save(optimizer), update(model, optimizer)
+    load([optimizer], states)
+    assert loop(model, optimizer, scheduler, 2)["w"] == close([first["w"], 0.1 * (1 - 41 / 200)])
 
 
 @pytest.mark.parametrize(("momentum", "clears"), [(0, False), (0.5, True)])

@@ -21,6 +21,7 @@ UPDATES = 40  # enough for a false warning of the loop's pace
 
 def loop(stage, is_early=False, decay=0.5, layers=("0", "1"), saves=False, loads=False, **options):
     """`stage=None` is the same loop without DeepSpeed. `is_early` makes the Scheduler before DeepSpeed's engine."""
+    calls, more = options.pop("calls", lambda update: 1), options.pop("config", {})
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
     named = [pair for layer in layers for pair in model.named_parameters() if pair[0].startswith(layer)]
@@ -31,13 +32,16 @@ def loop(stage, is_early=False, decay=0.5, layers=("0", "1"), saves=False, loads
         zero = {"stage": stage, "overlap_comm": False, "reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
         config = {"train_micro_batch_size_per_gpu": 1, "zero_allow_untested_optimizer": True, "gradient_clipping": 0}
         model, optimizer, *_ = deepspeed.initialize(
-            model=model, optimizer=optimizer, config=config | {"zero_optimization": zero}
+            model=model, optimizer=optimizer, config=config | {"zero_optimization": zero} | more
         )
+    copies = [each for group in optimizer.param_groups for each in group["params"]]
+    is_untouched = not optimizer.state and all((each == each.bfloat16()).all() for each in copies)
     scheduler = scheduler or make_scheduler(optimizer)
     if loads:
         scheduler.load_state_dict(model.load_checkpoint(f"stage_{stage}")[1]["scheduler"])
-    while not scheduler.finished:
-        loss = (model(torch.eye(4)) - 1).square().mean()
+    inputs = torch.eye(4, dtype=next(model.parameters()).dtype)
+    for update in range(scheduler.last_epoch, UPDATES):
+        loss = (model(inputs) - 1).square().mean()
         if stage is None:
             loss.backward()
             optimizer.step()
@@ -45,12 +49,14 @@ def loop(stage, is_early=False, decay=0.5, layers=("0", "1"), saves=False, loads
         else:
             model.backward(loss)
             model.step()
-        scheduler.step()
-        if saves and scheduler.last_epoch == 3:
+        if saves and update == 2:  # before its call
             model.save_checkpoint(f"stage_{stage}", client_state={"scheduler": scheduler.state_dict()})
+        for _ in range(calls(update)):
+            scheduler.step()
     with torch.no_grad():
-        outputs = model(torch.eye(4)).flatten().tolist()
-    return {"outputs": outputs, "decays": [group["weight_decay"] for group in optimizer.param_groups]}
+        outputs = model(inputs).flatten().tolist()
+    decays = [group["weight_decay"] for group in optimizer.param_groups]
+    return {"outputs": outputs, "decays": decays, "was_untouched_at_the_start": is_untouched}
 
 
 RUNS = {
@@ -59,6 +65,9 @@ RUNS = {
     "resumed": {"loads": True, "on_resume": "error"},
     "changed": {"loads": True, "decay": 0.1},
     "reordered": {"loads": True, "layers": ("1", "0")},
+    "too_often": {"calls": lambda update: 4},
+    "too_seldom": {"calls": lambda update: update % 5 == 0},
+    "lapsing": {"calls": lambda update: update not in (35, 36)},
 }
 
 if __name__ == "__main__":
@@ -70,6 +79,7 @@ if __name__ == "__main__":
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
     outcomes = {"plain": outcome_of(partial(loop, None))}
+    outcomes["bfloat16"] = outcome_of(partial(loop, 0, is_early=True, config={"bf16": {"enabled": True}}))
     for stage in (2, 3):
         outcomes[stage] = {name: outcome_of(partial(loop, stage, **run)) for name, run in RUNS.items()}
     Path("outcomes.json").write_text(json.dumps(outcomes))
