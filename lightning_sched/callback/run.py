@@ -1,6 +1,7 @@
 """`Run`: the callback's work from the first update to the last. It tells the engine when things happen."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -26,6 +27,8 @@ from lightning_sched.plan.edits import Request
 from lightning_sched.plan.plan import Transition, numbered
 from lightning_sched.plan.state import State
 
+_ADDS_GROUPS = ("on_train_epoch_start", "unfreeze_and_add_param_group")
+
 
 class Run:
     def __init__(self, trainer: Trainer, start: FitStart, saved: State) -> None:
@@ -48,8 +51,9 @@ class Run:
 
         engine.take_charge()
         engine.check_cooldown = self._check_cooldown
-        if (finetuning := internals.find_callback(trainer, "BaseFinetuning")) and not engine.first.follows_added_groups:
-            engine.first.attachment.hooks.append(_GivenRates(finetuning, engine))
+        finetuning = internals.find_callback(trainer, "BaseFinetuning")
+        if finetuning and not engine.first.snapshot.follows_added_groups:
+            engine.first.attachment.hooks += [_AtThePeaks(finetuning, name, engine) for name in _ADDS_GROUPS]
         if engine.monitors:
             plugin = trainer.precision_plugin
             vars(plugin)["clip_gradients"] = partial(self._clip, plugin.clip_gradients)
@@ -286,29 +290,27 @@ class Run:
         budget.refuse_hindered_cooldown(trainer, controller, cooldown, self._length.remaining(batch), "cooldown")
 
 
-class _GivenRates:
-    """In a warmup, a group does not show whether its rate was given, or is a fraction of the present one.
+class _AtThePeaks:
+    """Stands in for a method of a finetuning callback, and shows it each group at the peak that is still to come.
 
-    This stands in for the method with which a finetuning callback adds groups, and notes those with an `lr=`.
+    An added group's rate is its peak. That is then right both for a given rate and for a fraction of another group's.
     """
 
-    def __init__(self, callback: Any, engine: Engine) -> None:
-        self._callback, self._snapshots = callback, list(engine.snapshots.values())
-        self._own, callback.unfreeze_and_add_param_group = callback.unfreeze_and_add_param_group, self
+    def __init__(self, callback: Any, name: str, engine: Engine) -> None:
+        self._callback, self._name, self._engine, self._own = callback, name, engine, getattr(callback, name)
+        setattr(callback, name, self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial, (self._own,)  # a copy of the callback has no part in the run
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        known = [len(each.optimizer.param_groups) for each in self._snapshots]
-        result = self._own(*args, **kwargs)
-        if kwargs.get("lr", args[2] if len(args) > 2 else None) is not None:
-            for snapshot, first in zip(self._snapshots, known):
-                snapshot.given_rates.update(range(first, len(snapshot.optimizer.param_groups)))
-        return result
+        with ExitStack() as stack:
+            for controller in self._engine.controllers.values():
+                stack.enter_context(controller.showing_peaks())
+            return self._own(*args, **kwargs)
 
     def remove(self) -> None:
-        vars(self._callback).pop("unfreeze_and_add_param_group", None)
+        vars(self._callback).pop(self._name, None)
 
 
 class _RateLog:

@@ -132,6 +132,7 @@ class FitStart:
         for index, snapshot in self.engine.snapshots.items():
             optimizer, attachment = snapshot.optimizer, self.engine.attachments[index]
             snapshot.is_finetuned = self._is_finetuned
+            snapshot.follows_added_groups = internals.find_callback(self._trainer, "BackboneFinetuning") is not None
             if isinstance(inner := snapshot.reached[-1], BurnOptimizer):
                 inner.frozen.are_left_out = self._is_finetuned
             attachment.take(snapshot)
@@ -220,7 +221,6 @@ class FitStart:
             monitor.cannot_watch(integrations.STEPS_BY_ITSELF)
         for controller in engine.controllers.values():
             self._fit_the_limits(controller, remaining, time_limit)
-            controller.follows_added_groups = internals.find_callback(trainer, "BackboneFinetuning") is not None
             if resumes_swa:
                 controller.hand_over()
         # In a run of a few batches, durations in mixed units may well be out of order.

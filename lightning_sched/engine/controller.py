@@ -1,7 +1,7 @@
 """`Controller`: the one owner of an optimizer's progress and plan, and the one writer of its values."""
 
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -34,7 +34,7 @@ from lightning_sched.optim import keys
 from lightning_sched.plan.end_checks import check_last_update, check_other_clocks
 from lightning_sched.plan.guard import GuardProgress
 from lightning_sched.plan.options import Options
-from lightning_sched.plan.plan import BETAS, Plan, Transition, Values, main_peak
+from lightning_sched.plan.plan import BETAS, Plan, Transition, Values, main_peak, peak_rates
 from lightning_sched.plan.planner import (
     Lengths,
     check_hyperparameter_names,
@@ -95,7 +95,6 @@ class Controller:
         self.is_in_charge = True
         self.released_at: int | None = None  # the step of `release`. Lightning's SWA takes over without it
         self.fixed_because = why_its_rate_is_fixed(self.optimizer)  # the error for any change of the rate
-        self.follows_added_groups = False  # whether an overwritten rate of an added group becomes its new ratio
         self._messages, self._wrapper = messages, snapshot.wrapper
         self._constructed: Sequence[Mapping[str, Any]] = snapshot.groups
         self._keys_to_restore: Sequence[Collection[str]] = ()
@@ -340,6 +339,21 @@ class Controller:
             check_group_keys(groups[index], self.optimizer)
             report_added_group(self.plan, index, groups[index], self.position, self.plateau_scale, self._messages)
 
+    @contextmanager
+    def showing_peaks(self) -> Iterator[None]:
+        """For a moment between updates, each group holds the highest rate that it gets from now on."""
+        peaks = peak_rates(self.plan, self.position, self.plateau_scale) if self.is_in_charge else ()
+        shown = []
+        for group, peak, now in zip(self.optimizer.param_groups, peaks, self.values.groups):
+            rate = group["lr"]
+            group["lr"] = rate * 0 + max(peak, now)  # a tensor stays one
+            shown.append((group, group["lr"], rate))
+        try:
+            yield
+        finally:
+            for group, peak, rate in shown:
+                group["lr"] = rate if group["lr"] is peak else group["lr"]
+
     def replan(self, lengths: Lengths) -> None:
         """Go on as a resume with these lengths would."""
         before, old, position = self.state(), self.plan, self.position
@@ -522,7 +536,7 @@ class Controller:
             raise second_scheduler_error(self._messages)
         for index, key in self._overwritten():
             group = self.plan.groups[index]
-            if key == "lr" and self.follows_added_groups and group.added and self.values.main:
+            if key == "lr" and self.snapshot.follows_added_groups and group.added and self.values.main:
                 ratio = float(self.optimizer.param_groups[index]["lr"]) / self.values.main
                 self._set_plan(self.plan.with_group(index, replace(group, ratio=ratio), self.position))
             else:

@@ -44,8 +44,8 @@ class Snapshot:
         self.default_rate = math.nan if self.defaults.get("lr") is None else float(self.defaults["lr"])
         self.found_rate: float | None = None  # what a learning-rate finder has picked
         self.has_been_scheduled = optimizer in _attachments
-        self.is_finetuned = False  # whether a callback adds groups, at a fraction of the first group's present rate
-        self.given_rates: set[int] = set()  # the groups that it has added at a rate of the user's instead
+        self.is_finetuned = False  # whether a finetuning callback adds groups
+        self.follows_added_groups = False  # whether it sets their rates for each epoch, which become their ratios
         self.run_optimizers: Sequence[Optimizer] = [optimizer]
         named = () if module is None else module.named_parameters()
         self.frozen = {keys.readable_name(name) for name, each in named if not each.requires_grad}
@@ -240,10 +240,12 @@ def _ratio(index: int, snapshot: Snapshot, step: int, main: MainRate) -> float:
     group = snapshot.optimizer.param_groups[index]
     if not _rate_sets_ratio(group):
         return 1.0
-    rate, first_rate = float(group["lr"]), float(snapshot.optimizer.param_groups[0]["lr"])
-    if snapshot.is_finetuned and index not in snapshot.given_rates and rate <= first_rate and main.now > 0:
+    rate = float(group["lr"])
+    if snapshot.follows_added_groups and rate <= main.now > 0:
         return rate / main.now
-    if _inherits_its_rate(rate, snapshot):
+    # A finetuning callback computes each rate, which may equal the default by chance.
+    is_computed = snapshot.is_finetuned and group["lr"] is not snapshot.defaults.get("lr")
+    if not is_computed and _inherits_its_rate(rate, snapshot):
         return 1.0
     if not main.peak > 0 or rate == main.now == 0:
         problem = f"a group was added at step {step}, while the rate is 0, so its ratio is unknown"

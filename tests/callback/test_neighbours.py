@@ -104,10 +104,10 @@ class Unfreezes(callbacks.BaseFinetuning):
             self.unfreeze_and_add_param_group(module.backbone, optimizer)
 
 
-def finetune(neighbour, make_optimizer, **arguments):
+def finetune(neighbour, make_optimizer, schedule=None, **arguments):
     model = Probe(make_optimizer)
     model.backbone = nn.Linear(1, 1, bias=False).double()
-    return fit(Cosine(0.1), model, data=2, max_epochs=4, callbacks=[neighbour], **arguments).moves
+    return fit(schedule or Cosine(0.1), model, data=2, max_epochs=4, callbacks=[neighbour], **arguments).moves
 
 
 @pytest.mark.parametrize("make", [SgdConfig().init, lambda module: SGD([module.w], lr=3)])
@@ -128,6 +128,13 @@ def test_backbone_finetuning_sets_the_ratio_at_each_epoch():
         expected += [rate, rate * main[t + 1] / main[t]]
     assert run(save=True) == close(expected)
     assert run(ckpt=5) == close(expected[5:])
+
+
+@pytest.mark.parametrize(("given", "rates"), [(None, [0.003, 0.004]), (0.05, [0.015, 0.02])])
+def test_backbone_finetuning_in_a_warmup_keeps_its_fraction_and_never_outgrows_a_higher_rate(given, rates):
+    neighbour = callbacks.BackboneFinetuning(1, backbone_initial_lr=given)
+    moves = finetune(neighbour, SgdConfig().init, lambda t: 0.01 * (t + 1) if t < 6 else 0.1)
+    assert moves["backbone.weight"][2:4] == close(rates)
 
 
 def test_configure_callbacks():

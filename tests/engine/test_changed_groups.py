@@ -128,21 +128,50 @@ def test_a_group_that_joins_in_the_warmup_peaks_at_its_own_rate(caplog):
     ]
 
 
-@pytest.mark.parametrize(
-    ("arguments", "peak"), [({}, 0.01), ({"initial_denom_lr": 1}, 0.1), ({"lr": 0.01}, 0.01), ({"lr": 0.02}, 0.02)]
-)
-def test_finetuning_in_the_warmup_keeps_a_fraction_and_peaks_at_a_given_rate(arguments, peak):
+ADDS = {
+    "a fraction": (lambda own, *parts: own.unfreeze_and_add_param_group(*parts), 0.01),
+    "the whole": (lambda own, *parts: own.unfreeze_and_add_param_group(*parts, initial_denom_lr=1), 0.1),
+    "a rate": (lambda own, *parts: own.unfreeze_and_add_param_group(*parts, lr=0.02), 0.02),
+    "a rate, by the class": (lambda _, *parts: BaseFinetuning.unfreeze_and_add_param_group(*parts, lr=0.02), 0.02),
+    "a fraction, by the class": (lambda _, *parts: BaseFinetuning.unfreeze_and_add_param_group(*parts), 0.01),
+    "a fraction, by hand": (
+        lambda own, layer, opt: own.unfreeze_and_add_param_group(layer, opt, lr=opt.param_groups[0]["lr"] / 5),
+        0.02,
+    ),
+    "no rate": (lambda _, layer, opt: opt.add_param_group({"params": layer.requires_grad_().parameters()}), 0.1),
+}
+
+
+@pytest.mark.parametrize(("add", "peak"), ADDS.values(), ids=ADDS)
+def test_finetuning_in_the_warmup_keeps_a_fraction_and_peaks_at_a_given_rate(add, peak):
     class Later(Unfreezes):
         def finetune_function(self, module, epoch, optimizer):
             if epoch == 1:  # where the rate is 0.03
-                self.unfreeze_and_add_param_group(module.backbone, optimizer, **arguments)
+                add(self, module.backbone, optimizer)
                 assert not hasattr(copy.deepcopy(self).unfreeze_and_add_param_group, "remove")
 
     model, callback = Probe(only_w), Later()
     model.backbone = torch.nn.Linear(1, 1, bias=False, dtype=torch.float64)
     fit(Warmup(0.1, 10), model, 2, max_epochs=6, callbacks=[callback])
     assert model.moves["backbone.weight"][2:10] == close([peak * (t + 1) / 10 for t in range(2, 10)])
-    assert "unfreeze_and_add_param_group" not in vars(callback)
+    assert model.moves["w"][:10] == close([0.01 * (t + 1) for t in range(10)])
+    assert not {"on_train_epoch_start", "unfreeze_and_add_param_group"} & {*vars(callback)}
+
+
+@pytest.mark.parametrize("step", [2, 6])
+def test_finetuning_from_within_an_epoch_keeps_its_fraction(step):
+    class AtAStep(Unfreezes):
+        def finetune_function(self, *_):
+            pass
+
+        def on_train_batch_end(self, trainer, module, *_):
+            if trainer.global_step == step:
+                self.unfreeze_and_add_param_group(module.backbone, trainer.optimizers[0])
+
+    model = Probe(only_w)
+    model.backbone = torch.nn.Linear(1, 1, bias=False, dtype=torch.float64)
+    moves = fit(Warmup(Cosine(0.1), 4), model, 10, max_steps=10, callbacks=[AtAStep()]).moves
+    assert moves["backbone.weight"][step:] == close([rate / 10 for rate in moves["w"][step:]])
 
 
 def test_the_same_in_a_loop_whose_warmup_starts_at_0():
