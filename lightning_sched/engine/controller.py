@@ -134,8 +134,7 @@ class Controller:
         self.attachment.remove_hooks()
         self._set_plan(self.plan)
         if self._wrapper:
-            self._wrapper.forget_hooks()
-            self.attachment.hooks += self._wrapper.new_hooks()
+            self.attachment.hooks += self._wrapper.attach()
 
     def hand_over(self) -> None:
         """Let others set the groups from now on. `values` then only reports their rates."""
@@ -152,9 +151,8 @@ class Controller:
 
     def is_intact(self) -> bool:
         """The one comparison: whether the groups are the planned ones, and hold just what was written last."""
-        if self._wrapper and self._wrapper.all:
-            self._wrapper.reconnect()
-            self.attachment.hooks += self._wrapper.new_hooks()
+        if self._wrapper:
+            self.attachment.hooks += self._wrapper.follow(self.step)
         groups, rates, scales = self.optimizer.param_groups, self._rates, self._scales
         if len(groups) != len(rates):
             return False

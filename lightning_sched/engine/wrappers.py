@@ -2,21 +2,27 @@
 
 A wrapper shows them in its `param_groups`, or holds them in an attribute, or in a list or dict there. Most wrappers
 share their groups with the optimizer inside, until `load_state_dict` gives one side new groups. Others have groups of
-their own, and must pass their rates on.
+their own, and must pass their rates on. That goes for a hidden optimizer too, which shows itself when it steps.
 """
 
-from collections.abc import Collection, Iterator
+import traceback
+import weakref
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_sched.config.errors import ConfigError
 from lightning_sched.engine.optimizers import attributes_of, inner_optimizers, live_rates, takes_step_hooks
 from lightning_sched.integrations import Group
+from lightning_sched.optim.keys import SCHEDULE
 
+_FIRST_UPDATES = 32  # a gradient scaler may skip most of them
 _Place = tuple[int, int]  # the index of an inner optimizer, and of a group within it
 
 
@@ -40,6 +46,32 @@ class _OwnGroup:
     is_watched: bool = False
 
 
+class _Lookout:
+    """During a run's first updates, shows `on_step` each optimizer of the process, at its first step."""
+
+    def __init__(self, on_step: Callable[[Optimizer], list[Any]]) -> None:
+        self._on_step, self._seen, self._steps = weakref.WeakMethod(on_step), weakref.WeakSet[Optimizer](), set[int]()
+        self._hooks = [register_optimizer_step_pre_hook(self._before_any_step)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+    def reach(self, step: int) -> None:
+        if len(self._steps) < _FIRST_UPDATES:
+            self._steps.add(step)
+        else:
+            self._hooks[0].remove()
+
+    def remove(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _before_any_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if not is_dynamo_compiling() and optimizer not in self._seen and (on_step := self._on_step()):
+            self._seen.add(optimizer)
+            self._hooks += on_step(optimizer)
+
+
 class Wrapper:
     """The optimizers inside one that may wrap others. Construct it before any state is loaded."""
 
@@ -51,6 +83,8 @@ class Wrapper:
         self._others: dict[_Place, _OwnGroup | None] = {}  # `None` for a group whose own rate is meant
         self._with_the_same_list: list[int] = []
         self.is_scheduled = True  # until it is handed over
+        self._constructed_rates = live_rates(wrapper)
+        self._lookout: _Lookout | None = None
         self.search_all_attributes()
 
     def search_all_attributes(self) -> None:
@@ -85,7 +119,7 @@ class Wrapper:
                     "in an attribute of the wrapper, or in a list or dict there, and not in a closure or another object"
                 )
 
-    def new_hooks(self) -> list[Any]:
+    def _new_hooks(self) -> list[Any]:
         """Step hooks for the inner groups that are left to the wrapper, if they are new since the last call."""
         hooks = []
         for (number, _), group in self._others.items():
@@ -94,9 +128,20 @@ class Wrapper:
                 hooks.append(self.all[number].register_step_pre_hook(partial(self._refuse_if_stuck, group)))
         return hooks
 
-    def forget_hooks(self) -> None:
+    def attach(self) -> list[Any]:
+        """Return the hooks for a run that takes charge."""
         for group in filter(None, self._others.values()):
             group.is_watched = False
+        self._lookout = _Lookout(self._watch_if_hidden)
+        return [self._lookout, *self._new_hooks()]
+
+    def follow(self, step: int) -> list[Any]:
+        """Call it before each update. Return any new hooks."""
+        if self._lookout:
+            self._lookout.reach(step)
+        if self.all:
+            self.reconnect()
+        return self._new_hooks()
 
     def reconnect(self) -> None:
         """Where either side's groups have been replaced or added to, give the other side the same."""
@@ -126,6 +171,21 @@ class Wrapper:
                 outer, inner = self._wrapper.param_groups[link.outer], groups[index]
                 inner.update({key: outer[key] for key in keys if key in outer and key in inner})
 
+    def _watch_if_hidden(self, inner: Optimizer) -> list[Any]:
+        """The loop's other optimizers are stepped outside of the wrapper, or else by its closure, on other weights."""
+        callers = (
+            frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "step"
+        )
+        if inner in (self._wrapper, *self._find()) or not any(each is self._wrapper for each in callers):
+            return []
+        hooks = []
+        for index, group in enumerate(inner.param_groups):
+            if _must_follow(group) and self._outer_index(group) is not None:
+                rate, constructed = float(group["lr"]), self._constructed_rates
+                own = _OwnGroup(index, rate, constructed if rate in constructed else live_rates(self._wrapper))
+                hooks.append(inner.register_step_pre_hook(partial(self._refuse_if_stuck, own)))
+        return hooks
+
     def _refuse_if_stuck(self, group: _OwnGroup, inner: Optimizer, *_: Any) -> None:
         rate, wrapper_rates = float(inner.param_groups[group.index]["lr"]), live_rates(self._wrapper)
         is_stuck = rate == group.first_rate and wrapper_rates != group.first_wrapper_rates and rate not in wrapper_rates
@@ -134,8 +194,8 @@ class Wrapper:
         if group.stuck_steps == 2 and self.is_scheduled:
             raise ConfigError(
                 f"the {type(inner).__name__} inside {type(self._wrapper).__name__} still steps at its own rate, "
-                f"{rate:g}, so the schedule does not reach it. Put its groups into the wrapper's param_groups. If the "
-                "wrapper scales those steps, hold only their step method, and not the optimizer"
+                f"{rate:g}, so the schedule does not reach it. Put its groups into the wrapper's param_groups. If that "
+                f'rate is meant, as when the wrapper scales those steps, give its groups "{SCHEDULE}": {rate:g}'
             )
 
     def _keep_the_first_groups(self) -> None:
@@ -194,7 +254,7 @@ class Wrapper:
                 self._others[place] = None  # a second stage, like DiLoCo's outer optimizer
             elif index is not None and _is_a_copy(group, outer[index]):
                 self._links[place] = _Link(index, group, is_shared=False)
-            elif group["params"] and group.get("lr") is not None:
+            elif _must_follow(group):
                 self._others[place] = _OwnGroup(place[1], float(group["lr"]), live_rates(self._wrapper))
             else:
                 self._others[place] = None
@@ -204,6 +264,11 @@ class Wrapper:
         first = next(iter(group["params"]), None)
         groups = enumerate(self._wrapper.param_groups)
         return next((i for i, outer in groups if outer is group or any(p is first for p in outer["params"])), None)
+
+
+def _must_follow(inner: Group) -> bool:
+    """Whether an inner group's rate must move with the wrapper's. A schedule of its own says that it need not."""
+    return bool(inner["params"]) and inner.get("lr") is not None and SCHEDULE not in inner
 
 
 def _is_a_copy(inner: Group, outer: Group) -> bool:

@@ -1,5 +1,6 @@
 """The rate must reach the optimizer that really steps, under the callback and under `Scheduler`."""
 
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -210,15 +211,53 @@ def test_a_wrapper_that_scales_the_inner_steps_is_not_scheduled_twice():
             self.base.step(closure)
             weight.data = before.lerp(weight.data, self.param_groups[0]["lr"])
 
-    class KeepsItToItself(Scales):
-        base = property(
-            lambda self: self.step_of_base.__self__, lambda self, it: vars(self).update(step_of_base=it.step)
-        )
-
-    with pytest.raises(ConfigError, match="If the wrapper scales those steps, hold only their step method"):
+    with pytest.raises(ConfigError, match='wrapper scales those steps, give its groups "lr_schedule": 3'):
         fit(Cosine(0.1), Probe(lambda model: Scales(SGD([model.w], lr=3.0))), max_steps=4)
-    model = Probe(lambda model: KeepsItToItself(SGD([model.w], lr=3.0)))
+    model = Probe(lambda model: Scales(SGD([{"params": [model.w], "lr_schedule": 3}], lr=3.0)))
     assert fit(Cosine(0.1), model, max_steps=4).rates == close(cosine(0.3, 4))
+
+
+class Hides(torch.optim.Optimizer):
+    """It has groups of its own, and passes on a `multiple` of its rate, or nothing."""
+
+    def __init__(self, inner, multiple=None):
+        super().__init__([dict(group) for group in inner.param_groups], {})
+        self.reach, self.multiple = lambda: inner, multiple
+
+    def step(self, closure=None):
+        for own, inner in zip(self.param_groups, self.reach().param_groups if self.multiple else ()):
+            inner["lr"] = self.multiple * own["lr"]
+        return self.reach().step(closure)
+
+
+@pytest.mark.parametrize("schedule", [0.1, Cosine(0.1)])
+def test_a_hidden_optimizer_that_gets_no_rates_is_refused_at_its_second_update(schedule):
+    with pytest.raises(ConfigError, match="the SGD inside Hides still steps at its own rate, 1, "):
+        fit(schedule, Probe(lambda model: Hides(two_groups(model)), "wv"), max_steps=2)
+    with pytest.raises(ConfigError, match="the SGD inside Hides still steps"):
+        loop(*scheduled(Hides, schedule), 2)
+
+
+@pytest.mark.parametrize("multiple", [1, 3])
+def test_one_that_gets_them_is_left_alone_and_the_search_ends(multiple):
+    hooks = sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks
+    known = len(hooks)
+    model = Weights()
+    optimizer = Hides(SGD(model.parameters(), lr=1.0), multiple)
+    assert loop(model, optimizer, Scheduler(optimizer, 0.1), 40)["w"] == close([0.1 * multiple] * 40)
+    assert fit(0.1, Probe(lambda model: Hides(SGD([model.w]), multiple)), max_steps=3).rates == close(
+        [0.1 * multiple] * 3
+    )
+    assert len(hooks) == known
+
+
+def test_a_second_optimizer_of_the_same_weights_is_not_taken_for_a_hidden_one():
+    model = Weights()
+    optimizer, other = Hides(SGD(model.parameters()), 1), SGD(model.parameters(), lr=0.5)
+    scheduler = Scheduler(optimizer, Cosine(0.1), total_steps=10)
+    for rate in COSINE:
+        assert [update(model, each)["w"] for each in (optimizer, other)] == close([rate, 0.5])
+        scheduler.step()
 
 
 def test_an_optimizer_that_only_refers_to_another_is_no_wrapper():
