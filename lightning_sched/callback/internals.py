@@ -132,6 +132,15 @@ def trains_on_a_stream(trainer: Any) -> bool:
     return any(isinstance(getattr(each, "dataset", each), IterableDataset) for each in training_loaders(trainer))
 
 
+def epochs_may_vary(trainer: Any) -> bool:
+    """Only torch's own samplers are known to give every epoch the batches that the first one has."""
+    samplers = [
+        getattr(each, name, None) for each in training_loaders(trainer) for name in ("sampler", "batch_sampler")
+    ]
+    has_another = any(not type(each).__module__.startswith("torch.") for each in samplers if each is not None)
+    return has_another or trains_on_a_stream(trainer) or trainer.reload_dataloaders_every_n_epochs > 0
+
+
 def starts_its_stream_over(trainer: Any, has_gone_past_its_end: bool) -> bool:
     """Whether a resumed epoch gets all of a stream's batches once more, while Lightning goes on counting them.
 

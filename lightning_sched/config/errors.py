@@ -208,6 +208,11 @@ class Messages:
         if self.is_rank_zero:
             _log.info(message)
 
+    def announce_once(self, message: str, topic: str) -> None:
+        self._announced[topic] += 1
+        if self._announced[topic] == 1:
+            self.announce(message)
+
     def announce_often(self, message: str, topic: str) -> None:
         """Announce a change that a loop may make at every update, but only the first few times."""
         self._announced[topic] += 1

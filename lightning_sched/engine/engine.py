@@ -273,11 +273,14 @@ class Engine:
             self.set_lengths(index, remaining.lengths(controller.step))
             if left is None or not is_exact or not (total := controller.plan.total_steps) or controller.plan.cooldown:
                 continue
-            # Until a whole epoch has run, trust a user who gives a shorter length than the data reports.
-            is_doubtful = remaining.is_a_stream or "steps_per_epoch" in self.given_lengths(index)
-            may_end_sooner = is_doubtful and not self.epochs.last and remaining.epochs_left is not None
-            if (end := controller.step + left) < total or (end > total and not may_end_sooner):
+            if (end := controller.step + left) == total:
+                continue
+            may_vary = remaining.may_vary or self.epochs.real or "steps_per_epoch" in self.given_lengths(index)
+            if remaining.epochs_left is None or not may_vary:
                 self._notice_length(index, f"was planned for {total} updates, but the run is now set to make {end}")
+            elif controller.is_in_charge and self.options.total_steps:  # it may yet be right; the run's end will tell
+                news = f"The schedule keeps total_steps={total}. With epochs like this one, the run would make {end}."
+                self.messages.announce_once(news, "total_steps")
 
     def set_lengths(self, index: int, derived: Lengths) -> None:
         """Plan again if a length that the adapter has derived turns out otherwise. One that is given stays."""

@@ -287,13 +287,7 @@ def late_parameters(plan: Plan, snapshot: Snapshot) -> dict[str, Tensor]:
 def still_frozen(plan: Plan, snapshot: Snapshot, unfrozen: Sequence[str]) -> dict[str, Tensor]:
     """Those of them that a resume must unfreeze, since the saved run had."""
     late = late_parameters(plan, snapshot)
-    frozen = {name: late[name] for name in unfrozen if name in late and not late[name].requires_grad}
-    if frozen and integrations.is_a(snapshot.module, "DistributedDataParallel"):
-        raise ConfigError(
-            f"the saved run had unfrozen {printable(min(frozen))}, and DDP would not average its gradients now; "
-            "unfreeze it before you wrap the model"
-        )
-    return frozen
+    return {name: late[name] for name in unfrozen if name in late and not late[name].requires_grad}
 
 
 @dataclass

@@ -5,6 +5,7 @@ share their groups with the optimizer inside, until `load_state_dict` gives one 
 their own, and must pass their rates on. That goes for a hidden optimizer too, which shows itself when it steps.
 """
 
+import sys
 import traceback
 import weakref
 from collections.abc import Callable, Collection, Iterator
@@ -173,9 +174,8 @@ class Wrapper:
 
     def _watch_if_hidden(self, inner: Optimizer) -> list[Any]:
         """The loop's other optimizers are stepped outside of the wrapper, or else by its closure, on other weights."""
-        callers = (
-            frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "step"
-        )
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "step")
+        callers = (frame.f_locals.get("self") for frame in frames)
         if inner in (self._wrapper, *self._find()) or not any(each is self._wrapper for each in callers):
             return []
         hooks = []

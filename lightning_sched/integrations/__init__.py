@@ -156,7 +156,8 @@ def own_loop(trainer: Any) -> OwnLoop | None:
 
 
 def left_out_gradients(model: Any, messages: Messages) -> LeftOutGradients | None:
-    """If DDP has wrapped the model, which may have been compiled since."""
+    """If DDP has wrapped the model, which may have been compiled since, and wrapped by Fabric."""
+    model = getattr(model, "_forward_module", model)
     wrapper = getattr(model, "_orig_mod", model)
     return LeftOutGradients(wrapper, messages) if is_a(wrapper, "DistributedDataParallel") else None
 

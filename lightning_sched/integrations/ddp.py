@@ -1,4 +1,4 @@
-"""DDP averages only the gradients of what was trainable when it wrapped the model. A Trainer hides that moment."""
+"""DDP averages only the gradients of what was trainable when it wrapped the model."""
 
 from typing import Any, cast
 
@@ -26,6 +26,35 @@ class LeftOutGradients:
     def __init__(self, wrapper: Any, messages: Messages) -> None:
         self._wrapper, self._messages, self._left_out = wrapper, messages, note_frozen(wrapper)
         self._has_announced = False
+        self._hooks: list[Any] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_hooks": []}
+
+    def follow(self) -> None:
+        """For a loop that has no hooks of its own: average at the end of each backward pass, until `remove`."""
+        if self._left_out:
+            self._hooks = [self._wrapper.register_forward_pre_hook(self._before_forward)]
+
+    def remove(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def _before_forward(self, *_: Any) -> None:
+        import torch
+
+        # The hooks on the gradients take time, so they wait until there is something to average.
+        if len(self._hooks) == 1 and any(each.requires_grad for each in self._left_out.values()):
+            torch.compiler.disable(self._watch_gradients)()
+
+    def _watch_gradients(self) -> None:
+        import torch
+
+        def average_afterwards(_: Any) -> None:
+            torch.autograd.Variable._execution_engine.queue_callback(self.average)
+
+        trained = [each for each in self._wrapper.parameters() if each.requires_grad]
+        self._hooks.append(torch.autograd.graph.register_multi_grad_hook(trained, average_afterwards, mode="any"))
 
     def average(self) -> None:
         """Call it after each backward pass, before any unscaling or clipping."""

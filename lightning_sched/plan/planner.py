@@ -32,7 +32,7 @@ class RemainingRun:
     batches: int | None = None  # the batches in an epoch
     epochs_left: int | None = None  # this one included
     steps_left: int | None = None  # by `max_steps`
-    is_a_stream: bool = False  # whose stated length may be wrong
+    may_vary: bool = False  # whether an epoch may turn out longer or shorter than `batches`
     epoch: int = 0
     batch: int | None = 0  # the index of the next batch, or `None` if this epoch has none left
     epochs_done: int | None = 0  # since the schedule began, or `None` if it need not keep its place in them

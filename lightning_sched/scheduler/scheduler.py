@@ -120,6 +120,9 @@ class Scheduler(LRScheduler):
         self._modes = None if module is None or holder else integrations.mode_switch([stack], module)
         if self._modes:
             engine.first.attachment.hooks += self._modes.follow(cast(Module, module))
+        if left_out := integrations.left_out_gradients(module, messages):
+            left_out.follow()
+            engine.first.attachment.hooks.append(left_out)
         messages.inform(engine.group_table())
 
     def step(self, *, tokens: Any = None, samples: Any = None) -> None:  # type: ignore[override]

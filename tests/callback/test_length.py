@@ -165,12 +165,14 @@ def test_epochs_that_the_module_ends_early_are_planned_for():
     assert fit(Cosine(0.1), EndsEarly(), max_epochs=4).rates == close(cosine(0.1, 32)[:3] + cosine(0.1, 12, 3))
 
 
-def test_a_given_length_is_believed_over_a_streams_until_an_epoch_has_run():
-    callback, model = ScheduleCallback(Cosine(0.1), total_steps=12), Probe()
+def test_a_given_length_gets_a_notice_only_once_it_is_known_to_be_wrong(caplog):
+    callback = ScheduleCallback(Cosine(0.1), total_steps=12)
     assert fit(callback, data=DataLoader(Overstated(3, 6)), max_epochs=4).rates == close(cosine(0.1, 12))
-    with pytest.raises(ScheduleWarning, match="planned for 12 updates, but the run is now set to make 24"):
-        fit(callback, model, DataLoader(Overstated(6, 6)), max_epochs=4)
-    assert len(model.rates) == 6
+    assert messages(caplog) == ["The schedule keeps total_steps=12. With epochs like this one, the run would make 24."]
+    assert with_epochs_of([2, 2, 8], callback) == close(cosine(0.1, 12))
+    one_warning("planned for 12 updates, and the run has gone past", callback, data=stream(6), max_epochs=4)
+    one_warning("ended after 8 of its 12", callback, data=DataLoader(Overstated(2, 3)), max_epochs=4)
+    one_warning("now set to make 32", callback, max_epochs=4)
 
 
 def test_short_epochs_are_no_matter_to_a_run_that_max_steps_ends():
@@ -283,3 +285,5 @@ def test_a_sampler_whose_length_falls_from_epoch_to_epoch():
 
     rates = fit(Cosine(0.1), data=DataLoader(range(8), sampler=Shrinks()), max_epochs=3).rates
     assert rates == close(cosine(0.1, 24)[:8] + cosine(0.1, 22)[8:14] + cosine(0.1, 17, 14))
+    given = ScheduleCallback(Cosine(0.1), total_steps=17)
+    assert fit(given, data=DataLoader(range(8), sampler=Shrinks()), max_epochs=3).rates == close(cosine(0.1, 17))

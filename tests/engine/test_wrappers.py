@@ -245,9 +245,8 @@ def test_one_that_gets_them_is_left_alone_and_the_search_ends(multiple):
     model = Weights()
     optimizer = Hides(SGD(model.parameters(), lr=1.0), multiple)
     assert loop(model, optimizer, Scheduler(optimizer, 0.1), 40)["w"] == close([0.1 * multiple] * 40)
-    assert fit(0.1, Probe(lambda model: Hides(SGD([model.w]), multiple)), max_steps=3).rates == close(
-        [0.1 * multiple] * 3
-    )
+    probe = Probe(lambda model: Hides(SGD([model.w]), multiple))
+    assert fit(0.1, probe, max_steps=3).rates == close([0.1 * multiple] * 3)
     assert len(hooks) == known
 
 

@@ -105,21 +105,6 @@ def test_a_second_fit_leaves_it_frozen_if_the_program_has_frozen_it_again():
     assert model.moves["v"] == close([0, 0, 0.05, 0.05, 0, 0])
 
 
-def test_a_loop_cannot_have_it_unfrozen_behind_the_back_of_ddp():
-    class DistributedDataParallel(Weights):
-        """A stand-in, which is known by its name."""
-
-    def build():
-        (model := DistributedDataParallel("wv")).v.requires_grad_(False)
-        return model, (optimizer := SgdConfig().init(model)), Scheduler(optimizer, 0.1, module=model)
-
-    first = build()
-    first[0].v.requires_grad_()
-    loop(*first, 2)
-    with pytest.raises(ConfigError, match=r"had unfrozen v, .* unfreeze it before you wrap"):
-        load(build(), save(*first))
-
-
 @pytest.mark.parametrize("schedule", [0.1, None])
 @pytest.mark.parametrize("backward_passes", [1, 2])
 def test_a_toggle_keeps_another_optimizers_gradient_out_of_its_first_update(backward_passes, schedule):

@@ -112,9 +112,9 @@ def test_each_update_gets_its_rate_or_the_loop_is_refused_at_once(seed):
             rate = 0 if overflows else expected.rate()
             assert loop.update(overflows) == pytest.approx([rate, rate / 2], rel=1e-5), expected
             expected, unused = replace(expected, t=expected.t + 1), ()
-            is_seen = not (overflows and loop.scaler.is_enabled())
-            if is_seen and expected.t <= expected.total and random.random() < 0.15:
-                checkpoints.append((save(*loop.parts), expected))
+            if expected.t <= expected.total and random.random() < 0.15:
+                is_a_scalers_skip = overflows and loop.scaler.is_enabled()  # which only its call makes an update
+                checkpoints.append((save(*loop.parts), replace(expected, t=expected.t - is_a_scalers_skip)))
             loop.scheduler.step()
             if random.random() < 0.15:
                 checkpoints.append((save(*loop.parts), expected))

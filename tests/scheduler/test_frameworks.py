@@ -32,8 +32,9 @@ def test_on_two_processes():
         assert report.pop("plateau") == close([0.1, 0.1, 0.05, 0.025])
         assert "once for each process, as after Accelerate's" in report.pop("prepared")
         assert report.pop("zero") == close(cosine(0.01, 8, 3))
+        assert report.pop("unfreezing") == [close([0, 0.2, 0, *[2, 0.2, 0.2] * 2])] * 3
         assert list(report.values()) == [EXPECTED] * 6
-    assert output.count("Scheduler resumes") == 1, "rank 0 alone speaks"
+    assert output.count("Scheduler resumes") == 1 + 3, "rank 0 alone speaks"
 
 
 @needs(torch="2.6")  # transformers refuses to resume on an older one

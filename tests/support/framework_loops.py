@@ -3,6 +3,7 @@
 import json
 import os
 import warnings
+from contextlib import nullcontext
 from itertools import pairwise
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from accelerate import Accelerator
 from lightning.fabric import Fabric
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel
 
 import lightning_sched as ls
 
@@ -124,6 +126,33 @@ def zero():
     return loop(*second, STEPS - SAVED_AT)["w"]
 
 
+def unfreezing(rank, wrap):
+    """The ranks' gradients are 1 and 3, so both weights should move by twice the rate."""
+
+    def build():
+        (model := Weights("wv")).v.requires_grad_(False)
+        optimizer, wrapped = ls.SgdConfig().init(model), wrap(model)
+        return model, wrapped, optimizer, ls.Scheduler(optimizer, 0.1, module=wrapped)
+
+    def moves(model, wrapped, optimizer, scheduler):
+        before = model.read()
+        with getattr(wrapped, "no_sync", nullcontext)():
+            (wrapped(None) * (rank + 0.5)).backward()
+        (wrapped(None) * (rank + 0.5)).backward()
+        seen = model.v.grad is not None and model.v.grad.item()  # as clipping would see it
+        optimizer.step(), optimizer.zero_grad(), scheduler.step()
+        return [seen, *(before[name] - after for name, after in model.read().items())]
+
+    first, resumed = build(), build()
+    report = moves(*first)
+    first[0].v.requires_grad_()
+    with torch.inference_mode():
+        first[1](None)
+    report += moves(*first)
+    load(resumed[2:], save(*first[2:]))
+    return report + moves(*resumed)
+
+
 def prepared_by_mistake():
     model = Weights()
     optimizer = torch.optim.SGD(model.parameters())
@@ -137,6 +166,9 @@ if __name__ == "__main__":
     fabric.launch()
     os.environ["RANK"] = str(fabric.global_rank)  # for Accelerate
     report = {"plateau": plateau(fabric.global_rank), "zero": zero()}
+    wraps = [DistributedDataParallel, fabric.setup_module]
+    wraps.append(lambda model: torch.compile(DistributedDataParallel(model), backend="eager"))
+    report["unfreezing"] = [unfreezing(fabric.global_rank, wrap) for wrap in wraps]
     for kind in OPTIMIZERS:
         report[f"fabric {kind}"] = run_and_resume(in_fabric, kind, fabric=fabric)
         report[f"accelerate {kind}"] = run_and_resume(in_accelerate, kind)
