@@ -139,7 +139,8 @@ class FitStart:
             for group in optimizer.param_groups:  # a finder steps it without any callback, so it needs some rate
                 group["lr"] = 0.0 if math.isnan(group["lr"]) else group["lr"]
             self._early_rates[index] = live_rates(optimizer)
-            self._saved(index)
+            if (saved := self._saved(index)) and isinstance(inner, BurnOptimizer) and inner.frozen.wrapper:
+                inner.frozen.join_as_saved(inner, [group.settings for group in saved.plan.groups])  # before it loads
             for each in filter(takes_load_hooks, snapshot.sharing_its_groups):
                 match = partial(self._match, index)
                 attachment.hooks.append(each.register_load_state_dict_pre_hook(match, prepend=True))

@@ -17,7 +17,7 @@ from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.groups import GROUP_COLUMNS, Attachment, Snapshot
 from lightning_sched.engine.meter import Meter
 from lightning_sched.engine.monitor import Monitor
-from lightning_sched.engine.optimizers import check_optimizer
+from lightning_sched.engine.optimizers import check_optimizer, join_through_wrappers
 from lightning_sched.engine.ranks import Ranks
 from lightning_sched.optim.optimizer import BurnOptimizer
 from lightning_sched.plan.edits import Request, with_edit
@@ -84,6 +84,7 @@ class Engine:
                 check_optimizer(optimizer, messages, [each for group in groups for each in group["params"]])
                 self.snapshots[index], self.attachments[index] = Snapshot(optimizer, module, holder), Attachment()
                 self.snapshots[index].run_optimizers = optimizers
+                join_through_wrappers(self.snapshots[index].sharing_its_groups)
             if isinstance(optimizer, BurnOptimizer):
                 optimizer.frozen.siblings = list(map(weakref.ref, optimizers))
         self.plateau: PlateauProgress | None = None

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -59,6 +60,15 @@ def unwrapped(optimizer: Optimizer) -> list[Optimizer]:
     holds_one = isinstance(inner, Optimizer) or integrations.is_sharding_wrapper(inner)
     is_wrapped = holds_one and inner.param_groups is optimizer.param_groups and not has_its_own
     return [optimizer, *unwrapped(inner)] if is_wrapped else [optimizer]
+
+
+def join_through_wrappers(stack: Sequence[Any]) -> None:
+    """A wrapper that adds groups in its own way may keep state for them, so unfrozen parameters must go through it."""
+    *wrappers, inner = stack
+    plain = (None, Optimizer.add_param_group, BurnOptimizer.add_param_group)
+    own = [each for each in wrappers if getattr(type(each), "add_param_group", None) not in plain]
+    if own and isinstance(inner, BurnOptimizer):
+        inner.frozen.wrapper = weakref.ref(own[0])
 
 
 def loads_in_its_own_way(optimizer: Optimizer) -> bool:

@@ -16,7 +16,7 @@ from lightning_sched.config.readers import is_list
 from lightning_sched.engine.control import Control
 from lightning_sched.engine.engine import RANKS_DIFFER, Engine
 from lightning_sched.engine.meter import read_amount
-from lightning_sched.engine.optimizers import call_uncompiled, inner_optimizers, unwrapped
+from lightning_sched.engine.optimizers import call_uncompiled, inner_optimizers, join_through_wrappers, unwrapped
 from lightning_sched.engine.ranks import GroupRanks, Ranks
 from lightning_sched.engine.state_dicts import Loader, naming_the_argument, no_lengths, saved_form
 from lightning_sched.plan.edits import Request
@@ -105,6 +105,7 @@ class Scheduler(LRScheduler):
         messages, (*wrappers, optimizer) = Messages("Scheduler", ranks.is_first), unwrapped(self.optimizer)
         holder = next(filter(integrations.is_sharding_wrapper, wrappers), None)
         engine = Engine(messages, arguments.shared(), arguments.schedule, [optimizer], arguments.module, ranks, holder)
+        join_through_wrappers([*wrappers, *engine.snapshots[0].sharing_its_groups])
         engine.snapshots[0].unfreezes_at_a_resume = False  # a loop skips none of its own code when it resumes
         with naming_the_argument("Scheduler"):
             engine.start(no_lengths)

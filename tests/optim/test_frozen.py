@@ -16,6 +16,7 @@ from lightning_sched import ConfigError, LBFGSConfig, Linear, ParamGroup, Schedu
 
 from support.harness import ManualProbe, Probe, close, fit
 from support.loops import Weights, load, loop, save, update
+from support.wrappers import WRAPPERS
 
 HALVED = [ParamGroup(match="v", lr_scale=0.5)]
 
@@ -93,6 +94,22 @@ def test_under_a_trainer_it_stays_unfrozen_after_a_resume(make, caplog):
     assert run(save=True) == close([0, 0, 0.15, 0.1, 0.05])
     assert run(ckpt=3) == close([0.1, 0.05])
     assert "unfrozen, as in the saved run: v" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["Lookahead", "Plain", "AddsToTheInner", "Subclass", "Nested"])
+def test_it_joins_within_a_wrapper_too(name):
+    def run(**arguments):
+        model = Probe(lambda module: WRAPPERS[name](SgdConfig().init(module, groups=HALVED)), "wv")
+        model.v.requires_grad_(False)
+        return fit(Linear(0.5, 0), model, max_steps=5, callbacks=[Unfreezes()], **arguments).moves["v"]
+
+    assert run(save=True) == close([0, 0, 0.15, 0.1, 0.05])
+    assert run(ckpt=3) == close([0.1, 0.05])
+    model, inner = with_v_frozen(groups=HALVED)
+    scheduler = Scheduler(optimizer := WRAPPERS[name](inner), Linear(0.4, 0, 4))
+    loop(model, optimizer, scheduler, 1)
+    model.v.requires_grad_()
+    assert loop(model, optimizer, scheduler, 2)["v"] == close([0.15, 0.1])
 
 
 def test_a_second_fit_leaves_it_frozen_if_the_program_has_frozen_it_again():

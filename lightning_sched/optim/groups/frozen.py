@@ -33,6 +33,7 @@ class FrozenParameters:
         self._waiting = {label: each for label, each in zip(labels, members) if not each.tensor.requires_grad}
         self._base = base
         self.siblings: Sequence[weakref.ref[Optimizer]] = ()  # a parameter that one of them holds is left to it
+        self.wrapper: weakref.ref[Optimizer] | None = None  # one that must be told of each added group
         self.are_left_out = False  # a finetuning callback says which of them train
         self.lacks_a_template = False  # until the `zero_grad` that follows a distributed checkpoint's dummy step
         self.as_joined: dict[tuple[str, ...], dict[str, Any]] = {}  # each such group, before any load or schedule
@@ -44,7 +45,7 @@ class FrozenParameters:
             for label, each in self._waiting.items()
             if not (each.hyperparameters or "schedule" in each.settings)
         }
-        return vars(self) | {"_waiting": plain, "siblings": ()}
+        return vars(self) | {"_waiting": plain, "siblings": (), "wrapper": None}
 
     @property
     def are_waiting(self) -> bool:
@@ -122,7 +123,7 @@ class FrozenParameters:
         taken = {str(group.get(keys.NAME)): 1 for group in optimizer.param_groups}
         for group in as_groups(map(members.__getitem__, labels_by_id.values()), self._base, taken):
             group[keys.UNFROZEN] = [labels_by_id[id(tensor)] for tensor in group["params"]]
-            _add(optimizer, {keys.LR_SCALE: 1.0} | group)
+            _add((self.wrapper and self.wrapper()) or optimizer, {keys.LR_SCALE: 1.0} | group)
             self.as_joined[tuple(group[keys.UNFROZEN])] = optimizer.param_groups[-1] | {"params": []}
 
     def join_as_saved(self, optimizer: Optimizer, saved: Iterable[Mapping[str, Any]]) -> None:
