@@ -95,6 +95,11 @@ def find_callback(trainer: Any, class_name: str) -> Any:
     return next((callback for callback in trainer.callbacks if is_a(callback, class_name)), None)
 
 
+def finetuning_callbacks(trainer: Any) -> list[Any]:
+    """Those that leave a group alone once they have added it."""
+    return [each for each in trainer.callbacks if is_a(each, "BaseFinetuning") and not is_a(each, "BackboneFinetuning")]
+
+
 def logging_step(trainer: Trainer) -> int:
     """The x-axis of `self.log`, which is not `global_step`."""
     return trainer.fit_loop.epoch_loop._batches_that_stepped

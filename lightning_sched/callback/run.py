@@ -27,7 +27,7 @@ from lightning_sched.plan.edits import Request
 from lightning_sched.plan.plan import Transition, numbered
 from lightning_sched.plan.state import State
 
-_ADDS_GROUPS = ("on_train_epoch_start", "unfreeze_and_add_param_group")
+_ADDS_GROUPS = ("on_train_epoch_start", "on_train_epoch_end", "unfreeze_and_add_param_group")
 
 
 class Run:
@@ -51,9 +51,8 @@ class Run:
 
         engine.take_charge()
         engine.check_cooldown = self._check_cooldown
-        finetuning = internals.find_callback(trainer, "BaseFinetuning")
-        if finetuning and not engine.first.snapshot.follows_added_groups:
-            engine.first.attachment.hooks += [_AtThePeaks(finetuning, name, engine) for name in _ADDS_GROUPS]
+        for each in internals.finetuning_callbacks(trainer):
+            engine.first.attachment.hooks += [_AtThePeaks(each, name, engine) for name in _ADDS_GROUPS]
         if engine.monitors:
             plugin = trainer.precision_plugin
             vars(plugin)["clip_gradients"] = partial(self._clip, plugin.clip_gradients)

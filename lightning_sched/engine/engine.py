@@ -277,7 +277,8 @@ class Engine:
             if (end := controller.step + left) == total:
                 continue
             may_vary = remaining.may_vary or self.epochs.real or "steps_per_epoch" in self.given_lengths(index)
-            if remaining.epochs_left is None or not may_vary:
+            cannot_reach_it = remaining.steps_left is not None and controller.step + remaining.steps_left < total
+            if remaining.epochs_left is None or cannot_reach_it or not may_vary:
                 self._notice_length(index, f"was planned for {total} updates, but the run is now set to make {end}")
             elif controller.is_in_charge and self.options.total_steps:  # it may yet be right; the run's end will tell
                 news = f"The schedule keeps total_steps={total}. With epochs like this one, the run would make {end}."

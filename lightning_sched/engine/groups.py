@@ -241,9 +241,9 @@ def _ratio(index: int, snapshot: Snapshot, step: int, main: MainRate) -> float:
     if not _rate_sets_ratio(group):
         return 1.0
     rate = float(group["lr"])
-    if snapshot.follows_added_groups and rate <= main.now > 0:
+    if snapshot.follows_added_groups and main.now > 0 and rate <= main.now:
         return rate / main.now
-    # A finetuning callback computes each rate, which may equal the default by chance.
+    # A finetuning callback computes a new number, which may equal the default. An inherited rate is that very object.
     is_computed = snapshot.is_finetuned and group["lr"] is not snapshot.defaults.get("lr")
     if not is_computed and _inherits_its_rate(rate, snapshot):
         return 1.0

@@ -15,7 +15,6 @@ from lightning_sched import integrations
 from lightning_sched.config.errors import ConfigError, shown, with_details, within
 from lightning_sched.config.readers import read_count
 from lightning_sched.engine import loading
-from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.engine import DeriveLengths, Engine
 from lightning_sched.engine.groups import parameter_names, plain_settings
 from lightning_sched.engine.optimizers import has_torch_scheduler, live_rates, loads_in_its_own_way, takes_load_hooks
@@ -37,21 +36,17 @@ from lightning_sched.plan.state import (
     scale_of,
     write_state,
 )
-from lightning_sched.schedules.durations import TIME, Clock, MissingLength
+from lightning_sched.schedules.durations import TIME, MissingLength
 
 
 def saved_form(engine: Engine, has_updated: bool) -> dict[str, Any]:
     """The keys are fixed, since `torch.distributed.checkpoint` loads only those that a fresh state has too."""
     first, state = engine.first, engine.state()
-    if has_updated:
-        state = replace(engine.state_after_update(is_counted=False, totals=mean_counts(first)), awaits_step=True)
+    if has_updated:  # its tokens and samples are not known yet, so it is taken to be like the others
+        counts = {clock: each for clock, each in first.consumed.items() if clock != TIME}
+        means: Any = {clock: each.amount // max(first.step - each.since, 1) for clock, each in counts.items()}
+        state = replace(engine.state_after_update(is_counted=False, totals=means), awaits_step=True)
     return {"format": FORMAT, "last_epoch": first.step + has_updated, "state": json.dumps(write_state(state))}
-
-
-def mean_counts(controller: Controller) -> dict[Clock, int]:
-    """An update whose tokens and samples the loop has not given is taken to be like the others."""
-    counts = {clock: each for clock, each in controller.consumed.items() if clock != TIME}
-    return {clock: each.amount // max(controller.step - each.since, 1) for clock, each in counts.items()}
 
 
 def no_lengths(step: int) -> Lengths:

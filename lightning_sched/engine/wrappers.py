@@ -12,9 +12,10 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from torch.compiler import is_dynamo_compiling
+from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -50,9 +51,15 @@ class _OwnGroup:
 class _Lookout:
     """During a run's first updates, shows `on_step` each optimizer of the process, at its first step."""
 
+    # They share one hook. A dropped run cannot remove its own, since torch may be going through the hooks just then.
+    _active: ClassVar[weakref.WeakSet["_Lookout"]] = weakref.WeakSet()
+    _shared_hook: ClassVar[Any] = None
+
     def __init__(self, on_step: Callable[[Optimizer], list[Any]]) -> None:
         self._on_step, self._seen, self._steps = weakref.WeakMethod(on_step), weakref.WeakSet[Optimizer](), set[int]()
-        self._hooks = [register_optimizer_step_pre_hook(self._before_any_step)]
+        self._hooks: list[Any] = []  # those that `on_step` has registered
+        self._active.add(self)
+        _Lookout._shared_hook = _Lookout._shared_hook or register_optimizer_step_pre_hook(self._before_any_step)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
@@ -61,16 +68,25 @@ class _Lookout:
         if len(self._steps) < _FIRST_UPDATES:
             self._steps.add(step)
         else:
-            self._hooks[0].remove()
+            self._stop()
 
     def remove(self) -> None:
+        self._stop()
         for hook in self._hooks:
             hook.remove()
 
-    def _before_any_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if not is_dynamo_compiling() and optimizer not in self._seen and (on_step := self._on_step()):
-            self._seen.add(optimizer)
-            self._hooks += on_step(optimizer)
+    def _stop(self) -> None:
+        self._active.discard(self)
+        if _Lookout._shared_hook and not self._active:
+            _Lookout._shared_hook.remove()
+            _Lookout._shared_hook = None
+
+    @staticmethod
+    def _before_any_step(optimizer: Optimizer, *_: Any) -> None:
+        for lookout in () if is_dynamo_compiling() else list(_Lookout._active):
+            if optimizer not in lookout._seen and (on_step := lookout._on_step()):
+                lookout._seen.add(optimizer)
+                lookout._hooks += on_step(optimizer)
 
 
 class Wrapper:
@@ -173,14 +189,11 @@ class Wrapper:
                 inner.update({key: outer[key] for key in keys if key in outer and key in inner})
 
     def _watch_if_hidden(self, inner: Optimizer) -> list[Any]:
-        """The loop's other optimizers are stepped outside of the wrapper, or else by its closure, on other weights."""
-        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "step")
-        callers = (frame.f_locals.get("self") for frame in frames)
-        if inner in (self._wrapper, *self._find()) or not any(each is self._wrapper for each in callers):
+        if inner in (self._wrapper, *self._find()) or not _is_called_by(self._wrapper):
             return []
         hooks = []
         for index, group in enumerate(inner.param_groups):
-            if _must_follow(group) and self._outer_index(group) is not None:
+            if _must_follow(group):
                 rate, constructed = float(group["lr"]), self._constructed_rates
                 own = _OwnGroup(index, rate, constructed if rate in constructed else live_rates(self._wrapper))
                 hooks.append(inner.register_step_pre_hook(partial(self._refuse_if_stuck, own)))
@@ -264,6 +277,16 @@ class Wrapper:
         first = next(iter(group["params"]), None)
         groups = enumerate(self._wrapper.param_groups)
         return next((i for i, outer in groups if outer is group or any(p is first for p in outer["params"])), None)
+
+
+def _is_called_by(wrapper: Optimizer) -> bool:
+    """Whether the wrapper's `step` has led here, and not through a closure, which would have the model at hand."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "step" and frame.f_locals.get("self") is wrapper:
+            return True
+        if any(isinstance(each, Module) for each in frame.f_locals.values()):
+            return False
+    return False
 
 
 def _must_follow(inner: Group) -> bool:

@@ -2,7 +2,7 @@
 
 from typing import Any, cast
 
-from lightning_sched.config.errors import Messages, printable
+from lightning_sched.config.errors import ConfigError, Messages, printable
 
 
 def note_frozen(wrapper: Any) -> dict[str, Any]:
@@ -25,7 +25,8 @@ class LeftOutGradients:
 
     def __init__(self, wrapper: Any, messages: Messages) -> None:
         self._wrapper, self._messages, self._left_out = wrapper, messages, note_frozen(wrapper)
-        self._has_announced = False
+        self._has_announced = self._watches_gradients = False
+        self.is_in_batch = False  # outside of one, a rank may make a backward pass of its own
         self._hooks: list[Any] = []
 
     def __getstate__(self) -> dict[str, Any]:
@@ -33,8 +34,16 @@ class LeftOutGradients:
 
     def follow(self) -> None:
         """For a loop that has no hooks of its own: average at the end of each backward pass, until `remove`."""
+        wrapper = self._wrapper
+        known = {*self._left_out, *wrapper.parameters_to_ignore}
+        trained = sum(each.requires_grad and name not in known for name, each in wrapper.module.named_parameters())
+        if trained > wrapper._get_ddp_logging_data().get("num_parameter_tensors", trained):
+            raise ConfigError(
+                "parameters have been unfrozen or added since DDP wrapped the model, so it does not average their "
+                "gradients, and the ranks would drift apart; wrap the model again"
+            )
         if self._left_out:
-            self._hooks = [self._wrapper.register_forward_pre_hook(self._before_forward)]
+            self._hooks = [wrapper.register_forward_pre_hook(self._before_forward)]
 
     def remove(self) -> None:
         while self._hooks:
@@ -43,17 +52,19 @@ class LeftOutGradients:
     def _before_forward(self, *_: Any) -> None:
         import torch
 
+        self.is_in_batch = self.is_in_batch or torch.is_grad_enabled()
         # The hooks on the gradients take time, so they wait until there is something to average.
-        if len(self._hooks) == 1 and any(each.requires_grad for each in self._left_out.values()):
+        if not self._watches_gradients and any(each.requires_grad for each in self._left_out.values()):
             torch.compiler.disable(self._watch_gradients)()
 
     def _watch_gradients(self) -> None:
         import torch
 
         def average_afterwards(_: Any) -> None:
-            torch.autograd.Variable._execution_engine.queue_callback(self.average)
+            if self.is_in_batch:
+                torch.autograd.Variable._execution_engine.queue_callback(self.average)
 
-        trained = [each for each in self._wrapper.parameters() if each.requires_grad]
+        trained, self._watches_gradients = [each for each in self._wrapper.parameters() if each.requires_grad], True
         self._hooks.append(torch.autograd.graph.register_multi_grad_hook(trained, average_afterwards, mode="any"))
 
     def average(self) -> None:

@@ -100,7 +100,7 @@ class Pieces:
         """If this step is the one that `set_up_at_rate_0` tells of, let it have no effect."""
         groups = self._optimizer.param_groups
         gradients = (each.grad for group in groups for each in group["params"])
-        if self._was_wrapped or any(each is not None and each.any() for each in gradients):
+        if self._was_wrapped or self._optimizer.state or any(each is not None and each.any() for each in gradients):
             return False
         self._rates = [group["lr"] for group in groups]
         for group in groups:

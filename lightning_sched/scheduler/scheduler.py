@@ -121,9 +121,10 @@ class Scheduler(LRScheduler):
         self._modes = None if module is None or holder else integrations.mode_switch([stack], module)
         if self._modes:
             engine.first.attachment.hooks += self._modes.follow(cast(Module, module))
-        if left_out := integrations.left_out_gradients(module, messages):
-            left_out.follow()
-            engine.first.attachment.hooks.append(left_out)
+        self._left_out = integrations.left_out_gradients(module, messages)
+        if self._left_out:
+            self._left_out.follow()
+            engine.first.attachment.hooks.append(self._left_out)
         messages.inform(engine.group_table())
 
     def step(self, *, tokens: Any = None, samples: Any = None) -> None:  # type: ignore[override]
@@ -139,18 +140,19 @@ class Scheduler(LRScheduler):
         engine, controller = self._engine, self._engine.first
         if controller.attachment.is_superseded:
             raise ConfigError(_SUPERSEDED)
-        if self._updates.takes_back_a_call():
-            return
         if self._loader.is_pending:
+            if self._updates.takes_back_a_call():
+                return
             self._loader.finish()
         if self._comparisons_left:
             self._compare_ranks()
         if self._modes:
             self._modes.end_batch()
+        if self._left_out:
+            self._left_out.is_in_batch = False
         has_counts = controller.consumed or tokens is not None or samples is not None
         totals = self._read_counts(tokens=tokens, samples=samples) if has_counts else None
         self._updates.count_call()
-        engine.count_update(0)
         if self._folder_to_watch and not controller.is_finished:
             self._start_watching()
         engine.after_update(totals)

@@ -13,10 +13,11 @@ from lightning_sched.config.errors import ConfigError, Messages
 from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.engine import Engine
 from lightning_sched.engine.optimizers import StepHooks, fires_step_hooks
-from lightning_sched.engine.state_dicts import Loader, mean_counts
+from lightning_sched.engine.state_dicts import Loader
 from lightning_sched.optim.groups.frozen import is_dummy_step
 from lightning_sched.plan.plan import Values
 from lightning_sched.scheduler.mistakes import RULE, Order, WeightCheck
+from lightning_sched.schedules.durations import TIME
 
 # A gradient scaler skips updates too, up to about twenty in a row, so a mismatch has to last this long.
 _WINDOW = 32
@@ -27,9 +28,7 @@ _BEHIND = (
     "If several updates are to share a rate, count them all in total_steps, and use Step or a function of t // k. "
     "To stop scheduling, call release()."
 )
-_COUNTED = (
-    f"Such updates are counted anyway, or else the schedule falls behind. {RULE} To stop scheduling, call release()."
-)
+_COUNTED = f"The schedule counts such updates anyway, so that it never falls behind. {RULE} To stop it, call release()."
 _GO_ON = "The loop should go on until scheduler.finished is true."
 _WHAT_COUNTS = "total_steps counts updates, and not batches. Call step() also for one that a gradient scaler skips."
 
@@ -103,7 +102,7 @@ class Updates:
         self.goes_past_the_end = False  # the loop still calls `Scheduler.step`
         self._is_checking = False
         self._pieces = integrations.Pieces(engine.first.optimizer)
-        self._has_been_called = False  # since the start or a load. Until then, updates may only try out the loop
+        self._has_been_called = False  # until then, updates may only try out the loop
         self._loads = 0  # of the optimizer, up to the last update
         self._owed_calls = 0  # for the updates that were counted without one. They may still come
         self._order: Order | None = Order(engine.first.optimizer)
@@ -131,15 +130,15 @@ class Updates:
         return not self.is_awaited and self._engine.is_in_charge and not self._engine.first.is_finished
 
     def takes_back_a_call(self) -> bool:
-        """Whether this call of `Scheduler.step` is for an update that has been counted already."""
-        if self._owed_calls and self.is_awaited:
-            self._owed_calls -= 1
-            return True
+        """Whether this call of `Scheduler.step` is for the update that the loaded state has counted already."""
         was_ahead, self._has_counted_ahead = self._has_counted_ahead, False
         return was_ahead and self._order is not None and not self._order.has_seen_backward
 
     def count_call(self) -> None:
-        """Record a call of `Scheduler.step`."""
+        """Count the update that this call of `Scheduler.step` is for, unless that has been done without it."""
+        if self._owed_calls and self.is_awaited:
+            self._owed_calls -= 1
+            return
         if self._engine.monitors and (self._order is None or self._order.has_seen_backward):
             self._engine.monitors[0].note_call(has_stepped=not self.is_awaited)
         if self.is_awaited:
@@ -150,12 +149,13 @@ class Updates:
         self._has_been_called, self._pieces.all_groups = True, self._engine.first.optimizer.param_groups
         if self._engine.first.is_in_charge:
             self._pace.count_call()
+        self._engine.count_update(0)
 
     def _note_a_call_without_an_update(self) -> None:
         """A gradient scaler has skipped the update, unless the gradients or the weights show otherwise."""
         controller = self._engine.first
         sees_updates = self._pace.is_active and fires_step_hooks(controller.optimizer)
-        if controller.is_in_charge and sees_updates and not integrations.steps_copies(controller.optimizer):
+        if controller.is_in_charge and sees_updates:
             if not controller.snapshot.wraps_others:  # which may step an optimizer that has none of our hooks
                 self._weights.note_call(controller.optimizer, is_first=self._pace.calls <= 1)
             if self._order:
@@ -164,7 +164,7 @@ class Updates:
     def restart(self, has_counted_ahead: bool) -> None:
         """Start over after a state has been loaded."""
         self.used, self.is_awaited, self.goes_past_the_end = None, True, False
-        self._has_been_called, self._owed_calls = False, 0
+        self._owed_calls, self._pieces.all_groups = 0, self._engine.first.optimizer.param_groups
         self._order, self._has_counted_ahead = Order(self._engine.first.optimizer), has_counted_ahead
         self.saved_at = self._engine.first.step
         self._pace.count_call()
@@ -245,7 +245,8 @@ class Updates:
 
     def _count_a_piece(self, controller: Controller) -> None:
         """A sharding wrapper shows the optimizer one piece at a time, so its rates are checked only between updates."""
-        if self._order and not self._order.has_seen_backward and self._pieces.begin_trial():
+        is_before_any_gradient = self._order and not self._order.has_seen_backward and self._engine.resumed_at is None
+        if is_before_any_gradient and self._pieces.begin_trial():
             return
         self._order = None
         if self._pieces.is_at_the_first() and not controller.is_finished:
@@ -283,9 +284,9 @@ class Updates:
             return
         if self._pace.has_started_well:
             engine.messages.warn(f"Scheduler.step() was not called after update {controller.step}. {_COUNTED}", "lapse")
-        self._owed_calls, totals = self._owed_calls + 1, mean_counts(controller)
+        self._owed_calls += 1
         engine.count_update(0)
-        engine.after_update(totals)
+        engine.after_update(dict.fromkeys(controller.consumed.keys() - {TIME}, 0))  # only the loop knows its tokens
         engine.set_attributes()
         engine.before_update()
 

@@ -162,7 +162,7 @@ def test_scheduler_in_a_plain_deepspeed_loop():
     assert (half["outputs"], half["warnings"]) == (pytest.approx(expected, abs=0.02), [])
     assert half["was_untouched_at_the_start"]
     for runs in stages.values():
-        for name in ("late", "early", "resumed"):
+        for name in ("late", "early", "resumed", "resumed_early"):
             assert (runs[name].get("outputs"), runs[name]["warnings"]) == (pytest.approx(expected, abs=1e-4), [])
         assert runs["lapsing"]["outputs"] == runs["late"]["outputs"]
         assert "runs ahead" in runs["too_often"]["refused"]

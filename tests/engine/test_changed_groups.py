@@ -158,19 +158,21 @@ def test_finetuning_in_the_warmup_keeps_a_fraction_and_peaks_at_a_given_rate(add
     assert not {"on_train_epoch_start", "unfreeze_and_add_param_group"} & {*vars(callback)}
 
 
+@pytest.mark.parametrize("hook", ["on_train_batch_end", "on_train_epoch_end"])
 @pytest.mark.parametrize("step", [2, 6])
-def test_finetuning_from_within_an_epoch_keeps_its_fraction(step):
-    class AtAStep(Unfreezes):
+def test_finetuning_from_another_hook_of_a_second_callback_keeps_its_fraction(step, hook):
+    class Idle(Unfreezes):
         def finetune_function(self, *_):
             pass
 
-        def on_train_batch_end(self, trainer, module, *_):
-            if trainer.global_step == step:
-                self.unfreeze_and_add_param_group(module.backbone, trainer.optimizers[0])
+    def unfreeze(self, trainer, module, *_):
+        if trainer.global_step == step:
+            owner = BaseFinetuning if "epoch" in hook else self
+            owner.unfreeze_and_add_param_group(module.backbone, trainer.optimizers[0])
 
-    model = Probe(only_w)
+    model, callbacks = Probe(only_w), [Idle(), type("Second", (Idle,), {hook: unfreeze})()]
     model.backbone = torch.nn.Linear(1, 1, bias=False, dtype=torch.float64)
-    moves = fit(Warmup(Cosine(0.1), 4), model, 10, max_steps=10, callbacks=[AtAStep()]).moves
+    moves = fit(Warmup(Cosine(0.1), 4), model, 2, max_steps=10, callbacks=callbacks).moves
     assert moves["backbone.weight"][step:] == close([rate / 10 for rate in moves["w"][step:]])
 
 

@@ -1,5 +1,6 @@
 """The rate must reach the optimizer that really steps, under the callback and under `Scheduler`."""
 
+import gc
 import sys
 from types import SimpleNamespace
 
@@ -240,14 +241,38 @@ def test_a_hidden_optimizer_that_gets_no_rates_is_refused_at_its_second_update(s
 
 @pytest.mark.parametrize("multiple", [1, 3])
 def test_one_that_gets_them_is_left_alone_and_the_search_ends(multiple):
-    hooks = sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks
-    known = len(hooks)
+    gc.collect()
     model = Weights()
     optimizer = Hides(SGD(model.parameters(), lr=1.0), multiple)
     assert loop(model, optimizer, Scheduler(optimizer, 0.1), 40)["w"] == close([0.1 * multiple] * 40)
     probe = Probe(lambda model: Hides(SGD([model.w]), multiple))
     assert fit(0.1, probe, max_steps=3).rates == close([0.1 * multiple] * 3)
-    assert len(hooks) == known
+    assert not sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks
+
+
+def test_short_runs_leave_at_most_one_hook_behind():
+    for _ in range(5):
+        loop(*scheduled(Plain), 10)
+    assert len(sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks) <= 1
+
+
+def test_a_hidden_optimizer_of_master_copies_is_refused_too():
+    model = Weights()
+    optimizer, inner = Hides(SGD(model.parameters())), SGD(Weights().parameters())
+    optimizer.reach = lambda: inner
+    with pytest.raises(ConfigError, match="the SGD inside Hides still steps"):
+        loop(model, optimizer, Scheduler(optimizer, 0.1), 2)
+
+
+def test_an_optimizer_that_the_module_steps_within_the_closure_is_not():
+    class Steps(Probe):
+        def training_step(self, *arguments):
+            other.step()
+            return super().training_step(*arguments)
+
+    model = Steps(lambda model: Hides(SGD([model.w]), 1))
+    other = SGD([model.w], lr=0.0)
+    assert fit(Cosine(0.1), model, max_steps=10).rates == close(COSINE)
 
 
 def test_a_second_optimizer_of_the_same_weights_is_not_taken_for_a_hidden_one():

@@ -30,7 +30,8 @@ def test_on_two_processes():
     for rank in (0, 1):
         report = json.loads(Path(f"{rank}.json").read_text())
         assert report.pop("plateau") == close([0.1, 0.1, 0.05, 0.025])
-        assert "once for each process, as after Accelerate's" in report.pop("prepared")
+        assert "once for each process, as after Accelerate's" in report.pop("prepared_by_mistake")
+        assert "wrap the model again" in report.pop("unfrozen_too_early")
         assert report.pop("zero") == close(cosine(0.01, 8, 3))
         assert report.pop("unfreezing") == [close([0, 0.2, 0, *[2, 0.2, 0.2] * 2])] * 3
         assert list(report.values()) == [EXPECTED] * 6

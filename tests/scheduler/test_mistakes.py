@@ -204,15 +204,27 @@ def test_later_updates_without_a_call_get_their_own_rates(later):
     assert len(caught) == 1
 
 
-def test_such_an_update_has_the_mean_count_of_tokens_and_sets_the_values():
+@pytest.mark.parametrize("counts", [[5, 25], [30]], ids=["late calls", "one call with the sum"])
+def test_such_an_update_sets_the_values_and_leaves_the_tokens_to_the_loop(counts):
     model = Weights()
     model.noise = 0.0
-    optimizer, ramp = torch.optim.SGD(model.parameters()), Linear(1, 0)
-    scheduler = Scheduler(optimizer, ramp, budget="100 tokens", module=model, values={"noise": ramp})
-    for tokens in (5, 15):
-        update(model, optimizer), scheduler.step(tokens=tokens)
-    assert [update(model, optimizer)["w"] for _ in range(2)] == close([0.8, 0.7])
-    assert model.noise == close(0.7)
+    optimizer, values = torch.optim.SGD(model.parameters()), {"noise": Linear(1, 0, 10)}
+    scheduler = Scheduler(optimizer, Linear(1, 0), budget="100 tokens", module=model, values=values)
+    update(model, optimizer), scheduler.step(tokens=10)
+    assert [update(model, optimizer)["w"] for _ in range(2)] == close([0.9, 0.9])
+    assert model.noise == close(0.8)
+    for tokens in counts:
+        scheduler.step(tokens=tokens)
+    assert (scheduler.last_epoch, update(model, optimizer)["w"]) == (3, close(0.6))
+
+
+def test_they_are_counted_after_a_rollback_too():
+    model = Weights()
+    scheduler = Scheduler(optimizer := torch.optim.SGD(model.parameters()), Linear(0.1, 0, 100))
+    loop(model, optimizer, scheduler, 40)
+    load([optimizer, scheduler], save(optimizer, scheduler))
+    with pytest.warns(ScheduleWarning, match="counts such updates anyway"):
+        assert [update(model, optimizer)["w"] for _ in range(3)] == close([0.06, 0.059, 0.058])
 
 
 def test_an_update_that_is_tried_again_from_the_optimizers_state_keeps_its_rate():

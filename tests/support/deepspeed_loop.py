@@ -41,7 +41,7 @@ def loop(stage, is_early=False, decay=0.5, layers=("0", "1"), saves=False, loads
         scheduler.load_state_dict(model.load_checkpoint(f"stage_{stage}")[1]["scheduler"])
     inputs = torch.eye(4, dtype=next(model.parameters()).dtype)
     for update in range(scheduler.last_epoch, UPDATES):
-        loss = (model(inputs) - 1).square().mean()
+        loss = (model(inputs) - 1).square().mean() * (update != 3)  # a resume starts with a gradient of 0
         if stage is None:
             loss.backward()
             optimizer.step()
@@ -63,6 +63,7 @@ RUNS = {
     "late": {"saves": True},
     "early": {"is_early": True},
     "resumed": {"loads": True, "on_resume": "error"},
+    "resumed_early": {"loads": True, "is_early": True},
     "changed": {"loads": True, "decay": 0.1},
     "reordered": {"loads": True, "layers": ("1", "0")},
     "too_often": {"calls": lambda update: 4},

@@ -149,8 +149,15 @@ def unfreezing(rank, wrap):
     with torch.inference_mode():
         first[1](None)
     report += moves(*first)
+    if rank == 0:  # as for a picture of the gradients
+        torch.autograd.grad(first[0](), first[0].w)
     load(resumed[2:], save(*first[2:]))
     return report + moves(*resumed)
+
+
+def unfrozen_too_early():
+    (model := Weights("wv")).v.requires_grad_(False)
+    ls.Scheduler(torch.optim.SGD(model.parameters()), 0.1, module=DistributedDataParallel(model).requires_grad_())
 
 
 def prepared_by_mistake():
@@ -173,10 +180,11 @@ if __name__ == "__main__":
         report[f"fabric {kind}"] = run_and_resume(in_fabric, kind, fabric=fabric)
         report[f"accelerate {kind}"] = run_and_resume(in_accelerate, kind)
         report[f"checkpoint {kind}"] = run_and_resume(in_distributed_checkpoint, kind)
-    try:
-        prepared_by_mistake()
-    except ls.ConfigError as error:
-        report["prepared"] = str(error)
+    for mistake in (prepared_by_mistake, unfrozen_too_early):
+        try:
+            mistake()
+        except ls.ConfigError as error:
+            report[mistake.__name__] = str(error)
     Path(f"{fabric.global_rank}.json").write_text(json.dumps(report))
     fabric.barrier()
     os._exit(0)  # a gloo thread can abort the interpreter's shutdown
