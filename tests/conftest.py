@@ -6,6 +6,10 @@ from pathlib import Path
 from support import offline  # noqa: F401
 
 # isort: split
+import sys
+import weakref
+from collections import OrderedDict
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -75,3 +79,12 @@ def clock(monkeypatch):
 def eager_watch(monkeypatch):
     """A run looks into its control folder after every update, however fast these are."""
     monkeypatch.setattr("lightning_sched.engine.control._SECONDS_BETWEEN_LOOKS", 0)
+
+
+@pytest.fixture
+def global_hooks(monkeypatch):
+    """torch's hooks on all optimizers, without the one that an earlier test's unfinished run has left."""
+    monkeypatch.setattr(sys.modules["torch.optim.optimizer"], "_global_optimizer_pre_hooks", hooks := OrderedDict())
+    monkeypatch.setattr("lightning_sched.engine.wrappers._Lookout._active", weakref.WeakSet())
+    monkeypatch.setattr("lightning_sched.engine.wrappers._Lookout._shared_hook", None)
+    return hooks

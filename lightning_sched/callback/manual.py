@@ -8,7 +8,11 @@ from torch.optim import Optimizer
 
 from lightning_sched.engine.engine import Engine
 from lightning_sched.engine.optimizers import StepHooks, fires_step_hooks
+from lightning_sched.engine.weights import WeightCheck
 from lightning_sched.optim.groups.frozen import is_dummy_step
+
+_LOOKS = 5
+_SAME_OPTIMIZER = "Step those of self.optimizers(), and add groups to them where you would build a new one"
 
 
 class UpdateCounter:
@@ -19,6 +23,8 @@ class UpdateCounter:
         self._engine, self._index, self._controller, self._log = engine, index, engine.controllers[index], log
         self._is_updating = False
         self._batch_began_at: int | None = None
+        self._pause = self._longest_pause = 0  # in batches, in which none of the Trainer's optimizers has stepped
+        self._weights: WeightCheck | None = None
         optimizer, hooks = self._controller.optimizer, self._controller.attachment.hooks
         self._steps = StepHooks(self._controller.snapshot.reached, self._begin, self._end)
         hooks += self._steps.hooks
@@ -52,6 +58,17 @@ class UpdateCounter:
             self._end()
         began_at, self._batch_began_at = self._batch_began_at, None
         return 0 if began_at is None else self._controller.step - began_at
+
+    def refuse_a_stand_in(self, has_any_stepped: bool) -> None:
+        """Call it after each batch. If a pause outlasts all earlier ones, another optimizer may have taken over."""
+        if has_any_stepped:
+            self._pause, self._longest_pause = 0, max(self._pause, self._longest_pause)
+            return
+        self._pause += 1
+        controller, excess = self._controller, self._pause - self._longest_pause
+        if 0 < excess <= _LOOKS and controller.is_in_charge and not controller.snapshot.wraps_others:
+            self._weights = self._weights or WeightCheck()
+            self._weights.look(controller.optimizer, excess == 1, _SAME_OPTIMIZER)
 
     def _begin(self) -> None:
         if self._batch_began_at is not None or not is_dummy_step(self._controller.optimizer):

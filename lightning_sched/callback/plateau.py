@@ -40,6 +40,7 @@ class PlateauFeed:
         self._epoch = _EpochMetric(trainer, monitor, saved.epoch_value)
         self._epoch_length = trainer.num_training_batches  # a stream's is known once it has ended
         # What has happened in this fit.
+        self._last_read: object = None
         self._has_begun_an_epoch = self._has_validated = self._has_had_a_value = self._has_lost_an_epoch = False
         self._was_due_to_validate = False  # in the epoch that has ended last
 
@@ -76,8 +77,10 @@ class PlateauFeed:
             return
         if is_from_training and is_first and internals.validation_logs(trainer, monitor):
             self._forget_the_training_values()
-        value = self._engine.ranks.mean(trainer.callback_metrics.get(monitor))
-        if value is None and not self._may_read_epochs():
+        logged = trainer.callback_metrics.get(monitor)  # Lightning keeps showing it until it is logged again
+        is_stale, self._last_read = logged is self._last_read and internals.validation_logs(trainer, monitor), logged
+        value = self._engine.ranks.mean(None if is_stale else logged)
+        if value is None and not (self._may_read_epochs() or self._has_ever_been_logged()):
             raise self._missing_metric()
         if value is not None:  # or else the end of the epoch may log it
             self._source = _Source.VALIDATION
@@ -112,9 +115,11 @@ class PlateauFeed:
         value = self._engine.ranks.mean(reading.value)
         if value is not None:
             self._source = _Source.TRAINING
-            self._observe(value)
-            if reading.lacks_earlier_batches:
-                self._messages.announce(f"The plateau has {name} only of the batches since the resume.")
+            if reading.lacks_earlier_batches:  # a part of a sum would be a best value that is never beaten
+                self._has_had_a_value = True
+                self._messages.announce(f"The plateau leaves out this epoch, since {name} has only its last batches.")
+            else:
+                self._observe(value)
         elif reading.was_lost:
             self._has_lost_an_epoch = True
         elif (self._has_validated or not trainer.enable_validation) and not self._has_ever_been_logged():

@@ -25,7 +25,7 @@ from lightning_sched.engine import loading
 from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.engine import DeriveLengths, Engine
 from lightning_sched.engine.groups import Snapshot
-from lightning_sched.engine.optimizers import live_rates, second_scheduler_error, takes_load_hooks
+from lightning_sched.engine.optimizers import live_rates, second_scheduler_error, takes_load_hooks, updates_made
 from lightning_sched.engine.ranks import GroupRanks, Ranks
 from lightning_sched.optim.keys import COMPENSATION
 from lightning_sched.optim.optimizer import BurnOptimizer
@@ -235,6 +235,12 @@ class FitStart:
 
     def _start_fresh(self, derive: DeriveLengths, has_checkpoint: bool) -> None:
         for index, snapshot in self.engine.snapshots.items():
+            if not has_checkpoint and snapshot.seems_loaded and updates_made(snapshot.reached[-1]):
+                raise ConfigError(
+                    "the optimizer's state was loaded by hand, so a trained optimizer would start the schedule over. "
+                    "To resume, pass ckpt_path. To keep only its moments, load them in on_train_start, with the "
+                    "optimizer's own param_groups"
+                )
             self._take_in_early_rates(snapshot, self._early_rates[index], has_checkpoint)
             if has_checkpoint:  # from before the first batch, so there is nothing to resume
                 changed = loading.settings_unlike_loaded(snapshot)

@@ -255,6 +255,10 @@ class Controller:
             return False
         return (self.step if limit.clock == UPDATES else self.consumed[limit.clock].amount) >= limit.size
 
+    @property
+    def is_spent(self) -> bool:
+        return self.is_finished and not any(self.plan.rates_at(self.position, self.plateau_scale).groups)
+
     def is_warming_up(self) -> bool:
         """Whether every update so far, and the coming one, has a higher rate than the one before it."""
         main, position = self.plan.main, self.position

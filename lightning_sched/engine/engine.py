@@ -108,7 +108,8 @@ class Engine:
         for index, snapshot in self.snapshots.items():
             plan = self._configured(index, derive(0), None)
             if not self.options.relative:
-                snapshot.refuse_a_lower_groups_peak(plan)
+                sharing = () if self._is_listed else self.snapshots.values()
+                snapshot.refuse_another_groups_peak(plan, [each.top_rate for each in sharing])
             controller = self._add_controller(index, plan)
             controller.count(get_args(Clock))  # nothing is consumed yet, so a group added by now may use any clock
             controller.adopt_changes()
@@ -272,6 +273,11 @@ class Engine:
             return
         for index, controller in self.controllers.items():
             self.set_lengths(index, remaining.lengths(controller.step))
+        if self.first.step == self.resumed_at and left != 1:  # Lightning can add a stray batch to a finished run
+            self.refuse_a_spent_schedule()
+        for index, controller in self.controllers.items():
+            if is_exact and "steps_per_epoch" in controller.plan.lengths_used and not remaining.may_vary:
+                self._compare_epochs(controller, remaining.steps_per_epoch)
             if left is None or not is_exact or not (total := controller.plan.total_steps) or controller.plan.cooldown:
                 continue
             if (end := controller.step + left) == total:
@@ -283,6 +289,21 @@ class Engine:
             elif controller.is_in_charge and self.options.total_steps:  # it may yet be right; the run's end will tell
                 news = f"The schedule keeps total_steps={total}. With epochs like this one, the run would make {end}."
                 self.messages.announce_once(news, "total_steps")
+
+    def _compare_epochs(self, controller: Controller, real: int | None) -> None:
+        """A given length may be meant to differ, for shorter epochs of the user's own."""
+        if self.options.steps_per_epoch and real not in (None, given := controller.plan.steps_per_epoch):
+            news = f"The schedule keeps steps_per_epoch={given}, while the run makes {real} updates in an epoch."
+            self.messages.announce_once(news, "steps_per_epoch")
+
+    def refuse_a_spent_schedule(self) -> None:
+        """Call it before the first update, since the start or a resume."""
+        if self.is_in_charge and all(each.is_spent for each in self.controllers.values()):
+            raise ConfigError(
+                f"the schedule is at step {self.first.step}, and has ended at the rate 0, so no update would train. "
+                "To go on, give the length of the whole run, with what is done. To start over, use a new schedule, "
+                "and load only the weights"
+            )
 
     def set_lengths(self, index: int, derived: Lengths) -> None:
         """Plan again if a length that the adapter has derived turns out otherwise. One that is given stays."""

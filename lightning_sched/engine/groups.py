@@ -64,6 +64,11 @@ class Snapshot:
     def wraps_others(self) -> bool:
         return bool(self.wrapper and self.wrapper.all)
 
+    @property
+    def seems_loaded(self) -> bool:
+        """Whether it has rates that nobody here has written. In a trained optimizer, those come from a load."""
+        return not self.has_been_scheduled and self.default_rate not in self.rates
+
     def reconnect(self) -> None:
         """Call it after a load, which may have given a wrapper and the optimizers inside it different groups."""
         if self.wrapper:
@@ -79,19 +84,28 @@ class Snapshot:
         groups = [each for each in zip(self.groups, self.rates, self.names) if _rate_sets_ratio(each[0])]
         return [rate for _, rate, names in groups if names] or [rate for _, rate, _ in groups]
 
-    def refuse_a_lower_groups_peak(self, plan: Plan) -> None:
-        """The schedule is the highest group's. One that peaks at a lower group's rate was meant for that group."""
-        top = self.top_rate
-        lower = [rate for rate in self._deciding_rates() if 0 < rate < top * (1 - _TOLERANCE)]
-        if not lower or top == 1:  # rates such as 1 and 0.1 are written as ratios
+    def refuse_another_groups_peak(self, plan: Plan, others: Sequence[float]) -> None:
+        """The schedule is the highest group's. One that peaks at another constructed rate was meant for that one.
+
+        `others` are the top rates of the optimizers that share the schedule.
+        """
+        top, has_scales = self.top_rate, any(keys.LR_SCALE in group for group in self.groups)
+        rates = [*self._deciding_rates(), *others, *([self.default_rate] if has_scales else [])]
+        rates = [rate for rate in rates if rate > 0 and abs(rate - top) > top * _TOLERANCE]
+        if not rates or top in (0, 1):  # rates such as 1 and 0.1 are written as ratios
             return
-        peak = main_peak(plan)
-        if any(math.isclose(peak, rate, rel_tol=1e-6) for rate in lower):
+        # Samples can miss the peak by a little, and a warmup can hide the start of a decay.
+        resolved, sampled = plan.main.resolved, main_peak(plan)
+        written = [getattr(each, each._peak_field) for each, _ in resolved.nodes if each._peak_field]
+        peaks = [sampled, *(each for each in written if sampled < each < 2 * sampled)]
+        tolerance = _TOLERANCE if resolved.holds_callable else 1e-6
+        for peak in (rate for rate in rates if any(math.isclose(each, rate, rel_tol=tolerance) for each in peaks)):
+            change = f"{top / peak:.3g} times lower" if top > peak else f"{peak / top:.3g} times higher"
+            fix = "each optimizer its own schedule" if peak in others else "each group its ratio to it as lr_scale"
             raise ConfigError(
-                f"peaks at {peak:g}, the rate of one group, while another was constructed with {top:g}. The highest "
-                f"group follows the schedule, so every rate would be {top / peak:.3g} times lower than constructed. To "
-                "keep those rates, pass relative=True with a schedule that peaks at 1. Or give each group its ratio "
-                "to the schedule as lr_scale",
+                f"peaks at {peak:g}, the rate of one group, while another was constructed with {top:g}. That one would "
+                f"follow the schedule, and run {change} than constructed. To keep the constructed rates, pass "
+                f"relative=True with a schedule that peaks at 1. Or give {fix}",
                 plan.key,
             )
 
@@ -136,11 +150,12 @@ class Snapshot:
                 group[keys.LR_SCALE] = saved.constructed_ratio
 
     def plan_groups(self) -> list[GroupPlan]:
-        top_rate, taken = self.top_rate, dict[str, int]()
-        return [
-            _plan_group(group, names, rate / top_rate if top_rate > 0 else 1.0, taken)
-            for group, names, rate in zip(self.groups, self.names, self.rates)
-        ]
+        top_rate, taken, plans = self.top_rate, dict[str, int](), []
+        for group, names, rate in zip(self.groups, self.names, self.rates):
+            is_a_peak = math.isnan(top_rate) and rate > 0 and _rate_sets_ratio(group)  # the others have no rate
+            ratio = rate / top_rate if top_rate > 0 else 1.0
+            plans.append(_plan_group(group | {keys.PEAK: rate} if is_a_peak else group, names, ratio, taken))
+        return plans
 
     def table_rows(self, plan: Plan, rates: Sequence[float], optimizer_index: int) -> Iterator[Sequence[str]]:
         """The `GROUP_COLUMNS` of each group."""

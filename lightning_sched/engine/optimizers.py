@@ -93,6 +93,13 @@ def live_rates(optimizer: Optimizer) -> list[float]:
     return [float(group["lr"]) for group in optimizer.param_groups]
 
 
+def updates_made(optimizer: Optimizer) -> int:
+    """At least so many, by the optimizer's state. Adagrad has state from the start, with a step count of 0."""
+    states = [state for state in getattr(optimizer, "state", {}).values() if isinstance(state, Mapping) and state]
+    steps = [state.get("step") for state in states]
+    return max((1 if step is None else int(torch.as_tensor(step).max()) for step in steps), default=0)
+
+
 def has_torch_scheduler(optimizer: Optimizer) -> bool:
     return any("initial_lr" in group for group in optimizer.param_groups)
 

@@ -17,7 +17,13 @@ from lightning_sched.config.readers import read_count
 from lightning_sched.engine import loading
 from lightning_sched.engine.engine import DeriveLengths, Engine
 from lightning_sched.engine.groups import parameter_names, plain_settings
-from lightning_sched.engine.optimizers import has_torch_scheduler, live_rates, loads_in_its_own_way, takes_load_hooks
+from lightning_sched.engine.optimizers import (
+    has_torch_scheduler,
+    live_rates,
+    loads_in_its_own_way,
+    takes_load_hooks,
+    updates_made,
+)
 from lightning_sched.optim import keys
 from lightning_sched.optim.optimizer import BurnOptimizer
 from lightning_sched.optim.state_matching import match_state
@@ -74,7 +80,8 @@ class Loader:
         self.loads = 0  # of the optimizer's state
         self._has_resumed = self._has_lost_settings = False
         self._is_skipping = False  # whether `_point` is this run's own state at another step, and not a checkpoint
-        self._was_trained = _has_made_updates(self._snapshot.reached[-1])
+        self._may_count_epochs = False  # whether its step is another scheduler's `last_epoch`
+        self._was_trained = updates_made(self._snapshot.reached[-1]) > 0
         self._announced: set[str] = set()
         self._warnings: list[str] = []  # they wait for the first update, since transformers swallows those of a load
         self._new_scales: dict[int, Any] = {}  # the `lr_scale`s that no update has used yet, by their group's index
@@ -121,6 +128,7 @@ class Loader:
         self._announced = set()
         self._resume(state, point)
         self._is_skipping, self._warnings = is_skipping, engine.check()
+        self._may_count_epochs = step is None and "format" not in state_dict
         self._keep_or_announce(before.plan, unused)
         return state.awaits_step and step is None
 
@@ -138,12 +146,15 @@ class Loader:
                 "the optimizer's state was loaded before Scheduler was constructed, and has overwritten the rates or "
                 "the settings that you gave it. Construct Scheduler first, and then load both"
             )
-        # Rates that nobody here has written, in a trained optimizer, come from a load before we were constructed.
-        is_foreign = not self._snapshot.has_been_scheduled and self._snapshot.default_rate not in self._snapshot.rates
-        if not point and (
-            self._loaded or (self._was_trained and is_foreign and not self._has_resumed and not engine.first.step)
-        ):
+        was_loaded_early = self._was_trained and self._snapshot.seems_loaded and not self._has_resumed
+        if not point and (self._loaded or (was_loaded_early and not engine.first.step)):
             self._check_a_lone_load()
+        made = updates_made(self._snapshot.reached[-1]) if self._may_count_epochs else 0
+        if point and made >= 2 * max(point.step, 1):
+            raise ConfigError(
+                f"the other scheduler's last_epoch is {point.step}, and the optimizer has made {made} updates, so it "
+                f"may have counted epochs. Say where to go on, as in load_state_dict(state, step={made})"
+            )
         self.is_pending, self._point, self._loaded, self._new_scales = False, None, [], {}
         while self._warnings:
             engine.messages.warn(self._warnings.pop(0))
@@ -151,7 +162,7 @@ class Loader:
     def _check_a_lone_load(self) -> None:
         step, problem = self._engine.first.step, "the optimizer's state was loaded and the Scheduler's was not"
         has_new_rates = self._loaded_rates not in ([], self._snapshot.rates, list(self._engine.first.values.groups))
-        if step == 0 and (has_new_rates or _has_made_updates(self._snapshot.reached[-1])):
+        if step == 0 and (has_new_rates or updates_made(self._snapshot.reached[-1])):
             raise ConfigError(
                 f"{problem}, so a trained optimizer would start the schedule over. Load scheduler.state_dict() too, or "
                 "call scheduler.load_state_dict({}, step=N) to go on at update N, which may be 0"
@@ -303,9 +314,3 @@ def _are_saved(rates: Sequence[float], point: ResumePoint, *stand_ins: Plan) -> 
                 written = plan.rates_at(position, scale_of(point.plateau)).groups
                 return all(math.isclose(ours, theirs, rel_tol=1e-6) for ours, theirs in zip(rates, written))
     return None
-
-
-def _has_made_updates(optimizer: Optimizer) -> bool:
-    """Whether the optimizer's state shows an update. Adagrad has state from the start, with a step count of 0."""
-    states = getattr(optimizer, "state", {}).values()
-    return any(isinstance(state, Mapping) and state and state.get("step", 1) != 0 for state in states)

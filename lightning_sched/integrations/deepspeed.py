@@ -73,15 +73,8 @@ class Pieces:
     def __init__(self, optimizer: Any) -> None:
         self._optimizer, self._was_wrapped = optimizer, has_replaced_the_parameters(optimizer)
         self.all_groups = optimizer.param_groups  # as they were between two updates
-        self._are_stepped: bool | None = None
         self._first: Any = None
         self._rates: list[Any] = []  # while a trial step is under way
-
-    def are_stepped(self) -> bool:
-        """Call it within a step, since the optimizer may be wrapped until its first one."""
-        if self._are_stepped is None:
-            self._are_stepped = has_replaced_the_parameters(self._optimizer)
-        return self._are_stepped
 
     def is_at_the_first(self) -> bool:
         piece = next((each for group in self._optimizer.param_groups for each in group["params"]), None)

@@ -9,7 +9,7 @@ from typing import Any, cast
 from lightning_sched.config.errors import ConfigError, Key, Phrase, about, suggest, within
 from lightning_sched.config.readers import read_non_negative
 from lightning_sched.plan.options import Options
-from lightning_sched.plan.plan import BETAS, GroupPlan, Plan
+from lightning_sched.plan.plan import BETAS, GroupPlan, Plan, sampled_rates
 from lightning_sched.plan.state import OptimizerState, RealEpoch
 from lightning_sched.schedules.base import LrSchedulerConfig
 from lightning_sched.schedules.checks import check_peak, check_schedule
@@ -203,6 +203,7 @@ def make_plan(
 def check_plan(plan: Plan, knows_base_rate: bool = True) -> list[str]:
     """Return the warnings, and raise `ConfigError` for a plan that cannot work."""
     _check_hyperparameter_values(plan)
+    _refuse_functions_with_state(plan)
     if plan.cooldown:
         return []
     warnings = check_schedule(plan.main.resolved, plan.base_rate if knows_base_rate else None)
@@ -233,6 +234,16 @@ def _check_hyperparameter_values(plan: Plan) -> None:
         if name in BETAS and resolved.total_steps and not resolved.holds_callable:
             for t in sample_steps(resolved):
                 check_beta(resolved.rate.at(t), schedule, t)
+
+
+def _refuse_functions_with_state(plan: Plan) -> None:
+    """We call a function out of order and more than once, so it must give the same rates the second time."""
+    has_functions = any(each.resolved.holds_callable for each in plan.rate_schedules)
+    if has_functions and list(sampled_rates(plan)) != list(sampled_rates(plan)):
+        raise ConfigError(
+            "a function in a schedule has given two different rates for one step. It is called more than once for a "
+            "step, and for later ones, so compute the rate from the step alone"
+        )
 
 
 def _numeric_keys(settings: Mapping[str, Any]) -> list[str]:

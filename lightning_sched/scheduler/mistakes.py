@@ -1,10 +1,9 @@
-"""A call of `Scheduler.step` without an update is right if a gradient scaler has skipped that. These tell if not."""
+"""A call of `Scheduler.step` without an update is right if a gradient scaler has skipped that. This tells if not."""
 
 import weakref
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import Parameter
 from torch.optim import Optimizer
@@ -12,29 +11,16 @@ from torch.utils.hooks import unserializable_hook
 
 from lightning_sched import integrations
 from lightning_sched.config.errors import ConfigError
+from lightning_sched.engine.weights import has_overflowed, sample
 
-_SAMPLED_TENSORS, _SAMPLED_WEIGHTS = 8, 256
-_MOST_FOREIGN_UPDATES = 3
 RULE = "Call it once after each optimizer.step()."
-
-
-def _sample(optimizer: Optimizer) -> list[Tensor]:
-    trained = [each for group in optimizer.param_groups for each in group["params"] if each.requires_grad]
-    trained = [each for each in trained if each in getattr(optimizer, "state", ())] or trained  # a teacher has none
-    return trained[:: -max(len(trained) // _SAMPLED_TENSORS, 1)]
-
-
-def _has_overflowed(optimizer: Optimizer) -> bool:
-    gradients = (each.grad for group in optimizer.param_groups for each in group["params"])
-    parts = (integrations.local_part(each) for each in gradients if each is not None and not each.is_sparse)
-    return not all(each.isfinite().all() for each in parts)
 
 
 class Order:
     """Up to the first update, tells a call that comes before its update from one whose update was skipped."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer, self._sampled, this = optimizer, _sample(optimizer), weakref.ref(self)
+        self._optimizer, self._sampled, this = optimizer, sample(optimizer), weakref.ref(self)
         self.has_seen_backward = self._has_accumulated = False
         self._calls_before_gradients = 0
         self._at_the_call: list[tuple[weakref.ref[Tensor], int]] = []  # the gradients, with their versions
@@ -62,7 +48,7 @@ class Order:
         self._calls_before_gradients += not (sampled or self.has_seen_backward)
         is_new = not self._has_the_same_gradients(may_differ=False)  # or else the calls preview rates, or skip ahead
         self._filled = set(filter(self._is_filled, range(len(self._sampled)))) if is_new else set()
-        self._is_due = bool(self._filled) and not _has_overflowed(self._optimizer)
+        self._is_due = bool(self._filled) and not has_overflowed(self._optimizer)
         self._at_the_call = [(weakref.ref(each), each._version) for each in sampled]
 
     def check_first_update(self, is_a_new_run: bool) -> None:
@@ -93,27 +79,3 @@ class Order:
         pairs = zip(now, self._at_the_call)
         are_kept = (then() is each and (may_differ or each._version == version) for each, (then, version) in pairs)
         return len(now) == len(self._at_the_call) and all(are_kept)
-
-
-class WeightCheck:
-    """Between calls that had no update, looks whether another optimizer moves the weights."""
-
-    def __init__(self) -> None:
-        self._weights: list[Tensor] = []
-        self._moves = 0  # in a row
-
-    def note_call(self, optimizer: Optimizer, is_first: bool) -> None:
-        parts = [each for each in map(integrations.local_part, _sample(optimizer)) if type(each) is Tensor]
-        weights = [each.flatten()[-_SAMPLED_WEIGHTS:].clone() for each in parts if not (each.is_meta or each.is_sparse)]
-        pairs = [(old, new) for old, new in zip(self._weights, weights) if _kind(old) == _kind(new)]
-        has_moved = not all(torch.allclose(*pair, rtol=1e-6, atol=0, equal_nan=True) for pair in pairs)
-        self._weights, self._moves = weights, self._moves + 1 if has_moved and not is_first else 0
-        if self._moves >= _MOST_FOREIGN_UPDATES and not _has_overflowed(optimizer):
-            raise ConfigError(
-                "the weights move, and this Scheduler's optimizer makes no update. Construct the Scheduler with the "
-                "optimizer that the loop steps, and again whenever you replace that"
-            )
-
-
-def _kind(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.dtype, tensor.device

@@ -14,9 +14,10 @@ from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.engine import Engine
 from lightning_sched.engine.optimizers import StepHooks, fires_step_hooks
 from lightning_sched.engine.state_dicts import Loader
+from lightning_sched.engine.weights import WeightCheck
 from lightning_sched.optim.groups.frozen import is_dummy_step
 from lightning_sched.plan.plan import Values
-from lightning_sched.scheduler.mistakes import RULE, Order, WeightCheck
+from lightning_sched.scheduler.mistakes import RULE, Order
 from lightning_sched.schedules.durations import TIME
 
 # A gradient scaler skips updates too, up to about twenty in a row, so a mismatch has to last this long.
@@ -29,6 +30,7 @@ _BEHIND = (
     "To stop scheduling, call release()."
 )
 _COUNTED = f"The schedule counts such updates anyway, so that it never falls behind. {RULE} To stop it, call release()."
+_SAME_OPTIMIZER = "Construct the Scheduler with the optimizer that the loop steps, and again whenever you replace that"
 _GO_ON = "The loop should go on until scheduler.finished is true."
 _WHAT_COUNTS = "total_steps counts updates, and not batches. Call step() also for one that a gradient scaler skips."
 
@@ -52,8 +54,8 @@ class Pace:
         if self.calls == _WINDOW and self.is_active:  # it may be a loop that only previews the rates
             self._messages.warn(
                 f"Scheduler.step() was called {_WINDOW} times while its optimizer made no update. Is it called for "
-                f"each micro-batch, or does a gradient scaler skip every update? {RULE} To skip ahead, use "
-                "load_state_dict({}, step=N).",
+                f"each micro-batch, does the loop step another optimizer, or does a gradient scaler skip every update? "
+                f"{RULE} To skip ahead, use load_state_dict({{}}, step=N).",
                 "pace",
             )
 
@@ -101,6 +103,7 @@ class Updates:
         self.is_awaited = True  # no update has been made since the last call
         self.goes_past_the_end = False  # the loop still calls `Scheduler.step`
         self._is_checking = False
+        self._steps_copies: bool | None = None  # known at the first update, since the optimizer may be wrapped later
         self._pieces = integrations.Pieces(engine.first.optimizer)
         self._has_been_called = False  # until then, updates may only try out the loop
         self._loads = 0  # of the optimizer, up to the last update
@@ -157,7 +160,7 @@ class Updates:
         sees_updates = self._pace.is_active and fires_step_hooks(controller.optimizer)
         if controller.is_in_charge and sees_updates:
             if not controller.snapshot.wraps_others:  # which may step an optimizer that has none of our hooks
-                self._weights.note_call(controller.optimizer, is_first=self._pace.calls <= 1)
+                self._weights.look(controller.optimizer, self._pace.calls <= 1, _SAME_OPTIMIZER)
             if self._order:
                 self._order.note_call()
 
@@ -209,19 +212,22 @@ class Updates:
 
     def _begin(self) -> None:
         controller = self._engine.first
+        if self._steps_copies is None:
+            self._steps_copies = integrations.steps_copies(controller.optimizer)
         if not controller.is_in_charge:
             controller.before_update()  # which only reads the rates, for `metrics`
             self.used, self.is_awaited = controller.values, False
             self._pace.skip_update()
         elif self._is_captured(controller):  # its replays call no hook
             self._pace.is_active, self._order = False, None
-        elif self._pieces.are_stepped():
+        elif self._steps_copies:
             self._count_a_piece(controller)
         else:
             self._check(controller)
 
     def _end(self) -> None:
-        self._pieces.end_trial()
+        if self._steps_copies:
+            self._pieces.end_trial()
         if not self._is_checking:
             return
         self._is_checking = False
@@ -263,6 +269,8 @@ class Updates:
             self._loader.finish()
             is_intact = controller.is_intact()
         is_awaited, self.is_awaited, is_finished = self.is_awaited, False, controller.is_finished
+        if is_finished and is_intact and self._order:
+            self._engine.refuse_a_spent_schedule()
         if is_finished and not (self.goes_past_the_end or (is_awaited and is_intact)):  # the loop may set the rates now
             self._pace.skip_update()
             if is_intact and not any(controller.values.groups) and controller.optimizer.state:

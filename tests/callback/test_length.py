@@ -288,3 +288,9 @@ def test_a_sampler_whose_length_falls_from_epoch_to_epoch():
     assert rates == close(cosine(0.1, 24)[:8] + cosine(0.1, 22)[8:14] + cosine(0.1, 17, 14))
     given = ScheduleCallback(Cosine(0.1), total_steps=17)
     assert fit(given, data=DataLoader(range(8), sampler=Shrinks()), max_epochs=3).rates == close(cosine(0.1, 17))
+
+
+def test_an_epoch_that_is_given_and_is_not_the_runs_is_announced(caplog):
+    callback = ScheduleCallback(Warmup(0.1, "1ep"), steps_per_epoch=8)
+    assert fit(callback, max_epochs=5, accumulate_grad_batches=4).rates[:4] == close([0.0125, 0.025, 0.0375, 0.05])
+    assert messages(caplog) == ["The schedule keeps steps_per_epoch=8, while the run makes 2 updates in an epoch."]

@@ -223,3 +223,27 @@ def test_a_wrapper_that_copies_its_rate_inwards_gets_each_one_in_time():
     fit(ScheduleCallback(Linear(0.4, 0), total_steps=4), model, data=2, max_epochs=1)
     assert model.moves["w"] == model.moves["v"] == close([0.4, 0.3, 0.2, 0.1])
     assert not any("step" in vars(wrapper) for wrapper in model.optimizers())
+
+
+def test_one_schedule_that_peaks_at_one_optimizers_rate_does_not_drop_the_others():
+    def two_rates():
+        model = ManualProbe()
+        model.make_optimizer = lambda _: [torch.optim.SGD([model.w], lr=0.1), torch.optim.SGD([model.v], lr=0.4)]
+        return model
+
+    with pytest.raises(ConfigError, match=r"4 times lower.*each optimizer its own schedule"):
+        fit(0.1, two_rates(), 2, max_epochs=1)
+    assert fit([0.1, 0.1], two_rates(), 2, max_epochs=1).moves["v"] == close([0.1] * 2)
+    assert fit(ScheduleCallback(1, relative=True), two_rates(), 2, max_epochs=1).moves["v"] == close([0.4] * 2)
+
+
+@pytest.mark.parametrize("start", [0, 20])
+def test_a_module_that_steps_optimizers_of_its_own_is_refused(start):
+    class Private(ManualProbe):
+        def optimizers(self, **arguments):
+            own = [torch.optim.SGD([weight], lr=0.5) for weight in self.parameters()]
+            return own if len(self.moves["w"]) >= start else super().optimizers(**arguments)
+
+    with pytest.raises(ConfigError, match=r"scheduled optimizer makes no update\. Step those of self\.optimizers"):
+        fit(0.1, model := Private(), 40, max_epochs=1)
+    assert len(model.moves["w"]) == start + 4

@@ -162,3 +162,16 @@ def test_a_subclass_with_a_field_of_its_own_resumes():
 def test_a_cut_applies_to_every_optimizer():
     model = fit(ScheduleCallback(0.1, plateau=HALVES), ManualProbe(), 1, validate=True, max_epochs=4)
     assert model.moves == {"w": close([0.1, 0.1, 0.1, 0.05]), "v": close([0.1, 0.1, 0.1, 0.05])}
+
+
+def test_a_validation_that_does_not_log_the_metric_does_not_count():
+    class Seldom(Probe):
+        def validation_step(self, *_):
+            if self.current_epoch % 4 == 0:
+                self.log("metric", -float(self.current_epoch))
+
+    def rates(**arguments):
+        return fit(ScheduleCallback(0.1, plateau=HALVES), Seldom(), 1, validate=True, max_epochs=9, **arguments).rates
+
+    assert rates(save=True) == close([0.1] * 9)
+    assert rates(ckpt=2) == close([0.1] * 7)

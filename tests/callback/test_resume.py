@@ -430,3 +430,30 @@ def test_a_changed_second_beta_applies_beside_a_scheduled_momentum():
     callback = ScheduleCallback(0.1, hyperparameters={"momentum": 0.5})
     model = fit(callback, with_(torch.optim.Adam, betas=(0.9, 0.95)), max_steps=2, ckpt=1)
     assert model.trainer.optimizers[0].param_groups[0]["betas"] == (0.5, 0.95)
+
+
+def test_a_resume_past_the_schedules_end_is_refused_if_no_update_would_train():
+    fit(Cosine(0.1), max_steps=4, save=True)
+    with pytest.raises(ConfigError, match="no update would train"):
+        fit(ScheduleCallback(Cosine(0.1), total_steps=4), model := Probe(), max_steps=8, ckpt=4)
+    assert not model.rates
+
+
+def test_a_trained_optimizer_that_is_loaded_by_hand_is_refused_unless_only_its_moments_are():
+    def make(module):
+        return torch.optim.SGD([module.w], lr=0.1, momentum=0.5)
+
+    state = fit(Cosine(0.1), Probe(make), max_steps=2).trainer.optimizers[0].state_dict()
+
+    def loading(module):
+        (optimizer := make(module)).load_state_dict(state)
+        return optimizer
+
+    class KeepsMoments(Probe):
+        def on_train_start(self):
+            optimizer = self.trainer.optimizers[0]
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": state["state"]})
+
+    with pytest.raises(ConfigError, match="loaded by hand"):
+        fit(Cosine(0.1), Probe(loading), max_steps=2)
+    assert fit(Cosine(0.1), KeepsMoments(make), max_steps=2).rates == close([0.1 * 1.75, 0.05 * 1.875])

@@ -18,6 +18,7 @@ from lightning_sched import (
     ScheduleCallback,
     Scheduler,
     ScheduleWarning,
+    SgdConfig,
     Warmup,
 )
 from lightning_sched import param_groups as grouped
@@ -174,6 +175,19 @@ def test_finetuning_from_another_hook_of_a_second_callback_keeps_its_fraction(st
     model.backbone = torch.nn.Linear(1, 1, bias=False, dtype=torch.float64)
     moves = fit(Warmup(Cosine(0.1), 4), model, 2, max_steps=10, callbacks=callbacks).moves
     assert moves["backbone.weight"][step:] == close([rate / 10 for rate in moves["w"][step:]])
+
+
+def test_a_group_that_is_added_to_an_optimizer_without_a_rate_peaks_at_its_own():
+    def make(model):
+        optimizer = SgdConfig().init([model.w])
+        optimizer.add_param_group({"params": [model.v], "lr": 0.01})
+        return optimizer
+
+    expected, model = {"w": close(cosine(0.1, 4)), "v": close(cosine(0.01, 4))}, Weights("wv")
+    optimizer = make(model)
+    assert loop(model, optimizer, Scheduler(optimizer, Cosine(0.1), total_steps=4), 4) == expected
+    assert fit(Cosine(0.1), Probe(make, "wv"), max_steps=4, save=True).moves == expected
+    assert fit(Cosine(0.1), Probe(make, "wv"), max_steps=4, ckpt=2).moves["v"] == close(cosine(0.01, 4, 2))
 
 
 def test_the_same_in_a_loop_whose_warmup_starts_at_0():

@@ -3,7 +3,17 @@
 import pytest
 from torch.optim import SGD
 
-from lightning_sched import ConfigError, Cosine, ScheduleCallback, Scheduler, Warmup
+from lightning_sched import (
+    Composed,
+    ConfigError,
+    Cosine,
+    Exponential,
+    Linear,
+    OneCycle,
+    ScheduleCallback,
+    Scheduler,
+    Warmup,
+)
 
 from support.harness import Probe, close, cosine, fit
 from support.loops import Weights, loop
@@ -39,6 +49,23 @@ def test_a_schedule_that_peaks_at_a_lower_groups_rate_is_refused(run, schedule):
 )
 def test_each_way_to_say_what_is_meant_keeps_the_constructed_rates(run, groups, peak, options):
     assert run(groups, Cosine(peak), **options) == {"w": close(cosine(1e-3, 4)), "v": close(cosine(1.6e-2, 4))}
+
+
+@pytest.mark.parametrize(
+    "schedule", [OneCycle(1e-3), Composed([Linear(0.1, 1, 2), Exponential(1e-3, 0.9)]), lambda t: 0.999e-3]
+)
+def test_so_is_one_that_is_written_with_that_rate_and_stays_just_below_it(run, schedule):
+    with pytest.raises(ConfigError, match="16 times lower"):
+        run(lora_plus(), schedule)
+
+
+def test_a_groups_own_rate_beside_scaled_groups_is_not_raised_to_theirs(run):
+    def groups(model):
+        return [{"params": [model.w], "lr_scale": 1}, {"params": [model.v], "lr": 1e-5}]
+
+    with pytest.raises(ConfigError, match="100 times higher"):
+        run(groups, 1e-3)
+    assert run(groups, 1e-5)["v"] == close([1e-5] * 4)
 
 
 def test_a_relative_schedule_may_peak_anywhere(run):

@@ -1,7 +1,5 @@
 """The rate must reach the optimizer that really steps, under the callback and under `Scheduler`."""
 
-import gc
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -240,20 +238,19 @@ def test_a_hidden_optimizer_that_gets_no_rates_is_refused_at_its_second_update(s
 
 
 @pytest.mark.parametrize("multiple", [1, 3])
-def test_one_that_gets_them_is_left_alone_and_the_search_ends(multiple):
-    gc.collect()
+def test_one_that_gets_them_is_left_alone_and_the_search_ends(multiple, global_hooks):
     model = Weights()
     optimizer = Hides(SGD(model.parameters(), lr=1.0), multiple)
     assert loop(model, optimizer, Scheduler(optimizer, 0.1), 40)["w"] == close([0.1 * multiple] * 40)
     probe = Probe(lambda model: Hides(SGD([model.w]), multiple))
     assert fit(0.1, probe, max_steps=3).rates == close([0.1 * multiple] * 3)
-    assert not sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks
+    assert not global_hooks
 
 
-def test_short_runs_leave_at_most_one_hook_behind():
+def test_short_runs_leave_at_most_one_hook_behind(global_hooks):
     for _ in range(5):
         loop(*scheduled(Plain), 10)
-    assert len(sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks) <= 1
+    assert len(global_hooks) == 1
 
 
 def test_a_hidden_optimizer_of_master_copies_is_refused_too():

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import lightning as L
+import pytest
 import torch
 
 import lightning_sched as ls
@@ -12,6 +13,7 @@ import lightning_sched as ls
 from support.harness import Memory, Probe, fit
 from support.loops import Weights, loop
 
+pytestmark = pytest.mark.usefixtures("global_hooks")
 PACKAGE = Path(ls.__file__).parent
 
 

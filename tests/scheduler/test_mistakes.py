@@ -1,6 +1,7 @@
 """Loops that break the contract of `Scheduler.step()`, and loops that only look as if they did."""
 
 import gc
+import itertools
 import sys
 import warnings
 
@@ -81,7 +82,7 @@ def test_a_skipped_update_or_a_skip_ahead_is_not_taken_for_that(events, step):
 def test_a_loop_that_steps_another_optimizer_is_refused(after):
     model, optimizer, scheduler = build()
     loop(model, optimizer, scheduler, after)
-    with pytest.raises(ConfigError, match="the weights move, and this Scheduler's optimizer makes no update"):
+    with pytest.raises(ConfigError, match="the weights move, and the scheduled optimizer makes no update"):
         loop(model, torch.optim.SGD(model.parameters()), scheduler, 5)
 
 
@@ -263,3 +264,49 @@ def test_a_loop_may_leave_out_the_call_for_a_skipped_update(fused, overflows):
         scheduler.step() if step not in overflows else None
     expected = sum(0.1 * (1 - t / 200) for t in range(140 - len(overflows)))
     assert -model.w.item() == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("how", ["a preview", "a load"])
+def test_a_loop_that_begins_after_the_schedule_has_ended_at_0_is_refused(how):
+    model, optimizer, scheduler = build()
+    for _ in range(10 * (how == "a preview")):
+        scheduler.step()
+    if how == "a load":
+        scheduler.load_state_dict({}, step=40)
+    with pytest.raises(ConfigError, match="no update would train"):
+        update(model, optimizer)
+
+
+def test_a_torch_scheduler_that_has_counted_epochs_needs_the_step():
+    model = Weights()
+    first = torch.optim.Adam(model.parameters(), betas=(0.0, 0.0), eps=0)
+    theirs = torch.optim.lr_scheduler.CosineAnnealingLR(first, 5)
+    for _ in range(2):
+        update(model, first), update(model, first), theirs.step()
+
+    def resume(**arguments):
+        optimizer = torch.optim.Adam(model.parameters(), betas=(0.0, 0.0), eps=0)
+        scheduler = Scheduler(optimizer, Cosine(0.1), total_steps=10)
+        optimizer.load_state_dict(*save(first))
+        scheduler.load_state_dict(theirs.state_dict(), **arguments)
+        return loop(model, optimizer, scheduler, 6)["w"]
+
+    with pytest.raises(ConfigError, match=r"last_epoch is 2, and the optimizer has made 4 updates.*step=4"):
+        resume()
+    assert resume(step=4) == close(cosine(0.1, 10, 4))
+
+
+def test_a_function_with_state_is_refused_and_one_that_reads_the_loop_is_not():
+    rates, passed = itertools.count(1), set()
+
+    def latches(t):
+        passed.update({5} if t >= 5 else ())
+        return 0.1 ** (1 + len(passed))
+
+    for function in (lambda t: 1 / next(rates), latches):
+        with pytest.raises(ConfigError, match="two different rates for one step"):
+            build(function)
+    passed.clear()
+    parts = build(lambda t: 0.5 ** len(passed))
+    passed.add(1)
+    assert loop(*parts, 10)["w"] == close([1] + [0.5] * 9)
