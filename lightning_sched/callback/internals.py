@@ -143,7 +143,7 @@ def epochs_may_vary(trainer: Any) -> bool:
         getattr(each, name, None) for each in training_loaders(trainer) for name in ("sampler", "batch_sampler")
     ]
     has_another = any(not type(each).__module__.startswith("torch.") for each in samplers if each is not None)
-    return has_another or trains_on_a_stream(trainer) or trainer.reload_dataloaders_every_n_epochs > 0
+    return has_another or trainer.reload_dataloaders_every_n_epochs > 0
 
 
 def starts_its_stream_over(trainer: Any, has_gone_past_its_end: bool) -> bool:

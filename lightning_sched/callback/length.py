@@ -46,6 +46,7 @@ def remaining_run(trainer: Trainer, batch: int | None, epochs: Epochs, first_epo
         settled_from=max(scheduler.scheduling) if scheduler else 0,
         epoch=trainer.current_epoch,
         epochs_done=trainer.current_epoch - first_epoch,
+        is_a_stream=internals.trains_on_a_stream(trainer),
         may_vary=internals.epochs_may_vary(trainer),
         batch=batch,
         epochs_left=None if max_epochs is None else max_epochs - internals.epochs_done(trainer),

@@ -12,7 +12,7 @@ from lightning_sched.engine.weights import WeightCheck
 from lightning_sched.optim.groups.frozen import is_dummy_step
 
 _LOOKS = 5
-_SAME_OPTIMIZER = "Step those of self.optimizers(), and add groups to them where you would build a new one"
+_SAME_OPTIMIZER = "Step those of self.optimizers(), or call release() before you change over to another"
 
 
 class UpdateCounter:
@@ -66,7 +66,8 @@ class UpdateCounter:
             return
         self._pause += 1
         controller, excess = self._controller, self._pause - self._longest_pause
-        if 0 < excess <= _LOOKS and controller.is_in_charge and not controller.snapshot.wraps_others:
+        is_scheduled = controller.is_in_charge and not controller.is_finished
+        if 0 < excess <= _LOOKS and is_scheduled and not controller.snapshot.wraps_others:
             self._weights = self._weights or WeightCheck()
             self._weights.look(controller.optimizer, excess == 1, _SAME_OPTIMIZER)
 

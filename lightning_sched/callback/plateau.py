@@ -117,7 +117,8 @@ class PlateauFeed:
             self._source = _Source.TRAINING
             if reading.lacks_earlier_batches:  # a part of a sum would be a best value that is never beaten
                 self._has_had_a_value = True
-                self._messages.announce(f"The plateau leaves out this epoch, since {name} has only its last batches.")
+                problem = f"The plateau has {name} only of the batches since the resume"
+                self._messages.announce(f"{problem}, so it leaves out this epoch.")
             else:
                 self._observe(value)
         elif reading.was_lost:

@@ -268,8 +268,8 @@ class Run:
             if updates != 1 or is_uneven:
                 self._length.after_uneven_batch(index, updates)
             updated += [index] if updates else []
-        for counter in self._manual.values():
-            counter.refuse_a_stand_in(bool(updated) or trainer.global_step > self._global_step)
+        for counter in self._manual.values() if len(self._manual) == len(trainer.optimizers) else ():
+            counter.refuse_a_stand_in(has_any_stepped=bool(updated))
         return updated
 
     def _has_updated_in_this_batch(self) -> bool:

@@ -237,9 +237,9 @@ class FitStart:
         for index, snapshot in self.engine.snapshots.items():
             if not has_checkpoint and snapshot.seems_loaded and updates_made(snapshot.reached[-1]):
                 raise ConfigError(
-                    "the optimizer's state was loaded by hand, so a trained optimizer would start the schedule over. "
-                    "To resume, pass ckpt_path. To keep only its moments, load them in on_train_start, with the "
-                    "optimizer's own param_groups"
+                    "the optimizer is trained already, as if loaded by hand, and its schedule would start over. To "
+                    "resume, pass ckpt_path. To keep only the moments, build a new optimizer, and load them in "
+                    "on_train_start, with its own param_groups"
                 )
             self._take_in_early_rates(snapshot, self._early_rates[index], has_checkpoint)
             if has_checkpoint:  # from before the first batch, so there is nothing to resume

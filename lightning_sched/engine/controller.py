@@ -273,6 +273,11 @@ class Controller:
             self._rises_until += 1
         return self._rises_until == step > 0
 
+    def would_rise_again(self) -> bool:
+        """Whether the update after the coming one has a higher rate, other than in the opening warmup."""
+        later = self.plan.rates_at({**self.position, UPDATES: self.step + 1}, self.plateau_scale)
+        return later.main > self.values.main and not self.is_warming_up()
+
     def is_past(self, share: float) -> bool:
         """Whether more than this share of the run is done."""
         limit = self.plan.limit

@@ -276,25 +276,27 @@ class Engine:
         if self.first.step == self.resumed_at and left != 1:  # Lightning can add a stray batch to a finished run
             self.refuse_a_spent_schedule()
         for index, controller in self.controllers.items():
-            if is_exact and "steps_per_epoch" in controller.plan.lengths_used and not remaining.may_vary:
-                self._compare_epochs(controller, remaining.steps_per_epoch)
-            if left is None or not is_exact or not (total := controller.plan.total_steps) or controller.plan.cooldown:
-                continue
-            if (end := controller.step + left) == total:
-                continue
-            may_vary = remaining.may_vary or self.epochs.real or "steps_per_epoch" in self.given_lengths(index)
-            cannot_reach_it = remaining.steps_left is not None and controller.step + remaining.steps_left < total
-            if remaining.epochs_left is None or cannot_reach_it or not may_vary:
-                self._notice_length(index, f"was planned for {total} updates, but the run is now set to make {end}")
-            elif controller.is_in_charge and self.options.total_steps:  # it may yet be right; the run's end will tell
-                news = f"The schedule keeps total_steps={total}. With epochs like this one, the run would make {end}."
-                self.messages.announce_once(news, "total_steps")
+            if is_exact and controller.is_in_charge and not controller.plan.cooldown:
+                self._compare_lengths(index, remaining)
 
-    def _compare_epochs(self, controller: Controller, real: int | None) -> None:
-        """A given length may be meant to differ, for shorter epochs of the user's own."""
-        if self.options.steps_per_epoch and real not in (None, given := controller.plan.steps_per_epoch):
-            news = f"The schedule keeps steps_per_epoch={given}, while the run makes {real} updates in an epoch."
-            self.messages.announce_once(news, "steps_per_epoch")
+    def _compare_lengths(self, index: int, remaining: RemainingRun) -> None:
+        """A given length gets a notice once it is known to be wrong. Until then, a difference is announced."""
+        step, plan, left = self.controllers[index].step, self.controllers[index].plan, remaining.updates_left
+        has_own_epochs = "steps_per_epoch" in self.given_lengths(index)
+        is_unproven = (remaining.is_a_stream or has_own_epochs) and not self.epochs.last
+        real = None if remaining.may_vary or remaining.is_a_stream else remaining.steps_per_epoch
+        counts_epochs = self.options.steps_per_epoch and "steps_per_epoch" in plan.lengths_used
+        if counts_epochs and real not in (None, plan.steps_per_epoch):
+            news = f"steps_per_epoch={plan.steps_per_epoch}, while the run makes {real} updates in an epoch"
+            self.messages.announce_once(f"The schedule keeps {news}.", "steps_per_epoch")
+        if left is None or not (total := plan.total_steps) or step + left == total:
+            return
+        is_a_guess = remaining.epochs_left is not None and (is_unproven or remaining.may_vary or self.epochs.real)
+        if not is_a_guess or (remaining.steps_left is not None and step + remaining.steps_left < total):
+            self._notice_length(index, f"was planned for {total} updates, but the run is now set to make {step + left}")
+        elif self.options.total_steps:
+            news = f"total_steps={total}. With epochs like this one, the run would make {step + left}"
+            self.messages.announce_once(f"The schedule keeps {news}.", "total_steps")
 
     def refuse_a_spent_schedule(self) -> None:
         """Call it before the first update, since the start or a resume."""

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from lightning_sched import integrations
 from lightning_sched.config.errors import ConfigError, Messages, printable, within
 from lightning_sched.config.readers import is_list, read_non_negative
-from lightning_sched.engine.optimizers import constructor_settings, is_plain, live_rates
+from lightning_sched.engine.optimizers import constructor_settings, is_plain, live_rates, was_given_a_rate
 from lightning_sched.engine.wrappers import Wrapper
 from lightning_sched.integrations import Group
 from lightning_sched.optim import keys
@@ -90,22 +90,18 @@ class Snapshot:
         `others` are the top rates of the optimizers that share the schedule.
         """
         top, has_scales = self.top_rate, any(keys.LR_SCALE in group for group in self.groups)
-        rates = [*self._deciding_rates(), *others, *([self.default_rate] if has_scales else [])]
-        rates = [rate for rate in rates if rate > 0 and abs(rate - top) > top * _TOLERANCE]
+        base = [self.default_rate] if has_scales and was_given_a_rate(self.optimizer) else []
+        rates = [rate for rate in (*self._deciding_rates(), *others, *base) if abs(rate - top) > top * _TOLERANCE]
         if not rates or top in (0, 1):  # rates such as 1 and 0.1 are written as ratios
             return
-        # Samples can miss the peak by a little, and a warmup can hide the start of a decay.
-        resolved, sampled = plan.main.resolved, main_peak(plan)
-        written = [getattr(each, each._peak_field) for each, _ in resolved.nodes if each._peak_field]
-        peaks = [sampled, *(each for each in written if sampled < each < 2 * sampled)]
-        tolerance = _TOLERANCE if resolved.holds_callable else 1e-6
-        for peak in (rate for rate in rates if any(math.isclose(each, rate, rel_tol=tolerance) for each in peaks)):
+        peak = _rate_meant(plan, [top, *filter(None, rates)])
+        if peak and peak != top:
             change = f"{top / peak:.3g} times lower" if top > peak else f"{peak / top:.3g} times higher"
             fix = "each optimizer its own schedule" if peak in others else "each group its ratio to it as lr_scale"
             raise ConfigError(
-                f"peaks at {peak:g}, the rate of one group, while another was constructed with {top:g}. That one would "
-                f"follow the schedule, and run {change} than constructed. To keep the constructed rates, pass "
-                f"relative=True with a schedule that peaks at 1. Or give {fix}",
+                f"peaks at {peak:g}, which is one of the constructed rates, while a group of the rate {top:g} would "
+                f"follow it, and run {change} than constructed. To keep the constructed rates, pass relative=True "
+                f"with a schedule that peaks at 1. Or give {fix}",
                 plan.key,
             )
 
@@ -168,6 +164,19 @@ class Snapshot:
             follows = ("own schedule" if own.schedule else "schedule") + ("" if ratio == 1 else f" x {ratio:.4g}")
             decay = float(group.get("weight_decay") or 0)
             yield own.name, kind, f"{size:,}", follows, f"{rate:.4g}", f"{peak:.4g}", f"{decay:g}"
+
+
+def _rate_meant(plan: Plan, rates: Sequence[float]) -> float | None:
+    """The first of these rates that the schedule was written to peak at. A warmup can hide the start of its decay."""
+    resolved, reached = plan.main.resolved, main_peak(plan)
+    written = [getattr(each, each._peak_field) for each, _ in resolved.nodes if each._peak_field]
+    for rate in rates:
+        is_written = rate in written and rate / 2 < reached <= rate
+        # A function does not show its numbers, so it gets the benefit of the doubt.
+        leeway = (0.2 if rate == rates[0] else _TOLERANCE) if resolved.holds_callable else 1e-6
+        if is_written or rate * (1 - leeway) <= reached <= rate * (1 + 1e-6):
+            return rate
+    return None
 
 
 def _rate_sets_ratio(group: Group) -> bool:
@@ -258,9 +267,9 @@ def _ratio(index: int, snapshot: Snapshot, step: int, main: MainRate) -> float:
     rate = float(group["lr"])
     if snapshot.follows_added_groups and main.now > 0 and rate <= main.now:
         return rate / main.now
-    # A finetuning callback computes a new number, which may equal the default. An inherited rate is that very object.
-    is_computed = snapshot.is_finetuned and group["lr"] is not snapshot.defaults.get("lr")
-    if not is_computed and _inherits_its_rate(rate, snapshot):
+    # A finetuning callback's fraction may equal the default by chance. An inherited rate is that very object.
+    is_a_fraction = snapshot.is_finetuned and rate < main.peak and group["lr"] is not snapshot.defaults.get("lr")
+    if not is_a_fraction and _inherits_its_rate(rate, snapshot):
         return 1.0
     if not main.peak > 0 or rate == main.now == 0:
         problem = f"a group was added at step {step}, while the rate is 0, so its ratio is unknown"

@@ -93,11 +93,19 @@ def live_rates(optimizer: Optimizer) -> list[float]:
     return [float(group["lr"]) for group in optimizer.param_groups]
 
 
+def was_given_a_rate(optimizer: Optimizer) -> bool:
+    """Whether its default rate is the user's, and not the very object that its constructor falls back on."""
+    own = inspect.signature(type(optimizer)).parameters.get("lr")
+    return own is None or getattr(optimizer, "defaults", {}).get("lr") is not own.default
+
+
 def updates_made(optimizer: Optimizer) -> int:
-    """At least so many, by the optimizer's state. Adagrad has state from the start, with a step count of 0."""
-    states = [state for state in getattr(optimizer, "state", {}).values() if isinstance(state, Mapping) and state]
-    steps = [state.get("step") for state in states]
-    return max((1 if step is None else int(torch.as_tensor(step).max()) for step in steps), default=0)
+    """The count of steps in the optimizer's state. Where that has none, moments that are not 0 stand for one."""
+    states = [state for state in getattr(optimizer, "state", {}).values() if isinstance(state, Mapping)]
+    if steps := [state["step"] for state in states if state.get("step") is not None]:
+        return max(int(torch.as_tensor(step).max()) for step in steps)
+    moments = (each for state in states for each in state.values() if isinstance(each, Tensor))
+    return int(any(each.is_floating_point() and integrations.local_part(each).any() for each in moments))
 
 
 def has_torch_scheduler(optimizer: Optimizer) -> bool:

@@ -281,11 +281,11 @@ class Wrapper:
 
 def _is_called_by(wrapper: Optimizer) -> bool:
     """Whether the wrapper's `step` has led here, and not through a closure, which would have the model at hand."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+    for depth, frame in enumerate(frames):
+        # Reading a frame's variables keeps them alive, so the loop's own frames are left alone.
         if frame.f_code.co_name == "step" and frame.f_locals.get("self") is wrapper:
-            return True
-        if any(isinstance(each, Module) for each in frame.f_locals.values()):
-            return False
+            return not any(isinstance(each, Module) for inner in frames[:depth] for each in inner.f_locals.values())
     return False
 
 

@@ -32,7 +32,8 @@ class RemainingRun:
     batches: int | None = None  # the batches in an epoch
     epochs_left: int | None = None  # this one included
     steps_left: int | None = None  # by `max_steps`
-    may_vary: bool = False  # whether an epoch may turn out longer or shorter than `batches`
+    is_a_stream: bool = False  # whose stated length may be wrong
+    may_vary: bool = False  # whether later epochs may state another length
     epoch: int = 0
     batch: int | None = 0  # the index of the next batch, or `None` if this epoch has none left
     epochs_done: int | None = 0  # since the schedule began, or `None` if it need not keep its place in them
@@ -242,7 +243,7 @@ def _refuse_functions_with_state(plan: Plan) -> None:
     if has_functions and list(sampled_rates(plan)) != list(sampled_rates(plan)):
         raise ConfigError(
             "a function in a schedule has given two different rates for one step. It is called more than once for a "
-            "step, and for later ones, so compute the rate from the step alone"
+            "step, and for later ones, so compute the rate from the step alone. To follow the clock, use a budget"
         )
 
 

@@ -29,7 +29,10 @@ _BEHIND = (
     "If several updates are to share a rate, count them all in total_steps, and use Step or a function of t // k. "
     "To stop scheduling, call release()."
 )
-_COUNTED = f"The schedule counts such updates anyway, so that it never falls behind. {RULE} To stop it, call release()."
+_COUNTED = (
+    "The schedule counts such updates anyway, except where its rate would rise again: there it falls behind. "
+    f"{RULE} Count every update in total_steps. To stop scheduling, call release()."
+)
 _SAME_OPTIMIZER = "Construct the Scheduler with the optimizer that the loop steps, and again whenever you replace that"
 _GO_ON = "The loop should go on until scheduler.finished is true."
 _WHAT_COUNTS = "total_steps counts updates, and not batches. Call step() also for one that a gradient scaler skips."
@@ -106,6 +109,7 @@ class Updates:
         self._steps_copies: bool | None = None  # known at the first update, since the optimizer may be wrapped later
         self._pieces = integrations.Pieces(engine.first.optimizer)
         self._has_been_called = False  # until then, updates may only try out the loop
+        self._began_past_the_end = False  # the first update since the start or a load
         self._loads = 0  # of the optimizer, up to the last update
         self._owed_calls = 0  # for the updates that were counted without one. They may still come
         self._order: Order | None = Order(engine.first.optimizer)
@@ -166,7 +170,8 @@ class Updates:
 
     def restart(self, has_counted_ahead: bool) -> None:
         """Start over after a state has been loaded."""
-        self.used, self.is_awaited, self.goes_past_the_end = None, True, False
+        self.used, self.is_awaited = None, True
+        self.goes_past_the_end = self._began_past_the_end = False
         self._owed_calls, self._pieces.all_groups = 0, self._engine.first.optimizer.param_groups
         self._order, self._has_counted_ahead = Order(self._engine.first.optimizer), has_counted_ahead
         self.saved_at = self._engine.first.step
@@ -269,8 +274,10 @@ class Updates:
             self._loader.finish()
             is_intact = controller.is_intact()
         is_awaited, self.is_awaited, is_finished = self.is_awaited, False, controller.is_finished
-        if is_finished and is_intact and self._order:
-            self._engine.refuse_a_spent_schedule()
+        if is_finished and is_intact:
+            if self._began_past_the_end:  # only at the second update, since a finished run's resume may make one more
+                self._engine.refuse_a_spent_schedule()
+            self._began_past_the_end = self._order is not None
         if is_finished and not (self.goes_past_the_end or (is_awaited and is_intact)):  # the loop may set the rates now
             self._pace.skip_update()
             if is_intact and not any(controller.values.groups) and controller.optimizer.state:
@@ -292,6 +299,8 @@ class Updates:
             return
         if self._pace.has_started_well:
             engine.messages.warn(f"Scheduler.step() was not called after update {controller.step}. {_COUNTED}", "lapse")
+        if controller.would_rise_again():
+            return  # loops stop calling at the bottom of a cosine, in order to stay there
         self._owed_calls += 1
         engine.count_update(0)
         engine.after_update(dict.fromkeys(controller.consumed.keys() - {TIME}, 0))  # only the loop knows its tokens

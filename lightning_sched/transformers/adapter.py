@@ -110,7 +110,7 @@ class Attached(TrainerCallback):
         values = own(arguments.for_a_budget(args, self._messages) if self._options.budget else args, loader, *more)
         epochs, per_epoch = values[:2] if has_length(loader) else (None, None)
         is_a_stream = isinstance(self._trainer.train_dataset, IterableDataset)
-        self._stated = RemainingRun(batches=per_epoch, epochs_left=epochs, may_vary=is_a_stream)
+        self._stated = RemainingRun(batches=per_epoch, epochs_left=epochs, is_a_stream=is_a_stream)
         return values
 
     def _remaining(self, step: int, is_updating: bool = False) -> RemainingRun:

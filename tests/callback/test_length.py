@@ -173,6 +173,7 @@ def test_a_given_length_gets_a_notice_only_once_it_is_known_to_be_wrong(caplog):
     one_warning("planned for 12 updates, and the run has gone past", callback, data=stream(6), max_epochs=4)
     one_warning("ended after 8 of its 12", callback, data=DataLoader(Overstated(2, 3)), max_epochs=4)
     one_warning("now set to make 9", callback, data=DataLoader(Overstated(3, 3)), max_epochs=4, max_steps=9)
+    one_warning("now set to make 24", callback, data=DataLoader(Overstated(6, 6)), max_epochs=4)
     one_warning("now set to make 32", callback, max_epochs=4)
 
 

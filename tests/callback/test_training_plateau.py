@@ -71,7 +71,9 @@ def test_a_torchmetric_that_a_resume_has_reset_is_announced(caplog):
     how = {"on_step": False, "on_epoch": True, "is_torchmetric": True}
     fit(halving(), Logs(**how), 2, max_epochs=2, save=True)
     fit(halving(), Logs(**how), 2, max_epochs=2, ckpt=3)
-    assert messages(caplog) == ["The plateau leaves out this epoch, since 'train_loss' has only its last batches."]
+    assert messages(caplog) == [
+        "The plateau has 'train_loss' only of the batches since the resume, so it leaves out this epoch."
+    ]
 
 
 class LogsAtEpochEnd(Probe):

@@ -30,7 +30,6 @@ def app(monkeypatch):
         edit_module("import torch", "import torch\nfrom functools import partial")
     monkeypatch.syspath_prepend(Path("app").absolute())
     monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
-    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")  # the app saves a partial among its hyperparameters
     monkeypatch.setattr(HydraConfig.instance(), "cfg", None)
     monkeypatch.setattr(sys, "argv", [])
     yield

@@ -139,6 +139,7 @@ ADDS = {
         lambda own, layer, opt: own.unfreeze_and_add_param_group(layer, opt, lr=opt.param_groups[0]["lr"] / 5),
         0.02,
     ),
+    "the default": (lambda own, *parts: own.unfreeze_and_add_param_group(*parts, lr=0.7), 0.1),
     "no rate": (lambda _, layer, opt: opt.add_param_group({"params": layer.requires_grad_().parameters()}), 0.1),
 }
 

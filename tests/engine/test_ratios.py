@@ -1,6 +1,7 @@
 """Constructed rates set the groups' ratios, and must not lower every rate in silence. Under both adapters."""
 
 import pytest
+import torch
 from torch.optim import SGD
 
 from lightning_sched import (
@@ -57,6 +58,20 @@ def test_each_way_to_say_what_is_meant_keeps_the_constructed_rates(run, groups, 
 def test_so_is_one_that_is_written_with_that_rate_and_stays_just_below_it(run, schedule):
     with pytest.raises(ConfigError, match="16 times lower"):
         run(lora_plus(), schedule)
+
+
+@pytest.mark.parametrize(
+    "schedule", [Composed([Warmup(1.0, 2), Linear(1e-3, 0, 10)]), lambda t: 1e-3 * (t + 1) / 2 * (1 - t / 10) * (t < 2)]
+)
+def test_one_whose_warmup_hides_the_highest_rate_is_not_taken_for_the_next_layers(run, schedule):
+    moves = run(lambda model: [{"params": [model.w]}, {"params": [model.v], "lr": 9e-4}], schedule)
+    assert (moves["w"][1], moves["v"][1]) == (close(9e-4), close(8.1e-4))
+
+
+def test_the_constructors_own_default_is_no_groups_rate(run, monkeypatch):
+    monkeypatch.setitem(globals(), "SGD", lambda groups, lr: torch.optim.SGD(groups))
+    moves = run(lambda model: [{"params": [model.w], "lr": 3e-4}, {"params": [model.v], "lr_scale": 0.1}], 1e-3)
+    assert moves == {"w": close([1e-3] * 4), "v": close([1e-4] * 4)}
 
 
 def test_a_groups_own_rate_beside_scaled_groups_is_not_raised_to_theirs(run):

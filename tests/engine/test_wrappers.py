@@ -1,5 +1,6 @@
 """The rate must reach the optimizer that really steps, under the callback and under `Scheduler`."""
 
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -251,6 +252,14 @@ def test_short_runs_leave_at_most_one_hook_behind(global_hooks):
     for _ in range(5):
         loop(*scheduled(Plain), 10)
     assert len(global_hooks) == 1
+
+
+def test_the_search_keeps_no_variable_of_the_loop_alive():
+    _searching, model = scheduled(Plain), Weights()
+    SGD(model.parameters()).step()
+    reference = weakref.ref(model)
+    del model
+    assert reference() is None
 
 
 def test_a_hidden_optimizer_of_master_copies_is_refused_too():

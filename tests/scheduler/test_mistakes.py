@@ -219,6 +219,15 @@ def test_such_an_update_sets_the_values_and_leaves_the_tokens_to_the_loop(counts
     assert (scheduler.last_epoch, update(model, optimizer)["w"]) == (3, close(0.6))
 
 
+def test_a_loop_that_stops_calling_follows_a_warmup_and_stays_at_the_bottom_of_a_cosine():
+    model = Weights()
+    scheduler = Scheduler(optimizer := torch.optim.SGD(model.parameters()), Warmup(Cosine(0.1, 4, min_lr=0.01), 50))
+    loop(model, optimizer, scheduler, 47)
+    with pytest.warns(ScheduleWarning, match="except where its rate would rise again"):
+        moves = [update(model, optimizer)["w"] for _ in range(12)]
+    assert moves == close([0.096, 0.098, 0.1, *(0.01 + rate for rate in cosine(0.09, 4)), *[0.01] * 5])
+
+
 def test_they_are_counted_after_a_rollback_too():
     model = Weights()
     scheduler = Scheduler(optimizer := torch.optim.SGD(model.parameters()), Linear(0.1, 0, 100))
@@ -273,6 +282,7 @@ def test_a_loop_that_begins_after_the_schedule_has_ended_at_0_is_refused(how):
         scheduler.step()
     if how == "a load":
         scheduler.load_state_dict({}, step=40)
+    assert update(model, optimizer)["w"] == 0, "as the resume of a finished run may"
     with pytest.raises(ConfigError, match="no update would train"):
         update(model, optimizer)
 

@@ -141,7 +141,7 @@ def test_data_that_is_shorter_than_it_states():
     growing = [cosine(0.1, 15)[10], cosine(0.1, 16)[11]]  # while the epoch goes on past the short length
     assert mended == close(cosine(0.1, 14)[6:10] + growing + cosine(0.1, 18, 12))
     assert train(Cosine(0.1), {"total_steps": 12}, data=Short(4, 6), num_train_epochs=3).rates == close(cosine(0.1, 12))
-    with pytest.warns(ScheduleWarning, match="gone past them.* correct or remove total_steps"):
+    with pytest.warns(ScheduleWarning, match="set to make 18.* correct or remove total_steps"):
         train(Cosine(0.1), {"total_steps": 12}, data=Short(6, 6), num_train_epochs=3)
 
 
