@@ -11,7 +11,7 @@ class Line(L.LightningModule):
         self.net = torch.nn.Sequential(torch.nn.Linear(1, 8), torch.nn.Linear(8, 1))
 
     def on_save_checkpoint(self, checkpoint):
-        checkpoint.pop("hyper_parameters")  # Lightning loads no functions, and the config has them
+        checkpoint.pop("hyper_parameters", None)  # Lightning loads no functions, and the config has them
 
     def training_step(self, x):
         return (self.net(x) - 2 * x).square().mean()

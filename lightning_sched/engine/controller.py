@@ -350,7 +350,7 @@ class Controller:
     def showing_peaks(self) -> Iterator[None]:
         """For a moment between updates, each group holds the highest rate that it gets from now on."""
         peaks = peak_rates(self.plan, self.position, self.plateau_scale) if self.is_in_charge else ()
-        shown = []
+        shown, known = [], len(self.optimizer.param_groups)
         for group, peak, now in zip(self.optimizer.param_groups, peaks, self.values.groups):
             rate = group["lr"]
             group["lr"] = rate * 0 + max(peak, now)  # a tensor stays one
@@ -358,6 +358,7 @@ class Controller:
         try:
             yield
         finally:
+            self.snapshot.added_at_peaks.update(range(known, len(self.optimizer.param_groups)))
             for group, peak, rate in shown:
                 group["lr"] = rate if group["lr"] is peak else group["lr"]
 

@@ -46,6 +46,7 @@ class Snapshot:
         self.has_been_scheduled = optimizer in _attachments
         self.is_finetuned = False  # whether a finetuning callback adds groups
         self.follows_added_groups = False  # whether it sets their rates for each epoch, which become their ratios
+        self.added_at_peaks: set[int] = set()  # the groups that one has added while it was shown the peaks
         self.run_optimizers: Sequence[Optimizer] = [optimizer]
         named = () if module is None else module.named_parameters()
         self.frozen = {keys.readable_name(name) for name, each in named if not each.requires_grad}
@@ -264,8 +265,8 @@ def _ratio(index: int, snapshot: Snapshot, step: int, main: MainRate) -> float:
     group = snapshot.optimizer.param_groups[index]
     if not _rate_sets_ratio(group):
         return 1.0
-    rate = float(group["lr"])
-    if snapshot.follows_added_groups and main.now > 0 and rate <= main.now:
+    rate, has_seen_peaks = float(group["lr"]), index in snapshot.added_at_peaks
+    if snapshot.follows_added_groups and not has_seen_peaks and main.now > 0 and rate <= main.now:
         return rate / main.now
     # A finetuning callback's fraction may equal the default by chance. An inherited rate is that very object.
     is_a_fraction = snapshot.is_finetuned and rate < main.peak and group["lr"] is not snapshot.defaults.get("lr")

@@ -137,6 +137,14 @@ def test_backbone_finetuning_in_a_warmup_keeps_its_fraction_and_never_outgrows_a
     assert moves["backbone.weight"][2:4] == close(rates)
 
 
+def test_another_finetuning_callback_keeps_its_fraction_beside_it():
+    model = Probe(SgdConfig().init)
+    model.backbone = nn.Linear(1, 1, bias=False).double()
+    neighbours = [Unfreezes(), callbacks.BackboneFinetuning(9)]
+    moves = fit(lambda t: 0.01 * (t + 1), model, data=2, max_epochs=4, callbacks=neighbours).moves
+    assert moves["backbone.weight"][2:] == close([rate / 10 for rate in moves["w"][2:]])
+
+
 def test_configure_callbacks():
     class Brings(Probe):
         def configure_callbacks(self):

@@ -68,6 +68,7 @@ def edit_defaults(old, new):
 
 
 def test_the_app_keeps_its_optimizer_and_its_rate_is_the_peak():
+    edit_module("def on_save_checkpoint", "def unused")  # as in the template, checkpoints hold the partials
     assert train("model.optimizer.lr=0.05") == close(cosine(0.05, 30))
     assert saved()["hyper_parameters"]["optimizer"].func is torch.optim.Adam
     assert "rule" not in saved()["optimizer_states"][0]["param_groups"][0]
@@ -116,6 +117,7 @@ def test_a_budget_ends_the_run_in_spite_of_the_apps_min_epochs(caplog):
 
 
 def test_groups_reach_the_apps_optimizer_by_name():
+    edit_module("def on_save_checkpoint", "def unused")  # as in the template, checkpoints hold the partials
     train("+model.optimizer.weight_decay=0.1 groups=[no_decay,{name:head,match:net.1.weight,lr_scale:10}]")
     decays = {name: group["weight_decay"] for name, group in groups_by_name().items()}
     assert decays == {"default": 0.1, "no_decay": 0, "head": 0.1}
