@@ -150,7 +150,7 @@ class Loader:
         if not point and (self._loaded or (was_loaded_early and not engine.first.step)):
             self._check_a_lone_load()
         made = updates_made(self._snapshot.reached[-1]) if self._may_count_epochs else 0
-        if point and made >= 2 * max(point.step, 1):
+        if point and made >= 2 * max(point.step, 2):
             raise ConfigError(
                 f"the other scheduler's last_epoch is {point.step}, and the optimizer has made {made} updates, so it "
                 f"may have counted epochs. Say where to go on, as in load_state_dict(state, step={made})"

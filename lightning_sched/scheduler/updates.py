@@ -57,7 +57,7 @@ class Pace:
         if self.calls == _WINDOW and self.is_active:  # it may be a loop that only previews the rates
             self._messages.warn(
                 f"Scheduler.step() was called {_WINDOW} times while its optimizer made no update. Is it called for "
-                f"each micro-batch, does the loop step another optimizer, or does a gradient scaler skip every update? "
+                "each micro-batch, does the loop step another optimizer, or does a gradient scaler skip every update? "
                 f"{RULE} To skip ahead, use load_state_dict({{}}, step=N).",
                 "pace",
             )
@@ -260,10 +260,14 @@ class Updates:
         if is_before_any_gradient and self._pieces.begin_trial():
             return
         self._order = None
-        if self._pieces.is_at_the_first() and not controller.is_finished:
+        if not self._pieces.is_at_the_first():
+            return
+        if controller.is_finished:
+            self._pace.skip_update()
+        else:
             with self._pieces.showing_all_groups():
                 self._count_update()
-            self.used, self.is_awaited = controller.values, False
+        self.used, self.is_awaited = controller.values, False
 
     def _check(self, controller: Controller) -> None:
         is_intact = controller.is_intact()

@@ -165,6 +165,8 @@ def test_scheduler_in_a_plain_deepspeed_loop():
         for name in ("late", "early", "resumed", "resumed_early"):
             assert (runs[name].get("outputs"), runs[name]["warnings"]) == (pytest.approx(expected, abs=1e-4), [])
         assert runs["lapsing"]["outputs"] == runs["late"]["outputs"]
+        assert ["gone past" in each for each in runs["past_the_end"]["warnings"]] == [True]
+        assert "outputs" in runs["past_the_end"]
         assert "runs ahead" in runs["too_often"]["refused"]
         assert "falls behind" in runs["too_seldom"]["refused"]
         assert runs["changed"]["decays"] == [0.1, 0]

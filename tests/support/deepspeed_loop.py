@@ -26,7 +26,7 @@ def loop(stage, is_early=False, decay=0.5, layers=("0", "1"), saves=False, loads
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
     named = [pair for layer in layers for pair in model.named_parameters() if pair[0].startswith(layer)]
     optimizer = ls.AdamWConfig(weight_decay=decay).init(named, groups="no_decay")
-    make_scheduler = partial(ls.Scheduler, schedule=ls.Linear(0.01, 0), total_steps=UPDATES, **options)
+    make_scheduler = partial(ls.Scheduler, **{"schedule": ls.Linear(0.01, 0), "total_steps": UPDATES} | options)
     scheduler = make_scheduler(optimizer) if is_early else None
     if stage is not None:
         zero = {"stage": stage, "overlap_comm": False, "reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
@@ -68,6 +68,7 @@ RUNS = {
     "reordered": {"loads": True, "layers": ("1", "0")},
     "too_often": {"calls": lambda update: 4},
     "too_seldom": {"calls": lambda update: update % 5 == 0},
+    "past_the_end": {"schedule": 0.01, "total_steps": 5},
     "lapsing": {"calls": lambda update: update not in (35, 36)},
 }
 
