@@ -151,7 +151,7 @@ class Controller:
 
     def is_intact(self) -> bool:
         """The one comparison: whether the groups are the planned ones, and hold just what was written last."""
-        if self._wrapper:
+        if self._wrapper and (self._wrapper.all or self._wrapper.lookout):
             self.attachment.hooks += self._wrapper.follow(self.step)
         groups, rates, scales = self.optimizer.param_groups, self._rates, self._scales
         if len(groups) != len(rates):

@@ -64,11 +64,11 @@ class _Lookout:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
 
-    def reach(self, step: int) -> None:
-        if len(self._steps) < _FIRST_UPDATES:
-            self._steps.add(step)
-        else:
+    def goes_on_at(self, step: int) -> bool:
+        self._steps.add(step)
+        if len(self._steps) > _FIRST_UPDATES:
             self._stop()
+        return self in self._active
 
     def remove(self) -> None:
         self._stop()
@@ -101,7 +101,7 @@ class Wrapper:
         self._with_the_same_list: list[int] = []
         self.is_scheduled = True  # until it is handed over
         self._constructed_rates = live_rates(wrapper)
-        self._lookout: _Lookout | None = None
+        self.lookout: _Lookout | None = None
         self.search_all_attributes()
 
     def search_all_attributes(self) -> None:
@@ -149,13 +149,13 @@ class Wrapper:
         """Return the hooks for a run that takes charge."""
         for group in filter(None, self._others.values()):
             group.is_watched = False
-        self._lookout = _Lookout(self._watch_if_hidden)
-        return [self._lookout, *self._new_hooks()]
+        self.lookout = _Lookout(self._watch_if_hidden)
+        return [self.lookout, *self._new_hooks()]
 
     def follow(self, step: int) -> list[Any]:
         """Call it before each update. Return any new hooks."""
-        if self._lookout:
-            self._lookout.reach(step)
+        if self.lookout and not self.lookout.goes_on_at(step):
+            self.lookout = None
         if self.all:
             self.reconnect()
         return self._new_hooks()

@@ -153,7 +153,9 @@ class Updates:
             if self._pace.calls < _WINDOW:  # a longer series only previews the rates
                 self._note_a_call_without_an_update()
         self.is_awaited, self._hooks.depth = True, 0  # a step that raised has never ended
-        self._has_been_called, self._pieces.all_groups = True, self._engine.first.optimizer.param_groups
+        self._has_been_called = True
+        if self._steps_copies:
+            self._pieces.all_groups = self._engine.first.optimizer.param_groups
         if self._engine.first.is_in_charge:
             self._pace.count_call()
         self._engine.count_update(0)
