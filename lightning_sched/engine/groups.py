@@ -48,7 +48,8 @@ class Snapshot:
         self.follows_added_groups = False  # whether it sets their rates for each epoch, which become their ratios
         self.added_at_peaks: set[int] = set()  # the groups that one has added while it was shown the peaks
         self.run_optimizers: Sequence[Optimizer] = [optimizer]
-        named = () if module is None else module.named_parameters()
+        named = [] if module is None else list(module.named_parameters())
+        self._first_names = {id(each): name for name, each in named}
         self.frozen = {keys.readable_name(name) for name, each in named if not each.requires_grad}
         self.unfreezes_at_a_resume = True  # those, if the saved run had. An added group's are unfrozen in any case
 
@@ -117,8 +118,9 @@ class Snapshot:
         if integrations.is_sharding_wrapper(self.holder) or integrations.steps_copies(self.optimizer):
             return
         known = set(map(id, named.values()))
-        own = (each for group in self.optimizer.param_groups for each in group["params"])
-        if any(id(each) not in known and each.requires_grad and each.grad is None for each in own):
+        own = (each for group in self.optimizer.param_groups for each in group["params"] if id(each) not in known)
+        # A replaced tensor keeps its last gradient if the loop clears those of the model.
+        if any(each.requires_grad and (each.grad is None or self._first_names.get(id(each)) in lost) for each in own):
             raise ConfigError(
                 f"{printable(lost[-1])} would never train: the optimizer holds a tensor that the model no longer has. "
                 "Replace or load parameters before the optimizer is built"

@@ -245,6 +245,16 @@ def test_a_parameter_that_is_replaced_after_the_optimizer_was_built_is_refused()
         loop(model, optimizer, scheduler, 1)
 
 
+def test_so_is_one_that_is_replaced_in_mid_run_and_keeps_its_last_gradient():
+    model = Weights("wv")
+    scheduler = Scheduler(optimizer := torch.optim.SGD(model.parameters()), 0.1, module=model)
+    loop(model, optimizer, scheduler, 5)
+    model().backward()
+    model.v = torch.nn.Parameter(torch.zeros(1, dtype=torch.float64))
+    with pytest.raises(ConfigError, match="v would never train"):
+        loop(model, optimizer, scheduler, 100)
+
+
 def test_a_probe_on_a_backbone_that_is_neither_frozen_nor_trained_is_not_refused():
     model = fit(0.1, Probe(lambda module: torch.optim.SGD([module.w]), "wv"), max_steps=2)
     assert model.rates == close([0.1, 0.1])
