@@ -178,7 +178,8 @@ COMMANDS = [
 @pytest.mark.parametrize("line", COMMANDS)
 def test_commands_run_without_a_warning(line):
     arguments = shlex.split(line)[1:]
-    length = "budget=1s" if "budget=" in line else "trainer.max_steps=20"
+    # A budget in time would let one pause of the machine use up the cooldown.
+    length = "budget=200samples" if "budget=" in line else "trainer.max_steps=20"
     smaller = [*TINY.split(), length] if arguments[0] == "train" else []
     result = command("", *arguments, *smaller)
     assert result.stdout
