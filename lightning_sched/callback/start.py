@@ -140,7 +140,7 @@ class FitStart:
                 group["lr"] = 0.0 if math.isnan(group["lr"]) else group["lr"]
             self._early_rates[index] = live_rates(optimizer)
             if (saved := self._saved(index)) and isinstance(inner, BurnOptimizer) and inner.frozen.wrapper:
-                inner.frozen.join_as_saved(inner, [group.settings for group in saved.plan.groups])  # before it loads
+                loading.join_as_saved(snapshot, saved)  # that wrapper may count the parameters before any hook runs
             for each in filter(takes_load_hooks, snapshot.sharing_its_groups):
                 match = partial(self._match, index)
                 attachment.hooks.append(each.register_load_state_dict_pre_hook(match, prepend=True))
@@ -172,9 +172,8 @@ class FitStart:
         data = checkpoint.get("callbacks", {}).get(CALLBACK_KEY)
         state, joined = read_state(data) if data else State(), list[Tensor]()
         for index, snapshot in self.engine.snapshots.items():
-            if (saved := state.of_optimizer(index)) and isinstance(inner := snapshot.reached[-1], BurnOptimizer):
-                inner.frozen.join_as_saved(inner, [group.settings for group in saved.plan.groups])
-                joined += [each for group in inner.param_groups[len(snapshot.groups) :] for each in group["params"]]
+            if saved := state.of_optimizer(index):
+                joined += loading.join_as_saved(snapshot, saved)
         return joined
 
     def _saved(self, index: int, obstacle: str | None = None) -> OptimizerState | None:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
@@ -45,6 +46,14 @@ def fitted(saved: OptimizerState, snapshot: Snapshot, obstacle: str | None = Non
             f"{obstacle}; resume with the saved groups"
         )
     return saved
+
+
+def join_as_saved(snapshot: Snapshot, saved: OptimizerState) -> list[Tensor]:
+    """Let the parameters join that the saved run had unfrozen. Return the parameters of all added groups."""
+    if not isinstance(inner := snapshot.reached[-1], BurnOptimizer):
+        return []
+    inner.frozen.join_as_saved(inner, [group.settings for group in saved.plan.groups])
+    return [each for group in inner.param_groups[len(snapshot.groups) :] for each in group["params"]]
 
 
 def with_names(saved: OptimizerState, names: Sequence[tuple[str, ...]]) -> OptimizerState:

@@ -209,8 +209,7 @@ class Loader:
 
     def _fitted(self, saved: OptimizerState) -> OptimizerState:
         snapshot, optimizer = self._snapshot, self._snapshot.optimizer
-        if isinstance(inner := snapshot.reached[-1], BurnOptimizer):
-            inner.frozen.join_as_saved(inner, [group.settings for group in saved.plan.groups])
+        if loading.join_as_saved(snapshot, saved):
             snapshot.reconnect()
         names = [*snapshot.names, *parameter_names(snapshot.module, optimizer.param_groups)[len(snapshot.names) :]]
         if _are_renamed([group.parameters for group in saved.plan.groups], names):
