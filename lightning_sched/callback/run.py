@@ -76,6 +76,7 @@ class Run:
             self._plateau.before_batch(batch_idx)
         if self.engine.meter:  # before `training_step`, which may change the batch
             self.engine.meter.start_batch({clock: count(batch) for clock, count in self._counters.items()})
+        self._check_optimizers()  # first, since a schedule that SWA takes over may be spent
         limits = self._trainer.max_steps, self._trainer.max_epochs, self._trainer.accumulate_grad_batches
         if batch_idx == 0 or batch_idx >= self._length.expected_end or limits != self._limits:
             self._limits = limits
@@ -146,6 +147,7 @@ class Run:
             self._plateau.before_epoch()
         for controller in self.engine.controllers.values():  # this is where a module is most often changed
             controller.next_audit = 0
+        self._check_optimizers()
         self._write()
 
     def pause(self) -> None:
@@ -224,6 +226,11 @@ class Run:
 
     def _write(self) -> None:
         self._log.forget()
+        if not self._is_manual:
+            self.engine.count_update(0, self._updates_made() - self._updates_before)
+        self.engine.before_update()
+
+    def _check_optimizers(self) -> None:
         trainer, engine = self._trainer, self.engine
         for index, controller in engine.controllers.items():
             is_replaced = index >= len(trainer.optimizers) or trainer.optimizers[index] is not controller.optimizer
@@ -234,9 +241,6 @@ class Run:
                 )
             if trainer.lr_scheduler_configs and controller.is_in_charge:
                 self._hand_over_to_swa(controller)
-            if not self._is_manual:
-                engine.count_update(index, self._updates_made() - self._updates_before)
-        engine.before_update()
 
     def _hand_over_to_swa(self, controller: Controller) -> None:
         """`StochasticWeightAveraging` adds a scheduler of its own mid-run. Any other is refused."""

@@ -12,7 +12,7 @@ from torch.optim import SGD
 from torch.optim.swa_utils import SWALR
 from torch.utils.data import DataLoader
 
-from lightning_sched import ConfigError, Cosine, ScheduleCallback, SgdConfig, Warmup
+from lightning_sched import ConfigError, Cosine, ScheduleCallback, ScheduleWarning, SgdConfig, Warmup
 
 from support.harness import Probe, Probing, close, cosine, fit, make_trainer, messages, needs
 
@@ -85,6 +85,17 @@ def test_swa_takes_over_with_a_message_and_keeps_charge_on_a_resume(caplog):
     # Some versions of torch put these into SWA's own state, and the oldest loads them without asking.
     with getattr(torch.serialization, "safe_globals", nullcontext)([getattr, SWALR]):
         assert run(ckpt=11) == close([0.01])
+
+
+def test_swa_may_take_over_a_resumed_schedule_that_has_ended_at_0():
+    def run(**arguments):
+        swa = callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=3, annealing_epochs=1, device=None)
+        return fit(ScheduleCallback(Cosine(0.1), total_steps=4), data=2, max_epochs=5, callbacks=[swa], **arguments)
+
+    with pytest.warns(ScheduleWarning, match="planned for 4 updates"):
+        unbroken = run(save=True).rates
+    assert unbroken[:4] + unbroken[-2:] == close([*cosine(0.1, 4), 0.01, 0.01])
+    assert run(ckpt=4).rates == close(unbroken[4:])
 
 
 @pytest.mark.parametrize("name", ["WeightAveraging", "EMAWeightAveraging"])
