@@ -107,7 +107,9 @@ class Engine:
         """Plan a new run. It counts the clocks that its schedules need, and those that are `counted` anyway."""
         for index, snapshot in self.snapshots.items():
             plan = self._configured(index, derive(0), None)
-            if not self.options.relative:
+            if self.options.relative:
+                snapshot.refuse_two_base_rates()
+            else:
                 sharing = () if self._is_listed else self.snapshots.values()
                 snapshot.refuse_another_groups_peak(plan, [each.top_rate for each in sharing])
             controller = self._add_controller(index, plan)

@@ -91,9 +91,9 @@ class Snapshot:
 
         `others` are the top rates of the optimizers that share the schedule.
         """
-        top, has_scales = self.top_rate, any(keys.LR_SCALE in group for group in self.groups)
-        base = [self.default_rate] if has_scales and was_given_a_rate(self.optimizer) else []
-        rates = [rate for rate in (*self._deciding_rates(), *others, *base) if abs(rate - top) > top * _TOLERANCE]
+        top = self.top_rate
+        candidates = (*self._deciding_rates(), *others, *self._scaled_default())
+        rates = [rate for rate in candidates if abs(rate - top) > top * _TOLERANCE]
         if not rates or top in (0, 1):  # rates such as 1 and 0.1 are written as ratios
             return
         peak = _rate_meant(plan, [top, *filter(None, rates)])
@@ -106,6 +106,29 @@ class Snapshot:
                 f"with a schedule that peaks at 1. Or give {fix}",
                 plan.key,
             )
+        own = set(self._deciding_rates()) - {0}
+        if not peak and len(own) > 1 and self.default_rate in own and not was_given_a_rate(self.optimizer):
+            raise ConfigError(
+                f"a group has the rate {min(own - {self.default_rate}):g} and another has none, so its ratio would "
+                f"rest on {type(self.optimizer).__name__}'s default of {self.default_rate:g}. Construct the optimizer "
+                "with an lr, or give each group its ratio to the schedule as lr_scale"
+            )
+
+    def refuse_two_base_rates(self) -> None:
+        """Call it for a relative schedule, which multiplies the top rate for all groups."""
+        if any(abs(rate - self.top_rate) > rate * _TOLERANCE for rate in self._scaled_default()):
+            raise ConfigError(
+                f"an lr_scale would multiply another group's rate, {self.top_rate:g}, and not the optimizer's, "
+                f"{self.default_rate:g}. Give that group an lr_scale in the place of its lr",
+                "relative",
+            )
+
+    def _scaled_default(self) -> list[float]:
+        """The optimizer's rate, if the user has given it, and a group with an `lr_scale` has taken its own from it."""
+        default, groups = self.default_rate, zip(self.groups, self.rates)
+        scaled = [(rate, own.ratio) for (group, rate), own in zip(groups, self.plan_groups()) if keys.LR_SCALE in group]
+        is_taken = any(rate in (default, default * scale) for rate, scale in scaled)
+        return [default] if is_taken and was_given_a_rate(self.optimizer) else []
 
     def check_parameters(self, messages: Messages) -> None:
         """Call it after an update. Look for a parameter of the module that has a gradient, and is in no optimizer."""

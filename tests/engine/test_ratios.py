@@ -13,6 +13,7 @@ from lightning_sched import (
     OneCycle,
     ScheduleCallback,
     Scheduler,
+    ScheduleWarning,
     Warmup,
 )
 
@@ -81,6 +82,42 @@ def test_a_groups_own_rate_beside_scaled_groups_is_not_raised_to_theirs(run):
     with pytest.raises(ConfigError, match="100 times higher"):
         run(groups, 1e-3)
     assert run(groups, 1e-5)["v"] == close([1e-5] * 4)
+
+
+def test_no_ratio_rests_on_the_constructors_own_default(run, monkeypatch):
+    def backbone(**keys):
+        return lambda model: [{"params": [model.w]}, {"params": [model.v], **keys}]
+
+    assert run(backbone(lr=1e-5), 3e-4)["v"] == close([3e-6] * 4)  # both rates are the user's
+    monkeypatch.setitem(globals(), "SGD", lambda groups, lr: torch.optim.SGD(groups))
+    with pytest.raises(ConfigError, match=r"rate 1e-05 and another has none.*SGD's default of 0.001"):
+        run(backbone(lr=1e-5), 3e-4)
+    assert run(backbone(lr=1e-5), 1e-3) == {"w": close([1e-3] * 4), "v": close([1e-5] * 4)}
+    assert run(backbone(lr_scale=0.1), 3e-4) == {"w": close([3e-4] * 4), "v": close([3e-5] * 4)}
+    assert run(backbone(lr=0), 3e-4) == {"w": close([3e-4] * 4), "v": [0] * 4}
+
+
+def test_under_a_relative_schedule_an_lr_scale_does_not_multiply_another_groups_rate(run):
+    def groups(first, second):
+        return lambda model: [{"params": [model.w], **first}, {"params": [model.v], **second}]
+
+    with pytest.raises(ConfigError, match=r"another group's rate, 0\.01, and not the optimizer's, 0\.001"):
+        run(groups({"lr_scale": 0.1}, {"lr": 1e-2}), 1, relative=True)
+    for first, second in [({}, {"lr_scale": 10}), ({"lr": 1e-4, "lr_scale": 0.01}, {"lr": 1e-2})]:
+        moves = run(groups({"lr_scale": 0.1} | first, second), 1, relative=True)
+        assert moves == {"w": close([1e-4] * 4), "v": close([1e-2] * 4)}
+
+
+def test_a_function_that_looks_like_a_factor_gets_a_notice(run):
+    def factor(t):
+        return min(t / 2, 1)
+
+    def one_group(model):
+        return model.parameters()
+
+    with pytest.warns(ScheduleWarning, match="factor of the optimizer's 0.001, as for LambdaLR, pass relative=True"):
+        assert run(one_group, factor)["w"] == close([0, 0.5, 1, 1])
+    assert run(one_group, factor, relative=True)["w"] == close([0, 5e-4, 1e-3, 1e-3])
 
 
 def test_a_relative_schedule_may_peak_anywhere(run):
