@@ -16,7 +16,7 @@ from lightning_sched.callback.length import LengthTracker
 from lightning_sched.callback.logs import as_file_names, keeps_keys_as_files
 from lightning_sched.callback.manual import UpdateCounter
 from lightning_sched.callback.plateau import PlateauFeed
-from lightning_sched.callback.start import FitStart, refuse_other_schedulers
+from lightning_sched.callback.start import FitStart, refuse_if_trained, refuse_other_schedulers
 from lightning_sched.config.errors import ConfigError
 from lightning_sched.engine.control import Control
 from lightning_sched.engine.controller import Controller
@@ -241,6 +241,8 @@ class Run:
                 )
             if trainer.lr_scheduler_configs and controller.is_in_charge:
                 self._hand_over_to_swa(controller)
+            if not (self._has_begun or controller.step) and controller.is_in_charge and controller.overwritten():
+                refuse_if_trained(controller.snapshot)
 
     def _hand_over_to_swa(self, controller: Controller) -> None:
         """`StochasticWeightAveraging` adds a scheduler of its own mid-run. Any other is refused."""

@@ -62,6 +62,16 @@ def refuse_other_schedulers(trainer: Trainer, optimizer: Optimizer, messages: Me
             raise second_scheduler_error(messages, type(scheduler).__name__)
 
 
+def refuse_if_trained(snapshot: Snapshot) -> None:
+    """Call it for an optimizer that has unexpected rates before its schedule's first update."""
+    if updates_made(snapshot.reached[-1]):
+        raise ConfigError(
+            "the optimizer has been loaded by hand or stepped already, and its schedule would start over. To resume, "
+            "pass ckpt_path. To keep only the moments, build a new optimizer, and load them in on_train_start, with "
+            "its own param_groups"
+        )
+
+
 class _TrainerRanks(Ranks):
     """The strategy's ranks. Not every strategy has torch's process groups, so only exact counts use those."""
 
@@ -234,12 +244,8 @@ class FitStart:
 
     def _start_fresh(self, derive: DeriveLengths, has_checkpoint: bool) -> None:
         for index, snapshot in self.engine.snapshots.items():
-            if not has_checkpoint and snapshot.seems_loaded and updates_made(snapshot.reached[-1]):
-                raise ConfigError(
-                    "the optimizer is trained already, as if loaded by hand, and its schedule would start over. To "
-                    "resume, pass ckpt_path. To keep only the moments, build a new optimizer, and load them in "
-                    "on_train_start, with its own param_groups"
-                )
+            if not has_checkpoint and snapshot.seems_loaded:
+                refuse_if_trained(snapshot)
             self._take_in_early_rates(snapshot, self._early_rates[index], has_checkpoint)
             if has_checkpoint:  # from before the first batch, so there is nothing to resume
                 changed = loading.settings_unlike_loaded(snapshot)
@@ -254,6 +260,7 @@ class FitStart:
         if internals.find_callback(self._trainer, "LearningRateFinder"):
             snapshot.found_rate = max(rates)  # it gives all groups one rate, which says nothing of their ratios
         elif not was_loaded:
+            refuse_if_trained(snapshot)
             snapshot.rates = rates
             if snapshot.top_rate != top_rate and not self._options.relative:
                 raise ConfigError(

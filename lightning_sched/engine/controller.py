@@ -126,7 +126,8 @@ class Controller:
         if self.plan.values:
             self._attribute_writer().check(self.plan.values)
         as_at_the_start = replace(self.plan, warmup_ends={})  # where a warmup has ended is no mistake of the plan's
-        return [*check_plan(as_at_the_start), *check_rates(self.optimizer, self.plan), *reentries]
+        of_the_rates = [*check_rates(self.optimizer, self.plan), *self.snapshot.check_function(self.plan)]
+        return [*check_plan(as_at_the_start), *of_the_rates, *reentries]
 
     def take_charge(self) -> None:
         """Replace any earlier run on this optimizer."""
@@ -162,7 +163,7 @@ class Controller:
             if (now is not rate and now != rate) or group.get("lr_scale") != scales[index] or "initial_lr" in group:
                 return False
             index += 1  # noqa: SIM113
-        return not ((self._tensors or self.attachment.last_hyperparameters) and self._overwritten())
+        return not ((self._tensors or self.attachment.last_hyperparameters) and self.overwritten())
 
     def before_update(self) -> None:
         """Write the values of the coming update. Whatever else has written them since the last one is overruled."""
@@ -209,7 +210,7 @@ class Controller:
             self._audit()
         may_differ = self._has_extras or [group["lr"] for group in self.optimizer.param_groups] != self._rates
         if may_differ and self.is_in_charge and not self.is_intact():
-            for index, key in self._overwritten():
+            for index, key in self.overwritten():
                 if key == "lr":
                     raise ConfigError(f"{self._describe(index, key)} {_FIX}")
 
@@ -525,7 +526,7 @@ class Controller:
         self._versions = {index: tensor._version for index, tensor in filled.items()}
         self._rates = [filled.get(index, rate) for index, rate in enumerate(self._rates)]
 
-    def _overwritten(self) -> list[tuple[int, str]]:
+    def overwritten(self) -> list[tuple[int, str]]:
         """The groups and keys that do not hold what was written. Our tensors are not read: that would sync."""
         groups = self.optimizer.param_groups
         written = [{"lr": rate} for rate in self._rates]
@@ -542,7 +543,7 @@ class Controller:
     def _report_other_writers(self) -> None:
         if has_torch_scheduler(self.optimizer):
             raise second_scheduler_error(self._messages)
-        for index, key in self._overwritten():
+        for index, key in self.overwritten():
             group = self.plan.groups[index]
             if key == "lr" and self.snapshot.follows_added_groups and group.added and self.values.main:
                 ratio = float(self.optimizer.param_groups[index]["lr"]) / self.values.main

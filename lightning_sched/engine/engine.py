@@ -105,13 +105,9 @@ class Engine:
 
     def start(self, derive: DeriveLengths, counted: Collection[Clock] = ()) -> None:
         """Plan a new run. It counts the clocks that its schedules need, and those that are `counted` anyway."""
-        for index, snapshot in self.snapshots.items():
+        for index in self.snapshots:
             plan = self._configured(index, derive(0), None)
-            if self.options.relative:
-                snapshot.refuse_two_base_rates()
-            else:
-                sharing = () if self._is_listed else self.snapshots.values()
-                snapshot.refuse_another_groups_peak(plan, [each.top_rate for each in sharing])
+            self._refuse_unclear_rates(index, plan)
             controller = self._add_controller(index, plan)
             controller.count(get_args(Clock))  # nothing is consumed yet, so a group added by now may use any clock
             controller.adopt_changes()
@@ -126,6 +122,8 @@ class Engine:
         self.epochs.real, self.epochs.last = state.real_epoch, state.latest_epoch
         for index, point in points.items():
             plan = self._configured(index, derive(point.step), point.saved)
+            if index not in self.controllers and _changes_the_ratios(plan, point.saved):
+                self._refuse_unclear_rates(index, plan)
             controller = self.controllers.get(index) or self._add_controller(index, plan)
             self.plateau, lines = controller.resume(point, plan, self._options_for(index))
             controller.restore_settings()
@@ -469,6 +467,10 @@ class Engine:
         key = f"schedule.{index}" if self._is_listed else "schedule"
         return make_plan(self._schedules[index], options, lengths, snapshot.plan_groups(), snapshot.own_rate, key)
 
+    def _refuse_unclear_rates(self, index: int, plan: Plan) -> None:
+        sharing = [] if self._is_listed else [each.top_rate for each in self.snapshots.values()]
+        self.snapshots[index].refuse_unclear_rates(plan, sharing, self.options.relative)
+
     def _add_controller(self, index: int, plan: Plan) -> Controller:
         self.controllers[index] = Controller(self.snapshots[index], self.attachments[index], plan, self.messages)
         self.first: Controller = self.controllers[min(self.controllers)]
@@ -504,6 +506,12 @@ class Engine:
                 if entry and self._schedules[index] is None:
                     problem = "has no effect, since that optimizer's schedule is None; give it one, such as its rate"
                     raise ConfigError(problem, "hyperparameters", index)
+
+
+def _changes_the_ratios(plan: Plan, saved: OptimizerState | None) -> bool:
+    """A run that keeps its ratios may go on with any peak."""
+    known = {group.constructed_ratio or group.ratio for group in saved.plan.groups} if saved else set()
+    return not known.issuperset(group.ratio for group in plan.groups)
 
 
 def _summary(controller: Controller) -> Any:

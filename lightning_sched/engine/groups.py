@@ -28,6 +28,7 @@ from lightning_sched.schedules.durations import UPDATES, Position
 
 GROUP_COLUMNS: Sequence[str] = ("group", "optimizer", "parameters", "follows", "first rate", "peak", "decay")
 _TOLERANCE = 0.01
+_LOW_RATE = 0.01
 
 
 class Snapshot:
@@ -49,7 +50,7 @@ class Snapshot:
         self.added_at_peaks: set[int] = set()  # the groups that one has added while it was shown the peaks
         self.run_optimizers: Sequence[Optimizer] = [optimizer]
         named = [] if module is None else list(module.named_parameters())
-        self._first_names = {id(each): name for name, each in named}
+        self._first_parameters, self._checks = {id(each) for _, each in named}, 0
         self.frozen = {keys.readable_name(name) for name, each in named if not each.requires_grad}
         self.unfreezes_at_a_resume = True  # those, if the saved run had. An added group's are unfrozen in any case
 
@@ -86,11 +87,41 @@ class Snapshot:
         groups = [each for each in zip(self.groups, self.rates, self.names) if _rate_sets_ratio(each[0])]
         return [rate for _, rate, names in groups if names] or [rate for _, rate, _ in groups]
 
-    def refuse_another_groups_peak(self, plan: Plan, others: Sequence[float]) -> None:
-        """The schedule is the highest group's. One that peaks at another constructed rate was meant for that one.
+    def refuse_unclear_rates(self, plan: Plan, others: Sequence[float], is_relative: bool) -> None:
+        """The constructed rates and the schedule both ask for rates. Refuse them where they clearly disagree.
 
         `others` are the top rates of the optimizers that share the schedule.
         """
+        top = self.top_rate
+        if is_relative and any(abs(rate - top) > rate * _TOLERANCE for rate in self._scaled_default()):
+            problem = f"an lr_scale would multiply another group's rate, {top:g}, and not the optimizer's"
+            raise ConfigError(f"{problem}, {self.default_rate:g}. Give that group an lr_scale too", "relative")
+        # A rate this low is never meant as a factor, and an optimizer that has it is never meant to run at 1.
+        is_low = 0 < top < _LOW_RATE and self._has_the_users_rate
+        if is_low and is_relative and _rate_meant(replace(plan, base_rate=1.0), [top]):
+            problem = f"peaks at the optimizer's own rate, and would multiply that to {top * top:.3g}"
+            raise ConfigError(f"{problem}. Leave relative=True out, or let the schedule peak at 1", plan.key)
+        if is_low and not is_relative and _rate_meant(plan, [1.0]):
+            problem = f"peaks at 1, as a factor does, and would replace the optimizer's rate of {top:g}"
+            raise ConfigError(f"{problem}. Pass relative=True. To train at 1, give the optimizer that lr", plan.key)
+        if not is_relative:
+            self._refuse_another_groups_peak(plan, others)
+
+    def check_function(self, plan: Plan) -> Iterator[str]:
+        """Beside a rate that is not low, a peak of 1 may be meant."""
+        is_absolute_function = plan.main.resolved.holds_callable and plan.base_rate == 1
+        if is_absolute_function and 0 < self.top_rate < 1 and self._has_the_users_rate and main_peak(plan) == 1:
+            yield (
+                f"The function gives the rate itself, and peaks at 1. If it is a factor of the optimizer's "
+                f"{self.top_rate:g}, as for LambdaLR, pass relative=True."
+            )
+
+    @property
+    def _has_the_users_rate(self) -> bool:
+        return self.top_rate != self.default_rate or was_given_a_rate(self.optimizer)
+
+    def _refuse_another_groups_peak(self, plan: Plan, others: Sequence[float]) -> None:
+        """The schedule is the highest group's. One that peaks at another constructed rate was meant for that one."""
         top = self.top_rate
         candidates = (*self._deciding_rates(), *others, *self._scaled_default())
         rates = [rate for rate in candidates if abs(rate - top) > top * _TOLERANCE]
@@ -114,15 +145,6 @@ class Snapshot:
                 "with an lr, or give each group its ratio to the schedule as lr_scale"
             )
 
-    def refuse_two_base_rates(self) -> None:
-        """Call it for a relative schedule, which multiplies the top rate for all groups."""
-        if any(abs(rate - self.top_rate) > rate * _TOLERANCE for rate in self._scaled_default()):
-            raise ConfigError(
-                f"an lr_scale would multiply another group's rate, {self.top_rate:g}, and not the optimizer's, "
-                f"{self.default_rate:g}. Give that group an lr_scale in the place of its lr",
-                "relative",
-            )
-
     def _scaled_default(self) -> list[float]:
         """The optimizer's rate, if the user has given it, and a group with an `lr_scale` has taken its own from it."""
         default, groups = self.default_rate, zip(self.groups, self.rates)
@@ -134,23 +156,26 @@ class Snapshot:
         """Call it after an update. Look for a parameter of the module that has a gradient, and is in no optimizer."""
         if self.module is None:
             return
-        named = dict(self.module.named_parameters())
-        held = {id(p) for each in self.run_optimizers for group in each.param_groups for p in group["params"]}
+        named, self._checks = dict(self.module.named_parameters()), self._checks + 1
+        optimizers = (*self.run_optimizers, *_attachments)
+        held = {id(p) for each in optimizers for group in each.param_groups for p in group["params"]}
         if not (lost := [name for name, each in named.items() if id(each) not in held and each.grad is not None]):
             return
         if integrations.is_sharding_wrapper(self.holder) or integrations.steps_copies(self.optimizer):
             return
         known = set(map(id, named.values()))
-        own = (each for group in self.optimizer.param_groups for each in group["params"] if id(each) not in known)
-        # A replaced tensor keeps its last gradient if the loop clears those of the model.
-        if any(each.requires_grad and (each.grad is None or self._first_names.get(id(each)) in lost) for each in own):
+        outside = [each for group in self.optimizer.param_groups for each in group["params"] if id(each) not in known]
+        replacements = [name for name in lost if id(named[name]) not in self._first_parameters]
+        is_replaced = replacements and any(id(each) in self._first_parameters for each in outside)
+        # One that was replaced before this snapshot shows only by having no gradient from the start.
+        if is_replaced or (self._checks <= 2 and any(each.requires_grad and each.grad is None for each in outside)):
             raise ConfigError(
-                f"{printable(lost[-1])} would never train: the optimizer holds a tensor that the model no longer has. "
-                "Replace or load parameters before the optimizer is built"
+                f"{printable((replacements or lost)[-1])} would never train: the optimizer holds a tensor that the "
+                "model no longer has. Replace or load parameters before the optimizer is built"
             )
         if unfrozen := [name for name in lost if keys.readable_name(name) in self.frozen and not self.is_finetuned]:
-            problem = f"{printable(unfrozen[0])} is unfrozen now, but you have given it to no optimizer"
-            messages.warn(f"{problem}. To train it, call optimizer.add_param_group.", "unfrozen")
+            problem = f"{printable(unfrozen[0])} is unfrozen now, but you have given it to no optimizer that we know"
+            messages.warn(f"{problem}. If nothing else trains it, call optimizer.add_param_group.", "unfrozen")
 
     @property
     def own_rate(self) -> float:

@@ -16,7 +16,7 @@ from lightning_sched import integrations
 from lightning_sched.config.errors import ConfigError, Messages
 from lightning_sched.optim import keys
 from lightning_sched.optim.optimizer import BurnOptimizer
-from lightning_sched.plan.plan import Plan, main_peak, peak_rates, sampled_rates
+from lightning_sched.plan.plan import Plan, peak_rates, sampled_rates
 from lightning_sched.schedules.base import LrSchedulerConfig
 from lightning_sched.schedules.durations import UPDATES
 
@@ -95,8 +95,9 @@ def live_rates(optimizer: Optimizer) -> list[float]:
 
 def was_given_a_rate(optimizer: Optimizer) -> bool:
     """Whether its default rate is the user's, and not the very object that its constructor falls back on."""
-    own = inspect.signature(type(optimizer)).parameters.get("lr")
-    return own is None or getattr(optimizer, "defaults", {}).get("lr") is not own.default
+    rate, stack = getattr(optimizer, "defaults", {}).get("lr"), (optimizer, *inner_optimizers(optimizer))
+    arguments = (inspect.signature(type(each)).parameters.get("lr") for each in stack)
+    return all(own is None or rate is not own.default for own in arguments)
 
 
 def updates_made(optimizer: Optimizer) -> int:
@@ -206,14 +207,7 @@ def second_scheduler_error(messages: Messages, name: str | None = None) -> Confi
 
 
 def check_rates(optimizer: Optimizer, plan: Plan) -> Iterator[str]:
-    """Warnings for a plan whose rates do not suit this optimizer."""
-    own = float(getattr(optimizer, "defaults", {}).get("lr") or 1)
-    is_absolute_function = plan.main.resolved.holds_callable and plan.base_rate == 1
-    if is_absolute_function and own < 1 and was_given_a_rate(optimizer) and main_peak(plan) == 1:
-        yield (
-            f"The function gives the rate itself, and peaks at 1. If it is a factor of the optimizer's {own:g}, as "
-            "for LambdaLR, pass relative=True."
-        )
+    """Warnings for a plan whose rates are too small for this optimizer."""
     stepping = [optimizer, *inner_optimizers(optimizer)]
     for each in filter(_finds_its_own_step, stepping):
         if 0 < (peak := _peak_of(each, optimizer, plan)) < _LOWEST_MULTIPLIER:

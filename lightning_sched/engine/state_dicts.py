@@ -163,8 +163,9 @@ class Loader:
         step, problem = self._engine.first.step, "the optimizer's state was loaded and the Scheduler's was not"
         has_new_rates = self._loaded_rates not in ([], self._snapshot.rates, list(self._engine.first.values.groups))
         if step == 0 and (has_new_rates or updates_made(self._snapshot.reached[-1])):
+            cause = problem if self._loaded else "the optimizer was loaded or stepped before it had this Scheduler"
             raise ConfigError(
-                f"{problem}, so a trained optimizer would start the schedule over. Load scheduler.state_dict() too, or "
+                f"{cause}, so a trained optimizer would start the schedule over. Load scheduler.state_dict() too, or "
                 "call scheduler.load_state_dict({}, step=N) to go on at update N, which may be 0"
             )
         self._engine.messages.announce(f"The schedule stays at step {step}, since {problem}.")

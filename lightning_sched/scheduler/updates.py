@@ -84,6 +84,10 @@ class Pace:
             self._messages.warn(f"{seen}, {self._why_ahead(usual)}", "pace")
         self.has_started_well = True
 
+    def restart(self) -> None:
+        """A load has undone the updates so far, which may have been trials."""
+        self._gaps, self._lapses, self.calls = [], 0, max(self.calls, 1)
+
     def skip_update(self) -> None:
         """An update was made that says nothing about the pace."""
         self.calls = 0
@@ -116,6 +120,8 @@ class Updates:
         self._weights = WeightCheck()
         self._has_counted_ahead = False  # an update whose call of `Scheduler.step` may still come after the resume
         self.saved_at = engine.first.step  # a run that ends there may be meant to go on
+        for earlier in _alive:  # as when each stage of a run has an optimizer of its own
+            earlier.saved_at = earlier._engine.first.step
         self._attach()
 
     def __del__(self) -> None:
@@ -177,7 +183,8 @@ class Updates:
         self._owed_calls, self._pieces.all_groups = 0, self._engine.first.optimizer.param_groups
         self._order, self._has_counted_ahead = Order(self._engine.first.optimizer), has_counted_ahead
         self.saved_at = self._engine.first.step
-        self._pace.count_call()
+        self._pace.was_ever_called = True
+        self._pace.restart()
 
     def release(self) -> None:
         self._engine.release()
@@ -298,9 +305,11 @@ class Updates:
     def _count_update(self) -> None:
         """If the last update has had no call, count it now, so that this one gets its own rate."""
         engine, controller = self._engine, self._engine.first
+        if self._loads != self._loader.loads:
+            self._loads = self._loader.loads
+            self._pace.restart()
         lacks_a_call = self._pace.count_update(getattr(controller.optimizer, "found_inf", None))
-        is_a_retry, self._loads = self._loads != self._loader.loads, self._loader.loads
-        if not lacks_a_call or is_a_retry or not self._has_been_called:
+        if not lacks_a_call or not self._has_been_called:
             self._owed_calls = 0
             return
         if self._pace.has_started_well:

@@ -457,3 +457,25 @@ def test_a_trained_optimizer_that_is_loaded_by_hand_is_refused_unless_only_its_m
     with pytest.raises(ConfigError, match="loaded by hand"):
         fit(Cosine(0.1), Probe(loading), max_steps=2)
     assert fit(Cosine(0.1), KeepsMoments(make), max_steps=2).rates == close([0.1 * 1.75, 0.05 * 1.875])
+
+
+@pytest.mark.parametrize("hook", ["on_fit_start", "on_train_start"])
+@pytest.mark.parametrize("options", [{"schedule": Cosine(0.1)}, {"schedule": Cosine(1), "relative": True}])
+def test_a_trained_optimizer_that_is_loaded_in_a_hook_is_refused(hook, options):
+    def make(module):
+        return torch.optim.SGD([module.w], lr=0.1, momentum=0.5)
+
+    state, model = fit(Cosine(0.1), Probe(make), max_steps=2).trainer.optimizers[0].state_dict(), Probe(make)
+    setattr(model, hook, lambda: model.trainer.optimizers[0].load_state_dict(state))
+    with pytest.raises(ConfigError, match="loaded by hand"):
+        fit(ScheduleCallback(**options), model, max_steps=2)
+
+
+def test_a_resume_may_peak_at_a_lower_groups_rate_only_if_it_keeps_its_ratios():
+    def probe(rate):
+        return Probe(lambda own: torch.optim.SGD([{"params": [own.w]}, {"params": [own.v], "lr": rate}], 0.1), "wv")
+
+    fit(0.4, probe(0.4), max_steps=2, save=True)
+    with pytest.raises(ConfigError, match="8 times lower"):
+        fit(0.1, probe(0.8), max_steps=3, ckpt=2)
+    assert fit(0.1, probe(0.4), max_steps=3, ckpt=2).moves == {"w": close([0.025]), "v": close([0.1])}

@@ -108,16 +108,33 @@ def test_under_a_relative_schedule_an_lr_scale_does_not_multiply_another_groups_
         assert moves == {"w": close([1e-4] * 4), "v": close([1e-2] * 4)}
 
 
-def test_a_function_that_looks_like_a_factor_gets_a_notice(run):
-    def factor(t):
-        return min(t / 2, 1)
+def one_group(**keys):
+    return lambda model: [{"params": model.parameters(), **keys}]
 
-    def one_group(model):
-        return model.parameters()
 
-    with pytest.warns(ScheduleWarning, match="factor of the optimizer's 0.001, as for LambdaLR, pass relative=True"):
-        assert run(one_group, factor)["w"] == close([0, 0.5, 1, 1])
-    assert run(one_group, factor, relative=True)["w"] == close([0, 5e-4, 1e-3, 1e-3])
+def factor(t):
+    return min(t / 2, 1)
+
+
+@pytest.mark.parametrize("schedule", [factor, Cosine(1), 1])
+def test_a_factor_does_not_replace_a_low_rate(run, schedule):
+    with pytest.raises(ConfigError, match=r"peaks at 1, as a factor does.*rate of 0\.001\. Pass relative=True"):
+        run(one_group(), schedule)
+    assert max(run(one_group(), schedule, relative=True)["w"]) == close(1e-3)
+    assert max(run(one_group(lr=1), schedule)["w"]) == close(1)
+
+
+def test_beside_a_high_rate_only_a_function_is_suspect(run, monkeypatch):
+    monkeypatch.setitem(globals(), "SGD", lambda groups, lr: torch.optim.SGD(groups, lr=0.1))
+    with pytest.warns(ScheduleWarning, match="factor of the optimizer's 0.1, as for LambdaLR, pass relative=True"):
+        assert run(one_group(), factor)["w"] == close([0, 0.5, 1, 1])
+    assert run(one_group(), Cosine(1))["w"] == close(cosine(1, 4))
+
+
+def test_a_low_rate_is_not_squared(run):
+    with pytest.raises(ConfigError, match=r"would multiply that to 1e-06\. Leave relative=True out"):
+        run(one_group(), Warmup(Cosine(1e-3), 2), relative=True)
+    assert run(one_group(lr=0.5), 0.5, relative=True)["w"] == close([0.25] * 4)
 
 
 def test_a_relative_schedule_may_peak_anywhere(run):

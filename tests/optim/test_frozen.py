@@ -301,3 +301,33 @@ def test_a_finetuning_callback_says_what_trains_also_after_a_run_with_torchs_opt
     assert run(SgdConfig().init)["backbone.bias"] == [0] * 6
     run(lambda module: torch.optim.SGD([module.w]), save=True)
     assert run(SgdConfig().init, ckpt=3)["backbone.weight"] == close([0.01] * 3)
+
+
+def test_a_head_that_is_replaced_after_freezing_the_model_is_refused():
+    model = Weights("wv")
+    scheduler = Scheduler(optimizer := torch.optim.SGD(model.parameters()), 0.1, module=model)
+    model.requires_grad_(False)
+    model.v = torch.nn.Parameter(torch.zeros(1, dtype=torch.float64))
+    with pytest.raises(ConfigError, match="v would never train"):
+        loop(model, optimizer, scheduler, 1)
+
+
+def test_an_outside_tensor_may_fall_idle_beside_a_parameter_that_is_left_out():
+    model, outside = Weights("wv"), torch.zeros(1, requires_grad=True)
+    scheduler = Scheduler(optimizer := torch.optim.SGD([model.w, outside]), 0.1, module=model)
+    for step in range(110):
+        optimizer.zero_grad()
+        (model() + (outside.sum() if step < 5 else 0)).backward()
+        optimizer.step(), scheduler.step()
+    assert model.read() == close({"w": -11, "v": 0})
+
+
+def test_an_unfrozen_parameter_may_get_an_optimizer_of_its_own():
+    model = Weights("wv")
+    model.v.requires_grad_(False)
+    schedulers = [Scheduler(torch.optim.SGD([model.w]), 0.1, module=model)]
+    schedulers.append(Scheduler(torch.optim.SGD([model.v.requires_grad_()]), 0.2, module=model))
+    model().backward()
+    for scheduler in schedulers:
+        scheduler.optimizer.step(), scheduler.step()
+    assert model.read() == close({"w": -0.1, "v": -0.2})

@@ -320,3 +320,23 @@ def test_a_function_with_state_is_refused_and_one_that_reads_the_loop_is_not():
     parts = build(lambda t: 0.5 ** len(passed))
     passed.add(1)
     assert loop(*parts, 10)["w"] == close([1] + [0.5] * 9)
+
+
+@pytest.mark.parametrize("loaded", [slice(1, 2), slice(1, 3)])
+def test_trial_updates_that_are_rolled_back_are_not_missing_calls(loaded):
+    parts = build(total_steps=40)
+    states = save(*parts[loaded])
+    for _ in range(9):
+        update(*parts[:2])
+    load(parts[loaded], states)
+    assert loop(*parts, 40)["w"] == pytest.approx(cosine(0.1, 40), abs=1e-6)
+
+
+def test_a_run_may_go_on_with_a_new_optimizer_and_scheduler(recwarn):
+    rates = []
+    for start in (0, 5):
+        parts = build()
+        parts[2].load_state_dict({}, step=start)
+        rates += loop(*parts, 5)["w"]
+    assert rates == pytest.approx(cosine(0.1, 10), abs=1e-6)
+    assert not recwarn.list
