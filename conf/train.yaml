@@ -6,8 +6,8 @@ defaults:
   - _self_
 
 lr: null
-warmup: 0
-cooldown: 0
+warmup: null
+cooldown: null
 budget: null
 schedule_file: null
 optimizer_file: null

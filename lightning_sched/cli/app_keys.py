@@ -4,24 +4,24 @@ The composed config alone decides the run, so the one that Hydra saves reproduce
 files are looked at only to refuse a setting that would be lost.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from importlib import resources
 from typing import Any
 
-from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.types import RunMode
 from omegaconf import OmegaConf
 
-from lightning_sched.cli.hydra_job import overridden_keys, overrides
+from lightning_sched.cli.hydra_job import merged_layers, overridden_keys, overrides
 from lightning_sched.cli.overrides import key_of
-from lightning_sched.cli.schemas import STAND_IN_PEAK, nested
+from lightning_sched.cli.schemas import STAND_IN_PEAK
 from lightning_sched.cli.selection import (
+    WRAPPERS,
     WSD_LENGTHS,
+    fields_of,
     given_under,
     peak_key_in,
     peak_of,
+    rate_beside_the_optimizer,
     refuse_two_peaks,
     select_groups,
     select_optimizer,
@@ -40,7 +40,6 @@ from lightning_sched.schedules.base import LrSchedulerConfig
 MODEL_LR = "model.optimizer.lr"
 _KEYS_ENTRY = "lightning_sched_keys"
 _PARTS_ARE_MERGED = ". Hydra merges a part into the preset's, so to replace one, write a file in configs/schedule/"
-_WRAPPERS = ("warmup", "cooldown")
 _FIELDS_OF_PRESET_CHILDREN = ("lr", "initial_lr", "final_lr", "min_lr", "num_iters", "hold")
 
 
@@ -59,6 +58,8 @@ class AppKeys:
         own_peak = self._peak_key and _value_at(self._config, self._peak_key)
         if config["lr"] is not None and own_peak not in (None, self._inherited_peak, config["lr"]):
             self.notes.append(f"{self._peak_key} is unused, since lr sets the rate.")
+        if config["lr"] is None and own_peak == self._inherited_peak and not config["schedule_file"]:
+            self._config["lr"] = rate_beside_the_optimizer(config)
         if config["schedule_file"] and preset:
             self.notes.append(f"schedule={preset} is unused, since schedule_file= replaces it.")
         elif preset == "wsd":
@@ -95,13 +96,13 @@ class AppKeys:
         return {**node, "scheduler": {name: value for name, value in child.items() if name not in leftovers}}
 
     def _unwrap_wsd(self) -> None:
-        given = [key for key in _WRAPPERS if self._config[key] is not None]
-        for key in set(_WRAPPERS).intersection(self.typed_keys).difference(given):
+        given = [key for key in WRAPPERS if self._config[key] is not None]
+        for key in set(WRAPPERS).intersection(self.typed_keys).difference(given):
             raise ConfigError(f"is not set, so wsd keeps its own; to have none, write {key}=0", key)
-        with_a_length = [key for key in given if "num_iters" in _fields_of(self._config[key])]
+        with_a_length = [key for key in given if "num_iters" in fields_of(self._config[key])]
         preset = OmegaConf.create(resources.files("lightning_sched.conf").joinpath("schedule/wsd.yaml").read_text())
         for key in with_a_length:
-            if (fields := _fields_of(self._config[key])).keys() == {"num_iters"}:
+            if (fields := fields_of(self._config[key])).keys() == {"num_iters"}:
                 self._config[key] = fields["num_iters"]  # so that a length of 0 removes that part
             if _value_at(self._config, WSD_LENGTHS[key]) != _value_at({"schedule": preset}, WSD_LENGTHS[key]):
                 self.notes.append(f"{WSD_LENGTHS[key]} is unused, since {key} sets that length.")
@@ -162,13 +163,9 @@ def _value_at(config: Mapping[str, Any], key: str) -> Any:
     return OmegaConf.select(OmegaConf.create(dict(config)), key, default=None)
 
 
-def _fields_of(wrapper: Any) -> Mapping[str, Any]:
-    return wrapper if isinstance(wrapper, Mapping) else {"num_iters": wrapper}
-
-
 def _refuse_lost_settings(config: Mapping[str, Any], preset_peak: str | None) -> None:
     """Hydra's merge can drop a setting of the user's, which leaves no trace in the config."""
-    layers = list(_layers())
+    layers = list(merged_layers())
     names = [name for name, _ in layers]
     if _KEYS_ENTRY not in names:  # it is a config that Hydra has saved
         return
@@ -182,27 +179,11 @@ def _refuse_lost_settings(config: Mapping[str, Any], preset_peak: str | None) ->
                 problem = f"is set in {name}.yaml, but that is our preset's name, so {MODEL_LR} replaces it"
                 raise ConfigError(printable(f"{problem}; rename the file, or remove that line"), preset_peak)
     deleted = [key_of(each) for each in overrides() if each.startswith("~")]
-    for key in _WRAPPERS:  # a length and a mapping of fields replace each other
+    for key in WRAPPERS:  # a length and a mapping of fields replace each other
         given: set[str] = set()
         for value in (content[key] for _, content in layers if key in content):
-            given = given.union(_fields_of(value)) if value else set()
-        lost = {name for name in given.difference(_fields_of(config[key])) if f"{key}.{name}" not in deleted}
+            given = given.union(fields_of(value)) if value else set()
+        lost = {name for name in given.difference(fields_of(config[key])) if f"{key}.{name}" not in deleted}
         if lost and config[key] and key not in deleted:
             problem = f"is lost, since a length and a mapping replace each other; write the length as {key}.num_iters"
             raise ConfigError(printable(problem), key, min(lost))
-
-
-def _layers() -> Iterator[tuple[str, Mapping[str, Any]]]:
-    """What Hydra has merged, in order: the entries of the defaults list, and the overrides. Ours are left empty."""
-    if not (HydraConfig.initialized() and GlobalHydra.instance().is_initialized()):
-        return
-    loader, job = GlobalHydra.instance().config_loader(), HydraConfig.get()
-    search_paths = [each for each in job.overrides.hydra if "hydra.searchpath" in each]
-    own_sources = [source for source in loader.get_sources() if source.provider in ("main", "command-line")]
-    for entry in loader.compute_defaults_list(job.job.config_name, [*search_paths, *overrides()], RunMode.RUN).defaults:
-        source = next((each for each in own_sources if each.is_config(entry.config_path)), None)
-        content = source and OmegaConf.to_container(source.load_config(entry.config_path).config)
-        yield entry.config_path.removesuffix(".yaml"), nested(entry.package, content) if content else {}
-    for override in OverridesParser.create().parse_overrides(overrides()):
-        if not override.is_delete():
-            yield "", nested(override.key_or_group, override.value())

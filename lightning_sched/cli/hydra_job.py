@@ -6,19 +6,24 @@ import pkgutil
 import re
 import sys
 import traceback
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import hydra
 from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from lightning_sched.cli.overrides import IS_HYDRA_1_3, key_of
+from lightning_sched.cli.runs.checkpoints import saved_cooldown
 from lightning_sched.cli.runs.folder import NEWER_KEYS, RunFolder
+from lightning_sched.cli.schemas import nested
+from lightning_sched.cli.selection import WRAPPERS, fields_of, given_under
 from lightning_sched.config.errors import ConfigError, printable
 
 SAVED_CONFIG = "lightning_sched_saved_run"
@@ -56,6 +61,40 @@ def overrides() -> list[str]:
 
 def overridden_keys() -> list[str]:
     return list(map(key_of, overrides()))
+
+
+def merged_layers() -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """What Hydra has merged, in order: the entries of the defaults list, and the overrides. Ours are left empty."""
+    if not (HydraConfig.initialized() and GlobalHydra.instance().is_initialized()):
+        return
+    loader, job = GlobalHydra.instance().config_loader(), HydraConfig.get()
+    search_paths = [each for each in job.overrides.hydra if "hydra.searchpath" in each]
+    own_sources = [source for source in loader.get_sources() if source.provider in ("main", "command-line")]
+    for entry in loader.compute_defaults_list(job.job.config_name, [*search_paths, *overrides()], RunMode.RUN).defaults:
+        source = next((each for each in own_sources if each.is_config(entry.config_path)), None)
+        content = source and OmegaConf.to_container(source.load_config(entry.config_path).config)
+        yield entry.config_path.removesuffix(".yaml"), nested(entry.package, content) if content else {}
+    for override in OverridesParser.create().parse_overrides(overrides()):
+        if not override.is_delete():
+            yield "", nested(override.key_or_group, override.value())
+
+
+def job_settings(config: DictConfig) -> dict[str, Any]:
+    """Hydra lets a typed length of a warmup or a cooldown drop a file's other fields, and the reverse. Keep them."""
+    settings, given = as_plain(config), overridden_keys()
+    for key in (key for key in WRAPPERS if given_under(key, given) and settings.get(key)):
+        in_files = [content[key] for name, content in merged_layers() if name and key in content]
+        in_file = fields_of(in_files[-1]) if in_files and in_files[-1] else {}
+        fields = {name: value for name, value in in_file.items() if f"{key}.{name}" not in given}
+        typed = dict(fields_of(settings[key]))
+        if not typed.get("num_iters"):  # `rewrite` puts a 0 beside a typed field
+            typed.pop("num_iters", None)
+        settings[key] = fields | typed if fields else settings[key]
+    return settings
+
+
+def is_from_a_folder() -> bool:
+    return bool(HydraConfig.get().job.config_name == SAVED_CONFIG)
 
 
 @contextmanager
@@ -124,15 +163,16 @@ def _names_of(target: str) -> Iterator[str]:
         yield f"{found.__module__}.{found.__qualname__}"
 
 
-def store_config_of(folder: RunFolder, given: Collection[str], command: str) -> None:
-    """Give Hydra a run folder's config in the place of `train.yaml`. `given` holds the keys that are overridden."""
+def store_config_of(folder: RunFolder, arguments: Sequence[str], command: str) -> None:
+    """Give Hydra a run folder's config in the place of `train.yaml`, to be overridden by these arguments."""
+    given = {key_of(argument): argument.partition("=")[2].strip("'\"") for argument in arguments}
     config: dict[str, Any] = NEWER_KEYS | folder.read_config()
     config["ckpt_path"], for_show = folder.checkpoint_to_resume(), command == "show"
-    if "ckpt_path" in given and isinstance(config.get("callback"), dict):  # that cooldown was of another branch
+    cools_down = isinstance(config.get("callback"), dict) and config["callback"].get("cooldown_from_checkpoint")
+    if cools_down and "ckpt_path" in given and not _belongs_to_the_cooldown(folder, given["ckpt_path"]):
         config["callback"] |= {"cooldown_from_checkpoint": None, "cooldown_shape": "linear"}
-    for key in ("warmup", "cooldown"):  # so that their length and their other fields can be changed separately
-        if not isinstance(config.get(key), Mapping):
-            config[key] = {"num_iters": config.get(key)}
+    for key in WRAPPERS:  # so that their length and their other fields can be changed separately
+        config[key] = fields_of(config.get(key))
     for group in ("schedule", "optimizer"):
         if group in given:
             config |= {f"{group}_file": None}
@@ -155,6 +195,12 @@ def store_config_of(folder: RunFolder, given: Collection[str], command: str) -> 
         node |= {key: _out_of(folder, node.get(key)) for key in ("trainer", "logger")}
         node["callback"] = {**node["callback"], "control": None} if isinstance(node.get("callback"), dict) else None
     ConfigStore.instance().store(SAVED_CONFIG, {**node, "defaults": defaults})
+
+
+def _belongs_to_the_cooldown(folder: RunFolder, checkpoint: str) -> bool:
+    """Only a rollback to a checkpoint without it ends a cooldown. A branch that has saved nothing keeps its own."""
+    is_left = folder.newest_checkpoint() and folder.is_rolled_back_by(checkpoint)
+    return not is_left or saved_cooldown(checkpoint) is not None
 
 
 def _out_of(folder: RunFolder, node: Any, key: str = "") -> Any:

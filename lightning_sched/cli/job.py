@@ -13,14 +13,17 @@ from typing import Any
 
 from lightning_sched.cli.runs.folder import NEWER_KEYS
 from lightning_sched.cli.selection import (
+    RATE_NAMES,
     is_a_file,
     path_at,
+    peak_key_in,
+    peak_of,
+    rate_beside_the_optimizer,
     refuse_two_peaks,
     select_groups,
     select_optimizer,
     select_options,
     select_schedule,
-    with_the_files_rate,
     with_wsd_unwrapped,
     wrap_schedule,
 )
@@ -29,6 +32,7 @@ from lightning_sched.config.base import Config, field_names, to_data
 from lightning_sched.config.errors import ConfigError, Key, Pass, ScheduleWarning, in_terms, shown, within
 from lightning_sched.config.readers import (
     Bounded,
+    leaves,
     read_choice,
     read_integer,
     read_list,
@@ -46,6 +50,9 @@ _KEYS = (
     "logger ckpt_path checkpoint_every keep_checkpoints seed imports"
 )
 
+_PRESETS_PEAK = 1e-3
+_OUTER_RATES = ("optimizer_file", "optimizer.lr", *(f"model.{name}" for name in RATE_NAMES))
+
 _read_seed = Bounded("from 0 to 2^32 - 1", lambda seed: 0 <= seed < 2**32, read_integer)
 
 
@@ -62,7 +69,9 @@ class Job:
         import_modules(config["imports"])
         refuse_two_peaks(config, given)
         config = with_wsd_unwrapped(config, given) if preset == "wsd" else config
-        config = dict(with_the_files_rate(config, given))
+        outer_rates = _outer_rates(config, given, preset)
+        if "optimizer_file" in outer_rates and (rate := rate_beside_the_optimizer(config)) is not None:
+            config = config | {"lr": rate}
         self.config, self.given = config, given
         self._selected, file_groups = select_schedule(config, given)
         self.schedule, wrappers = wrap_schedule(self._selected, config)
@@ -85,7 +94,7 @@ class Job:
             raise ConfigError(f"there is no checkpoint {shown(self.ckpt_path)}", "ckpt_path")
         if self.options.cooldown_from_checkpoint and not self.ckpt_path:
             raise ConfigError("needs a ckpt_path to cool down from", "callback.cooldown_from_checkpoint")
-        self._refuse_unused_rates()
+        self._refuse_unused_rates(outer_rates)
         with within("checkpoint_every"):
             self.checkpoint_every: int = read_positive_count(config["checkpoint_every"])
         with within("keep_checkpoints"):
@@ -93,10 +102,12 @@ class Job:
         with within("seed"):
             self.seed: int = _read_seed(config["seed"])
 
-    def _refuse_unused_rates(self) -> None:
-        has_own_rate = isinstance(self.optimizer, dict)
-        if has_own_rate and "optimizer.lr" in self.given and not self.options.relative:
-            raise ConfigError("the schedule overwrites it; set lr=, or callback.relative=true", "optimizer.lr")
+    def _refuse_unused_rates(self, outer_rates: Collection[str]) -> None:
+        has_own_rate, peak = isinstance(self.optimizer, dict), peak_of(self._selected)
+        for key, value in () if self.options.relative else leaves(self.config):
+            is_typed = has_own_rate and key == "optimizer.lr" and key in self.given
+            if is_typed or (key in outer_rates and isinstance(value, float) and value != peak):
+                raise ConfigError("the schedule overwrites it; set lr=, or callback.relative=true", key)
         if self.options.relative and not has_own_rate and self.model["_target_"] == BUILT_IN_MODEL:
             raise ConfigError("multiplies the optimizer's own rate, and ours have none; set lr=", "callback.relative")
 
@@ -108,6 +119,16 @@ class Job:
         if self.config["schedule_file"] or is_a_file(self.config["groups"]):
             resolved["groups"] = to_data(self.groups)
         return self.config | resolved | {"schedule_file": None, "optimizer_file": None}
+
+
+def _outer_rates(config: Mapping[str, Any], given: Collection[str], preset: str | None) -> list[str]:
+    """The keys outside the schedule whose rate counts: a typed one, or any if the schedule's is only the default."""
+    peak = peak_key_in(config["schedule"])
+    sets_the_peak = any(f"{peak}.".startswith(f"{key}.") for key in given if key != "schedule")
+    if peak is None or sets_the_peak or "lr" in given or config["schedule_file"]:
+        return []
+    is_the_default = preset and config["lr"] is None and dict(leaves(config)).get(peak) == _PRESETS_PEAK
+    return [key for key in _OUTER_RATES if key in given or is_the_default]
 
 
 def refuse_missing_module(name: str, *key: str) -> None:

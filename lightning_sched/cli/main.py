@@ -131,7 +131,7 @@ def _run(command: str, *arguments: str) -> None:
         steer(folders[0], rest)
     elif command == "branch":
         overrides = branch_overrides(trunk := RunFolder(folders[0]), rest)
-        store_config_of(trunk, list(map(key_of, overrides)), command)
+        store_config_of(trunk, overrides, command)
         _train_and_rank(SAVED_CONFIG, rewrite(overrides, is_saved=True))
     else:
         _run_on_saved_config(show if command == "show" else train, RunFolder(folders[0]), rest)
@@ -163,7 +163,7 @@ def _run_on_saved_config(task: Callable[[DictConfig, RunFolder], Any], folder: R
         raise ConfigError(f"a resume stays in its run's folder. {fix}", min(moved))
     if task is train:
         folder.finish_a_killed_change()
-    store_config_of(folder, list(map(key_of, rest)), "show" if task is show else "resume")
+    store_config_of(folder, rest, "show" if task is show else "resume")
     _run_hydra(SAVED_CONFIG, lambda config: task(config, folder), rewrite(rest, is_saved=True))
 
 

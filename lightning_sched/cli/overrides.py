@@ -14,6 +14,7 @@ from hydra.errors import ConfigCompositionException, MissingConfigException
 from omegaconf import OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
+from lightning_sched.cli.selection import WRAPPERS
 from lightning_sched.config.errors import ConfigError, printable, shown, suggest, within
 from lightning_sched.config.files import LAYOUTS
 from lightning_sched.config.hints import field_hint
@@ -24,7 +25,6 @@ IS_HYDRA_1_3 = hydra.__version__.startswith("1.3")
 HYDRA_ARGUMENTS: dict[str, Any] = {"version_base": "1.3"} if IS_HYDRA_1_3 else {}
 
 _GROUPS = ("schedule", "optimizer")
-_WRAPPERS = ("warmup", "cooldown")
 _SWITCHES = ("-m", "--multirun", "-r", "--run", "--resolve")  # Hydra's flags that take no value
 
 
@@ -86,10 +86,11 @@ def rewrite(arguments: Sequence[str], is_saved: bool = False) -> list[str]:
     if is_saved:  # it has no schemas, which would list the fields that are unset. `Job` refuses unknown ones
         open_ended += ("optimizer.", "callback.", "model.", "data.")
     rewritten = [f"~{node}" for node in replaced]
-    for node in _WRAPPERS:
+    for node in WRAPPERS:
         if is_saved or any(key.startswith(f"{node}.") for key in keys):  # the length becomes one field among others
             rewritten += [] if is_saved else [f"{node}={{num_iters:0}}"]
-            overrides = [re.sub(rf"^\+*{node}=(?!\{{)", f"{node}.num_iters=", override) for override in overrides]
+            whole = r"\{|0$" if is_saved else r"\{"  # a length of 0 removes the saved fields too
+            overrides = [re.sub(rf"^\+*{node}=(?!{whole})", f"{node}.num_iters=", each) for each in overrides]
             keys, open_ended = [key_of(override) for override in overrides], (*open_ended, f"{node}.")
     for index, override in enumerate(overrides):
         rewritten += _rewrite_one(override, keys[:index], keys[index + 1 :], open_ended)

@@ -13,7 +13,7 @@ from lightning_sched.config.base import field_names, variants_of
 from lightning_sched.config.errors import ConfigError, in_file, within
 from lightning_sched.config.files import LAYOUTS, read_file
 from lightning_sched.config.hints import PEAK_NAMES
-from lightning_sched.config.readers import read_mapping, read_non_negative, read_text, refuse_unknown_keys
+from lightning_sched.config.readers import leaves, read_mapping, read_non_negative, read_text, refuse_unknown_keys
 from lightning_sched.integrations import is_a
 from lightning_sched.optim.configs import AdamWConfig, OptimizerConfig
 from lightning_sched.optim.groups.assignment import members_of
@@ -24,12 +24,20 @@ from lightning_sched.schedules.base import LrSchedulerConfig
 from lightning_sched.schedules.combinators import Cooldown, Repeat, Warmup
 from lightning_sched.schedules.durations import read_length, split
 
+WRAPPERS = ("warmup", "cooldown")
+SCHEDULE_KEYS = ("lr", "schedule", "schedule_file", *WRAPPERS)
+RATE_NAMES = ("learning_rate", "lr")
 WSD_LENGTHS = {"cooldown": "schedule.num_iters", "warmup": "schedule.scheduler.num_iters"}  # outermost first
 
 
 def given_under(node: str, given: Collection[str]) -> list[str]:
     """The overridden keys that are `node`, or lie within it."""
     return [key for key in given if key == node or key.startswith(f"{node}.")]
+
+
+def fields_of(wrapper: Any) -> Mapping[str, Any]:
+    """The fields of a `warmup` or a `cooldown`, which may be only its length."""
+    return wrapper if isinstance(wrapper, Mapping) else {"num_iters": wrapper}
 
 
 def path_at(config: Mapping[str, Any], key: str) -> str | None:
@@ -103,7 +111,7 @@ def with_wsd_unwrapped(config: Mapping[str, Any], given: Collection[str]) -> dic
         own = {name: value for name, value in node.items() if name not in ("type", "scheduler")}
         if isinstance(chosen, Mapping):  # a length of 0 there only says that none was given
             own |= {name: value for name, value in chosen.items() if name != "num_iters" or value}
-        elif key in given:
+        elif chosen is not None or key in given:
             with within(key):
                 length = read_length(chosen or 0, may_be_zero=True)
             own = own | {"num_iters": length} if split(length)[0] else {}
@@ -115,7 +123,7 @@ def wrap_schedule(schedule: LrSchedulerConfig, config: Mapping[str, Any]) -> tup
     """Apply `warmup` and `cooldown`, each a length or its fields. Also return those applied, outermost first."""
     wrappers: list[str] = []
     for key, wrapper in (("warmup", Warmup), ("cooldown", Cooldown)):
-        fields = dict(config[key]) if isinstance(config[key], Mapping) else {"num_iters": config[key]}
+        fields = dict(fields_of(config[key]))
         with within(key):
             if peaks := [name for name in fields if name in PEAK_NAMES.split()]:
                 raise ConfigError(f"{key} has no such field; the peak rate is set with lr=", peaks[0])
@@ -185,18 +193,18 @@ def select_optimizer(config: Mapping[str, Any], given: Collection[str]) -> Optim
             raise
 
 
-def with_the_files_rate(config: Mapping[str, Any], given: Collection[str]) -> Mapping[str, Any]:
-    """Burn's examples save their rate beside their optimizer. It stands for `lr`, unless a key gives the rate."""
-    path, peak = path_at(config, "optimizer_file"), peak_key_in(config["schedule"])
-    if path is None or config["lr"] is not None or config["schedule_file"] or peak is None:
-        return config
-    data = read_file(path)
-    names = [name for name in ("learning_rate", "lr") if isinstance(data, Mapping) and name in data]
-    is_given = any(f"{peak}.".startswith(f"{key}.") for key in given if key != "schedule")
-    if is_given or not names or isinstance(data[names[0]], Mapping):
-        return config
-    with in_file(path), within(names[0]):
-        return {**config, "lr": read_non_negative(data[names[0]])}
+def rate_beside_the_optimizer(config: Mapping[str, Any]) -> float | None:
+    """Burn's examples save their rate at the top of the file. One that lies deeper may belong to anything."""
+    if (path := path_at(config, "optimizer_file")) is None:
+        return None
+    with in_file(path):
+        rates = {key: value for key, value in leaves(read_file(path)) if key.rpartition(".")[2] in RATE_NAMES}
+        for key in (name for name in RATE_NAMES if name in rates):
+            with within(key):
+                return float(read_non_negative(rates[key]))
+        for key in rates:
+            raise ConfigError("only a rate at the top of the file is read; give the run's rate as lr=", key)
+    return None
 
 
 def is_a_file(groups: Any) -> bool:

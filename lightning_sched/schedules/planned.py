@@ -128,6 +128,12 @@ class PlannedSchedule:
             return self.run.resolve(self.schedule, self.key, self.clock)
         return self.opening.rest if self.warmup_end is None else self.opening.ended_at(self.warmup_end)
 
+    def is_cooling_down(self, position: Position) -> bool:
+        """Whether the schedule ends in a `Cooldown`, and that has begun."""
+        schedule, phase = self.resolved.schedule, self.resolved.phase
+        span = schedule._span(phase) if isinstance(schedule, Cooldown) else None
+        return span is not None and position[self.clock] >= phase._start + span[0]
+
     @cached_property
     def lengths_used(self) -> list[str]:
         """Those of `total_steps`, `steps_per_epoch` and `budget` that the values depend on."""

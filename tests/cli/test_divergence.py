@@ -131,3 +131,10 @@ def test_a_rollback_to_an_earlier_checkpoint_keeps_the_branch_that_it_leaves():
     command("resume run ckpt_path=run/step_4.ckpt lr=1e-4 trainer.max_steps=10")
     assert {path.stem for path in Path("run").glob("*.ckpt")} == {"last", "step_8", "last.1"}
     assert logged_rates()[4:] == [1e-4] * 6
+
+
+def test_a_run_that_ends_while_its_gradients_fail_deletes_no_checkpoint():
+    jump = "optimizer=sgd schedule=step lr=0.01 schedule.step_size=4 schedule.gamma=1e14"
+    result = train(f"{jump} checkpoint_every=4 keep_checkpoints=1 trainer.max_steps=12", check=False, warns="minus")
+    assert result.returncode == 3
+    assert torch.load("run/step_4.ckpt")["global_step"] == 4

@@ -50,7 +50,7 @@ from support.harness import BURN
         ("train optimizer=null", "choose from adafactor"),
         ("train schedule=a.json", "write schedule_file=a.json"),
         ("train schedule.type=linear", "select it with schedule="),
-        ("train ~warmup", "warmup: cannot be removed"),
+        ("train ~groups", "groups: cannot be removed"),
         ("train optimizer.lr=0.1", "the rate is set with lr="),
         ("train optimizer._target_=mine.Adam optimizer.lr=0.1", "optimizer.lr: the schedule overwrites it"),
         ("train optimizer=sgd optimizer.nesterov=true", "did you mean momentum.nesterov?"),

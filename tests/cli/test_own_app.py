@@ -389,3 +389,9 @@ def test_an_app_has_a_guard_only_if_it_asks_for_one(keys, sees_spikes):
     (state,) = saved()["callbacks"]["lightning_sched.ScheduleCallback"]["optimizers"]
     assert len(state["guard"]["log_norms"]) == (state["step"] if sees_spikes else 0)
     assert ("grad_norm" in Path("run/lightning_logs/version_0/metrics.csv").read_text()) == bool(keys)
+
+
+@pytest.mark.parametrize(("line", "rate"), [("", 0.02), ("lr=0.05", 0.05), ("schedule.lr=0.05", 0.05)])
+def test_the_rate_beside_a_files_optimizer_is_used(line, rate):
+    Path("burn.yaml").write_text("{optimizer: {type: adam}, learning_rate: 0.02}")
+    assert set(train(f"optimizer_file=burn.yaml schedule=constant {line}")) == {rate}

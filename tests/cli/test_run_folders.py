@@ -228,3 +228,45 @@ def test_a_rank_that_is_starting_ends_with_the_first():
         first.wait()
         first.communicate(timeout=120)  # the pipe closes when the other rank has ended too
     assert not Path("run/metrics.csv").exists()
+
+
+def test_a_planned_cooldown_keeps_its_start_from_which_the_run_can_be_extended():
+    train("schedule=constant lr=0.01 cooldown=20% trainer.max_steps=10 checkpoint_every=3")
+    assert step_of("run/before_cooldown.ckpt") == 8
+    command("resume run ckpt_path=run/before_cooldown.ckpt trainer.max_steps=20")
+    assert logged_rates() == close([0.01] * 17 + [0.0075, 0.005, 0.0025])
+    train("schedule=constant trainer.max_steps=1")
+    assert not Path("run/before_cooldown.ckpt").exists()
+    assert sorted(map(step_of, Path("run").glob("before_cooldown.*.ckpt"))) == [8, 16]
+
+
+@pytest.mark.parametrize("checkpoint", ["trunk/last.ckpt", "run/step_4.ckpt"])
+def test_a_branch_stays_a_cooldown_from_a_checkpoint_that_is_named(checkpoint):
+    train("schedule=constant lr=0.01 trainer.max_steps=2 checkpoint_every=2", "trunk")
+    command("branch trunk cooldown=4 hydra.run.dir=run")
+    for path in Path("run").glob("*.ckpt") if checkpoint.startswith("trunk") else ():
+        path.unlink()
+    assert "Done" in command(f"resume run ckpt_path={checkpoint}").stdout
+    assert logged_rates() == close([0.01, 0.0075, 0.005, 0.0025])
+
+
+@pytest.mark.parametrize(
+    ("first", "line"),
+    [
+        ("callback.cooldown_from_checkpoint=2 trainer.max_steps=9", "resume run lr=0.5"),
+        ("callback.cooldown_from_checkpoint=2 trainer.max_steps=9", "branch run cooldown.shape=sqrt cooldown=1 lr=1"),
+        ("trainer.callbacks=[{_target_:helpers.CoolsDown}] trainer.max_steps=9", "resume run cooldown=3"),
+        ("callback.on_resume=checkpoint trainer.max_steps=3", "branch run schedule.lr=0.5"),
+        ("trainer.max_steps=3", "branch run cooldown=2 cooldown.final_lr=0.001"),
+    ],
+)
+def test_a_key_of_the_schedule_that_the_checkpoint_overrules_is_refused(first, line):
+    train("schedule=constant trainer.max_steps=2")
+    command(f"resume run {first}")
+    assert "has no effect, since the" in error_of(line)
+
+
+def test_a_resume_removes_a_warmup_with_its_fields():
+    train("schedule=constant lr=0.01 warmup=2 warmup.initial_lr=0 trainer.max_steps=4")
+    command("resume run warmup=0 trainer.max_steps=5")
+    assert logged_rates() == close([0, 0.005, 0.01, 0.01, 0.01])

@@ -175,3 +175,58 @@ def test_a_killed_run_resumes_to_the_same_rates_and_weights():
     assert column("run/1/metrics.csv", "lr") == dict(list(column("run/0/metrics.csv", "lr").items())[step:])
     whole, resumed = (torch.load(f"run/{job}/last.ckpt")["state_dict"] for job in (0, 1))
     torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
+
+
+def with_a_file(text):
+    Path("own/experiment").mkdir(parents=True)
+    Path("own/experiment/mine.yaml").write_text(f"# @package _global_\n{text}")
+    return "lr=0.1 trainer.max_steps=6 +experiment=mine {} --config-dir own"
+
+
+@pytest.mark.parametrize(
+    ("text", "typed", "shares"),
+    [
+        ("warmup: 2\ncooldown: 2", "schedule=wsd", [0.5, 1, 1, 1, 1, 0.5]),
+        ("warmup: 0\ncooldown: 0", "schedule=wsd", [1] * 6),
+        ("cooldown: {num_iters: 1, final_lr: 0.05}", "schedule=constant cooldown=2", [1, 1, 1, 1, 1, 0.75]),
+        ("cooldown: 2", "schedule=wsd warmup=0 cooldown.final_lr=0.05", [1, 1, 1, 1, 1, 0.75]),
+        ("cooldown: {num_iters: 2, final_lr: 0.05}", "schedule=constant cooldown.final_lr=0", [1, 1, 1, 1, 1, 0.5]),
+        ("cooldown: {num_iters: 2, final_lr: 0.05}", "schedule=constant cooldown=0", [1] * 6),
+    ],
+)
+def test_a_files_warmup_and_cooldown_hold_unless_that_very_field_is_typed(text, typed, shares):
+    train(with_a_file(text).format(typed))
+    assert logged_rates() == close([0.1 * share for share in shares])
+
+
+WITH_A_RATE = f"""{MINE}
+class Rated(Complete):
+    def __init__(self, lr):
+        super().__init__()
+        self.lr = lr
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=self.lr)
+"""
+
+
+def test_the_default_rate_does_not_replace_the_models():
+    Path("mine.py").write_text(WITH_A_RATE)
+    line = "train hydra.run.dir=run trainer.max_steps=1 schedule=constant model._target_=mine.Rated model.lr=0.05"
+    assert "model.lr: the schedule overwrites it; set lr=" in command(line, check=False).stderr
+    for fix, rate in [("lr=1 callback.relative=true", 0.05), ("lr=1e-3", 1e-3), ("schedule.lr=0.02", 0.02)]:
+        command(f"{line} {fix}")
+        command("resume run trainer.max_steps=2")
+        assert logged_rates() == [rate] * 2
+    assert "model.lr: the schedule overwrites it" in command("resume run model.lr=0.5", check=False).stderr
+
+
+def test_nor_that_in_an_optimizers_file():
+    Path("own/optimizer").mkdir(parents=True)
+    Path("own/optimizer/mine.yaml").write_text("_target_: torch.optim.SGD\nlr: 0.05")
+    assert "optimizer.lr: the schedule overwrites it" in train("optimizer=mine --config-dir own", check=False).stderr
+    Path("deep.yaml").write_text("model: {lr: 0.05, optimizer: {type: adam}}")
+    assert "model.lr: only a rate at the top" in train("optimizer_file=deep.yaml", check=False).stderr
+    train("optimizer_file=deep.yaml schedule=constant lr=0.01 trainer.max_steps=1")
+    Path("flat.yaml").write_text("{lr: 0.05, optimizer: {type: adam}}")
+    command("resume run optimizer_file=flat.yaml trainer.max_steps=2")
+    assert logged_rates() == [0.01, 0.05]

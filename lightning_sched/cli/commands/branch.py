@@ -7,6 +7,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 
 from lightning_sched.cli.overrides import is_multirun, key_of
 from lightning_sched.cli.runs.folder import RunFolder
+from lightning_sched.cli.selection import SCHEDULE_KEYS
 from lightning_sched.config.errors import ConfigError, printable, shown
 
 _OWN_KEYS = {
@@ -15,7 +16,6 @@ _OWN_KEYS = {
     "cooldown.shape": "callback.cooldown_shape",
 }
 _WITH_A_COOLDOWN = {"trainer.max_time": "null", "callback.resume_ramp": "0", "shape": "linear"}
-_OF_THE_SCHEDULE = ("lr", "schedule", "schedule_file", "warmup")
 
 
 def branch_overrides(trunk: RunFolder, arguments: Sequence[str]) -> list[str]:
@@ -49,8 +49,9 @@ def _refuse_what_cannot_work(trunk: RunFolder, given: Mapping[str, str]) -> None
         raise ConfigError(f"{problem}; steer it with save=true, and name that one", "ckpt_path")
     if "cooldown" not in given and (unused := _OWN_KEYS.keys() & given):
         raise ConfigError("has no effect without a length; add one, like cooldown=500", min(unused))
-    if "cooldown" in given and (unused := {key for key in given if key.partition(".")[0] in _OF_THE_SCHEDULE}):
-        raise ConfigError("has no effect, since the cooldown starts from the checkpoint's rate", min(unused))
+    unused = {key for key in given if key.partition(".")[0] in SCHEDULE_KEYS and key not in _OWN_KEYS}
+    if "cooldown" in given and unused:
+        raise ConfigError("has no effect, since the cooldown goes from the checkpoint's rate to 0", min(unused))
     key = "hydra.sweep.dir" if is_a_sweep else "hydra.run.dir"
     target = Path(given.get(key, "outputs").strip("'\"")).resolve()
     could_reuse_its_number = is_a_sweep and trunk.path.parent == target and trunk.path.name.isdecimal()

@@ -83,6 +83,7 @@ class KeepLatest(_Checkpoint):
         self._seen = self._saved = 0
         self._promised: Path | None = None  # to `steer`
         self._has_kept_the_start = False  # of the run's cooldown
+        self._is_in_a_planned_cooldown = False  # that of its schedule
         # Of the checkpoint that is being saved.
         self._awaits_validation = self._leaves_out_the_cooldown = False
 
@@ -92,6 +93,7 @@ class KeepLatest(_Checkpoint):
             self._step_of_last = trainer.global_step
         for engine in _engines(trainer):
             engine.promise_checkpoint = partial(self._promise, trainer)
+        self._is_in_a_planned_cooldown = _is_in_a_planned_cooldown(trainer)
         self._has_kept_the_start = any(
             each.plan.cooldown and each.position[each.plan.cooldown.clock] > each.plan.cooldown.start
             for each in _controllers(trainer)
@@ -102,6 +104,9 @@ class KeepLatest(_Checkpoint):
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         self._save_if_a_cooldown_starts(trainer)
+        if not self._is_in_a_planned_cooldown and _is_in_a_planned_cooldown(trainer):
+            self._is_in_a_planned_cooldown = True
+            self._save_before_the_cooldown(trainer)
         is_due = trainer.global_step // self._every > self._seen // self._every
         if self._promised:
             self._keep_the_promise(trainer, self._promised)
@@ -148,20 +153,24 @@ class KeepLatest(_Checkpoint):
         starts = [each.before_cooldown and each.before_cooldown.step == each.step for each in _controllers(trainer)]
         if any(starts) and not self._has_kept_the_start:
             self._has_kept_the_start = self._leaves_out_the_cooldown = True
-            scratch, kept = self._write(trainer), self._folder.before_cooldown
+            self._save_before_the_cooldown(trainer)
             self._leaves_out_the_cooldown = False
-            if trainer.is_global_zero:
-                self._folder.change([*self._folder.keeping(kept), (scratch, kept)])
-            trainer.strategy.barrier()
+
+    def _save_before_the_cooldown(self, trainer: Trainer) -> None:
+        scratch, kept = self._write(trainer), self._folder.before_cooldown
+        if trainer.is_global_zero:
+            self._folder.change([*self._folder.keeping(kept), (scratch, kept)])
+        trainer.strategy.barrier()
 
     def _save(self, trainer: Trainer) -> None:
         if self._saved == trainer.global_step:
             return
         self._saved, scratch = trainer.global_step, self._write(trainer)
         is_cooling = any(each.plan.cooldown for each in _controllers(trainer))
+        keep = sys.maxsize if _failures(trainer) else self._keep  # the weights may be the cause
         if trainer.is_global_zero:
             try:
-                self._replace(scratch, keeps_the_last=is_cooling and not self._has_kept_the_start)
+                self._replace(scratch, keep, keeps_the_last=is_cooling and not self._has_kept_the_start)
             except PermissionError:  # as on Windows, while another process reads it
                 _remove(self._folder.next_checkpoint)
                 scratch.replace(self._folder.next_checkpoint)
@@ -180,12 +189,12 @@ class KeepLatest(_Checkpoint):
             files.sync(scratch)
         return scratch
 
-    def _replace(self, scratch: Path, keeps_the_last: bool) -> None:
+    def _replace(self, scratch: Path, keep: int, keeps_the_last: bool) -> None:
         """A cooldown from the last checkpoint, or one that began within a batch, has that one as its start."""
         folder, last, previous = self._folder, self._folder.checkpoint, self._folder.previous_checkpoint
         if keeps_the_last and last.exists():
             folder.change([*folder.keeping(folder.before_cooldown), (last, folder.before_cooldown), (scratch, last)])
-        elif self._keep > 1 and self._step_of_last is not None and last.exists():
+        elif keep > 1 and self._step_of_last is not None and last.exists():
             _remove(earlier := folder.checkpoint_at(self._step_of_last))
             try:
                 earlier.hardlink_to(last)  # so that there is no moment without `last.ckpt`
@@ -198,7 +207,7 @@ class KeepLatest(_Checkpoint):
             folder.change([(last, previous), (scratch, last)])
         else:
             scratch.replace(last)
-        for stale in (previous, folder.next_checkpoint, *folder.checkpoints_by_step()[::-1][self._keep - 1 :]):
+        for stale in (previous, folder.next_checkpoint, *folder.checkpoints_by_step()[::-1][keep - 1 :]):
             _remove(stale)
 
 
@@ -216,6 +225,12 @@ def _engines(trainer: Any) -> list[Engine]:
 
 def _controllers(trainer: Trainer) -> list[Controller]:
     return [controller for engine in _engines(trainer) for controller in engine.controllers.values()]
+
+
+def _is_in_a_planned_cooldown(trainer: Trainer) -> bool:
+    return any(
+        each.plan.main.is_cooling_down(each.position) for each in _controllers(trainer) if not each.plan.cooldown
+    )
 
 
 def _failures(trainer: Trainer) -> int:

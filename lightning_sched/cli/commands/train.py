@@ -10,7 +10,8 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from lightning_sched.cli.hydra_job import (
-    as_plain,
+    is_from_a_folder,
+    job_settings,
     overridden_keys,
     overrides,
     reporting_mistakes,
@@ -19,8 +20,10 @@ from lightning_sched.cli.hydra_job import (
 )
 from lightning_sched.cli.job import Job, refuse_missing_module, search_the_current_folder
 from lightning_sched.cli.runs import slurm
+from lightning_sched.cli.runs.checkpoints import saved_cooldown
 from lightning_sched.cli.runs.folder import RunFolder
 from lightning_sched.cli.runs.start import Start, StartKind
+from lightning_sched.cli.selection import SCHEDULE_KEYS
 from lightning_sched.cli.settings import max_time_as_budget
 from lightning_sched.config.errors import ConfigError, printable
 from lightning_sched.plan.requests import RequestFolder
@@ -36,12 +39,13 @@ _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "SLURM_PROCI
 def train(config: DictConfig, resumed: RunFolder | None = None) -> float | None:
     """Return the last `val_loss`, for a sweeper to minimise. If a folder is `resumed`, the config is its run's."""
     search_the_current_folder()
-    settings, given = as_plain(config), overridden_keys()
+    settings, given = job_settings(config), overridden_keys()
     folder = resumed or RunFolder(HydraConfig.get().runtime.output_dir)
     key = slurm.job_key([str(resumed and resumed.path), *overrides()])
     kind = StartKind.NEW
     if resumed:
-        kind = StartKind.ROLLBACK if "ckpt_path" in given else StartKind.RESUME
+        rolls_back = "ckpt_path" in given and resumed.is_rolled_back_by(str(settings["ckpt_path"] or ""))
+        kind = StartKind.ROLLBACK if rolls_back else StartKind.RESUME
     if requeued := slurm.folder_before_the_requeue(key, folder):
         folder, kind = requeued, StartKind.RESUME
 
@@ -58,6 +62,8 @@ def train(config: DictConfig, resumed: RunFolder | None = None) -> float | None:
         job = Job(settings, given, selected_option("schedule"))
         with job.terms.reporting():
             _refuse_early(job)
+            if is_from_a_folder():
+                _refuse_an_unused_schedule(job)
             saved: dict[str, Any] = job.resolved() | {"ckpt_path": _absolute(began_from)}
             if job.options.control:  # `steer` has another working folder
                 saved["callback"] = saved["callback"] | {
@@ -79,6 +85,18 @@ def train(config: DictConfig, resumed: RunFolder | None = None) -> float | None:
 
 def _absolute(checkpoint: str | None) -> str | None:
     return checkpoint if checkpoint is None or "://" in checkpoint else str(Path(checkpoint).resolve())
+
+
+def _refuse_an_unused_schedule(job: Job) -> None:
+    """A folder's config has the run's schedule, so whoever types one of its keys wants other rates."""
+    typed = [key for key in job.given if key.partition(".")[0] in SCHEDULE_KEYS]
+    if not (typed and job.ckpt_path):
+        return
+    if job.options.on_resume == "checkpoint" and "callback.on_resume" not in job.given:
+        raise ConfigError("has no effect, since the run's config has callback.on_resume=checkpoint", typed[0])
+    if job.options.cooldown_from_checkpoint or ((cooldown := saved_cooldown(job.ckpt_path)) and cooldown.is_an_edit):
+        fix = "To go on otherwise, name a checkpoint from before it with ckpt_path="
+        raise ConfigError(f"has no effect, since the run cools down from its checkpoint's rate. {fix}", typed[0])
 
 
 def _refuse_early(job: Job) -> None:

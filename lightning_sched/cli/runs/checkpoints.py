@@ -5,14 +5,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from lightning_sched import integrations
 from lightning_sched.config.base import allow_in_checkpoints
 from lightning_sched.config.errors import ConfigError, in_file, printable
+from lightning_sched.plan.plan import Transition
+from lightning_sched.plan.state import CALLBACK_KEY, read_state
 
 
 def read_checkpoint(path: str) -> dict[str, Any]:
+    import torch  # only now, since most mistakes are found without it
+
     allow_in_checkpoints()
     file = integrations.main_file_of(Path(path)) if Path(path).is_dir() else Path(path)
     with in_file(path):
@@ -30,3 +32,11 @@ def read_checkpoint(path: str) -> dict[str, Any]:
         if not isinstance(checkpoint, dict) or "lr_schedulers" not in checkpoint:
             raise ConfigError("is not a Lightning checkpoint with the state of a run")
     return checkpoint
+
+
+def saved_cooldown(path: str) -> Transition | None:
+    """The cooldown that a checkpoint is from. One that cannot be read is reported when it is loaded."""
+    with suppress(ConfigError, KeyError):
+        saved = read_state(read_checkpoint(path)["callbacks"][CALLBACK_KEY]).first_optimizer
+        return saved.plan.cooldown if saved else None
+    return None

@@ -38,7 +38,8 @@ class Start:
         elif self.kind is StartKind.ROLLBACK:
             moves = folder.rolled_back(step, began_from)
         elif any(path.exists() for path in self._earlier_files() if path != folder.config):
-            moves = folder.keeping(*self._earlier_files(began_from, step))
+            stale = [folder.before_cooldown] if began_from.parent != folder.path else []
+            moves = folder.keeping(*self._earlier_files(began_from, step), *stale)
         kept = {old: new for old, new in moves if old in self._earlier_files()}
         self._change(moves, self.config | {"ckpt_path": str(kept[began_from])} if began_from in kept else self.config)
         if kept:

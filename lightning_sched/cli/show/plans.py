@@ -7,7 +7,7 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
-from lightning_sched.cli.hydra_job import as_plain, job_number, overridden_keys, reporting_mistakes, selected_option
+from lightning_sched.cli.hydra_job import job_number, job_settings, overridden_keys, reporting_mistakes, selected_option
 from lightning_sched.cli.job import Job
 from lightning_sched.cli.runs.folder import RunFolder
 from lightning_sched.cli.selection import path_at
@@ -43,7 +43,7 @@ _EPOCH_KEYS = ("data.", "trainer.limit_train_batches", "trainer.accumulate_grad_
 @reporting_mistakes()
 def show(config: DictConfig, folder: RunFolder | None = None) -> None:
     """With a `folder`, the config is its run's, and the resume is previewed."""
-    settings = as_plain(config)
+    settings = job_settings(config)
     output, per_update = path_at(settings, "output"), settings.get("per_update")
     check_output(output)
     of_train = {key: value for key, value in settings.items() if key not in _OWN_KEYS}
@@ -53,7 +53,8 @@ def show(config: DictConfig, folder: RunFolder | None = None) -> None:
         try:
             if job.ckpt_path:
                 saved = SavedRun.read(job.ckpt_path, per_update)
-                drawings, plan = _show_checkpoint(job, saved, None if "ckpt_path" in job.given else folder)
+                is_a_rollback = folder and "ckpt_path" in job.given and folder.is_rolled_back_by(job.ckpt_path)
+                drawings, plan = _show_checkpoint(job, saved, None if is_a_rollback else folder)
                 reached, schedule = saved.pace.start.get(list(drawings.values())[-1].clock, 0), plan.schedule
             else:
                 drawings, reached, schedule = {"schedule": _show_fresh(job, Pace.of(per_update))}, None, job.schedule

@@ -9,6 +9,7 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
+from lightning_sched.cli.runs.checkpoints import read_checkpoint
 from lightning_sched.config.errors import ConfigError, in_file, within
 from lightning_sched.config.readers import is_list, read_list
 from lightning_sched.plan.edits import with_edit
@@ -230,8 +231,6 @@ class SavedRun:
 
     @classmethod
     def read(cls, path: str, per_update: Any = None) -> "SavedRun":
-        from lightning_sched.cli.runs.checkpoints import read_checkpoint
-
         with in_file(path):
             data = read_checkpoint(path).get("callbacks", {}).get(CALLBACK_KEY)
             state = data and read_state(data)
