@@ -22,6 +22,7 @@ from lightning_sched.schedules.durations import TIME, UPDATES, Amount, Clock
 Counters = Mapping[Clock, Callable[[Any], Any]]  # each takes a batch
 
 _KEY = "cooldown_from_checkpoint"
+_HOW = "Give the module a method count_samples(self, batch), or pass such a function to ScheduleCallback"
 _TIMER_TOLERANCE = 1000  # milliseconds, by which the timer may be ahead of the last update
 
 
@@ -42,6 +43,8 @@ def find_counters(trainer: Trainer, clocks: Collection[Clock], given: Counters) 
         if internals.fetches_its_own_batches(trainer):
             problem = f"a training_step that takes dataloader_iter hides its batches, so {clock} cannot be counted"
             raise ConfigError(f"{problem}; plan in updates or time")
+        if counter is None and len(internals.training_loaders(trainer)) > 1:
+            raise ConfigError(f"there are several loaders, so a batch's samples are unknown. {_HOW}", "count_samples")
         counters[clock] = counter or _BatchSize(trainer)
     if clocks and trainer.world_size > 1 and not torch.distributed.is_initialized():
         raise ConfigError("counting over several ranks needs torch.distributed, which this strategy does not use")
@@ -66,8 +69,7 @@ class _BatchSize:
             return size
         problem = f"the batch's first dimension is {size}" if size else "the batch has no first dimension"
         raise ConfigError(
-            f"{problem}, and the loader's batch_size is {stated or 'not set'}, so its samples are unknown. Give "
-            "the module a method count_samples(self, batch), or pass such a function to ScheduleCallback",
+            f"{problem}, and the loader's batch_size is {stated or 'not set'}, so its samples are unknown. {_HOW}",
             "count_samples",
         )
 

@@ -56,6 +56,9 @@ class Run:
         if engine.monitors:
             plugin = trainer.precision_plugin
             vars(plugin)["clip_gradients"] = partial(self._clip, plugin.clip_gradients)
+        if engine.first.plan.values:
+            strategy = trainer.strategy
+            vars(strategy)["on_train_batch_start"] = partial(self._put_back_values, strategy.on_train_batch_start)
         self._manual: dict[int, UpdateCounter] = {}
         for index in engine.controllers if self._is_manual else ():
             self._manual[index] = UpdateCounter(trainer, engine, index, self._log.after_updates)
@@ -81,13 +84,17 @@ class Run:
         if batch_idx == 0 or batch_idx >= self._length.expected_end or limits != self._limits:
             self._limits = limits
             self._length.look_ahead(batch_idx)
-        self.engine.set_attributes()
-        self._write()
+        self._write(with_the_values=True)
         self._has_begun, self._next_batch, self._batches_begun = True, batch_idx, batch_idx + 1
         if self._modes:
             self._modes.start_batch()
         for counter in self._manual.values():
             counter.start_batch()
+
+    def _put_back_values(self, own: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Only the strategy has a hook between the module's `on_train_batch_start` and its `training_step`."""
+        self.engine.set_attributes()
+        own(*args, **kwargs)
 
     def after_backward(self) -> None:
         if self._left_out:
@@ -141,14 +148,14 @@ class Run:
     # Between updates
 
     def before_epoch(self) -> None:
-        """Write the rates, since callbacks that add a group at the start of an epoch read them."""
+        """Write the rates and the values, since the hooks at the start of an epoch may read them."""
         self._next_batch = 0
         if self._plateau and self.engine.is_in_charge:
             self._plateau.before_epoch()
         for controller in self.engine.controllers.values():  # this is where a module is most often changed
             controller.next_audit = 0
         self._check_optimizers()
-        self._write()
+        self._write(with_the_values=True)
 
     def pause(self) -> None:
         """Call it before a validation, and at the end of an epoch."""
@@ -219,15 +226,19 @@ class Run:
             self.engine.finish(internals.limit_reached(self._trainer))
 
     def detach(self) -> None:
+        if self.engine.first.plan.values:
+            vars(self._trainer.strategy).pop("on_train_batch_start", None)
         if self.engine.monitors:
             vars(self._trainer.precision_plugin).pop("clip_gradients", None)
         if self._modes:
             self._modes.detach()
 
-    def _write(self) -> None:
+    def _write(self, with_the_values: bool = False) -> None:
         self._log.forget()
-        if not self._is_manual:
+        if not self._is_manual:  # so there is one optimizer
             self.engine.count_update(0, self._updates_made() - self._updates_before)
+        if with_the_values:
+            self.engine.set_attributes()
         self.engine.before_update()
 
     def _check_optimizers(self) -> None:

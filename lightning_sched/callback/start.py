@@ -64,7 +64,7 @@ def refuse_other_schedulers(trainer: Trainer, optimizer: Optimizer, messages: Me
 
 def refuse_if_trained(snapshot: Snapshot) -> None:
     """Call it for an optimizer that has unexpected rates before its schedule's first update."""
-    if updates_made(snapshot.reached[-1]):
+    if not snapshot.has_been_scheduled and updates_made(snapshot.reached[-1]):
         raise ConfigError(
             "the optimizer has been loaded by hand or stepped already, and its schedule would start over. To resume, "
             "pass ckpt_path. To keep only the moments, build a new optimizer, and load them in on_train_start, with "

@@ -58,8 +58,6 @@ class AppKeys:
         own_peak = self._peak_key and _value_at(self._config, self._peak_key)
         if config["lr"] is not None and own_peak not in (None, self._inherited_peak, config["lr"]):
             self.notes.append(f"{self._peak_key} is unused, since lr sets the rate.")
-        if config["lr"] is None and own_peak == self._inherited_peak and not config["schedule_file"]:
-            self._config["lr"] = rate_beside_the_optimizer(config)
         if config["schedule_file"] and preset:
             self.notes.append(f"schedule={preset} is unused, since schedule_file= replaces it.")
         elif preset == "wsd":
@@ -147,6 +145,11 @@ class AppKeys:
             raise ConfigError("the app's own optimizer cannot be mixed with another; add optimizer=adamw", "groups")
         if self.optimizer and self.inherits_its_peak and self.model_rate is None:
             raise ConfigError("is needed, since model.optimizer has no lr", "lr")
+        is_typed = {MODEL_LR, self._peak_key}.intersection(self.typed_keys)
+        rate = rate_beside_the_optimizer(self._config) if self.inherits_its_peak and not is_typed else None
+        if rate not in (None, self.model_rate):
+            problem = f"has the rate {rate:g}, and {MODEL_LR} has another; choose one with lr="
+            raise ConfigError(problem, "optimizer_file")
         if self.optimizer:
             rival = "optimizer_file" if self._config["optimizer_file"] else "optimizer"
             for key in set(given_under("model.optimizer", self.typed_keys)) - {MODEL_LR}:

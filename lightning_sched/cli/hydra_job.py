@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -81,16 +82,19 @@ def merged_layers() -> Iterator[tuple[str, Mapping[str, Any]]]:
 
 def job_settings(config: DictConfig) -> dict[str, Any]:
     """Hydra lets a typed length of a warmup or a cooldown drop a file's other fields, and the reverse. Keep them."""
-    settings, given = as_plain(config), overridden_keys()
-    for key in (key for key in WRAPPERS if given_under(key, given) and settings.get(key)):
-        in_files = [content[key] for name, content in merged_layers() if name and key in content]
-        in_file = fields_of(in_files[-1]) if in_files and in_files[-1] else {}
-        fields = {name: value for name, value in in_file.items() if f"{key}.{name}" not in given}
-        typed = dict(fields_of(settings[key]))
-        if not typed.get("num_iters"):  # `rewrite` puts a 0 beside a typed field
-            typed.pop("num_iters", None)
-        settings[key] = fields | typed if fields else settings[key]
-    return settings
+    config, given = deepcopy(config), overridden_keys()
+    unresolved: Any = OmegaConf.to_container(config)
+    for key in (key for key in WRAPPERS if given_under(key, given) and unresolved.get(key)):
+        fields: dict[str, Any] = {}
+        for value in (content[key] for name, content in merged_layers() if name and key in content):
+            fields = {**fields, **fields_of(value)} if value else {}
+        fields = {name: value for name, value in fields.items() if f"{key}.{name}" not in given}
+        composed = dict(fields_of(unresolved[key]))
+        if not composed.get("num_iters"):  # `rewrite` puts a 0 beside a typed field
+            composed.pop("num_iters", None)
+        if fields:
+            OmegaConf.update(config, key, fields | composed, merge=False)
+    return as_plain(config)
 
 
 def is_from_a_folder() -> bool:
@@ -169,7 +173,8 @@ def store_config_of(folder: RunFolder, arguments: Sequence[str], command: str) -
     config: dict[str, Any] = NEWER_KEYS | folder.read_config()
     config["ckpt_path"], for_show = folder.checkpoint_to_resume(), command == "show"
     cools_down = isinstance(config.get("callback"), dict) and config["callback"].get("cooldown_from_checkpoint")
-    if cools_down and "ckpt_path" in given and not _belongs_to_the_cooldown(folder, given["ckpt_path"]):
+    # A checkpoint without the cooldown leaves it. A branch that has saved nothing can only begin it again.
+    if cools_down and "ckpt_path" in given and folder.newest_checkpoint() and not saved_cooldown(given["ckpt_path"]):
         config["callback"] |= {"cooldown_from_checkpoint": None, "cooldown_shape": "linear"}
     for key in WRAPPERS:  # so that their length and their other fields can be changed separately
         config[key] = fields_of(config.get(key))
@@ -195,12 +200,6 @@ def store_config_of(folder: RunFolder, arguments: Sequence[str], command: str) -
         node |= {key: _out_of(folder, node.get(key)) for key in ("trainer", "logger")}
         node["callback"] = {**node["callback"], "control": None} if isinstance(node.get("callback"), dict) else None
     ConfigStore.instance().store(SAVED_CONFIG, {**node, "defaults": defaults})
-
-
-def _belongs_to_the_cooldown(folder: RunFolder, checkpoint: str) -> bool:
-    """Only a rollback to a checkpoint without it ends a cooldown. A branch that has saved nothing keeps its own."""
-    is_left = folder.newest_checkpoint() and folder.is_rolled_back_by(checkpoint)
-    return not is_left or saved_cooldown(checkpoint) is not None
 
 
 def _out_of(folder: RunFolder, node: Any, key: str = "") -> Any:

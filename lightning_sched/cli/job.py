@@ -51,7 +51,7 @@ _KEYS = (
 )
 
 _PRESETS_PEAK = 1e-3
-_OUTER_RATES = ("optimizer_file", "optimizer.lr", *(f"model.{name}" for name in RATE_NAMES))
+_OTHER_RATES = ("optimizer.lr", *(f"model.{name}" for name in RATE_NAMES))
 
 _read_seed = Bounded("from 0 to 2^32 - 1", lambda seed: 0 <= seed < 2**32, read_integer)
 
@@ -69,9 +69,9 @@ class Job:
         import_modules(config["imports"])
         refuse_two_peaks(config, given)
         config = with_wsd_unwrapped(config, given) if preset == "wsd" else config
-        outer_rates = _outer_rates(config, given, preset)
-        if "optimizer_file" in outer_rates and (rate := rate_beside_the_optimizer(config)) is not None:
-            config = config | {"lr": rate}
+        is_rate_open = not _gives_the_rate(config, given)
+        if is_rate_open and config["lr"] is None:
+            config = config | {"lr": rate_beside_the_optimizer(config)}
         self.config, self.given = config, given
         self._selected, file_groups = select_schedule(config, given)
         self.schedule, wrappers = wrap_schedule(self._selected, config)
@@ -94,7 +94,7 @@ class Job:
             raise ConfigError(f"there is no checkpoint {shown(self.ckpt_path)}", "ckpt_path")
         if self.options.cooldown_from_checkpoint and not self.ckpt_path:
             raise ConfigError("needs a ckpt_path to cool down from", "callback.cooldown_from_checkpoint")
-        self._refuse_unused_rates(outer_rates)
+        self._refuse_unused_rates(is_rate_open, is_fresh=preset is not None)
         with within("checkpoint_every"):
             self.checkpoint_every: int = read_positive_count(config["checkpoint_every"])
         with within("keep_checkpoints"):
@@ -102,14 +102,21 @@ class Job:
         with within("seed"):
             self.seed: int = _read_seed(config["seed"])
 
-    def _refuse_unused_rates(self, outer_rates: Collection[str]) -> None:
+    def _refuse_unused_rates(self, is_rate_open: bool, is_fresh: bool) -> None:
+        """A rate of the model's or the optimizer's must not give way to one that nobody has typed."""
         has_own_rate, peak = isinstance(self.optimizer, dict), peak_of(self._selected)
-        for key, value in () if self.options.relative else leaves(self.config):
-            is_typed = has_own_rate and key == "optimizer.lr" and key in self.given
-            if is_typed or (key in outer_rates and isinstance(value, float) and value != peak):
-                raise ConfigError("the schedule overwrites it; set lr=, or callback.relative=true", key)
-        if self.options.relative and not has_own_rate and self.model["_target_"] == BUILT_IN_MODEL:
-            raise ConfigError("multiplies the optimizer's own rate, and ours have none; set lr=", "callback.relative")
+        if self.options.relative:
+            if not has_own_rate and self.model["_target_"] == BUILT_IN_MODEL:
+                problem = "multiplies the optimizer's own rate, and ours have none; set lr="
+                raise ConfigError(problem, "callback.relative")
+            return
+        is_the_default = is_fresh and self.config["lr"] is None and peak == _PRESETS_PEAK
+        others = [key for key, rate in leaves(self.config) if key in _OTHER_RATES and rate not in (None, peak)]
+        unused = [key for key in others if is_rate_open and (key in self.given or is_the_default)]
+        if has_own_rate and "optimizer.lr" in self.given:
+            unused.append("optimizer.lr")
+        if unused:
+            raise ConfigError("the schedule overwrites it; set lr=, or lr=1 callback.relative=true", unused[0])
 
     def resolved(self) -> dict[str, Any]:
         """Return the config with its files read and its defaults filled in. A `Job` made from it is the same job."""
@@ -121,14 +128,11 @@ class Job:
         return self.config | resolved | {"schedule_file": None, "optimizer_file": None}
 
 
-def _outer_rates(config: Mapping[str, Any], given: Collection[str], preset: str | None) -> list[str]:
-    """The keys outside the schedule whose rate counts: a typed one, or any if the schedule's is only the default."""
+def _gives_the_rate(config: Mapping[str, Any], given: Collection[str]) -> bool:
+    """Whether one of the `given` keys sets the rate, or the schedule has no peak that `lr` could replace."""
     peak = peak_key_in(config["schedule"])
     sets_the_peak = any(f"{peak}.".startswith(f"{key}.") for key in given if key != "schedule")
-    if peak is None or sets_the_peak or "lr" in given or config["schedule_file"]:
-        return []
-    is_the_default = preset and config["lr"] is None and dict(leaves(config)).get(peak) == _PRESETS_PEAK
-    return [key for key in _OUTER_RATES if key in given or is_the_default]
+    return "lr" in given or sets_the_peak or peak is None or config["schedule_file"] is not None
 
 
 def refuse_missing_module(name: str, *key: str) -> None:

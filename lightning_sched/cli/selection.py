@@ -199,11 +199,11 @@ def rate_beside_the_optimizer(config: Mapping[str, Any]) -> float | None:
         return None
     with in_file(path):
         rates = {key: value for key, value in leaves(read_file(path)) if key.rpartition(".")[2] in RATE_NAMES}
-        for key in (name for name in RATE_NAMES if name in rates):
+        if key := next((name for name in RATE_NAMES if name in rates), None):
             with within(key):
                 return float(read_non_negative(rates[key]))
-        for key in rates:
-            raise ConfigError("only a rate at the top of the file is read; give the run's rate as lr=", key)
+        if rates:
+            raise ConfigError("only a rate at the top of the file is read; give the run's rate as lr=", min(rates))
     return None
 
 

@@ -32,6 +32,7 @@ from lightning_sched.plan.planner import (
     given_lengths,
     make_plan,
     options_for,
+    refuse_another_groups_decay,
     run_lengths,
 )
 from lightning_sched.plan.plateau import PlateauProgress, resume_plateau
@@ -470,6 +471,7 @@ class Engine:
     def _refuse_unclear_rates(self, index: int, plan: Plan) -> None:
         sharing = [] if self._is_listed else [each.top_rate for each in self.snapshots.values()]
         self.snapshots[index].refuse_unclear_rates(plan, sharing, self.options.relative)
+        refuse_another_groups_decay(plan)
 
     def _add_controller(self, index: int, plan: Plan) -> Controller:
         self.controllers[index] = Controller(self.snapshots[index], self.attachments[index], plan, self.messages)
@@ -509,9 +511,9 @@ class Engine:
 
 
 def _changes_the_ratios(plan: Plan, saved: OptimizerState | None) -> bool:
-    """A run that keeps its ratios may go on with any peak."""
+    """A run that keeps its ratios, and the rate that its schedule multiplies, may go on with any peak."""
     known = {group.constructed_ratio or group.ratio for group in saved.plan.groups} if saved else set()
-    return not known.issuperset(group.ratio for group in plan.groups)
+    return not (saved and saved.plan.base_rate == plan.base_rate and known >= {group.ratio for group in plan.groups})
 
 
 def _summary(controller: Controller) -> Any:

@@ -93,7 +93,7 @@ class Snapshot:
         `others` are the top rates of the optimizers that share the schedule.
         """
         top = self.top_rate
-        if is_relative and any(abs(rate - top) > rate * _TOLERANCE for rate in self._scaled_default()):
+        if is_relative and self._scales_another_rate():
             problem = f"an lr_scale would multiply another group's rate, {top:g}, and not the optimizer's"
             raise ConfigError(f"{problem}, {self.default_rate:g}. Give that group an lr_scale too", "relative")
         # A rate this low is never meant as a factor, and an optimizer that has it is never meant to run at 1.
@@ -101,7 +101,7 @@ class Snapshot:
         if is_low and is_relative and _rate_meant(replace(plan, base_rate=1.0), [top]):
             problem = f"peaks at the optimizer's own rate, and would multiply that to {top * top:.3g}"
             raise ConfigError(f"{problem}. Leave relative=True out, or let the schedule peak at 1", plan.key)
-        if is_low and not is_relative and _rate_meant(plan, [1.0]):
+        if is_low and not is_relative and 1 - _TOLERANCE <= main_peak(plan) <= 1:
             problem = f"peaks at 1, as a factor does, and would replace the optimizer's rate of {top:g}"
             raise ConfigError(f"{problem}. Pass relative=True. To train at 1, give the optimizer that lr", plan.key)
         if not is_relative:
@@ -123,7 +123,7 @@ class Snapshot:
     def _refuse_another_groups_peak(self, plan: Plan, others: Sequence[float]) -> None:
         """The schedule is the highest group's. One that peaks at another constructed rate was meant for that one."""
         top = self.top_rate
-        candidates = (*self._deciding_rates(), *others, *self._scaled_default())
+        candidates = (*self._deciding_rates(), *others, self.default_rate if self._scales_another_rate() else top)
         rates = [rate for rate in candidates if abs(rate - top) > top * _TOLERANCE]
         if not rates or top in (0, 1):  # rates such as 1 and 0.1 are written as ratios
             return
@@ -137,20 +137,22 @@ class Snapshot:
                 f"with a schedule that peaks at 1. Or give {fix}",
                 plan.key,
             )
-        own = set(self._deciding_rates()) - {0}
-        if not peak and len(own) > 1 and self.default_rate in own and not was_given_a_rate(self.optimizer):
+        # torch's own default is known by its identity, since a group may have been given the same number.
+        inherits = any(group["lr"] is self.defaults.get("lr") for group in filter(_rate_sets_ratio, self.groups))
+        own = set(self._deciding_rates()) - {0, self.default_rate}
+        if not peak and own and inherits and is_plain(self.optimizer) and not was_given_a_rate(self.optimizer):
             raise ConfigError(
-                f"a group has the rate {min(own - {self.default_rate}):g} and another has none, so its ratio would "
-                f"rest on {type(self.optimizer).__name__}'s default of {self.default_rate:g}. Construct the optimizer "
-                "with an lr, or give each group its ratio to the schedule as lr_scale"
+                f"a group has the rate {min(own):g} and another has none, so its ratio would rest on "
+                f"{type(self.optimizer).__name__}'s default of {self.default_rate:g}. Construct the optimizer with an "
+                "lr, or give each group its ratio to the schedule as lr_scale"
             )
 
-    def _scaled_default(self) -> list[float]:
-        """The optimizer's rate, if the user has given it, and a group with an `lr_scale` has taken its own from it."""
-        default, groups = self.default_rate, zip(self.groups, self.rates)
-        scaled = [(rate, own.ratio) for (group, rate), own in zip(groups, self.plan_groups()) if keys.LR_SCALE in group]
+    def _scales_another_rate(self) -> bool:
+        """Whether a group with an `lr_scale` has taken its rate from the optimizer's, which is not the top one."""
+        default, top, groups = self.default_rate, self.top_rate, zip(self.groups, self.rates, self.plan_groups())
+        scaled = [(rate, own.ratio) for group, rate, own in groups if keys.LR_SCALE in group and rate != top]
         is_taken = any(rate in (default, default * scale) for rate, scale in scaled)
-        return [default] if is_taken and was_given_a_rate(self.optimizer) else []
+        return is_taken and abs(default - top) > top * _TOLERANCE and was_given_a_rate(self.optimizer)
 
     def check_parameters(self, messages: Messages) -> None:
         """Call it after an update. Look for a parameter of the module that has a gradient, and is in no optimizer."""

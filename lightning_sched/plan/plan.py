@@ -214,10 +214,15 @@ class Plan:
         return names | {"betas"} if names & BETAS.keys() else names
 
     @cached_property
-    def top_decay(self) -> float:
-        """The highest constructed decay among the groups that follow the shared decay schedule."""
+    def shared_decays(self) -> list[float]:
+        """The constructed decays of the groups that follow the shared decay schedule. An empty one sets no ratio."""
         following = [group for group in self.groups if not group.added and "weight_decay" not in group.hyperparameters]
-        return float(max((group.settings.get("weight_decay") or 0 for group in following), default=0))
+        deciding = [group for group in following if group.parameters] or following
+        return [float(group.settings.get("weight_decay") or 0) for group in deciding]
+
+    @cached_property
+    def top_decay(self) -> float:
+        return max(self.shared_decays, default=0.0)
 
     @property
     def rate_schedules(self) -> list[PlannedSchedule]:

@@ -27,6 +27,7 @@ from lightning_sched.schedules.combinators import CooldownShape
 from lightning_sched.schedules.durations import Clock
 
 _COMPARISONS = 4  # at the first calls of `step`
+_OTHER_MODELS = "If they train different models, pass each its own process_group="
 _SUPERSEDED = "a newer Scheduler or ScheduleCallback has taken over this optimizer; use only that one"
 
 
@@ -144,14 +145,14 @@ class Scheduler(LRScheduler):
             if self._updates.takes_back_a_call():
                 return
             self._loader.finish()
-        if self._comparisons_left:
-            self._compare_ranks()
         if self._modes:
             self._modes.end_batch()
         if self._left_out:
             self._left_out.is_in_batch = False
         has_counts = controller.consumed or tokens is not None or samples is not None
         totals = self._read_counts(tokens=tokens, samples=samples) if has_counts else None
+        if self._comparisons_left:
+            self._compare_ranks(totals or {})
         self._updates.count_call()
         if self._folder_to_watch and not controller.is_finished:
             self._start_watching()
@@ -260,13 +261,18 @@ class Scheduler(LRScheduler):
         self._may_have_observed, self._folder_to_watch = True, engine.options.control  # the saved run may have observed
         engine.announce_a_spent_budget()
 
-    def _compare_ranks(self) -> None:
+    def _compare_ranks(self, totals: dict[Clock, int | None]) -> None:
         """The gradients of an update bring the ranks together, so by the next call all have posted their plans."""
-        ranks, self._comparisons_left = cast(GroupRanks, self._engine.ranks), self._comparisons_left - 1
+        engine, self._comparisons_left = self._engine, self._comparisons_left - 1
+        ranks, names = cast(GroupRanks, engine.ranks), engine.first.snapshot.names
         if self._posted is None:
-            self._posted = ranks.post(self._engine.first.snapshot.names, self._engine.summary())
-        elif not ranks.posts_agree(self._posted):
-            raise ConfigError(f"{RANKS_DIFFER}. If they train different models, pass each its own process_group=")
+            counts = [totals.get(clock) for clock in sorted(engine.first.plan.counted_clocks)]
+            self._posted = ranks.post(names, engine.summary()), ranks.post((names, "counts"), counts)
+        elif not ranks.posts_agree(self._posted[0]):
+            raise ConfigError(f"{RANKS_DIFFER}. {_OTHER_MODELS}")
+        elif not ranks.posts_agree(self._posted[1]):
+            problem = "the ranks give step() different counts, so their weights would drift apart"
+            raise ConfigError(f"{problem}; sum the count over all ranks. {_OTHER_MODELS}")
 
     def _current_engine(self) -> Engine:
         if self._engine.first.attachment.is_superseded:

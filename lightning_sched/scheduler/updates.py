@@ -120,8 +120,9 @@ class Updates:
         self._weights = WeightCheck()
         self._has_counted_ahead = False  # an update whose call of `Scheduler.step` may still come after the resume
         self.saved_at = engine.first.step  # a run that ends there may be meant to go on
-        for earlier in _alive:  # as when each stage of a run has an optimizer of its own
-            earlier.saved_at = earlier._engine.first.step
+        for earlier in _alive:  # each stage of a run may have an optimizer of its own
+            if not _parameters_of(engine).isdisjoint(_parameters_of(earlier._engine)):
+                earlier.saved_at = earlier._engine.first.step
         self._attach()
 
     def __del__(self) -> None:
@@ -305,11 +306,11 @@ class Updates:
     def _count_update(self) -> None:
         """If the last update has had no call, count it now, so that this one gets its own rate."""
         engine, controller = self._engine, self._engine.first
-        if self._loads != self._loader.loads:
-            self._loads = self._loader.loads
+        is_a_retry, self._loads = self._loads != self._loader.loads, self._loader.loads
+        if is_a_retry and not self._has_been_called:
             self._pace.restart()
         lacks_a_call = self._pace.count_update(getattr(controller.optimizer, "found_inf", None))
-        if not lacks_a_call or not self._has_been_called:
+        if not lacks_a_call or is_a_retry or not self._has_been_called:
             self._owed_calls = 0
             return
         if self._pace.has_started_well:
@@ -321,6 +322,10 @@ class Updates:
         engine.after_update(dict.fromkeys(controller.consumed.keys() - {TIME}, 0))  # only the loop knows its tokens
         engine.set_attributes()
         engine.before_update()
+
+
+def _parameters_of(engine: Engine) -> set[int]:
+    return {id(each) for group in engine.first.optimizer.param_groups for each in group["params"]}
 
 
 _alive: weakref.WeakSet[Updates] = weakref.WeakSet()

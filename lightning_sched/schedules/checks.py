@@ -60,6 +60,11 @@ def _check_structure(schedule: LrSchedulerConfig, phase: Phase) -> Iterator[str]
                     f"the cosine ends at {phase._place(phase._start + n)} and will rise "
                     "again; leave num_iters out, or set hold to true",
                 )
+        case Warmup() if phase._stop < (phase.total_steps or 0):  # another phase follows, and two shares may round up
+            if schedule._length(phase) > reach + 1:
+                end, stop = phase._place(phase._start + schedule._length(phase)), phase._place(phase._stop)
+                problem = f"the warmup lasts until {end}, so its peak is never reached: it is cut off at {stop}"
+                yield about(_key(phase, "num_iters"), problem)
         case Warmup() if schedule._length(phase) >= reach:
             yield about(
                 _key(phase, "num_iters"),

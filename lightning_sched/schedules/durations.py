@@ -248,10 +248,8 @@ class Phase:
         return max(self._updates(duration, field), 1)
 
     def _period(self, duration: float | str, field: str) -> Fraction:
-        """A length that repeats. A share is not rounded, so that four periods of 25% end just with the run."""
-        if split(duration)[1] == "%":
-            return max(self._exact(duration, field), Fraction(1))
-        return Fraction(self.steps(duration, field))
+        """A length that repeats. It is not rounded, so that four periods of 25% end just with the run."""
+        return max(self._exact(duration, field), Fraction(1))
 
     def _updates(self, duration: float | str, *field: object) -> int:
         return round_half_up(self._exact(duration, *field))

@@ -3,6 +3,7 @@
 Its opening warmup may have a unit of its own: 2,000 updates, say, before a cosine in tokens.
 """
 
+import math
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
@@ -128,11 +129,11 @@ class PlannedSchedule:
             return self.run.resolve(self.schedule, self.key, self.clock)
         return self.opening.rest if self.warmup_end is None else self.opening.ended_at(self.warmup_end)
 
-    def is_cooling_down(self, position: Position) -> bool:
-        """Whether the schedule ends in a `Cooldown`, and that has begun."""
+    def into_its_cooldown(self, position: Position) -> float:
+        """How far the position is past the start of the `Cooldown` that this schedule is. Before that, negative."""
         schedule, phase = self.resolved.schedule, self.resolved.phase
         span = schedule._span(phase) if isinstance(schedule, Cooldown) else None
-        return span is not None and position[self.clock] >= phase._start + span[0]
+        return position[self.clock] - phase._start - span[0] if span else -math.inf
 
     @cached_property
     def lengths_used(self) -> list[str]:

@@ -108,6 +108,11 @@ class ReadsItsOwn(Probe):
             {"data": DataLoader("ab")},
             "count_samples: .*no first dim",
         ),
+        (
+            lambda: ScheduleCallback(LINE, budget="9samples"),
+            {"data": [DataLoader(range(4)), DataLoader(range(8), batch_size=2)]},
+            "count_samples: there are several loaders",
+        ),
     ],
 )
 def test_refusals(make, arguments, message):

@@ -79,6 +79,7 @@ def test_budgets():
     assert on_both_ranks("mid_resumed") == [close(rates[2:])] * 2
     assert on_both_ranks("observed") == [0.5, 0.5]
     assert on_both_ranks("differ") == [[1, "the ranks have different schedules"]] * 2
+    assert on_both_ranks("own_counts") == [[1, "the ranks give step() different co"]] * 2
     assert on_both_ranks("tokens_resumed") == [close(rates[3:])] * 2
     assert on_both_ranks("bad_count") == [
         "another rank's count of tokens or samples is not a whole number of 0 or more",

@@ -145,18 +145,6 @@ def test_a_kill_right_after_an_accepted_request():
     assert len(column("run/metrics.replaced.1.csv", "lr")) == len(logged)
 
 
-def test_naming_a_copy_of_the_newest_checkpoint_is_no_rollback():
-    train("schedule=constant lr=0.01 trainer.max_steps=2")
-    shutil.copy("run/last.ckpt", "copy.ckpt")
-    Path("slow").touch()
-    line = f"resume run trainer.max_steps=400 checkpoint_every=300 {with_callback('Waits')}"
-    with running(*COMMAND, *line.split(), until="run/resumes.txt"):
-        step = steer("scale=0.5")
-    Path("slow").unlink()
-    command(f"resume run ckpt_path=copy.ckpt trainer.max_steps={step + 1}")
-    assert logged_rates() == [0.01] * step + [0.005]
-
-
 SIGNALLED = "warmup=3 trainer.max_steps=12 trainer.accumulate_grad_batches=2 trainer.val_check_interval=8 "
 SIGNALLED += with_callback("Signals")
 

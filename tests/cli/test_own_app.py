@@ -391,7 +391,9 @@ def test_an_app_has_a_guard_only_if_it_asks_for_one(keys, sees_spikes):
     assert ("grad_norm" in Path("run/lightning_logs/version_0/metrics.csv").read_text()) == bool(keys)
 
 
-@pytest.mark.parametrize(("line", "rate"), [("", 0.02), ("lr=0.05", 0.05), ("schedule.lr=0.05", 0.05)])
-def test_the_rate_beside_a_files_optimizer_is_used(line, rate):
+@pytest.mark.parametrize("key", ["lr", "schedule.lr", "model.optimizer.lr"])
+def test_the_rate_beside_a_files_optimizer_gives_way_only_to_one_that_is_chosen(key):
     Path("burn.yaml").write_text("{optimizer: {type: adam}, learning_rate: 0.02}")
-    assert set(train(f"optimizer_file=burn.yaml schedule=constant {line}")) == {rate}
+    with pytest.raises(Exception, match=r"optimizer_file: has the rate 0\.02"):
+        train("optimizer_file=burn.yaml schedule=constant")
+    assert set(train(f"optimizer_file=burn.yaml schedule=constant {key}=0.05")) == {0.05}

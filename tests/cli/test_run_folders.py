@@ -270,3 +270,20 @@ def test_a_resume_removes_a_warmup_with_its_fields():
     train("schedule=constant lr=0.01 warmup=2 warmup.initial_lr=0 trainer.max_steps=4")
     command("resume run warmup=0 trainer.max_steps=5")
     assert logged_rates() == close([0, 0.005, 0.01, 0.01, 0.01])
+
+
+def test_a_cooldown_that_a_resume_plans_from_its_first_update_keeps_its_start():
+    train("schedule=constant trainer.max_steps=2 checkpoint_every=1")
+    command("resume run trainer.max_steps=6 cooldown=4")
+    assert step_of("run/before_cooldown.ckpt") == 2
+
+
+def test_a_requeued_resume_goes_on_with_a_cooldown_that_has_begun_since(monkeypatch):
+    train("schedule=constant trainer.max_steps=2")
+    monkeypatch.setenv("SLURM_JOB_ID", "77")
+    line = "resume run lr=0.01 trainer.max_steps=9 checkpoint_every=1 trainer.callbacks=[{_target_:helpers.CoolsDown}]"
+    command(line)
+    Path("run/step_4.ckpt").replace("run/last.ckpt")
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    command(line)
+    assert logged_rates() == close([1e-3, 1e-3, 0.01, 0.01, 0.005])

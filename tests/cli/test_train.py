@@ -192,6 +192,7 @@ def with_a_file(text):
         ("cooldown: 2", "schedule=wsd warmup=0 cooldown.final_lr=0.05", [1, 1, 1, 1, 1, 0.75]),
         ("cooldown: {num_iters: 2, final_lr: 0.05}", "schedule=constant cooldown.final_lr=0", [1, 1, 1, 1, 1, 0.5]),
         ("cooldown: {num_iters: 2, final_lr: 0.05}", "schedule=constant cooldown=0", [1] * 6),
+        ("cooldown: {num_iters: 1, final_lr: '${lr}'}", "schedule=constant cooldown=2", [1] * 6),
     ],
 )
 def test_a_files_warmup_and_cooldown_hold_unless_that_very_field_is_typed(text, typed, shares):
@@ -227,6 +228,4 @@ def test_nor_that_in_an_optimizers_file():
     Path("deep.yaml").write_text("model: {lr: 0.05, optimizer: {type: adam}}")
     assert "model.lr: only a rate at the top" in train("optimizer_file=deep.yaml", check=False).stderr
     train("optimizer_file=deep.yaml schedule=constant lr=0.01 trainer.max_steps=1")
-    Path("flat.yaml").write_text("{lr: 0.05, optimizer: {type: adam}}")
-    command("resume run optimizer_file=flat.yaml trainer.max_steps=2")
-    assert logged_rates() == [0.01, 0.05]
+    assert logged_rates() == [0.01]

@@ -226,3 +226,18 @@ def test_a_tensor_beta_is_filled_and_each_group_has_its_own():
     captured = [group["betas"][0] for group in optimizer.param_groups]
     loop(model, optimizer, scheduler, 1)
     assert [each.item() for each in (*captured, betas[0])] == pytest.approx([0.375, 0.25, 0.9])
+
+
+def test_the_hooks_before_a_batch_see_its_values_and_cannot_replace_them():
+    class Hooked(WithValues):
+        def on_train_epoch_start(self):
+            at_the_start.append(self.temperature)
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.momentum.fill_(7)
+
+    at_the_start = []
+    model = fit(ScheduleCallback(0.1, values=VALUES), Hooked(), data=2, max_steps=4)
+    assert at_the_start == close([1, 3])
+    assert [momentum for *_, momentum in model.seen] == close([0.5, 0.6, 0.7, 0.8])
+    assert "on_train_batch_start" not in vars(model.trainer.strategy)

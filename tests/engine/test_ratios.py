@@ -149,3 +149,9 @@ def test_rates_up_to_1_are_ratios(run):
 def test_an_empty_group_sets_no_ratio(run):
     moves = run(lambda model: [{"params": [model.w, model.v]}, {"params": [], "lr": 5e-2}], 1e-3)
     assert moves["w"] == close([1e-3] * 4)
+
+
+def test_a_group_may_be_given_the_number_that_is_the_constructors_default(run, monkeypatch):
+    monkeypatch.setitem(globals(), "SGD", lambda groups, lr: torch.optim.SGD(groups))
+    moves = run(lambda model: [{"params": [model.w], "lr": 1e-3}, {"params": [model.v], "lr": 1e-4}], 5e-4)
+    assert moves == {"w": close([5e-4] * 4), "v": close([5e-5] * 4)}

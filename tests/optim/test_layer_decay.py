@@ -210,3 +210,20 @@ def test_timms_models_are_not_refused(layers, names):
     for name in names.split():
         found = scales(module(model=timm.create_model(name), head=linear()), LayerDecay(0.9, f"model.{layers}"))
         assert (found["head"], min(found.values())) == (1, next(iter(found.values()))), name
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        (LayerDecay(0.5, ["text.layers.*", "vision.blocks.*"]), r"vision\.blocks\.\* matches no parameter"),
+        (LayerDecay(0.5, "text.layers.*", within=["text.embeds", "text.layers"]), r"text\.embeds matches no parameter"),
+        ({"exclude": "norm.*", "lr_scale": 0.5}, r'exclude: .*write "\*\.norm\.\*"'),
+    ],
+)
+def test_a_pattern_without_effect_is_refused(rule, message):
+    with pytest.raises(ConfigError, match=message):
+        scales(towers(), rule)
+
+
+def test_a_rule_may_exclude_what_the_model_lacks():
+    assert set(scales(tower(), {"exclude": ["*.bias", "head.*"], "lr_scale": 0.5}).values()) == {0.5}

@@ -333,10 +333,10 @@ def test_trial_updates_that_are_rolled_back_are_not_missing_calls(loaded):
 
 
 def test_a_run_may_go_on_with_a_new_optimizer_and_scheduler(recwarn):
-    rates = []
+    model, rates = Weights(), []
     for start in (0, 5):
-        parts = build()
-        parts[2].load_state_dict({}, step=start)
-        rates += loop(*parts, 5)["w"]
+        scheduler = Scheduler(optimizer := torch.optim.SGD(model.parameters()), Cosine(0.1), total_steps=10)
+        scheduler.load_state_dict({}, step=start)
+        rates += loop(model, optimizer, scheduler, 5)["w"]
     assert rates == pytest.approx(cosine(0.1, 10), abs=1e-6)
     assert not recwarn.list

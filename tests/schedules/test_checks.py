@@ -125,3 +125,13 @@ def test_points_that_come_out_of_order_are_refused_but_not_in_a_dev_run():
 
 def test_a_decay_in_epochs_is_not_asked_whether_it_means_epochs():
     assert not check_schedule(ResolvedSchedule(Step(5e-3, "3ep", 0.1), 1000, 10))
+
+
+@pytest.mark.parametrize("total", [1000, 1005])
+def test_a_warmup_may_last_until_the_next_phase_and_no_longer(total):
+    def warnings(schedule):
+        return check_schedule(ResolvedSchedule(schedule, total))
+
+    assert not warnings(Cooldown(Warmup(0.1, "10%"), "90%"))
+    assert not warnings(Sequential([Warmup(0.1, 100), Cosine(0.1)], [100]))
+    assert "its peak is never reached" in warnings(Cooldown(Warmup(0.1, "20%"), "90%"))[0]

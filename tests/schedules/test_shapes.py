@@ -172,3 +172,9 @@ def test_periods_that_are_shares_end_with_the_run(total):
     assert restarts == [int(total * i / 4 + 0.5) for i in range(4)]
     assert max(rates[t - 1] for t in restarts) < 1e-5
     assert first_rates(ls.Step(1.0, "25%", 0.5), total, total_steps=total)[-1] == 0.125
+
+
+def test_the_rounding_of_periods_in_epochs_does_not_add_up():
+    rates = first_rates(ls.Repeat(ls.Cosine(0.1), "0.25ep"), 1010, steps_per_epoch=101)
+    assert [t for t, rate in enumerate(rates) if rate == 0.1] == [int(101 * i / 4 + 0.5) for i in range(40)]
+    assert ls.Step(1.0, "2.4ep", 0.5).init(steps_per_epoch=6).at(143) == 0.5**9

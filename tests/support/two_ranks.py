@@ -205,14 +205,15 @@ def budgets():
     Path(f"observed.{rank}.json").write_text(json.dumps(json.loads(scheduler.state_dict()["state"])["plateau"]["best"]))
 
     parallel = nn.parallel.DistributedDataParallel(model)
-    scheduler = ls.Scheduler(optimizer, ls.Cosine(0.1), total_steps=10 + rank)
-    try:
-        for _ in range(10):
-            parallel(0).backward()
-            optimizer.step()
-            scheduler.step()
-    except ls.ConfigError as error:
-        Path(f"differ.{rank}.json").write_text(json.dumps([scheduler.last_epoch, str(error)[:34]]))
+    for name, length in {"differ": {"total_steps": 10 + rank}, "own_counts": {"budget": "99 tokens"}}.items():
+        scheduler = ls.Scheduler(optimizer, ls.Cosine(0.1), **length)
+        try:
+            for _ in range(10):
+                parallel(0).backward()
+                optimizer.step()
+                scheduler.step(tokens=3 + rank)
+        except ls.ConfigError as error:
+            Path(f"{name}.{rank}.json").write_text(json.dumps([scheduler.last_epoch, str(error)[:34]]))
     if rank == 0:  # nothing waits for the others
         loop(model, optimizer, ls.Scheduler(optimizer, 0.1), 5)
 

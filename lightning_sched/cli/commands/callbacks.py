@@ -83,7 +83,7 @@ class KeepLatest(_Checkpoint):
         self._seen = self._saved = 0
         self._promised: Path | None = None  # to `steer`
         self._has_kept_the_start = False  # of the run's cooldown
-        self._is_in_a_planned_cooldown = False  # that of its schedule
+        self._is_in_a_planned_cooldown = self._last_is_its_start = False  # that is the schedule's own
         # Of the checkpoint that is being saved.
         self._awaits_validation = self._leaves_out_the_cooldown = False
 
@@ -93,7 +93,9 @@ class KeepLatest(_Checkpoint):
             self._step_of_last = trainer.global_step
         for engine in _engines(trainer):
             engine.promise_checkpoint = partial(self._promise, trainer)
-        self._is_in_a_planned_cooldown = _is_in_a_planned_cooldown(trainer)
+        reached = _into_the_planned_cooldown(trainer)
+        self._is_in_a_planned_cooldown = reached >= 0
+        self._last_is_its_start = reached == 0 and self._step_of_last is not None
         self._has_kept_the_start = any(
             each.plan.cooldown and each.position[each.plan.cooldown.clock] > each.plan.cooldown.start
             for each in _controllers(trainer)
@@ -104,7 +106,7 @@ class KeepLatest(_Checkpoint):
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         self._save_if_a_cooldown_starts(trainer)
-        if not self._is_in_a_planned_cooldown and _is_in_a_planned_cooldown(trainer):
+        if not self._is_in_a_planned_cooldown and _into_the_planned_cooldown(trainer) >= 0:
             self._is_in_a_planned_cooldown = True
             self._save_before_the_cooldown(trainer)
         is_due = trainer.global_step // self._every > self._seen // self._every
@@ -168,13 +170,14 @@ class KeepLatest(_Checkpoint):
         self._saved, scratch = trainer.global_step, self._write(trainer)
         is_cooling = any(each.plan.cooldown for each in _controllers(trainer))
         keep = sys.maxsize if _failures(trainer) else self._keep  # the weights may be the cause
+        keeps_the_last = (is_cooling and not self._has_kept_the_start) or self._last_is_its_start
         if trainer.is_global_zero:
             try:
-                self._replace(scratch, keep, keeps_the_last=is_cooling and not self._has_kept_the_start)
+                self._replace(scratch, keep, keeps_the_last)
             except PermissionError:  # as on Windows, while another process reads it
                 _remove(self._folder.next_checkpoint)
                 scratch.replace(self._folder.next_checkpoint)
-        self._has_kept_the_start, self._step_of_last = is_cooling, self._saved
+        self._has_kept_the_start, self._last_is_its_start, self._step_of_last = is_cooling, False, self._saved
         trainer.strategy.barrier()
 
     def _write(self, trainer: Trainer) -> Path:
@@ -227,10 +230,9 @@ def _controllers(trainer: Trainer) -> list[Controller]:
     return [controller for engine in _engines(trainer) for controller in engine.controllers.values()]
 
 
-def _is_in_a_planned_cooldown(trainer: Trainer) -> bool:
-    return any(
-        each.plan.main.is_cooling_down(each.position) for each in _controllers(trainer) if not each.plan.cooldown
-    )
+def _into_the_planned_cooldown(trainer: Trainer) -> float:
+    following = (each for each in _controllers(trainer) if not each.plan.cooldown)
+    return max((each.plan.main.into_its_cooldown(each.position) for each in following), default=-math.inf)
 
 
 def _failures(trainer: Trainer) -> int:

@@ -44,8 +44,7 @@ def train(config: DictConfig, resumed: RunFolder | None = None) -> float | None:
     key = slurm.job_key([str(resumed and resumed.path), *overrides()])
     kind = StartKind.NEW
     if resumed:
-        rolls_back = "ckpt_path" in given and resumed.is_rolled_back_by(str(settings["ckpt_path"] or ""))
-        kind = StartKind.ROLLBACK if rolls_back else StartKind.RESUME
+        kind = StartKind.ROLLBACK if "ckpt_path" in given else StartKind.RESUME
     if requeued := slurm.folder_before_the_requeue(key, folder):
         folder, kind = requeued, StartKind.RESUME
 
@@ -62,7 +61,7 @@ def train(config: DictConfig, resumed: RunFolder | None = None) -> float | None:
         job = Job(settings, given, selected_option("schedule"))
         with job.terms.reporting():
             _refuse_early(job)
-            if is_from_a_folder():
+            if is_from_a_folder() and not requeued:
                 _refuse_an_unused_schedule(job)
             saved: dict[str, Any] = job.resolved() | {"ckpt_path": _absolute(began_from)}
             if job.options.control:  # `steer` has another working folder

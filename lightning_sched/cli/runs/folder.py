@@ -77,11 +77,6 @@ class RunFolder:
         others = [path for path in (self.next_checkpoint, *self.requeue_checkpoints()) if path.exists()]
         return max([*others, *own[:1]], key=lambda path: path.stat().st_mtime, default=None)
 
-    def is_rolled_back_by(self, checkpoint: str) -> bool:
-        """Whether it holds anything else than the newest checkpoint does, whatever its name."""
-        newest = self.newest_checkpoint()
-        return newest is None or _fingerprint(checkpoint) != _fingerprint(str(newest))
-
     def starting_checkpoint(self) -> str | None:
         """The checkpoint that the run began from. One within the folder is also found after the folder has moved."""
         start = self.read_config().get("ckpt_path")

@@ -53,8 +53,7 @@ def show(config: DictConfig, folder: RunFolder | None = None) -> None:
         try:
             if job.ckpt_path:
                 saved = SavedRun.read(job.ckpt_path, per_update)
-                is_a_rollback = folder and "ckpt_path" in job.given and folder.is_rolled_back_by(job.ckpt_path)
-                drawings, plan = _show_checkpoint(job, saved, None if is_a_rollback else folder)
+                drawings, plan = _show_checkpoint(job, saved, None if "ckpt_path" in job.given else folder)
                 reached, schedule = saved.pace.start.get(list(drawings.values())[-1].clock, 0), plan.schedule
             else:
                 drawings, reached, schedule = {"schedule": _show_fresh(job, Pace.of(per_update))}, None, job.schedule

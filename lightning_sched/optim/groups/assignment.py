@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, cast
 
 from lightning_sched import integrations
@@ -172,10 +173,21 @@ def _apply_rules(rules: Sequence[GroupRule], members: list[Member], base: Optimi
         for name in ("module_type", "exclude_module_type"):
             with within("groups", index, name):
                 holders.refuse_missing(getattr(rule, name), members)
+        with within("groups", index, "exclude"):
+            _refuse_a_missing_start(rule.exclude, members)
         if not _apply(rule, index, members, holders):
             patterns = [*rule.match, *rule.regex]
             raise ConfigError(f"matches no parameter; {_near_names(patterns, members)}", "groups", index)
     _apply_layer_decays({index: rule for index, rule in enumerate(rules) if isinstance(rule, LayerDecay)}, members)
+
+
+def _refuse_a_missing_start(globs: Sequence[str], members: list[Member]) -> None:
+    """A model may lack what a rule excludes. If it has that further down, the pattern was meant for it."""
+    names = [name for member in members for name in member.names]
+    if not any(fnmatchcase(name, glob) for glob in globs for name in names):
+        for glob in globs:
+            if any(fnmatchcase(name, f"*.{glob}") for name in names):
+                raise ConfigError(printable(f'matches no parameter, since it starts at the root; write "*.{glob}"'))
 
 
 def _apply_layer_decays(rules: Mapping[int, LayerDecay], members: list[Member]) -> None:
@@ -184,6 +196,10 @@ def _apply_layer_decays(rules: Mapping[int, LayerDecay], members: list[Member]) 
     for index, stack in zip(rules, stacks):
         if not stack.layers:
             raise ConfigError(f"matches no parameter; {_why_no_layer(stack.rule, members)}", "groups", index)
+        for glob in (*stack.rule.layers, *(stack.rule.within or ())):
+            if not any(matching_prefix(name, [glob]) for own in names for name in own):
+                problem = f"{printable(glob)} matches no parameter; {_near_names([glob], members)}"
+                raise ConfigError(problem, "groups", index)
     for position, member in enumerate(members):
         if holder := holder_of(position, stacks):
             member.layer_label, member.layer_scale = holder.places[position].label, holder.places[position].scale
