@@ -126,8 +126,7 @@ class Controller:
         if self.plan.values:
             self._attribute_writer().check(self.plan.values)
         as_at_the_start = replace(self.plan, warmup_ends={})  # where a warmup has ended is no mistake of the plan's
-        of_the_rates = [*check_rates(self.optimizer, self.plan), *self.snapshot.check_function(self.plan)]
-        return [*check_plan(as_at_the_start), *of_the_rates, *reentries]
+        return [*check_plan(as_at_the_start), *check_rates(self.optimizer, self.plan), *reentries]
 
     def take_charge(self) -> None:
         """Replace any earlier run on this optimizer."""

@@ -19,6 +19,7 @@ from lightning_sched.engine.meter import Meter
 from lightning_sched.engine.monitor import Monitor
 from lightning_sched.engine.optimizers import check_optimizer, join_through_wrappers
 from lightning_sched.engine.ranks import Ranks
+from lightning_sched.engine.ratios import check_ratios
 from lightning_sched.optim.optimizer import BurnOptimizer
 from lightning_sched.plan.edits import Request, with_edit
 from lightning_sched.plan.options import Options
@@ -32,7 +33,6 @@ from lightning_sched.plan.planner import (
     given_lengths,
     make_plan,
     options_for,
-    refuse_another_groups_decay,
     run_lengths,
 )
 from lightning_sched.plan.plateau import PlateauProgress, resume_plateau
@@ -108,7 +108,7 @@ class Engine:
         """Plan a new run. It counts the clocks that its schedules need, and those that are `counted` anyway."""
         for index in self.snapshots:
             plan = self._configured(index, derive(0), None)
-            self._refuse_unclear_rates(index, plan)
+            self._check_ratios(index, plan)
             controller = self._add_controller(index, plan)
             controller.count(get_args(Clock))  # nothing is consumed yet, so a group added by now may use any clock
             controller.adopt_changes()
@@ -124,7 +124,7 @@ class Engine:
         for index, point in points.items():
             plan = self._configured(index, derive(point.step), point.saved)
             if index not in self.controllers and _changes_the_ratios(plan, point.saved):
-                self._refuse_unclear_rates(index, plan)
+                self._check_ratios(index, plan)
             controller = self.controllers.get(index) or self._add_controller(index, plan)
             self.plateau, lines = controller.resume(point, plan, self._options_for(index))
             controller.restore_settings()
@@ -468,10 +468,9 @@ class Engine:
         key = f"schedule.{index}" if self._is_listed else "schedule"
         return make_plan(self._schedules[index], options, lengths, snapshot.plan_groups(), snapshot.own_rate, key)
 
-    def _refuse_unclear_rates(self, index: int, plan: Plan) -> None:
+    def _check_ratios(self, index: int, plan: Plan) -> None:
         sharing = [] if self._is_listed else [each.top_rate for each in self.snapshots.values()]
-        self.snapshots[index].refuse_unclear_rates(plan, sharing, self.options.relative)
-        refuse_another_groups_decay(plan)
+        check_ratios(self.snapshots[index], plan, sharing, self.options.relative, self.messages)
 
     def _add_controller(self, index: int, plan: Plan) -> Controller:
         self.controllers[index] = Controller(self.snapshots[index], self.attachments[index], plan, self.messages)

@@ -17,18 +17,16 @@ from torch.optim import Optimizer
 from lightning_sched import integrations
 from lightning_sched.config.errors import ConfigError, Messages, printable, within
 from lightning_sched.config.readers import is_list, read_non_negative
-from lightning_sched.engine.optimizers import constructor_settings, is_plain, live_rates, was_given_a_rate
+from lightning_sched.engine.optimizers import constructor_settings, is_plain, live_rates
 from lightning_sched.engine.wrappers import Wrapper
 from lightning_sched.integrations import Group
 from lightning_sched.optim import keys
 from lightning_sched.optim.state_matching import ANY_ADAM, rule_of
-from lightning_sched.plan.plan import GroupPlan, Plan, main_peak, numbered, peak_rates
+from lightning_sched.plan.plan import GroupPlan, Plan, numbered, peak_rates
 from lightning_sched.plan.state import OptimizerState
 from lightning_sched.schedules.durations import UPDATES, Position
 
 GROUP_COLUMNS: Sequence[str] = ("group", "optimizer", "parameters", "follows", "first rate", "peak", "decay")
-_TOLERANCE = 0.01
-_LOW_RATE = 0.01
 
 
 class Snapshot:
@@ -80,79 +78,13 @@ class Snapshot:
     @property
     def top_rate(self) -> float:
         """The rate that has the ratio 1: a group that was constructed with it follows the schedule unscaled."""
-        return max(self._deciding_rates(), default=self.default_rate)
-
-    def _deciding_rates(self) -> list[float]:
-        """The constructed rates that set the ratios. That of an empty group counts only if there is no other."""
-        groups = [each for each in zip(self.groups, self.rates, self.names) if _rate_sets_ratio(each[0])]
-        return [rate for _, rate, names in groups if names] or [rate for _, rate, _ in groups]
-
-    def refuse_unclear_rates(self, plan: Plan, others: Sequence[float], is_relative: bool) -> None:
-        """The constructed rates and the schedule both ask for rates. Refuse them where they clearly disagree.
-
-        `others` are the top rates of the optimizers that share the schedule.
-        """
-        top = self.top_rate
-        if is_relative and self._scales_another_rate():
-            problem = f"an lr_scale would multiply another group's rate, {top:g}, and not the optimizer's"
-            raise ConfigError(f"{problem}, {self.default_rate:g}. Give that group an lr_scale too", "relative")
-        # A rate this low is never meant as a factor, and an optimizer that has it is never meant to run at 1.
-        is_low = 0 < top < _LOW_RATE and self._has_the_users_rate
-        if is_low and is_relative and _rate_meant(replace(plan, base_rate=1.0), [top]):
-            problem = f"peaks at the optimizer's own rate, and would multiply that to {top * top:.3g}"
-            raise ConfigError(f"{problem}. Leave relative=True out, or let the schedule peak at 1", plan.key)
-        if is_low and not is_relative and 1 - _TOLERANCE <= main_peak(plan) <= 1:
-            problem = f"peaks at 1, as a factor does, and would replace the optimizer's rate of {top:g}"
-            raise ConfigError(f"{problem}. Pass relative=True. To train at 1, give the optimizer that lr", plan.key)
-        if not is_relative:
-            self._refuse_another_groups_peak(plan, others)
-
-    def check_function(self, plan: Plan) -> Iterator[str]:
-        """Beside a rate that is not low, a peak of 1 may be meant."""
-        is_absolute_function = plan.main.resolved.holds_callable and plan.base_rate == 1
-        if is_absolute_function and 0 < self.top_rate < 1 and self._has_the_users_rate and main_peak(plan) == 1:
-            yield (
-                f"The function gives the rate itself, and peaks at 1. If it is a factor of the optimizer's "
-                f"{self.top_rate:g}, as for LambdaLR, pass relative=True."
-            )
+        return max(self.deciding_rates, default=self.default_rate)
 
     @property
-    def _has_the_users_rate(self) -> bool:
-        return self.top_rate != self.default_rate or was_given_a_rate(self.optimizer)
-
-    def _refuse_another_groups_peak(self, plan: Plan, others: Sequence[float]) -> None:
-        """The schedule is the highest group's. One that peaks at another constructed rate was meant for that one."""
-        top = self.top_rate
-        candidates = (*self._deciding_rates(), *others, self.default_rate if self._scales_another_rate() else top)
-        rates = [rate for rate in candidates if abs(rate - top) > top * _TOLERANCE]
-        if not rates or top in (0, 1):  # rates such as 1 and 0.1 are written as ratios
-            return
-        peak = _rate_meant(plan, [top, *filter(None, rates)])
-        if peak and peak != top:
-            change = f"{top / peak:.3g} times lower" if top > peak else f"{peak / top:.3g} times higher"
-            fix = "each optimizer its own schedule" if peak in others else "each group its ratio to it as lr_scale"
-            raise ConfigError(
-                f"peaks at {peak:g}, which is one of the constructed rates, while a group of the rate {top:g} would "
-                f"follow it, and run {change} than constructed. To keep the constructed rates, pass relative=True "
-                f"with a schedule that peaks at 1. Or give {fix}",
-                plan.key,
-            )
-        # torch's own default is known by its identity, since a group may have been given the same number.
-        inherits = any(group["lr"] is self.defaults.get("lr") for group in filter(_rate_sets_ratio, self.groups))
-        own = set(self._deciding_rates()) - {0, self.default_rate}
-        if not peak and own and inherits and is_plain(self.optimizer) and not was_given_a_rate(self.optimizer):
-            raise ConfigError(
-                f"a group has the rate {min(own):g} and another has none, so its ratio would rest on "
-                f"{type(self.optimizer).__name__}'s default of {self.default_rate:g}. Construct the optimizer with an "
-                "lr, or give each group its ratio to the schedule as lr_scale"
-            )
-
-    def _scales_another_rate(self) -> bool:
-        """Whether a group with an `lr_scale` has taken its rate from the optimizer's, which is not the top one."""
-        default, top, groups = self.default_rate, self.top_rate, zip(self.groups, self.rates, self.plan_groups())
-        scaled = [(rate, own.ratio) for group, rate, own in groups if keys.LR_SCALE in group and rate != top]
-        is_taken = any(rate in (default, default * scale) for rate, scale in scaled)
-        return is_taken and abs(default - top) > top * _TOLERANCE and was_given_a_rate(self.optimizer)
+    def deciding_rates(self) -> list[float]:
+        """The constructed rates that set the ratios. That of an empty group counts only if there is no other."""
+        groups = [each for each in zip(self.groups, self.rates, self.names) if rate_sets_ratio(each[0])]
+        return [rate for _, rate, names in groups if names] or [rate for _, rate, _ in groups]
 
     def check_parameters(self, messages: Messages) -> None:
         """Call it after an update. Look for a parameter of the module that has a gradient, and is in no optimizer."""
@@ -201,7 +133,7 @@ class Snapshot:
     def plan_groups(self) -> list[GroupPlan]:
         top_rate, taken, plans = self.top_rate, dict[str, int](), []
         for group, names, rate in zip(self.groups, self.names, self.rates):
-            is_a_peak = math.isnan(top_rate) and rate > 0 and _rate_sets_ratio(group)  # the others have no rate
+            is_a_peak = math.isnan(top_rate) and rate > 0 and rate_sets_ratio(group)  # the others have no rate
             ratio = rate / top_rate if top_rate > 0 else 1.0
             plans.append(_plan_group(group | {keys.PEAK: rate} if is_a_peak else group, names, ratio, taken))
         return plans
@@ -219,20 +151,7 @@ class Snapshot:
             yield own.name, kind, f"{size:,}", follows, f"{rate:.4g}", f"{peak:.4g}", f"{decay:g}"
 
 
-def _rate_meant(plan: Plan, rates: Sequence[float]) -> float | None:
-    """The first of these rates that the schedule was written to peak at. A warmup can hide the start of its decay."""
-    resolved, reached = plan.main.resolved, main_peak(plan)
-    written = [getattr(each, each._peak_field) for each, _ in resolved.nodes if each._peak_field]
-    for rate in rates:
-        is_written = rate in written and rate / 2 < reached <= rate
-        # A function does not show its numbers, so it gets the benefit of the doubt.
-        leeway = (0.2 if rate == rates[0] else _TOLERANCE) if resolved.holds_callable else 1e-6
-        if is_written or rate * (1 - leeway) <= reached <= rate * (1 + 1e-6):
-            return rate
-    return None
-
-
-def _rate_sets_ratio(group: Group) -> bool:
+def rate_sets_ratio(group: Group) -> bool:
     """Whether the group's rate decides its ratio. It does not if the group has an `lr_scale`, a peak or a schedule."""
     return group.keys().isdisjoint((keys.LR_SCALE, keys.PEAK, keys.SCHEDULE))
 
@@ -242,7 +161,7 @@ def _plan_group(group: Group, names: Sequence[str], ratio: float, taken: dict[st
     name = keys.unique_name(printable(str(group.get(keys.NAME, f"group{len(taken)}"))), taken)
     schedule = keys.schedule_of(group)
     with within(f"group {name}", keys.LR_SCALE):
-        ratio = read_non_negative(group.get(keys.LR_SCALE, ratio if _rate_sets_ratio(group) else 1.0))
+        ratio = read_non_negative(group.get(keys.LR_SCALE, ratio if rate_sets_ratio(group) else 1.0))
     scheduled, peak = keys.hyperparameters_of(group), group.get(keys.PEAK)
     return GroupPlan(name, tuple(names), plain_settings(group), ratio, schedule, hyperparameters=scheduled, peak=peak)
 
@@ -315,7 +234,7 @@ def with_added_groups(
 
 def _ratio(index: int, snapshot: Snapshot, step: int, main: MainRate) -> float:
     group = snapshot.optimizer.param_groups[index]
-    if not _rate_sets_ratio(group):
+    if not rate_sets_ratio(group):
         return 1.0
     rate, has_seen_peaks = float(group["lr"]), index in snapshot.added_at_peaks
     if snapshot.follows_added_groups and not has_seen_peaks and main.now > 0 and rate <= main.now:
@@ -343,7 +262,7 @@ def report_added_group(
     group, rates = plan.groups[index], plan.rates_at(position, plateau_scale)
     rate, peak = rates.groups[index], peak_rates(plan, position, plateau_scale)[index]
     follows = "its own schedule" if group.schedule else "the schedule"
-    is_inherited = _rate_sets_ratio(live) and group.ratio == 1 and float(live["lr"]) not in (rates.main, peak)
+    is_inherited = rate_sets_ratio(live) and group.ratio == 1 and float(live["lr"]) not in (rates.main, peak)
     why = ", since its rate is the optimizer's default" if is_inherited else ""
     messages.announce(
         f"Group {group.name} was added at step {position[UPDATES]}, and follows {follows} at a ratio of "

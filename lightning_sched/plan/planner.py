@@ -229,18 +229,6 @@ def check_hyperparameter_names(plan: Plan) -> None:
             raise ConfigError(f"{problem}; give the optimizer a weight_decay", *schedule.path)
 
 
-def refuse_another_groups_decay(plan: Plan) -> None:
-    """The shared schedule is that of the highest decay. One that starts at a lower group's was meant for that one."""
-    if schedule := plan.hyperparameter_schedules.get(("weight_decay", None)):
-        first = schedule.at(dict.fromkeys(schedule.clocks, 0))
-        if 0 < first < plan.top_decay and first in plan.shared_decays:
-            raise ConfigError(
-                f"starts at one group's decay, {first:g}, while the group of the highest, {plan.top_decay:g}, would "
-                "follow it and lower all others. Start at the highest, or use ParamGroup(hyperparameters=...)",
-                *schedule.path,
-            )
-
-
 def _check_hyperparameter_values(plan: Plan) -> None:
     for (name, _), schedule in plan.hyperparameter_schedules.items():
         resolved = schedule.resolved

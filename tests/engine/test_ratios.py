@@ -124,6 +124,10 @@ def test_a_factor_does_not_replace_a_low_rate(run, schedule):
     assert max(run(one_group(lr=1), schedule)["w"]) == close(1)
 
 
+def test_a_range_test_may_rise_to_1(run):
+    assert run(one_group(), Linear(1e-3, 1, 3))["w"] == close([0.001, 0.334, 0.667, 1])
+
+
 def test_beside_a_high_rate_only_a_function_is_suspect(run, monkeypatch):
     monkeypatch.setitem(globals(), "SGD", lambda groups, lr: torch.optim.SGD(groups, lr=0.1))
     with pytest.warns(ScheduleWarning, match="factor of the optimizer's 0.1, as for LambdaLR, pass relative=True"):

@@ -1,0 +1,117 @@
+"""The groups as constructed and the schedule both ask for values. This refuses them where they clearly disagree."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from lightning_sched.config.errors import ConfigError, Messages
+from lightning_sched.engine.groups import Snapshot, rate_sets_ratio
+from lightning_sched.engine.optimizers import is_plain, was_given_a_rate
+from lightning_sched.optim import keys
+from lightning_sched.plan.plan import Plan, main_peak
+
+_TOLERANCE = 0.01
+_LOW_RATE = 0.01  # a lower one is never meant as a factor, and an optimizer that has it is not meant to run at 1
+
+
+def check_ratios(
+    snapshot: Snapshot, plan: Plan, others: Sequence[float], is_relative: bool, messages: Messages
+) -> None:
+    """`others` are the top rates of the optimizers that share the schedule."""
+    if is_relative:
+        _refuse_a_wrong_base(snapshot, plan)
+    else:
+        _refuse_another_groups_peak(snapshot, plan, others)
+        _check_for_a_factor(snapshot, plan, messages)
+    _refuse_another_groups_decay(plan)
+
+
+def _refuse_a_wrong_base(snapshot: Snapshot, plan: Plan) -> None:
+    top = snapshot.top_rate
+    if _scales_another_rate(snapshot, plan):
+        problem = f"an lr_scale would multiply another group's rate, {top:g}, and not the optimizer's"
+        raise ConfigError(f"{problem}, {snapshot.default_rate:g}. Give that group an lr_scale too", "relative")
+    if top < _LOW_RATE and _has_the_users_rate(snapshot) and _rate_meant(replace(plan, base_rate=1.0), [top]):
+        problem = f"peaks at the optimizer's own rate, and would multiply that to {top * top:.3g}"
+        raise ConfigError(f"{problem}. Leave relative=True out, or let the schedule peak at 1", plan.key)
+
+
+def _check_for_a_factor(snapshot: Snapshot, plan: Plan, messages: Messages) -> None:
+    top = snapshot.top_rate
+    if not (top < 1 and _has_the_users_rate(snapshot) and 1 - _TOLERANCE <= main_peak(plan) <= 1):
+        return
+    if 0 < plan.main.at(dict.fromkeys(plan.main.clocks, 0)) <= top:  # a range test, from a real rate up to 1
+        return
+    if top < _LOW_RATE:
+        problem = f"peaks at 1, as a factor does, and would replace the optimizer's rate of {top:g}"
+        raise ConfigError(f"{problem}. Pass relative=True. To train at 1, give the optimizer that lr", plan.key)
+    if plan.main.resolved.holds_callable:
+        messages.warn(
+            f"The function gives the rate itself, and peaks at 1. If it is a factor of the optimizer's {top:g}, as "
+            "for LambdaLR, pass relative=True."
+        )
+
+
+def _refuse_another_groups_peak(snapshot: Snapshot, plan: Plan, others: Sequence[float]) -> None:
+    """The schedule is the highest group's. One that peaks at another constructed rate was meant for that one."""
+    top, default, optimizer = snapshot.top_rate, snapshot.default_rate, snapshot.optimizer
+    candidates = (*snapshot.deciding_rates, *others, default if _scales_another_rate(snapshot, plan) else top)
+    rates = [rate for rate in candidates if abs(rate - top) > top * _TOLERANCE]
+    if not rates or top in (0, 1):  # rates such as 1 and 0.1 are written as ratios
+        return
+    peak = _rate_meant(plan, [top, *filter(None, rates)])
+    if peak and peak != top:
+        change = f"{top / peak:.3g} times lower" if top > peak else f"{peak / top:.3g} times higher"
+        fix = "each optimizer its own schedule" if peak in others else "each group its ratio to it as lr_scale"
+        raise ConfigError(
+            f"peaks at {peak:g}, which is one of the constructed rates, while a group of the rate {top:g} would "
+            f"follow it, and run {change} than constructed. To keep the constructed rates, pass relative=True "
+            f"with a schedule that peaks at 1. Or give {fix}",
+            plan.key,
+        )
+    # torch's own default is known by its identity, since a group may have been given the same number.
+    inherits = any(group["lr"] is snapshot.defaults.get("lr") for group in filter(rate_sets_ratio, snapshot.groups))
+    own = set(snapshot.deciding_rates) - {0, default}
+    if not peak and own and inherits and is_plain(optimizer) and not was_given_a_rate(optimizer):
+        raise ConfigError(
+            f"a group has the rate {min(own):g} and another has none, so its ratio would rest on "
+            f"{type(optimizer).__name__}'s default of {default:g}. Construct the optimizer with an lr, or give each "
+            "group its ratio to the schedule as lr_scale"
+        )
+
+
+def _refuse_another_groups_decay(plan: Plan) -> None:
+    """Likewise, the shared schedule of the weight decay is that of the highest one."""
+    if schedule := plan.hyperparameter_schedules.get(("weight_decay", None)):
+        first = schedule.at(dict.fromkeys(schedule.clocks, 0))
+        if 0 < first < plan.top_decay and first in plan.shared_decays:
+            raise ConfigError(
+                f"starts at one group's decay, {first:g}, while the group of the highest, {plan.top_decay:g}, would "
+                "follow it and lower all others. Start at the highest, or use ParamGroup(hyperparameters=...)",
+                *schedule.path,
+            )
+
+
+def _has_the_users_rate(snapshot: Snapshot) -> bool:
+    top = snapshot.top_rate
+    return top > 0 and (top != snapshot.default_rate or was_given_a_rate(snapshot.optimizer))
+
+
+def _scales_another_rate(snapshot: Snapshot, plan: Plan) -> bool:
+    """Whether a group with an `lr_scale` has taken its rate from the optimizer's, which is not the top one."""
+    default, top, groups = snapshot.default_rate, snapshot.top_rate, zip(snapshot.groups, snapshot.rates, plan.groups)
+    scaled = [(rate, own.ratio) for group, rate, own in groups if keys.LR_SCALE in group and rate != top]
+    is_taken = any(rate in (default, default * scale) for rate, scale in scaled)
+    return is_taken and abs(default - top) > top * _TOLERANCE and was_given_a_rate(snapshot.optimizer)
+
+
+def _rate_meant(plan: Plan, rates: Sequence[float]) -> float | None:
+    """The first of these rates that the schedule was written to peak at. A warmup can hide the start of its decay."""
+    resolved, reached = plan.main.resolved, main_peak(plan)
+    written = [getattr(each, each._peak_field) for each, _ in resolved.nodes if each._peak_field]
+    for rate in rates:
+        is_written = rate in written and rate / 2 < reached <= rate
+        # A function does not show its numbers, so it gets the benefit of the doubt.
+        leeway = (0.2 if rate == rates[0] else _TOLERANCE) if resolved.holds_callable else 1e-6
+        if is_written or rate * (1 - leeway) <= reached <= rate * (1 + 1e-6):
+            return rate
+    return None
