@@ -51,14 +51,13 @@ class Run:
 
         engine.take_charge()
         engine.check_cooldown = self._check_cooldown
+        hooks = engine.first.attachment.hooks
         for each in internals.finetuning_callbacks(trainer):
-            engine.first.attachment.hooks += [_AtThePeaks(each, name, engine) for name in _ADDS_GROUPS]
+            hooks += [_Patch(each, name, self._at_the_peaks) for name in _ADDS_GROUPS]
         if engine.monitors:
-            plugin = trainer.precision_plugin
-            vars(plugin)["clip_gradients"] = partial(self._clip, plugin.clip_gradients)
+            hooks.append(_Patch(trainer.precision_plugin, "clip_gradients", self._clip))
         if engine.first.plan.values:
-            strategy = trainer.strategy
-            vars(strategy)["on_train_batch_start"] = partial(self._put_back_values, strategy.on_train_batch_start)
+            hooks.append(_Patch(trainer.strategy, "on_train_batch_start", self._put_back_values))
         self._manual: dict[int, UpdateCounter] = {}
         for index in engine.controllers if self._is_manual else ():
             self._manual[index] = UpdateCounter(trainer, engine, index, self._log.after_updates)
@@ -93,7 +92,7 @@ class Run:
 
     def _put_back_values(self, own: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """Only the strategy has a hook between the module's `on_train_batch_start` and its `training_step`."""
-        self.engine.set_attributes()
+        self.engine.first.put_back_attributes()
         own(*args, **kwargs)
 
     def after_backward(self) -> None:
@@ -156,6 +155,16 @@ class Run:
             controller.next_audit = 0
         self._check_optimizers()
         self._write(with_the_values=True)
+
+    def _at_the_peaks(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Show a finetuning callback each group at the peak that is still to come.
+
+        An added group's rate is its peak. That is then right for a given rate, and for a fraction of another group's.
+        """
+        with ExitStack() as stack:
+            for controller in self.engine.controllers.values():
+                stack.enter_context(controller.showing_peaks())
+            return own(*args, **kwargs)
 
     def pause(self) -> None:
         """Call it before a validation, and at the end of an epoch."""
@@ -226,10 +235,6 @@ class Run:
             self.engine.finish(internals.limit_reached(self._trainer))
 
     def detach(self) -> None:
-        if self.engine.first.plan.values:
-            vars(self._trainer.strategy).pop("on_train_batch_start", None)
-        if self.engine.monitors:
-            vars(self._trainer.precision_plugin).pop("clip_gradients", None)
         if self._modes:
             self._modes.detach()
 
@@ -308,27 +313,21 @@ class Run:
         budget.refuse_hindered_cooldown(trainer, controller, cooldown, self._length.remaining(batch), "cooldown")
 
 
-class _AtThePeaks:
-    """Stands in for a method of a finetuning callback, and shows it each group at the peak that is still to come.
+class _Patch:
+    """Stands in for a method where Lightning has no hook. `around` gets that method, and then its arguments."""
 
-    An added group's rate is its peak. That is then right both for a given rate and for a fraction of another group's.
-    """
-
-    def __init__(self, callback: Any, name: str, engine: Engine) -> None:
-        self._callback, self._name, self._engine, self._own = callback, name, engine, getattr(callback, name)
-        setattr(callback, name, self)
+    def __init__(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        self._owner, self._name, self._around, self._own = owner, name, around, getattr(owner, name)
+        setattr(owner, name, self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial, (self._own,)  # a copy of the callback has no part in the run
+        return partial, (self._own,)  # a copy of the owner has no part in the run
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as stack:
-            for controller in self._engine.controllers.values():
-                stack.enter_context(controller.showing_peaks())
-            return self._own(*args, **kwargs)
+        return self._around(self._own, *args, **kwargs)
 
     def remove(self) -> None:
-        vars(self._callback).pop(self._name, None)
+        vars(self._owner).pop(self._name, None)
 
 
 class _RateLog:

@@ -70,7 +70,9 @@ class Job:
         refuse_two_peaks(config, given)
         config = with_wsd_unwrapped(config, given) if preset == "wsd" else config
         is_rate_open = not _gives_the_rate(config, given)
-        if is_rate_open and config["lr"] is None:
+        peak = dict(leaves(config["schedule"], "schedule")).get(peak_key_in(config["schedule"]) or "")
+        has_the_default = is_rate_open and config["lr"] is None and peak == _PRESETS_PEAK
+        if has_the_default:
             config = config | {"lr": rate_beside_the_optimizer(config)}
         self.config, self.given = config, given
         self._selected, file_groups = select_schedule(config, given)
@@ -94,7 +96,7 @@ class Job:
             raise ConfigError(f"there is no checkpoint {shown(self.ckpt_path)}", "ckpt_path")
         if self.options.cooldown_from_checkpoint and not self.ckpt_path:
             raise ConfigError("needs a ckpt_path to cool down from", "callback.cooldown_from_checkpoint")
-        self._refuse_unused_rates(is_rate_open, is_fresh=preset is not None)
+        self._refuse_unused_rates(is_rate_open, is_the_default=has_the_default and preset is not None)
         with within("checkpoint_every"):
             self.checkpoint_every: int = read_positive_count(config["checkpoint_every"])
         with within("keep_checkpoints"):
@@ -102,7 +104,7 @@ class Job:
         with within("seed"):
             self.seed: int = _read_seed(config["seed"])
 
-    def _refuse_unused_rates(self, is_rate_open: bool, is_fresh: bool) -> None:
+    def _refuse_unused_rates(self, is_rate_open: bool, is_the_default: bool) -> None:
         """A rate of the model's or the optimizer's must not give way to one that nobody has typed."""
         has_own_rate, peak = isinstance(self.optimizer, dict), peak_of(self._selected)
         if self.options.relative:
@@ -110,9 +112,8 @@ class Job:
                 problem = "multiplies the optimizer's own rate, and ours have none; set lr="
                 raise ConfigError(problem, "callback.relative")
             return
-        is_the_default = is_fresh and self.config["lr"] is None and peak == _PRESETS_PEAK
         others = [key for key, rate in leaves(self.config) if key in _OTHER_RATES and rate not in (None, peak)]
-        unused = [key for key in others if is_rate_open and (key in self.given or is_the_default)]
+        unused = [key for key in others if is_the_default or (is_rate_open and key in self.given)]
         if has_own_rate and "optimizer.lr" in self.given:
             unused.append("optimizer.lr")
         if unused:

@@ -200,6 +200,10 @@ class Controller:
         self._end_warmups()
         self._attribute_writer().write(self.plan.value_schedules, self.position)
 
+    def put_back_attributes(self) -> None:
+        if self._attributes and self.released_at is None:
+            self._attributes.put_back()
+
     def after_update(self) -> None:
         """Raise if the update may have had a rate that is not ours. It is too late to put that back."""
         if not self._has_searched and self._wrapper:

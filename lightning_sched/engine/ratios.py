@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from lightning_sched.config.errors import ConfigError, Messages
+from lightning_sched.config.readers import leaves
 from lightning_sched.engine.groups import Snapshot, rate_sets_ratio
 from lightning_sched.engine.optimizers import is_plain, was_given_a_rate
 from lightning_sched.optim import keys
 from lightning_sched.plan.plan import Plan, main_peak
+from lightning_sched.plan.state import as_data
 
 _TOLERANCE = 0.01
 _LOW_RATE = 0.01  # a lower one is never meant as a factor, and an optimizer that has it is not meant to run at 1
@@ -83,7 +85,8 @@ def _refuse_another_groups_decay(plan: Plan) -> None:
     """Likewise, the shared schedule of the weight decay is that of the highest one."""
     if schedule := plan.hyperparameter_schedules.get(("weight_decay", None)):
         first = schedule.at(dict.fromkeys(schedule.clocks, 0))
-        if 0 < first < plan.top_decay and first in plan.shared_decays:
+        names_the_highest = plan.top_decay in dict(leaves(as_data(schedule.schedule))).values()
+        if 0 < first < plan.top_decay and first in plan.shared_decays and not names_the_highest:
             raise ConfigError(
                 f"starts at one group's decay, {first:g}, while the group of the highest, {plan.top_decay:g}, would "
                 "follow it and lower all others. Start at the highest, or use ParamGroup(hyperparameters=...)",

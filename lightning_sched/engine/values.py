@@ -64,6 +64,7 @@ class AttributeWriter:
         self._module, self._messages = module, messages
         self.written: list[tuple[str, float]] = []
         self._numbers: dict[str, Any] = {}  # as they were read back
+        self._versions: dict[str, int] = {}  # of the tensors, as they were filled
 
     def check(self, paths: Collection[str]) -> None:
         """Raise `ConfigError` for an attribute that cannot be scheduled."""
@@ -92,6 +93,12 @@ class AttributeWriter:
             except ConfigError as error:
                 raise ConfigError(error.problem, "values", path) from None
         self.written = written
+
+    def put_back(self) -> None:
+        """Write the last values again. A tensor that nobody has changed is left alone, since it may be in a graph."""
+        for path, value in self.written:
+            if not isinstance(now := self._read(path), Tensor) or now._version != self._versions.get(path):
+                self._set(path, value)
 
     def present(self, paths: Collection[str]) -> dict[str, float]:
         """What these attributes hold now, if that is one number."""
@@ -122,7 +129,7 @@ class AttributeWriter:
         old = getattr(owner, name)
         if isinstance(old, Tensor):  # it is not read, which would wait for its device
             with torch.no_grad():
-                old.fill_(value)
+                self._versions[path] = old.fill_(value)._version
             return
         if old != self._numbers.get(path, old):
             problem = f"something else has set it to {shown(old)}, so batches may not get the values that are logged"

@@ -217,8 +217,8 @@ class Plan:
     def shared_decays(self) -> list[float]:
         """The constructed decays of the groups that follow the shared decay schedule. An empty one sets no ratio."""
         following = [group for group in self.groups if not group.added and "weight_decay" not in group.hyperparameters]
-        deciding = [group for group in following if group.parameters] or following
-        return [float(group.settings.get("weight_decay") or 0) for group in deciding]
+        deciding = [group for group in following if group.parameters and group.settings.get("weight_decay")]
+        return [float(group.settings.get("weight_decay") or 0) for group in deciding or following]
 
     @cached_property
     def top_decay(self) -> float:

@@ -61,9 +61,10 @@ def _check_structure(schedule: LrSchedulerConfig, phase: Phase) -> Iterator[str]
                     "again; leave num_iters out, or set hold to true",
                 )
         case Warmup() if phase._stop < (phase.total_steps or 0):  # another phase follows, and two shares may round up
-            if schedule._length(phase) > reach + 1:
+            leeway = 2 if isinstance(schedule.scheduler, Constant) else 0  # which only gives the peak
+            if schedule._length(phase) >= reach + leeway:
                 end, stop = phase._place(phase._start + schedule._length(phase)), phase._place(phase._stop)
-                problem = f"the warmup lasts until {end}, so its peak is never reached: it is cut off at {stop}"
+                problem = f"the warmup lasts until {end}, so the schedule within it is never reached: it ends at {stop}"
                 yield about(_key(phase, "num_iters"), problem)
         case Warmup() if schedule._length(phase) >= reach:
             yield about(

@@ -27,13 +27,14 @@ def test_a_second_optimizers_are_logged_under_its_number():
 
 
 def test_a_group_with_a_higher_decay_does_not_lower_the_others():
-    def first_decays(parameters, first):
+    def first_decays(parameters, first, last=1):
         groups = [{"params": [torch.zeros(1)]}, {"params": parameters, "weight_decay": 0.5}]
         optimizer = torch.optim.AdamW(groups, weight_decay=0.05)
-        Scheduler(optimizer, 0.1, hyperparameters={"weight_decay": Linear(first, 1, 10)})
+        Scheduler(optimizer, 0.1, hyperparameters={"weight_decay": Linear(first, last, 10)})
         return [group["weight_decay"] for group in optimizer.param_groups]
 
     with pytest.raises(ConfigError, match=r"starts at one group's decay, 0\.05, .*highest, 0\.5,"):
         first_decays([torch.zeros(1)], 0.05)
     assert first_decays([torch.zeros(1)], 0.5) == close([0.05, 0.5])
     assert first_decays([], 0.05)[0] == 0.05
+    assert first_decays([torch.zeros(1)], 0.05, last=0.5) == close([0.005, 0.05])

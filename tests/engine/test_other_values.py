@@ -1,5 +1,7 @@
 """Schedules for a module's attributes, and for the settings of single groups and optimizers."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -241,3 +243,27 @@ def test_the_hooks_before_a_batch_see_its_values_and_cannot_replace_them():
     assert at_the_start == close([1, 3])
     assert [momentum for *_, momentum in model.seen] == close([0.5, 0.6, 0.7, 0.8])
     assert "on_train_batch_start" not in vars(model.trainer.strategy)
+
+
+def test_a_hook_may_put_a_scheduled_tensor_into_the_graph():
+    class Early(WithValues):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.product = self.w * self.momentum
+
+        def loss(self):
+            return self.product.sum()
+
+    model = fit(ScheduleCallback(0.1, values=VALUES), Early(), max_steps=4)
+    assert model.w.item() == close(-0.1 * (0.5 + 0.6 + 0.7 + 0.8))
+
+
+def test_a_trainer_that_is_copied_in_mid_fit_goes_on_with_its_own_values():
+    class Copies(WithValues):
+        def on_train_epoch_end(self):
+            copies.append(None if copies else copy.deepcopy(self.trainer))
+
+    copies = []
+    whole = fit(ScheduleCallback(0.1, values=VALUES), Copies(), data=2, max_steps=4)
+    trainer = copies[0]
+    trainer.fit(trainer.lightning_module, torch.utils.data.DataLoader(range(2)), [0])
+    assert trainer.lightning_module.seen == whole.seen

@@ -227,3 +227,4 @@ def test_a_pattern_without_effect_is_refused(rule, message):
 
 def test_a_rule_may_exclude_what_the_model_lacks():
     assert set(scales(tower(), {"exclude": ["*.bias", "head.*"], "lr_scale": 0.5}).values()) == {0.5}
+    assert scales(towers(), {"match": "head.*", "exclude": "norm.*", "lr_scale": 0.5})["head"] == 0.5

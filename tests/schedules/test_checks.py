@@ -134,4 +134,5 @@ def test_a_warmup_may_last_until_the_next_phase_and_no_longer(total):
 
     assert not warnings(Cooldown(Warmup(0.1, "10%"), "90%"))
     assert not warnings(Sequential([Warmup(0.1, 100), Cosine(0.1)], [100]))
-    assert "its peak is never reached" in warnings(Cooldown(Warmup(0.1, "20%"), "90%"))[0]
+    assert "never reached" in warnings(Cooldown(Warmup(0.1, "20%"), "90%"))[0]
+    assert "never reached" in warnings(Cooldown(Warmup(Cosine(0.1), "10%"), "90%"))[0]

@@ -173,39 +173,44 @@ def _apply_rules(rules: Sequence[GroupRule], members: list[Member], base: Optimi
         for name in ("module_type", "exclude_module_type"):
             with within("groups", index, name):
                 holders.refuse_missing(getattr(rule, name), members)
-        with within("groups", index, "exclude"):
-            _refuse_a_missing_start(rule.exclude, members)
         if not _apply(rule, index, members, holders):
             patterns = [*rule.match, *rule.regex]
             raise ConfigError(f"matches no parameter; {_near_names(patterns, members)}", "groups", index)
-    _apply_layer_decays({index: rule for index, rule in enumerate(rules) if isinstance(rule, LayerDecay)}, members)
+    decays = {index: rule for index, rule in enumerate(rules) if isinstance(rule, LayerDecay)}
+    _apply_layer_decays(decays, members, module)
 
 
-def _refuse_a_missing_start(globs: Sequence[str], members: list[Member]) -> None:
-    """A model may lack what a rule excludes. If it has that further down, the pattern was meant for it."""
-    names = [name for member in members for name in member.names]
-    if not any(fnmatchcase(name, glob) for glob in globs for name in names):
-        for glob in globs:
-            if any(fnmatchcase(name, f"*.{glob}") for name in names):
-                raise ConfigError(printable(f'matches no parameter, since it starts at the root; write "*.{glob}"'))
+def _refuse_a_missing_start(globs: Sequence[str], members: list[Member], selected: list[Member]) -> None:
+    """A model may lack what a rule excludes. If the rule selects that further down, the pattern seems meant for it."""
+    if any(fnmatchcase(name, glob) for glob in globs for member in members for name in member.names):
+        return
+    for glob in globs:
+        if any(fnmatchcase(name, f"*.{glob}") for member in selected for name in member.names):
+            problem = f'matches no parameter, since it starts at the root; write "*.{glob}", or remove it'
+            raise ConfigError(printable(problem))
 
 
-def _apply_layer_decays(rules: Mapping[int, LayerDecay], members: list[Member]) -> None:
+def _apply_layer_decays(rules: Mapping[int, LayerDecay], members: list[Member], module: Any) -> None:
     names = [member.names for member in members]
     stacks = [find_stack(rule, names) for rule in rules.values()]
     for index, stack in zip(rules, stacks):
         if not stack.layers:
             raise ConfigError(f"matches no parameter; {_why_no_layer(stack.rule, members)}", "groups", index)
-        for glob in (*stack.rule.layers, *(stack.rule.within or ())):
-            if not any(matching_prefix(name, [glob]) for own in names for name in own):
-                problem = f"{printable(glob)} matches no parameter; {_near_names([glob], members)}"
-                raise ConfigError(problem, "groups", index)
+        if module is not None:  # a list of parameters may leave a part out on purpose
+            with within("groups", index):
+                _refuse_an_unused_pattern(stack.rule, members_of(module, module))
     for position, member in enumerate(members):
         if holder := holder_of(position, stacks):
             member.layer_label, member.layer_scale = holder.places[position].label, holder.places[position].scale
     for index, stack in zip(rules, stacks):
         for doubt in doubts_about(stack, stacks, names, [member.tensor.requires_grad for member in members]):
             raise ConfigError(f'{doubt} If the rule is meant as it is, write within="*"', "groups", index)
+
+
+def _refuse_an_unused_pattern(rule: LayerDecay, members: list[Member]) -> None:
+    for glob in (*rule.layers, *(rule.within or ())):
+        if not any(matching_prefix(name, [glob]) for member in members for name in member.names):
+            raise ConfigError(f"{printable(glob)} matches no parameter; {_near_names([glob], members)}")
 
 
 def _why_no_layer(rule: LayerDecay, members: list[Member]) -> str:
@@ -231,6 +236,8 @@ def _apply(rule: ParamGroup, index: int, members: list[Member], holders: Holders
         raise ConfigError(integrations.UNKNOWN_SHAPE, "groups", index)
     settings = {name: getattr(rule, name) for name in _SETTINGS if getattr(rule, name) is not None}
     selected = [member for member in members if rule._selects(member.names, member.ndim or 0, holders.of(member))]
+    with within("groups", index, "exclude"):
+        _refuse_a_missing_start(rule.exclude, members, selected)
     scheduled = rule.hyperparameters or {}
     labels = dict.fromkeys([*settings, *scheduled], rule.name or _default_label(rule, index))
     for member in selected:
