@@ -198,7 +198,7 @@ def _apply_layer_decays(rules: Mapping[int, LayerDecay], members: list[Member], 
             raise ConfigError(f"matches no parameter; {_why_no_layer(stack.rule, members)}", "groups", index)
         if module is not None:  # a list of parameters may leave a part out on purpose
             with within("groups", index):
-                _refuse_an_unused_pattern(stack.rule, members_of(module, module))
+                _refuse_an_unused_pattern(stack.rule, members, module)
     for position, member in enumerate(members):
         if holder := holder_of(position, stacks):
             member.layer_label, member.layer_scale = holder.places[position].label, holder.places[position].scale
@@ -207,9 +207,12 @@ def _apply_layer_decays(rules: Mapping[int, LayerDecay], members: list[Member], 
             raise ConfigError(f'{doubt} If the rule is meant as it is, write within="*"', "groups", index)
 
 
-def _refuse_an_unused_pattern(rule: LayerDecay, members: list[Member]) -> None:
+def _refuse_an_unused_pattern(rule: LayerDecay, members: list[Member], module: Any) -> None:
+    """Only the members name what sharding has joined, and only the module what the optimizer is not given."""
+    names = [name for member in members for name in member.names]
+    names += [keys.readable_name(name) for name, _ in module.named_parameters(remove_duplicate=False)]
     for glob in (*rule.layers, *(rule.within or ())):
-        if not any(matching_prefix(name, [glob]) for member in members for name in member.names):
+        if not any(matching_prefix(name, [glob]) for name in names):
             raise ConfigError(f"{printable(glob)} matches no parameter; {_near_names([glob], members)}")
 
 
