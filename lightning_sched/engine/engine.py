@@ -99,6 +99,8 @@ class Engine:
         self._postponed: list[Request] = []  # until the update that is under way has been counted
         self._latest: list[tuple[Edit, Request]] = []  # the edits of one step
         self._reader: RequestReader | None = None
+        self.compares_edits = True  # with those of the other ranks, which needs all to be training one model
+        self._to_compare: list[tuple[int, Request]] = []  # the edits from code, each with its step
         self.resumed_at: int | None = None
         self.has_stopped = False  # whether `should_stop` has stopped the loop
 
@@ -217,6 +219,9 @@ class Engine:
             self._consume(totals or {})
         while self._postponed:
             self.apply_edit(self._postponed.pop(0))
+        # Two updates later, every rank has been through the code that made the edit.
+        if self._to_compare and self._to_compare[0][0] + 2 <= self.first.step:
+            self._compare(self._to_compare.pop(0))
         if self._reader:
             self._reader.after_update(self, takes_requests=not (is_the_last or self.is_over))
 
@@ -380,6 +385,9 @@ class Engine:
     def edit(self, request: Request, is_too_late: bool = False) -> None:
         """Make an edit on all optimizers, or on none. If it `is_too_late` for this update, it waits for the next."""
         self.check_edit(request)
+        if self.compares_edits:
+            self._to_compare.append((self.first.step + is_too_late, request))
+            self.ranks.sign(self._to_compare[-1])
         if is_too_late:
             self._postponed.append(request)
         else:
@@ -484,6 +492,11 @@ class Engine:
         for controller in self.controllers.values():
             controller.count(clocks)
         self.meter = Meter(self.ranks, clocks, uncounted) if clocks else None
+
+    def _compare(self, edit: tuple[int, Request]) -> None:
+        if not self.ranks.have_all_signed(edit):
+            problem = f"not every rank has been steered in the same way at step {edit[0]}"
+            raise ConfigError(f"{problem}, so their weights drift apart; call scale and cool_down on every rank")
 
     def _consume(self, totals: Mapping[Clock, int | None]) -> None:
         amounts = {clock: amount for clock, amount in totals.items() if amount is not None}

@@ -2,6 +2,7 @@
 
 import hashlib
 import pickle
+import time
 from collections.abc import Sequence
 from typing import Any, cast
 from weakref import WeakKeyDictionary
@@ -9,10 +10,13 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
+_SECONDS_OF_LAG = 60
+
 
 class Ranks:
     """A run in one process. Every rank must call the methods of a subclass, and in the same order."""
 
+    _group: "dist.ProcessGroup | None" = None
     is_first = True
     size = 1
     replicas = 1  # the ranks that see different batches. Under tensor parallelism, several see each
@@ -36,6 +40,24 @@ class Ranks:
 
     def agree(self, value: object) -> bool:
         return not self.sum([float(self.broadcast(value) != value)])[0]
+
+    def sign(self, deed: object) -> None:
+        """Note that this rank has done something. It does not wait, and other ranks need not call it."""
+        if self._store:
+            self._store.add(_digest(deed), 1)
+
+    def have_all_signed(self, deed: object) -> bool:
+        """Gradients keep most ranks in step. One that lags anyway is given some time."""
+        deadline = time.monotonic() + _SECONDS_OF_LAG
+        while self._store and self._store.add(_digest(deed), 0) < self.size:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.01)
+        return True
+
+    @property
+    def _store(self) -> Any:
+        return _store_of(self._group or dist.group.WORLD) if self.size > 1 and dist.is_initialized() else None
 
 
 class GroupRanks(Ranks):
@@ -63,7 +85,7 @@ class GroupRanks(Ranks):
 
     def post(self, topic: object, value: object) -> tuple[str, str]:
         """Leave a value for `posts_agree`. Neither waits, so it does no harm if other ranks call neither."""
-        store = _store_of(self._group or dist.group.WORLD)
+        store = self._store
         turn = store.add(f"{_digest(topic)}/{dist.get_rank()}", 1)
         keys = f"{_digest(topic)}/turn {turn}/{_digest(value)}", f"{_digest(topic)}/turn {turn}"
         for key in keys:
@@ -72,7 +94,7 @@ class GroupRanks(Ranks):
 
     def posts_agree(self, keys: tuple[str, str]) -> bool:
         """Whether all that have posted so far have posted the same."""
-        posts, alike = (_store_of(self._group or dist.group.WORLD).add(key, 0) for key in reversed(keys))
+        posts, alike = (self._store.add(key, 0) for key in reversed(keys))
         return bool(alike >= posts)
 
 

@@ -123,6 +123,7 @@ class Scheduler(LRScheduler):
         if self._modes:
             engine.first.attachment.hooks += self._modes.follow(cast(Module, module))
         self._left_out = integrations.left_out_gradients(module, messages)
+        engine.compares_edits = self._left_out is not None  # without DDP's module, each rank may have its own
         if self._left_out:
             self._left_out.follow()
             engine.first.attachment.hooks.append(self._left_out)
