@@ -99,7 +99,7 @@ class Engine:
         self._postponed: list[Request] = []  # until the update that is under way has been counted
         self._latest: list[tuple[Edit, Request]] = []  # the edits of one step
         self._reader: RequestReader | None = None
-        self.compares_edits = True  # with those of the other ranks, which needs all to be training one model
+        self.compares_edits = True  # with those of the other ranks, which a Trainer keeps in step
         self._to_compare: list[tuple[int, Request]] = []  # the edits from code, each with its step
         self.resumed_at: int | None = None
         self.has_stopped = False  # whether `should_stop` has stopped the loop

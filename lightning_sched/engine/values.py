@@ -64,7 +64,6 @@ class AttributeWriter:
         self._module, self._messages = module, messages
         self.written: list[tuple[str, float]] = []
         self._numbers: dict[str, Any] = {}  # as they were read back
-        self._versions: dict[str, int] = {}  # of the tensors, as they were filled
 
     def check(self, paths: Collection[str]) -> None:
         """Raise `ConfigError` for an attribute that cannot be scheduled."""
@@ -95,9 +94,11 @@ class AttributeWriter:
         self.written = written
 
     def put_back(self) -> None:
-        """Write the last values again. A tensor that nobody has changed is left alone, since it may be in a graph."""
+        """Write the last values again."""
         for path, value in self.written:
-            if not isinstance(now := self._read(path), Tensor) or now._version != self._versions.get(path):
+            if isinstance(now := self._read(path), Tensor):
+                now.data.fill_(value)  # past autograd, since a hook may have put it into a graph
+            else:
                 self._set(path, value)
 
     def present(self, paths: Collection[str]) -> dict[str, float]:
@@ -129,7 +130,7 @@ class AttributeWriter:
         old = getattr(owner, name)
         if isinstance(old, Tensor):  # it is not read, which would wait for its device
             with torch.no_grad():
-                self._versions[path] = old.fill_(value)._version
+                old.fill_(value)
             return
         if old != self._numbers.get(path, old):
             problem = f"something else has set it to {shown(old)}, so batches may not get the values that are logged"

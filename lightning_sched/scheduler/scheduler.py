@@ -107,6 +107,7 @@ class Scheduler(LRScheduler):
         holder = next(filter(integrations.is_sharding_wrapper, wrappers), None)
         engine = Engine(messages, arguments.shared(), arguments.schedule, [optimizer], arguments.module, ranks, holder)
         join_through_wrappers([*wrappers, *engine.snapshots[0].sharing_its_groups])
+        engine.compares_edits = False  # a loop's ranks may be idle, or have uneven inputs, or models of their own
         engine.snapshots[0].unfreezes_at_a_resume = False  # a loop skips none of its own code when it resumes
         with naming_the_argument("Scheduler"):
             engine.start(no_lengths)
@@ -123,7 +124,6 @@ class Scheduler(LRScheduler):
         if self._modes:
             engine.first.attachment.hooks += self._modes.follow(cast(Module, module))
         self._left_out = integrations.left_out_gradients(module, messages)
-        engine.compares_edits = self._left_out is not None  # without DDP's module, each rank may have its own
         if self._left_out:
             self._left_out.follow()
             engine.first.attachment.hooks.append(self._left_out)

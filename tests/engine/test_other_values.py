@@ -236,7 +236,7 @@ def test_the_hooks_before_a_batch_see_its_values_and_cannot_replace_them():
             at_the_start.append(self.temperature)
 
         def on_train_batch_start(self, batch, batch_idx):
-            self.momentum.fill_(7)
+            self.momentum.data.fill_(7)
 
     at_the_start = []
     model = fit(ScheduleCallback(0.1, values=VALUES), Hooked(), data=2, max_steps=4)
