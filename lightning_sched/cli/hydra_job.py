@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import hydra
 from hydra.core.config_store import ConfigStore
@@ -82,11 +82,13 @@ def merged_layers() -> Iterator[tuple[str, Mapping[str, Any]]]:
 
 def job_settings(config: DictConfig) -> dict[str, Any]:
     """Hydra lets a typed length of a warmup or a cooldown drop a file's other fields, and the reverse. Keep them."""
-    config, given = deepcopy(config), overridden_keys()
-    unresolved: Any = OmegaConf.to_container(config)
-    for key in (key for key in WRAPPERS if given_under(key, given) and unresolved.get(key)):
+    given, unresolved = overridden_keys(), cast(dict[str, Any], OmegaConf.to_container(config))
+    if not (typed := [key for key in WRAPPERS if given_under(key, given) and unresolved.get(key)]):
+        return as_plain(config)
+    config, files = deepcopy(config), [content for name, content in merged_layers() if name]
+    for key in typed:
         fields: dict[str, Any] = {}
-        for value in (content[key] for name, content in merged_layers() if name and key in content):
+        for value in (content[key] for content in files if key in content):
             fields = {**fields, **fields_of(value)} if value else {}
         fields = {name: value for name, value in fields.items() if f"{key}.{name}" not in given}
         composed = dict(fields_of(unresolved[key]))

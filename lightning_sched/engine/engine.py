@@ -125,7 +125,7 @@ class Engine:
         self.epochs.real, self.epochs.last = state.real_epoch, state.latest_epoch
         for index, point in points.items():
             plan = self._configured(index, derive(point.step), point.saved)
-            if index not in self.controllers and _changes_the_ratios(plan, point.saved):
+            if index not in self.controllers and not (point.saved and _keeps_the_ratios(plan, point.saved.plan)):
                 self._check_ratios(index, plan)
             controller = self.controllers.get(index) or self._add_controller(index, plan)
             self.plateau, lines = controller.resume(point, plan, self._options_for(index))
@@ -522,10 +522,10 @@ class Engine:
                     raise ConfigError(problem, "hyperparameters", index)
 
 
-def _changes_the_ratios(plan: Plan, saved: OptimizerState | None) -> bool:
+def _keeps_the_ratios(plan: Plan, saved: Plan) -> bool:
     """A run that keeps its ratios, and the rate that its schedule multiplies, may go on with any peak."""
-    known = {group.constructed_ratio or group.ratio for group in saved.plan.groups} if saved else set()
-    return not (saved and saved.plan.base_rate == plan.base_rate and known >= {group.ratio for group in plan.groups})
+    known = {group.constructed_ratio or group.ratio for group in saved.groups}
+    return saved.base_rate == plan.base_rate and known >= {group.ratio for group in plan.groups}
 
 
 def _summary(controller: Controller) -> Any:

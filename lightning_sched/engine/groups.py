@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from lightning_sched import integrations
 from lightning_sched.config.errors import ConfigError, Messages, printable, within
 from lightning_sched.config.readers import is_list, read_non_negative
-from lightning_sched.engine.optimizers import constructor_settings, is_plain, live_rates
+from lightning_sched.engine.optimizers import constructor_settings, is_plain, live_rates, parameter_ids
 from lightning_sched.engine.wrappers import Wrapper
 from lightning_sched.integrations import Group
 from lightning_sched.optim import keys
@@ -91,8 +91,7 @@ class Snapshot:
         if self.module is None:
             return
         named, self._checks = dict(self.module.named_parameters()), self._checks + 1
-        optimizers = (*self.run_optimizers, *_attachments)
-        held = {id(p) for each in optimizers for group in each.param_groups for p in group["params"]}
+        held = parameter_ids(*self.run_optimizers, *_attachments)
         if not (lost := [name for name, each in named.items() if id(each) not in held and each.grad is not None]):
             return
         if integrations.is_sharding_wrapper(self.holder) or integrations.steps_copies(self.optimizer):

@@ -93,6 +93,10 @@ def live_rates(optimizer: Optimizer) -> list[float]:
     return [float(group["lr"]) for group in optimizer.param_groups]
 
 
+def parameter_ids(*optimizers: Optimizer) -> set[int]:
+    return {id(each) for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]}
+
+
 def was_given_a_rate(optimizer: Optimizer) -> bool:
     """Whether its default rate is the user's, and not the very object that its constructor falls back on."""
     rate, stack = getattr(optimizer, "defaults", {}).get("lr"), (optimizer, *inner_optimizers(optimizer))
@@ -239,7 +243,7 @@ def _finds_its_own_step(optimizer: Optimizer) -> bool:
 
 def _peak_of(inner: Optimizer, optimizer: Optimizer, plan: Plan) -> float:
     """The highest rate of the groups that have parameters of `inner`."""
-    own = {id(p) for group in inner.param_groups for p in group["params"]}
+    own = parameter_ids(inner)
     pairs = zip(optimizer.param_groups, peak_rates(plan))
     return max((peak for group, peak in pairs if any(id(p) in own for p in group["params"])), default=0.0)
 

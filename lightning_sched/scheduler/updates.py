@@ -12,7 +12,7 @@ from lightning_sched import integrations
 from lightning_sched.config.errors import ConfigError, Messages
 from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.engine import Engine
-from lightning_sched.engine.optimizers import StepHooks, fires_step_hooks
+from lightning_sched.engine.optimizers import StepHooks, fires_step_hooks, parameter_ids
 from lightning_sched.engine.state_dicts import Loader
 from lightning_sched.engine.weights import WeightCheck
 from lightning_sched.optim.groups.frozen import is_dummy_step
@@ -120,8 +120,9 @@ class Updates:
         self._weights = WeightCheck()
         self._has_counted_ahead = False  # an update whose call of `Scheduler.step` may still come after the resume
         self.saved_at = engine.first.step  # a run that ends there may be meant to go on
+        own = parameter_ids(engine.first.optimizer)
         for earlier in _alive:  # each stage of a run may have an optimizer of its own
-            if not _parameters_of(engine).isdisjoint(_parameters_of(earlier._engine)):
+            if not own.isdisjoint(parameter_ids(earlier._engine.first.optimizer)):
                 earlier.saved_at = earlier._engine.first.step
         self._attach()
 
@@ -322,10 +323,6 @@ class Updates:
         engine.after_update(dict.fromkeys(controller.consumed.keys() - {TIME}, 0))  # only the loop knows its tokens
         engine.set_attributes()
         engine.before_update()
-
-
-def _parameters_of(engine: Engine) -> set[int]:
-    return {id(each) for group in engine.first.optimizer.param_groups for each in group["params"]}
 
 
 _alive: weakref.WeakSet[Updates] = weakref.WeakSet()

@@ -129,11 +129,12 @@ class PlannedSchedule:
             return self.run.resolve(self.schedule, self.key, self.clock)
         return self.opening.rest if self.warmup_end is None else self.opening.ended_at(self.warmup_end)
 
-    def into_its_cooldown(self, position: Position) -> float:
-        """How far the position is past the start of the `Cooldown` that this schedule is. Before that, negative."""
+    @cached_property
+    def cooldown_start(self) -> float:
+        """Where on its clock the `Cooldown` begins that this schedule is. Any other never gets there."""
         schedule, phase = self.resolved.schedule, self.resolved.phase
         span = schedule._span(phase) if isinstance(schedule, Cooldown) else None
-        return position[self.clock] - phase._start - span[0] if span else -math.inf
+        return phase._start + span[0] if span else math.inf
 
     @cached_property
     def lengths_used(self) -> list[str]:

@@ -231,8 +231,9 @@ def _controllers(trainer: Trainer) -> list[Controller]:
 
 
 def _into_the_planned_cooldown(trainer: Trainer) -> float:
-    following = (each for each in _controllers(trainer) if not each.plan.cooldown)
-    return max((each.plan.main.into_its_cooldown(each.position) for each in following), default=-math.inf)
+    """How far the run is past the start of its schedule's own cooldown. Before that, negative."""
+    following = [(each.position, each.plan.main) for each in _controllers(trainer) if not each.plan.cooldown]
+    return max((position[main.clock] - main.cooldown_start for position, main in following), default=-math.inf)
 
 
 def _failures(trainer: Trainer) -> int:
