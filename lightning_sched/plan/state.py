@@ -10,17 +10,18 @@ from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
 from lightning_sched.config.base import field_names, to_data
-from lightning_sched.config.errors import ConfigError, shown, within
+from lightning_sched.config.errors import ConfigError, Key, shown, within
 from lightning_sched.plan.guard import GuardProgress
 from lightning_sched.plan.plan import Plan
 from lightning_sched.plan.plateau import EpochValue, Plateau, PlateauProgress
 from lightning_sched.schedules.base import LrSchedulerConfig
 from lightning_sched.schedules.durations import UPDATES, Amount, Clock, Phase, Position
-from lightning_sched.schedules.resolved import Curve
+from lightning_sched.schedules.resolved import Curve, RunLength
 
 FORMAT = 3
 CALLBACK_KEY = "lightning_sched.ScheduleCallback"  # in a Lightning checkpoint's `callbacks`
 _CALLABLE = "a callable"
+_PERIODS = (("repeat", "period"), ("step", "step_size"))
 
 
 @dataclass(frozen=True)
@@ -208,7 +209,8 @@ def read_state(data: Mapping[str, Any]) -> State:
     body = dict(data)
     check_format(number := body.pop("format", None))
     try:
-        state: State = _read(State, _from_format_1(body) if number == 1 else body)
+        body = _from_format_1(body) if number == 1 else body
+        state: State = _read(State, _with_rounded_periods(body, RunLength()) if number < 3 else body)
     except (AttributeError, LookupError, TypeError):
         problem = f"the checkpoint's lightning_sched state has format {number}, but unknown contents"
         raise ConfigError(f"{problem}; unless it is damaged, upgrade lightning_sched") from None
@@ -256,6 +258,21 @@ def _read_schedule(data: Any) -> LrSchedulerConfig:
             return LrSchedulerConfig._read_whole(data)
     except ConfigError as error:  # such as a user's shape that has not been imported
         return _Unavailable(data, str(error))
+
+
+def _with_rounded_periods(data: Any, run: RunLength) -> Any:
+    """Up to format 2, a run rounded its periods. Its plans must say so, for a resume to see that the rates change."""
+    if isinstance(data, list | tuple):
+        return [_with_rounded_periods(item, run) for item in data]
+    if not isinstance(data, Mapping):
+        return data
+    if {"schedule", "groups"} <= data.keys():  # a plan
+        run = RunLength(data["total_steps"], data["steps_per_epoch"], data.get("budget"))
+    rounded = {key: _with_rounded_periods(item, run) for key, item in data.items()}
+    for tag, name in _PERIODS:
+        if data.get("type") == tag and not run.is_whole(data[name]):
+            rounded[name] = run.measure(data[name], Key((name,))).as_duration()
+    return rounded
 
 
 def _from_format_1(old: Mapping[str, Any]) -> dict[str, Any]:

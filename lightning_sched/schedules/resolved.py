@@ -218,9 +218,16 @@ class RunLength:
 
     def measure(self, duration: float | str, key: Key) -> Amount:
         """A duration on its own clock, which for a share is the run's."""
+        phase = replace(self._phase_of(duration), _key=key.path[:-1])
+        return Amount(phase.steps(duration, str(key.path[-1])), phase._clock)
+
+    def is_whole(self, duration: float | str) -> bool:
+        """Whether `measure` need not round it."""
+        return self._phase_of(duration)._period(duration, "").denominator == 1
+
+    def _phase_of(self, duration: float | str) -> Phase:
         clock = clock_of(duration) or self.clock or UPDATES
-        phase = replace(_whole_run(*self._on(clock), "", clock), _key=key.path[:-1])
-        return Amount(phase.steps(duration, str(key.path[-1])), clock)
+        return _whole_run(*self._on(clock), "", clock)
 
 
 def _whole_run(total_steps: int | None, steps_per_epoch: int | None, key: str, clock: Clock) -> Phase:

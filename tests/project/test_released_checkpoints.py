@@ -9,11 +9,13 @@ import pytest
 import torch
 import yaml
 
+from lightning_sched import ConfigError, Scheduler, Step
 from lightning_sched.cli.hydra_job import instantiate
 
 from support import released_runs
 from support.commands import command, run
 from support.harness import DATA, close, logged_rates, messages
+from support.loops import Weights, loop
 
 FORMATS = [DATA / "format_1", DATA / "format_2", DATA / "format_3"]
 
@@ -53,6 +55,21 @@ def test_the_command_resumes_as_it_did(folder):
 def test_a_scheduler_resumes_as_it_did(folder, caplog):
     assert released_runs.in_a_loop(torch.load(folder / "scheduler.pt"))[1] == recorded(folder, "scheduler")
     assert not messages(caplog)
+
+
+def test_a_period_that_the_release_had_rounded_is_a_change_like_any_other(caplog):
+    def resumed(on_resume, period="0.5ep"):
+        model = Weights()
+        optimizer = torch.optim.SGD(model.parameters())
+        scheduler = Scheduler(optimizer, Step(1.0, period, 0.5), steps_per_epoch=5, on_resume=on_resume)
+        scheduler.load_state_dict(json.loads((DATA / "format_2" / "rounded_period.json").read_text()))
+        return loop(model, optimizer, scheduler, 4)["w"]
+
+    assert resumed("config") == [0.5**8] * 3 + [0.5**9]
+    assert "step_size: 3 -> 0.5ep" in messages(caplog)[0]
+    assert resumed("checkpoint") == resumed("error", period=3) == [0.5 ** (t // 3) for t in range(20, 24)]
+    with pytest.raises(ConfigError, match=r"step_size: 3 -> 0\.5ep"):
+        resumed("error")
 
 
 @pytest.mark.parametrize("folder", FORMATS[1:], ids=lambda folder: folder.name)
