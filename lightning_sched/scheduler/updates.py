@@ -14,7 +14,7 @@ from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.engine import Engine
 from lightning_sched.engine.optimizers import StepHooks, fires_step_hooks, parameter_ids
 from lightning_sched.engine.state_dicts import Loader
-from lightning_sched.engine.weights import WeightCheck
+from lightning_sched.engine.weights import WeightCheck, has_overflowed
 from lightning_sched.optim.groups.frozen import is_dummy_step
 from lightning_sched.plan.plan import Values
 from lightning_sched.scheduler.mistakes import RULE, Order
@@ -160,6 +160,8 @@ class Updates:
             self.used = self._engine.first.values
             if self._pace.calls < _WINDOW:  # a longer series only previews the rates
                 self._note_a_call_without_an_update()
+        elif self._order and self._engine.first.is_in_charge:  # the step before this call has skipped its update
+            self._order.note_call()
         self.is_awaited, self._hooks.depth = True, 0  # a step that raised has never ended
         self._has_been_called = True
         if self._steps_copies:
@@ -248,7 +250,9 @@ class Updates:
             return
         self._is_checking = False
         if self._order:  # only now, since a closure computes its gradients within the update
-            order, self._order, self._has_counted_ahead = self._order, None, False
+            order, self._has_counted_ahead = self._order, False
+            if not has_overflowed(self._engine.first.optimizer):  # a fused optimizer skips within its step
+                self._order = None
             order.check_first_update(is_a_new_run=self._engine.resumed_at is None)
         self._engine.first.after_update()
 

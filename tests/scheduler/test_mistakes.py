@@ -16,20 +16,20 @@ from support.harness import close, cosine
 from support.loops import Weights, load, loop, save, update
 
 
-def build(schedule=None, **arguments):
+def build(schedule=None, fused=None, **arguments):
     model = Weights().float()
-    optimizer = torch.optim.SGD(model.parameters())
+    optimizer = torch.optim.SGD(model.parameters(), fused=fused)
     return model, optimizer, Scheduler(optimizer, schedule or Cosine(0.1), **{"total_steps": 10} | arguments)
 
 
-def play(events, scaler=None):
+def play(events, **arguments):
     """b is a backward pass, B one that overflows, u an update, z clears the gradients, and s is `Scheduler.step`.
 
     g takes the gradient with `autograd.grad`, G one that overflows, h copies it, and p only looks at it.
     n unscales, and k clips.
     """
-    model, optimizer, scheduler = build()
-    scaler = torch.amp.GradScaler("cpu", enabled="B" in events or "G" in events)
+    model, optimizer, scheduler = build(**arguments)
+    scaler = torch.amp.GradScaler("cpu", enabled=("B" in events or "G" in events) and "guard" not in arguments)
     actions = {
         "b": lambda: scaler.scale(model()).backward(),
         "B": lambda: scaler.scale(model() * torch.inf).backward(),
@@ -76,6 +76,14 @@ def test_a_call_before_its_update_is_refused(events):
 )
 def test_a_skipped_update_or_a_skip_ahead_is_not_taken_for_that(events, step):
     assert play(events) == close(cosine(0.1, 10)[step])
+
+
+@pytest.mark.parametrize("arguments", [{"fused": True}, {"guard": True}], ids=str)
+def test_an_update_that_is_skipped_within_its_step_hides_no_wrong_order(arguments):
+    with pytest.raises(ConfigError, match=r"came before optimizer\.step"):
+        play("Bsuz Bsuz bsu", **arguments)
+    for events in ("Busz Busz bus", "Buzs Buzs bus", "Bu0s Bus0 bus"):
+        assert play(events, **arguments) == close(cosine(0.1, 10)[2])
 
 
 @pytest.mark.parametrize("after", [0, 3])
