@@ -208,7 +208,7 @@ class FitStart:
         for snapshot in engine.snapshots.values():
             snapshot.reconnect()
             if has_checkpoint and not self._state().is_released:
-                loading.forget_saved_scheduler(snapshot.optimizer)
+                snapshot.forget_saved_scheduler()
 
         batch = internals.first_batch(trainer)
         engine.epochs.real, engine.epochs.resumed_at = self._state().real_epoch, batch or 0

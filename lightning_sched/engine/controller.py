@@ -23,7 +23,6 @@ from lightning_sched.engine.groups import (
 from lightning_sched.engine.optimizers import (
     check_group_keys,
     check_rates,
-    has_torch_scheduler,
     live_rates,
     second_scheduler_error,
     type_name,
@@ -159,7 +158,9 @@ class Controller:
         index = 0  # `zip` and `enumerate` would each take longer than one group does
         for group in groups:
             now, rate = group["lr"], rates[index]
-            if (now is not rate and now != rate) or group.get("lr_scale") != scales[index] or "initial_lr" in group:
+            if (now is not rate and now != rate) or group.get("lr_scale") != scales[index]:
+                return False
+            if "initial_lr" in group and self.snapshot.has_a_scheduler:
                 return False
             index += 1  # noqa: SIM113
         return not ((self._tensors or self.attachment.last_hyperparameters) and self.overwritten())
@@ -544,7 +545,7 @@ class Controller:
         ]
 
     def _report_other_writers(self) -> None:
-        if has_torch_scheduler(self.optimizer):
+        if self.snapshot.has_a_scheduler:
             raise second_scheduler_error(self._messages)
         for index, key in self.overwritten():
             group = self.plan.groups[index]

@@ -17,7 +17,7 @@ from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.groups import GROUP_COLUMNS, Attachment, Snapshot
 from lightning_sched.engine.meter import Meter
 from lightning_sched.engine.monitor import Monitor
-from lightning_sched.engine.optimizers import check_optimizer, join_through_wrappers
+from lightning_sched.engine.optimizers import check_optimizer, join_through_wrappers, second_scheduler_error
 from lightning_sched.engine.ranks import Ranks
 from lightning_sched.engine.ratios import check_ratios
 from lightning_sched.optim.optimizer import BurnOptimizer
@@ -84,6 +84,8 @@ class Engine:
                 groups = integrations.with_the_models_parameters(holder or optimizer, optimizer.param_groups)
                 check_optimizer(optimizer, messages, [each for group in groups for each in group["params"]])
                 self.snapshots[index], self.attachments[index] = Snapshot(optimizer, module, holder), Attachment()
+                if self.snapshots[index].has_a_scheduler:
+                    raise second_scheduler_error(messages)
                 self.snapshots[index].run_optimizers = optimizers
                 join_through_wrappers(self.snapshots[index].sharing_its_groups)
             if isinstance(optimizer, BurnOptimizer):

@@ -17,7 +17,13 @@ from torch.optim import Optimizer
 from lightning_sched import integrations
 from lightning_sched.config.errors import ConfigError, Messages, printable, within
 from lightning_sched.config.readers import is_list, read_non_negative
-from lightning_sched.engine.optimizers import constructor_settings, is_plain, live_rates, parameter_ids
+from lightning_sched.engine.optimizers import (
+    constructor_settings,
+    is_plain,
+    live_rates,
+    parameter_ids,
+    was_given_a_rate,
+)
 from lightning_sched.engine.wrappers import Wrapper
 from lightning_sched.integrations import Group
 from lightning_sched.optim import keys
@@ -41,6 +47,9 @@ class Snapshot:
         stack = [*self.sharing_its_groups[1:], optimizer]
         self.defaults = {key: value for each in stack for key, value in getattr(each, "defaults", {}).items()}
         self.default_rate = math.nan if self.defaults.get("lr") is None else float(self.defaults["lr"])
+        # Some libraries' optimizers keep their own rate under the key with which a scheduler marks the groups.
+        marks = [group.get("initial_lr") for group in self.groups]
+        self.has_own_mark = not is_plain(self.reached[-1]) and ("initial_lr" in self.defaults or marks == self.rates)
         self.found_rate: float | None = None  # what a learning-rate finder has picked
         self.has_been_scheduled = optimizer in _attachments
         self.is_finetuned = False  # whether a finetuning callback adds groups
@@ -70,6 +79,18 @@ class Snapshot:
         """Whether it has rates that nobody here has written. In a trained optimizer, those come from a load."""
         return not self.has_been_scheduled and self.default_rate not in self.rates
 
+    @property
+    def has_a_scheduler(self) -> bool:
+        """Whether another one has marked the groups. Where that tells nothing, torch's also patch `step`."""
+        is_marked = any("initial_lr" in group for group in self.optimizer.param_groups)
+        is_patched = any(hasattr(each.step, "_wrapped_by_lr_sched") for each in self.reached)
+        return is_marked and (is_patched or not self.has_own_mark)
+
+    def forget_saved_scheduler(self) -> None:
+        """Remove the mark that a scheduler has left in the loaded groups. That scheduler is not part of this run."""
+        for group in () if self.has_own_mark else self.optimizer.param_groups:
+            group.pop("initial_lr", None)
+
     def reconnect(self) -> None:
         """Call it after a load, which may have given a wrapper and the optimizers inside it different groups."""
         if self.wrapper:
@@ -79,6 +100,11 @@ class Snapshot:
     def top_rate(self) -> float:
         """The rate that has the ratio 1: a group that was constructed with it follows the schedule unscaled."""
         return max(self.deciding_rates, default=self.default_rate)
+
+    @property
+    def has_the_users_rate(self) -> bool:
+        """Whether the `top_rate` is more than the optimizer's own default."""
+        return self.top_rate > 0 and (self.top_rate != self.default_rate or was_given_a_rate(self.optimizer))
 
     @property
     def deciding_rates(self) -> list[float]:
@@ -98,16 +124,18 @@ class Snapshot:
             return
         known = set(map(id, named.values()))
         outside = [each for group in self.optimizer.param_groups for each in group["params"] if id(each) not in known]
-        replacements = [name for name in lost if id(named[name]) not in self._first_parameters]
-        is_replaced = replacements and any(id(each) in self._first_parameters for each in outside)
+        new = [name for name in lost if id(named[name]) not in self._first_parameters]
+        is_replaced = new and any(id(each) in self._first_parameters for each in outside)
         # One that was replaced before this snapshot shows only by having no gradient from the start.
         if is_replaced or (self._checks <= 2 and any(each.requires_grad and each.grad is None for each in outside)):
             raise ConfigError(
-                f"{printable((replacements or lost)[-1])} would never train: the optimizer holds a tensor that the "
+                f"{printable((new or lost)[-1])} would never train: the optimizer holds a tensor that the "
                 "model no longer has. Replace or load parameters before the optimizer is built"
             )
-        if unfrozen := [name for name in lost if keys.readable_name(name) in self.frozen and not self.is_finetuned]:
-            problem = f"{printable(unfrozen[0])} is unfrozen now, but you have given it to no optimizer that we know"
+        unfrozen = [name for name in lost if keys.readable_name(name) in self.frozen and not self.is_finetuned]
+        if late := unfrozen or new:
+            news = "is unfrozen now" if unfrozen else "has joined the model"
+            problem = f"{printable(late[0])} {news}, but you have given it to no optimizer that we know"
             messages.warn(f"{problem}. If nothing else trains it, call optimizer.add_param_group.", "unfrozen")
 
     @property

@@ -104,9 +104,3 @@ def overwrite_settings(
         for key, value in settings.items():
             if key in forced_keys or key not in group:
                 group[key] = tuple(value) if key == "betas" else value  # a saved tuple comes back as a list
-
-
-def forget_saved_scheduler(optimizer: Optimizer) -> None:
-    """Remove the mark that a torch scheduler has left in the loaded groups. That scheduler is not part of this run."""
-    for group in optimizer.param_groups:
-        group.pop("initial_lr", None)

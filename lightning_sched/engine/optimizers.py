@@ -113,10 +113,6 @@ def updates_made(optimizer: Optimizer) -> int:
     return int(any(each.is_floating_point() and integrations.local_part(each).any() for each in moments))
 
 
-def has_torch_scheduler(optimizer: Optimizer) -> bool:
-    return any("initial_lr" in group for group in optimizer.param_groups)
-
-
 def is_plain(optimizer: object) -> bool:
     """Whether it is known to step no other optimizer, whatever has been attached to it."""
     return type(optimizer).__module__.startswith(("torch.optim.", "lightning_sched."))
@@ -177,8 +173,6 @@ def check_optimizer(optimizer: Optimizer, messages: Messages, models_parameters:
             raise ConfigError(f"{problem}; make it float32")
     for group in optimizer.param_groups:
         check_group_keys(group, optimizer)
-    if has_torch_scheduler(optimizer):
-        raise second_scheduler_error(messages)
     for name in {type(each).__name__ for each in stepping}.intersection(_NEED_WHOLE_TENSORS):
         own_shapes = [each.shape for group in optimizer.param_groups for each in group["params"]]
         if integrations.are_flat_pieces(models_parameters) or own_shapes != [each.shape for each in models_parameters]:

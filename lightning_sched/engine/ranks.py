@@ -4,6 +4,7 @@ import hashlib
 import pickle
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, cast
 from weakref import WeakKeyDictionary
 
@@ -49,10 +50,11 @@ class Ranks:
     def have_all_signed(self, deed: object) -> bool:
         """Gradients keep most ranks in step. One that lags anyway is given some time."""
         deadline = time.monotonic() + _SECONDS_OF_LAG
-        while self._store and self._store.add(_digest(deed), 0) < self.size:
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(0.01)
+        with suppress(dist.DistError):  # the first rank has finished its run, and closed the store
+            while self._store and self._store.add(_digest(deed), 0) < self.size:
+                if time.monotonic() > deadline:
+                    return False
+                time.sleep(0.01)
         return True
 
     @property

@@ -32,14 +32,14 @@ def _refuse_a_wrong_base(snapshot: Snapshot, plan: Plan) -> None:
     if _scales_another_rate(snapshot, plan):
         problem = f"an lr_scale would multiply another group's rate, {top:g}, and not the optimizer's"
         raise ConfigError(f"{problem}, {snapshot.default_rate:g}. Give that group an lr_scale too", "relative")
-    if top < _LOW_RATE and _has_the_users_rate(snapshot) and _rate_meant(replace(plan, base_rate=1.0), [top]):
+    if top < _LOW_RATE and snapshot.has_the_users_rate and _rate_meant(replace(plan, base_rate=1.0), [top]):
         problem = f"peaks at the optimizer's own rate, and would multiply that to {top * top:.3g}"
         raise ConfigError(f"{problem}. Leave relative=True out, or let the schedule peak at 1", plan.key)
 
 
 def _check_for_a_factor(snapshot: Snapshot, plan: Plan, messages: Messages) -> None:
     top = snapshot.top_rate
-    if not (top < 1 and _has_the_users_rate(snapshot) and 1 - _TOLERANCE <= main_peak(plan) <= 1):
+    if not (top < 1 and snapshot.has_the_users_rate and 1 - _TOLERANCE <= main_peak(plan) <= 1):
         return
     if 0 < plan.main.at(dict.fromkeys(plan.main.clocks, 0)) <= top:  # a range test, from a real rate up to 1
         return
@@ -92,11 +92,6 @@ def _refuse_another_groups_decay(plan: Plan) -> None:
                 "follow it and lower all others. Start at the highest, or use ParamGroup(hyperparameters=...)",
                 *schedule.path,
             )
-
-
-def _has_the_users_rate(snapshot: Snapshot) -> bool:
-    top = snapshot.top_rate
-    return top > 0 and (top != snapshot.default_rate or was_given_a_rate(snapshot.optimizer))
 
 
 def _scales_another_rate(snapshot: Snapshot, plan: Plan) -> bool:

@@ -17,13 +17,7 @@ from lightning_sched.config.readers import read_count
 from lightning_sched.engine import loading
 from lightning_sched.engine.engine import DeriveLengths, Engine
 from lightning_sched.engine.groups import parameter_names, plain_settings
-from lightning_sched.engine.optimizers import (
-    has_torch_scheduler,
-    live_rates,
-    loads_in_its_own_way,
-    takes_load_hooks,
-    updates_made,
-)
+from lightning_sched.engine.optimizers import live_rates, loads_in_its_own_way, takes_load_hooks, updates_made
 from lightning_sched.optim import keys
 from lightning_sched.optim.optimizer import BurnOptimizer
 from lightning_sched.optim.state_matching import match_state
@@ -242,7 +236,7 @@ class Loader:
                 group.update(loaded, lr=rate)
             self._loaded = []  # from here on the groups are not ours
         elif not takes_load_hooks(optimizer):  # or else the hook has done that
-            loading.forget_saved_scheduler(optimizer)
+            self._snapshot.forget_saved_scheduler()
         if self._point:
             self._engine.first.restore_settings()
         self._engine.write()
@@ -252,7 +246,7 @@ class Loader:
     def _before_optimizer_load(self, optimizer: Optimizer, loaded: dict[str, Any]) -> dict[str, Any] | None:
         self._gains_state = bool(loaded.get("state")) and not optimizer.state
         self._note_new_scales()
-        self._has_a_scheduler = has_torch_scheduler(optimizer)
+        self._has_a_scheduler = self._snapshot.has_a_scheduler
         if isinstance(optimizer, BurnOptimizer):  # which matches its state by itself
             return None
         old, new = (list(map(keys.stored_names, groups)) for groups in (loaded["param_groups"], optimizer.param_groups))
@@ -269,7 +263,7 @@ class Loader:
             self._loaded = [{**group, "lr": float(group["lr"])} for group in optimizer.param_groups]
             self.is_pending = True
             if not self._has_a_scheduler:
-                loading.forget_saved_scheduler(optimizer)
+                self._snapshot.forget_saved_scheduler()
             if point and self._is_skipping:  # there is a checkpoint after all
                 point, self._is_skipping = ResumePoint(point.step, None, None, (), "another scheduler"), False
         if point and (not point.saved or self._had_changed_over(point)):  # only now can that run be compared
@@ -282,7 +276,8 @@ class Loader:
 
         Format 2 had none at all, and a schedule that has finished needs none.
         """
-        if not point.saved or point.saved.release or not any("initial_lr" in group for group in self._loaded):
+        is_marked = any("initial_lr" in group for group in self._loaded) and not self._snapshot.has_own_mark
+        if not point.saved or point.saved.release or not is_marked:
             return False
         return _are_saved(self._loaded_rates, point, self._engine.first.plan) is False
 

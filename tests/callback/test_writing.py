@@ -85,6 +85,14 @@ def test_an_unfrozen_parameter_that_joins_no_optimizer_gets_a_warning():
     assert [each.category for each in caught].count(ScheduleWarning) == 1
 
 
+@pytest.mark.parametrize("hook", ["on_train_start", "on_train_epoch_start"])
+def test_so_does_one_that_joins_the_model_after_the_optimizer_was_built(hook):
+    model = Probe()
+    setattr(model, hook, lambda: setattr(model, "head", torch.nn.Linear(1, 1, bias=False)))
+    with pytest.warns(ScheduleWarning, match=r"head\.weight has joined the model, but you have given it to no"):
+        fit(0.1, model, max_steps=4)
+
+
 @pytest.mark.parametrize(
     "optimizer", [partial(torch.optim.LBFGS, max_iter=3, max_eval=9), ls.LBFGSConfig(max_iter=3, max_eval=9).init]
 )

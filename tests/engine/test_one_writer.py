@@ -68,6 +68,43 @@ def test_a_torch_scheduler_that_joins_a_fit_is_refused_before_the_next_update():
     assert model.rates == close([0.1, 0.1])
 
 
+class Decoupled(SGD):
+    """Like Composer's and flashoptim's optimizers, it scales its decay by `lr / initial_lr`."""
+
+    def __init__(self, model, is_a_default=False):
+        super().__init__([{"params": [model.w]}, {"params": [model.v], "lr": 0.05}], lr=0.1)
+        self.defaults |= {"initial_lr": 0.1} if is_a_default else {}
+        for group in self.param_groups:
+            group["initial_lr"] = self.defaults.get("initial_lr", group["lr"])
+
+
+@pytest.mark.parametrize("is_a_default", [False, True])
+def test_an_optimizers_own_initial_lr_is_no_scheduler_and_survives_a_resume(is_a_default, caplog):
+    model, make = Weights("wv"), lambda module: Decoupled(module, is_a_default)
+    optimizer, resumed = make(model), make(model)
+    scheduler = Scheduler(optimizer, Cosine(0.1), total_steps=6)
+    loop(model, optimizer, scheduler, 2), update(model, optimizer)
+    states, scheduler = save(optimizer, scheduler), Scheduler(resumed, Cosine(0.1), total_steps=6)
+    load((resumed, scheduler), states)
+    assert loop(model, resumed, scheduler, 3)["w"] == close(cosine(0.1, 6, 3))
+    fit(Cosine(0.1), Probe(make, "wv"), max_steps=6, save=True)
+    probe = fit(Cosine(0.1), Probe(make, "wv"), max_steps=6, ckpt=3)
+    assert (probe.rates, messages(caplog)) == (close(cosine(0.1, 6, 3)), [])
+    assert [each.param_groups[0]["initial_lr"] for each in (resumed, *probe.trainer.optimizers)] == [0.1, 0.1]
+
+
+@pytest.mark.parametrize("make", TORCHS)
+def test_and_hides_none(make):
+    model = Weights("wv")
+    scheduler = Scheduler(optimizer := Decoupled(model), 0.1)
+    theirs = make(optimizer)
+    with pytest.raises(ConfigError, match="has a scheduler"):
+        loop(model, optimizer, theirs, 1)
+    with pytest.raises(ConfigError, match="has a scheduler"):
+        Scheduler(optimizer, 0.1)
+    assert scheduler.last_epoch == 0
+
+
 def test_a_loop_that_stops_stepping_and_writes_its_own_rate_is_overruled_and_told_of_release():
     model, optimizer, scheduler = build()
     loop(model, optimizer, scheduler, 2)

@@ -6,10 +6,12 @@ As a script, it makes the runs of one of two processes.
 import json
 import os
 from pathlib import Path
+from unittest.mock import patch
 
 from support import offline  # noqa: F401
 
 # isort: split
+import pytest
 import torch
 import transformers
 
@@ -105,6 +107,8 @@ if __name__ == "__main__":
         "plateau": train(0.1, plateau, model=Model(losses=[1.0] * 8), eval_strategy="steps", eval_steps=3, **two),
     }
     rates = {name: run.rates for name, run in runs.items()} | {"unfrozen": unfrozen(rank, **two)}
+    with patch("lightning_sched.engine.ranks._SECONDS_OF_LAG", 0), pytest.raises(ls.ConfigError, match="every rank"):
+        train(0.1, actions={1: lambda attached: attached.scale(2 + rank)}, **two)
     Path(f"{rank}.json").write_text(json.dumps(rates))
     torch.distributed.barrier()
     os._exit(0)  # a gloo thread can abort the interpreter's shutdown

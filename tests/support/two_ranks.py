@@ -183,14 +183,15 @@ def budgets():
     run("tokens_resumed", accumulate_grad_batches=2, ckpt="tokens/step=3.ckpt")
     run("bad_count", count=lambda rank, batch: -rank)
 
-    def scales(factor):
+    def scales(amount, edit="scale"):
         callback = L.Callback()
-        callback.on_train_epoch_start = lambda trainer, _: trainer.callbacks[0].scale(factor)
+        callback.on_train_epoch_start = lambda trainer, _: getattr(trainer.callbacks[0], edit)(amount)
         return callback
 
     run("scaled_alike", callbacks=[scales(0.5)], max_steps=4, budget=None)
     with patch("lightning_sched.engine.ranks._SECONDS_OF_LAG", 0):
         run("scaled_apart", callbacks=[scales(2 + rank)], max_steps=4, budget=None)
+        run("cooled_apart", callbacks=[scales(3 + rank, "cool_down")], max_steps=4, budget=None)
 
     # As under NCCL, where the counts take a group of their own. Each reading of rank 1's clock is an hour later.
     ticks = itertools.count(step=3600 if rank else 1)
