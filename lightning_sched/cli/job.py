@@ -96,7 +96,9 @@ class Job:
             raise ConfigError(f"there is no checkpoint {shown(self.ckpt_path)}", "ckpt_path")
         if self.options.cooldown_from_checkpoint and not self.ckpt_path:
             raise ConfigError("needs a ckpt_path to cool down from", "callback.cooldown_from_checkpoint")
-        self._refuse_unused_rates(is_rate_open, is_the_default=has_the_default and preset is not None)
+        self._refuse_unused_rates(is_rate_open)
+        is_the_default = has_the_default and preset is not None and config["lr"] is None
+        self.default_peak = _PRESETS_PEAK if is_the_default and not self.options.relative else None
         with within("checkpoint_every"):
             self.checkpoint_every: int = read_positive_count(config["checkpoint_every"])
         with within("keep_checkpoints"):
@@ -104,8 +106,8 @@ class Job:
         with within("seed"):
             self.seed: int = _read_seed(config["seed"])
 
-    def _refuse_unused_rates(self, is_rate_open: bool, is_the_default: bool) -> None:
-        """A rate of the model's or the optimizer's must not give way to one that nobody has typed."""
+    def _refuse_unused_rates(self, is_rate_open: bool) -> None:
+        """A rate that is typed for the model or the optimizer must not be without effect."""
         has_own_rate, peak = isinstance(self.optimizer, dict), peak_of(self._selected)
         if self.options.relative:
             if not has_own_rate and self.model["_target_"] == BUILT_IN_MODEL:
@@ -113,7 +115,7 @@ class Job:
                 raise ConfigError(problem, "callback.relative")
             return
         others = [key for key, rate in leaves(self.config) if key in _OTHER_RATES and rate not in (None, peak)]
-        unused = [key for key in others if is_the_default or (is_rate_open and key in self.given)]
+        unused = [key for key in others if is_rate_open and key in self.given]
         if has_own_rate and "optimizer.lr" in self.given:
             unused.append("optimizer.lr")
         if unused:

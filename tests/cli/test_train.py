@@ -221,10 +221,23 @@ def test_the_default_rate_does_not_replace_the_models():
     assert "model.lr: the schedule overwrites it" in command("resume run model.lr=0.5", check=False).stderr
 
 
+@pytest.mark.parametrize("devices", [1, 2])
+def test_nor_one_that_is_written_into_its_code(devices):
+    Path("mine.py").write_text(WITH_A_RATE.replace("(self, lr)", "(self, lr=0.05)"))
+    line = "train hydra.run.dir=run trainer.max_steps=1 schedule=constant model._target_=mine.Rated"
+    refused = command(f"{line} trainer.devices={devices}", check=False)
+    assert (refused.returncode, "Traceback" in refused.stderr) == (1, False)
+    assert "would replace the optimizer's rate of 0.05; set lr=" in refused.stderr
+    for fix, rate in [("lr=1 callback.relative=true", 0.05), ("lr=1e-3", 1e-3), ("model.lr=1e-3", 1e-3)]:
+        command(f"{line} {fix}")
+        command("resume run trainer.max_steps=2")
+        assert logged_rates() == [rate] * 2
+
+
 def test_nor_that_in_an_optimizers_file():
     Path("own/optimizer").mkdir(parents=True)
     Path("own/optimizer/mine.yaml").write_text("_target_: torch.optim.SGD\nlr: 0.05")
-    assert "optimizer.lr: the schedule overwrites it" in train("optimizer=mine --config-dir own", check=False).stderr
+    assert "the optimizer's rate of 0.05" in train("optimizer=mine --config-dir own", check=False).stderr
     Path("deep.yaml").write_text("model: {lr: 0.05, optimizer: {type: adam}}")
     assert "model.lr: only a rate at the top" in train("optimizer_file=deep.yaml", check=False).stderr
     train("optimizer_file=deep.yaml schedule=constant lr=0.01 trainer.max_steps=1")

@@ -27,6 +27,7 @@ from lightning_sched.callback.internals import Interruption
 from lightning_sched.cli.runs.folder import RunFolder
 from lightning_sched.cli.runs.metrics import MetricsFile
 from lightning_sched.cli.runs.start import Start
+from lightning_sched.cli.show.logs import has_diverged, read_ends
 from lightning_sched.config import files
 from lightning_sched.config.errors import ConfigError, Messages, printable, with_details
 from lightning_sched.config.readers import leaves
@@ -52,6 +53,22 @@ class ValidateAtEnd(EitherCallback):
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         if 0 <= trainer.max_steps <= trainer.global_step:
             trainer.should_stop = True
+
+
+class RefuseLostRate(EitherCallback):
+    """The rate that an optimizer was given must not give way to a peak that nobody has typed."""
+
+    def __init__(self, default_peak: float | None) -> None:
+        self._peak = default_peak  # only the first rank knows it
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        rates = [each.snapshot.top_rate for each in _controllers(trainer) if each.snapshot.has_the_users_rate]
+        lost = [rate for rate in rates if self._peak and not math.isclose(rate, self._peak, rel_tol=1e-6)]
+        if rate := trainer.strategy.broadcast(max(lost, default=None)):
+            raise ConfigError(
+                f"the schedule's default peak would replace the optimizer's rate of {rate:g}; set lr=, or lr=1 "
+                "callback.relative=true"
+            )
 
 
 class WriteToFolder(EitherCallback):
@@ -210,8 +227,18 @@ class KeepLatest(_Checkpoint):
             folder.change([(last, previous), (scratch, last)])
         else:
             scratch.replace(last)
-        for stale in (previous, folder.next_checkpoint, *folder.checkpoints_by_step()[::-1][keep - 1 :]):
+        too_old = folder.checkpoints_by_step()[::-1][keep - 1 :]
+        if too_old and has_blown_up(folder, validates=False):  # a validation may be from before that
+            too_old.pop()  # the oldest is the one to go back to
+        for stale in (previous, folder.next_checkpoint, *too_old):
             _remove(stale)
+
+
+def has_blown_up(folder: RunFolder, validates: bool = True) -> bool:
+    """Whether `show` would mark the run as diverged. Some losses rise by design, so that does not stop it."""
+    with suppress(ConfigError):  # it logs elsewhere
+        return has_diverged(folder, *read_ends(folder, validates)[1:])
+    return False
 
 
 def _remove(path: Path) -> None:
@@ -310,8 +337,8 @@ class StopIfDiverged(EitherCallback):
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """A run may end before the guard has lost its patience. It is saved by now, in case the data was at fault."""
         failures, loss = _failures(trainer), float(trainer.callback_metrics.get("val_loss", 0))
-        has_diverged = failures >= _FAILURES_AT_THE_END or not math.isfinite(loss)
-        if failures and trainer.strategy.reduce_boolean_decision(has_diverged, all=False):
+        is_lasting = failures >= _FAILURES_AT_THE_END or not math.isfinite(loss)
+        if failures and trainer.strategy.reduce_boolean_decision(is_lasting, all=False):
             self._stop(
                 trainer, f"the gradient was not finite in its last {failures} updates; try a lower lr= or a warmup="
             )

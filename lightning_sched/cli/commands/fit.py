@@ -29,11 +29,13 @@ from lightning_sched.cli.commands.callbacks import (
     DIVERGED,
     CompareSettings,
     KeepLatest,
+    RefuseLostRate,
     StopIfDiverged,
     StopOnSignal,
     Stopped,
     ValidateAtEnd,
     WriteToFolder,
+    has_blown_up,
 )
 from lightning_sched.cli.hydra_job import instantiate, is_in_a_sweep
 from lightning_sched.cli.job import Job
@@ -167,7 +169,7 @@ def _make_trainer(job: Job, start: Start, pl: ModuleType) -> Any:
     periods = job.checkpoint_every, job.keep_checkpoints
     saver = KeepLatest(folder, *periods, metrics if into_the_folder else None) if saves else None
     ours = [WriteToFolder(start, metrics), ValidateAtEnd(), StopIfDiverged(folder), StopOnSignal(saver)]
-    ours += [CompareSettings(job.resolved()), *([saver] if saver else [])]
+    ours += [RefuseLostRate(job.default_peak), CompareSettings(job.resolved()), *([saver] if saver else [])]
     arguments["callbacks"] = [_make_schedule_callback(job, start), *arguments.get("callbacks", []), *ours]
     has_bar = any(isinstance(callback, pl.callbacks.ProgressBar) for callback in arguments["callbacks"])
     if arguments.get("enable_progress_bar", True) and not has_bar:
@@ -241,6 +243,8 @@ def _report_end(trainer: Any, loss: Any, folder: RunFolder) -> None:
         print(f"\nNo update was made: {_why_no_update(trainer)}.")
         return
     print("\nDone." if loss is None else f"\nDone, with val_loss {float(loss):.4f}.")
+    if has_blown_up(folder):
+        print("The loss has ended far above its first value, so the run counts as diverged.")
     written = {
         "metrics": folder.metrics,
         "checkpoint": folder.checkpoint,

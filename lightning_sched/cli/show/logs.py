@@ -3,17 +3,19 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from lightning_sched.cli.runs.folder import RunFolder
-from lightning_sched.cli.runs.metrics import Row
+from lightning_sched.cli.runs.metrics import Row, read_columns, read_rows
 from lightning_sched.cli.show.timeline import SavedRun
 from lightning_sched.config.errors import ConfigError, in_file, shown
 from lightning_sched.schedules.durations import UPDATES
 
 DIAGNOSTICS = ("grad_norm", "weight_rms", "update_ratio")
 _MOST_POINTS = 2000  # of a curve. More cannot be told apart
+_ENDS = (2**13, 2**20, None)  # the bytes of a log in which its last validation is looked for, in turn
 _BLOW_UP = 2  # a loss that ends so many times higher than it began
 
 
@@ -60,6 +62,23 @@ def main_series(columns: Sequence[str], config: dict[str, Any]) -> list[Series]:
     of_validation = [name for name in losses if name.lower().startswith(("val", "eval"))]
     of_training = [name for name in losses if name not in of_validation and not name.lower().startswith("test")]
     return [Series(rate), Series(next(iter(of_training), None)), Series(next(iter(of_validation), None))]
+
+
+def read_ends(folder: RunFolder, validates: bool = True) -> tuple[int | None, Series, Series]:
+    """The last step, and the training and the validation loss as far as the first and the last rows have them."""
+    columns, step = read_columns(folder.metrics), None
+    for size in _ENDS:
+        _, loss, validation = main_series(columns, {})
+        validation = validation if validates else Series(None)
+        names = [each.name for each in (loss, validation) if each.name]
+        with in_file(folder.metrics):
+            first = islice(read_rows(folder.metrics, names), 1)
+            for step, row in [*first, *read_rows(folder.metrics, names, size)]:
+                loss.add(step, row)
+                validation.add(step, row)
+        if validation.last is not None or validation.name is None:
+            break
+    return step, loss, validation
 
 
 def has_diverged(folder: RunFolder, loss: Series, validation_loss: Series) -> bool:

@@ -13,15 +13,14 @@ from typing import Any
 
 from lightning_sched.cli.job import import_modules
 from lightning_sched.cli.runs.folder import RunFolder
-from lightning_sched.cli.runs.metrics import as_cell, read_columns, read_rows
-from lightning_sched.cli.show.logs import LoggedRun, has_diverged, main_series
+from lightning_sched.cli.runs.metrics import as_cell
+from lightning_sched.cli.show.logs import LoggedRun, has_diverged, read_ends
 from lightning_sched.cli.show.output import PICTURES, as_scatter, check_output, write_picture, writing
 from lightning_sched.cli.show.runs import add_legend, as_number, color_of, draw_losses, show_runs
-from lightning_sched.config.errors import ConfigError, as_table, in_file, printable, shown
+from lightning_sched.config.errors import ConfigError, as_table, printable, shown
 from lightning_sched.config.readers import leaves
 from lightning_sched.schedules.figure import new_figure, tidy
 
-_ENDS = (2**13, 2**20, None)  # the bytes of a log in which its last validation is looked for, in turn
 _COPIES = ("data.seed", "model.context", "data.context")  # the config fills them in from another key
 _MOST_CURVES = 10
 _WIDEST_CELL = 40
@@ -84,17 +83,7 @@ class _Result:
     def read(cls, path: Path) -> "_Result":
         folder = RunFolder(path)
         config = folder.read_config() if folder.holds_a_run else {}
-        columns, step = read_columns(folder.metrics), None
-        for size in _ENDS:
-            _, loss, validation = main_series(columns, config)
-            names = [each.name for each in (loss, validation) if each.name]
-            with in_file(folder.metrics):
-                first = islice(read_rows(folder.metrics, names), 1)
-                for step, row in [*first, *read_rows(folder.metrics, names, size)]:
-                    loss.add(step, row)
-                    validation.add(step, row)
-            if validation.last is not None or validation.name is None:
-                break
+        step, loss, validation = read_ends(folder)
         if step is None:
             raise ConfigError("its metrics.csv has no rows")
         # A resume saves `warmup: 5` as `warmup: {num_iters: 5}`.
