@@ -81,6 +81,7 @@ def test_budgets():
     assert on_both_ranks("differ") == [[1, "the ranks have different schedules"]] * 2
     assert on_both_ranks("own_counts") == [[1, "the ranks give step() different co"]] * 2
     assert on_both_ranks("scaled_alike") == [close([0.05, 0.0375, 0.025, 0.0125])] * 2
+    assert on_both_ranks("uneven") == [close([0.05] * 4), close([0.075] * 4)]
     for name in ("scaled_apart", "cooled_apart"):
         assert all("not every rank has been steered in the same way" in each for each in on_both_ranks(name))
     assert on_both_ranks("tokens_resumed") == [close(rates[3:])] * 2

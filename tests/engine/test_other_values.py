@@ -11,7 +11,7 @@ import lightning_sched as ls
 from lightning_sched import ConfigError, Linear, ParamGroup, ScheduleCallback, Scheduler, ScheduleWarning, param_groups
 
 from support.harness import ManualProbe, Memory, Probe, close, fit, make_trainer, messages, needs
-from support.loops import Weights, load, loop, save
+from support.loops import Weights, load, loop, save, update
 
 
 class WithValues(Probe):
@@ -267,3 +267,14 @@ def test_a_trainer_that_is_copied_in_mid_fit_goes_on_with_its_own_values():
     trainer = copies[0]
     trainer.fit(trainer.lightning_module, torch.utils.data.DataLoader(range(2)), [0])
     assert trainer.lightning_module.seen == whole.seen
+
+
+def test_a_tensor_is_filled_in_inference_mode_too():
+    model = Weights()
+    model.register_buffer("momentum", torch.tensor(0.5))
+    optimizer = torch.optim.SGD(model.parameters())
+    scheduler = ls.Scheduler(optimizer, 0.1, module=model, values={"momentum": ls.Linear(1, 0, 4)})
+    update(model, optimizer)
+    with torch.inference_mode():  # as around a teacher's update
+        scheduler.step()
+    assert model.momentum.item() == 0.75

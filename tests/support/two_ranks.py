@@ -17,6 +17,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
 from torch.distributed._composable.fsdp import fully_shard
+from torch.distributed.algorithms.join import Join
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader
 
@@ -226,6 +227,17 @@ def budgets():
             Path(f"{name}.{rank}.json").write_text(json.dumps([scheduler.last_epoch, str(error)[:34]]))
     if rank == 0:  # nothing waits for the others
         loop(model, optimizer, ls.Scheduler(optimizer, 0.1), 5)
+
+    # A loop's ranks may have uneven inputs, or models of their own. Neither makes their edits a mistake.
+    parallel, scheduler = nn.parallel.DistributedDataParallel(model), ls.Scheduler(optimizer, 0.1)
+    for _ in range(2):
+        scheduler.scale(0.5)
+        with Join([parallel]):
+            for _ in range(5 + rank):
+                parallel(0).backward()
+                optimizer.step(), optimizer.zero_grad(), scheduler.step()
+    scheduler.scale(2 + rank)
+    Path(f"uneven.{rank}.json").write_text(json.dumps(loop(model, optimizer, scheduler, 4)["w"]))
 
     # Under tensor parallelism both ranks have the same batch.
     on_two["strategy"] = ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2)
