@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from lightning_sched import integrations
 from lightning_sched.engine.ranks import Ranks
 from lightning_sched.optim.step.batch import in_memory_order
+from lightning_sched.optim.step.rule import partial_norms
 
 _SAMPLE = 2**15  # the most weights of one tensor whose change is measured
 
@@ -43,12 +44,12 @@ class Norms:
             alike[part.is_cpu or part.device, part.dtype, share, part.numel() > _SAMPLE].append(part)
         total = self.zero
         for (place, dtype, share, is_large), tensors in alike.items():
-            if is_large and place is True and dtype == torch.float32 and torch.get_num_threads() > 1:  # a norm has one
-                squares = torch.stack([(flat := in_memory_order(each)).dot(flat) for each in tensors]).to(total)
-            else:
-                wider: Any = {"dtype": torch.float32} if dtype == torch.float16 else {}  # its range ends at 65,504
-                squares = torch.stack(torch._foreach_norm(tensors, 2, **wider)).to(total).square()
-            total = total + squares.sum() * share
+            if is_large and place is True and dtype.is_floating_point:
+                lengths = torch.cat([part for each in tensors for part in partial_norms(each)])
+            else:  # float16's range ends at 65,504, and bfloat16 has three digits
+                wider: Any = {"dtype": torch.float32} if dtype.itemsize == 2 else {}
+                lengths = torch.stack(torch._foreach_norm(tensors, 2, **wider))
+            total = total + lengths.to(total).square().sum() * share
         return total
 
     def of_gradients(self, params: Sequence[Tensor]) -> Tensor:

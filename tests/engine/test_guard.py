@@ -321,3 +321,13 @@ def test_a_master_copy_is_guarded_too():
 def test_sam_is_refused():
     with pytest.raises(ConfigError, match="SAM moves the weights"):
         Scheduler(pytorch_optimizer.SAM(Weights().parameters(), SGD, lr=0.1), 0.1, guard=True)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 2**23 + 5), (torch.bfloat16, 2**23), (torch.bfloat16, 99)])
+def test_the_norm_of_a_huge_or_a_16_bit_gradient_is_right(dtype, size):
+    weight = torch.zeros(size, dtype=dtype, requires_grad=True)
+    scheduler = Scheduler(optimizer := SGD([weight]), 0.1, guard=True, diagnostics_every=1)
+    weight.grad = torch.full_like(weight, 0.01)
+    optimizer.step(), scheduler.step()
+    exact = pytest.approx(weight.grad[0].item() * size**0.5, rel=1e-5)
+    assert [scheduler.metrics[key] for key in ("grad_norm", "grad_norm/group0")] == [exact, exact]

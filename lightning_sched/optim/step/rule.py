@@ -72,9 +72,16 @@ def norm(tensor: Tensor) -> Tensor:
         return tensor.to(wide).square().sum().sqrt()
     if not _needs_rows(tensor):
         return torch.linalg.vector_norm(tensor, dtype=wide)  # type: ignore[no-any-return]
-    rows, rest = in_memory_order(tensor).tensor_split([tensor.numel() // _ROW * _ROW])
-    parts = (torch.linalg.vector_norm(each, dim=1, dtype=wide) for each in rows.view(-1, _ROW).split(_ROW))
-    return torch.cat([*parts, rest]).square_().sum().sqrt_()
+    return torch.cat(partial_norms(tensor)).square_().sum().sqrt_()
+
+
+def partial_norms(tensor: Tensor) -> list[Tensor]:
+    """Vectors whose squares add up to the tensor's. One in 16 bits is widened a block at a time."""
+    flat, wide = in_memory_order(tensor), torch.promote_types(tensor.dtype, torch.float32)
+    rest = [flat[-left:]] if (left := len(flat) % _ROW) else []
+    rows = (flat[:-left] if left else flat).view(-1, _ROW)
+    blocks = [rows] if rows.dtype == wide else rows.split(_ROW)
+    return [*(torch.linalg.vector_norm(each, dim=1, dtype=wide) for each in blocks), *rest]
 
 
 def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
