@@ -38,6 +38,10 @@ class Outcome:
     interruption: Interruption | None = None
 
 
+# They are the Trainers' and not a callback's, since `configure_callbacks` makes a new one for each fit and each test.
+_outcomes: WeakKeyDictionary[Trainer, Outcome] = WeakKeyDictionary()
+
+
 class Fit:
     """One call of `Trainer.fit`, from `setup` to `teardown` or an exception."""
 
@@ -129,11 +133,10 @@ class Fits:
     def __init__(self, state: State) -> None:
         self.runs: dict[Trainer, Run] = {}  # of the fits that are training
         self._running: dict[Trainer, Fit] = {}
-        self._outcomes: WeakKeyDictionary[Trainer, Outcome] = WeakKeyDictionary()
         self._evaluating: dict[Trainer, ConfigsAsData] = {}  # those in `validate`, `test` or `predict`
         self._loading: Fit | None = None
         self._last_state = state
-        self._is_claimed = False  # whether that state is known to be a certain Trainer's
+        self._is_unclaimed = bool(state.optimizers)  # that state was loaded or copied, and awaits its Trainer
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle only the latest state. A Trainer that is copied together with the callback can continue from it."""
@@ -142,8 +145,8 @@ class Fits:
     def get_or_begin(self, trainer: Trainer) -> Fit:
         """Return the Trainer's fit. Begin one if the callback was added too late for `setup`."""
         if trainer not in self._running:
-            earlier = self._outcomes.pop(trainer, None if self._is_claimed else Outcome(self._last_state))
-            self._running[trainer], self._is_claimed = Fit(trainer, trainer.lightning_module, earlier), True
+            earlier = Outcome(self._last_state) if self._is_unclaimed else _outcomes.get(trainer)
+            self._running[trainer], self._is_unclaimed = Fit(trainer, trainer.lightning_module, earlier), False
         return self._running[trainer]
 
     def start_training(self, trainer: Trainer, control: Control | None, has_a_found_rate: bool) -> None:
@@ -184,11 +187,10 @@ class Fits:
 
         `state_dict` is not told the Trainer, so it may have given another's.
         """
-        fit, outcome = self._running.get(trainer), self._outcomes.get(trainer)
+        fit, outcome = self._running.get(trainer), None if self._is_unclaimed else _outcomes.get(trainer)
         if interruption := fit.interruption() if fit else outcome and outcome.interruption:
             interruption.record_in(checkpoint)
-        if (fit or outcome) and len(self._running) + len(self._outcomes) > 1:
-            state = fit.state() if fit else self._outcomes[trainer].state
+        if state := fit.state() if fit else outcome and outcome.state:
             checkpoint["callbacks"].setdefault(key, {}).update(write_state(state))
 
     def begin_loading(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
@@ -207,8 +209,7 @@ class Fits:
         if self._loading:
             self._loading.load(state)
         else:  # the user has called `load_state_dict` directly
-            self._last_state, self._is_claimed = state, False
-            self._outcomes.clear()
+            self._last_state, self._is_unclaimed = state, True
 
     def _end_evaluation(self, trainer: Trainer) -> None:
         if hparams := self._evaluating.pop(trainer, None):
@@ -217,5 +218,5 @@ class Fits:
     def _end_fit(self, trainer: Trainer) -> None:
         self._loading = None
         self.runs.pop(trainer, None)
-        self._outcomes[trainer] = self._running.pop(trainer).end()
-        self._last_state = self._outcomes[trainer].state
+        _outcomes[trainer] = self._running.pop(trainer).end()
+        self._last_state = _outcomes[trainer].state

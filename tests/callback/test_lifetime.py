@@ -154,3 +154,18 @@ def test_a_second_fit_may_have_another_type_of_optimizer():
     model.trainer.fit_loop.epoch_loop.max_steps = 4
     model.trainer.fit(model, torch.utils.data.DataLoader(range(8)))
     assert model.rates == pytest.approx([0.1 / t for t in (1, 2, 3, 4)])
+
+
+def test_a_callback_that_the_module_makes_anew_for_each_call_goes_on_with_the_trainers_run():
+    class Configures(Probe):
+        def configure_callbacks(self):
+            return ScheduleCallback(1.0, plateau=Plateau("metric", factor=0.5, patience=0))
+
+    model, trainer, data = Configures(), make_trainer(max_epochs=3), DataLoader(range(1))
+    trainer.fit(model, data, data)
+    trainer.validate(model, data, verbose=False)
+    trainer.save_checkpoint("validated.ckpt")
+    trainer.fit_loop.max_epochs = 5
+    trainer.fit(model, data, data)
+    make_trainer(max_epochs=5).fit(resumed := Configures(), data, data, ckpt_path="validated.ckpt")
+    assert (model.rates, resumed.rates) == ([1, 1, 0.5, 0.25, 0.125], [0.25, 0.125])

@@ -225,8 +225,6 @@ def budgets():
                 scheduler.step(tokens=3 + rank)
         except ls.ConfigError as error:
             Path(f"{name}.{rank}.json").write_text(json.dumps([scheduler.last_epoch, str(error)[:34]]))
-    if rank == 0:  # nothing waits for the others
-        loop(model, optimizer, ls.Scheduler(optimizer, 0.1), 5)
 
     # A loop's ranks may have uneven inputs, or models of their own. Neither makes their edits a mistake.
     parallel, scheduler = nn.parallel.DistributedDataParallel(model), ls.Scheduler(optimizer, 0.1)
@@ -238,6 +236,8 @@ def budgets():
                 optimizer.step(), optimizer.zero_grad(), scheduler.step()
     scheduler.scale(2 + rank)
     Path(f"uneven.{rank}.json").write_text(json.dumps(loop(model, optimizer, scheduler, 4)["w"]))
+    if rank == 0:  # nothing waits for the others
+        loop(model, optimizer, ls.Scheduler(optimizer, 0.1), 5)
 
     # Under tensor parallelism both ranks have the same batch.
     on_two["strategy"] = ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2)
