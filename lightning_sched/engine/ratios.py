@@ -8,8 +8,9 @@ from lightning_sched.config.readers import leaves
 from lightning_sched.engine.groups import Snapshot, rate_sets_ratio
 from lightning_sched.engine.optimizers import is_plain, was_given_a_rate
 from lightning_sched.optim import keys
-from lightning_sched.plan.plan import Plan, main_peak
+from lightning_sched.plan.plan import Plan, main_peak, rate_meant
 from lightning_sched.plan.state import as_data
+from lightning_sched.schedules.resolved import rises_up_to
 
 _TOLERANCE = 0.01
 _LOW_RATE = 0.01  # a lower one is never meant as a factor, and an optimizer that has it is not meant to run at 1
@@ -32,21 +33,22 @@ def _refuse_a_wrong_base(snapshot: Snapshot, plan: Plan) -> None:
     if _scales_another_rate(snapshot, plan):
         problem = f"an lr_scale would multiply another group's rate, {top:g}, and not the optimizer's"
         raise ConfigError(f"{problem}, {snapshot.default_rate:g}. Give that group an lr_scale too", "relative")
-    if top < _LOW_RATE and snapshot.has_the_users_rate and _rate_meant(replace(plan, base_rate=1.0), [top]):
+    if top < _LOW_RATE and snapshot.has_the_users_rate and rate_meant(replace(plan, base_rate=1.0), [top]):
         problem = f"peaks at the optimizer's own rate, and would multiply that to {top * top:.3g}"
         raise ConfigError(f"{problem}. Leave relative=True out, or let the schedule peak at 1", plan.key)
 
 
 def _check_for_a_factor(snapshot: Snapshot, plan: Plan, messages: Messages) -> None:
-    top = snapshot.top_rate
-    if not (top < 1 and snapshot.has_the_users_rate and 1 - _TOLERANCE <= main_peak(plan) <= 1):
+    top, resolved = snapshot.top_rate, plan.main.resolved
+    if not (top < 1 and snapshot.has_the_users_rate and rate_meant(plan, [1.0])):
         return
-    if 0 < plan.main.at(dict.fromkeys(plan.main.clocks, 0)) <= top:  # a range test, from a real rate up to 1
+    starts_low = 0 < plan.main.at(dict.fromkeys(plan.main.clocks, 0)) <= top
+    if starts_low and resolved.total_steps and rises_up_to(resolved, resolved.total_steps - 1):  # a range test
         return
     if top < _LOW_RATE:
         problem = f"peaks at 1, as a factor does, and would replace the optimizer's rate of {top:g}"
         raise ConfigError(f"{problem}. Pass relative=True. To train at 1, give the optimizer that lr", plan.key)
-    if plan.main.resolved.holds_callable:
+    if resolved.holds_callable and main_peak(plan) >= 1 - _TOLERANCE:
         messages.warn(
             f"The function gives the rate itself, and peaks at 1. If it is a factor of the optimizer's {top:g}, as "
             "for LambdaLR, pass relative=True."
@@ -60,7 +62,7 @@ def _refuse_another_groups_peak(snapshot: Snapshot, plan: Plan, others: Sequence
     rates = [rate for rate in candidates if abs(rate - top) > top * _TOLERANCE]
     if not rates or top in (0, 1):  # rates such as 1 and 0.1 are written as ratios
         return
-    peak = _rate_meant(plan, [top, *filter(None, rates)])
+    peak = rate_meant(plan, [top, *filter(None, rates)])
     if peak and peak != top:
         change = f"{top / peak:.3g} times lower" if top > peak else f"{peak / top:.3g} times higher"
         fix = "each optimizer its own schedule" if peak in others else "each group its ratio to it as lr_scale"
@@ -100,16 +102,3 @@ def _scales_another_rate(snapshot: Snapshot, plan: Plan) -> bool:
     scaled = [(rate, own.ratio) for group, rate, own in groups if keys.LR_SCALE in group and rate != top]
     is_taken = any(rate in (default, default * scale) for rate, scale in scaled)
     return is_taken and abs(default - top) > top * _TOLERANCE and was_given_a_rate(snapshot.optimizer)
-
-
-def _rate_meant(plan: Plan, rates: Sequence[float]) -> float | None:
-    """The first of these rates that the schedule was written to peak at. A warmup can hide the start of its decay."""
-    resolved, reached = plan.main.resolved, main_peak(plan)
-    written = [getattr(each, each._peak_field) for each, _ in resolved.nodes if each._peak_field]
-    for rate in rates:
-        is_written = rate in written and rate / 2 < reached <= rate
-        # A function does not show its numbers, so it gets the benefit of the doubt.
-        leeway = (0.2 if rate == rates[0] else _TOLERANCE) if resolved.holds_callable else 1e-6
-        if is_written or rate * (1 - leeway) <= reached <= rate * (1 + 1e-6):
-            return rate
-    return None

@@ -12,7 +12,7 @@ from lightning_sched.schedules.base import LrSchedulerConfig
 from lightning_sched.schedules.combinators import COOLDOWN_SHAPES, Cooldown, CooldownShape, Warmup
 from lightning_sched.schedules.durations import UPDATES, Amount, Clock, Position
 from lightning_sched.schedules.planned import PlannedSchedule
-from lightning_sched.schedules.resolved import Curve, RunLength, sample_steps
+from lightning_sched.schedules.resolved import Curve, RunLength, sample_steps, top_near
 from lightning_sched.schedules.shapes import between
 
 BETAS = {"momentum": 0, "beta_2": 1}  # the names for the entries of a group's `betas`
@@ -361,20 +361,41 @@ def peak_rates(plan: Plan, start: Position | None = None, plateau_scale: float =
 def sampled_rates(
     plan: Plan, start: Position | None = None, plateau_scale: float = 1.0
 ) -> Iterator[tuple[Position, Sequence[float]]]:
-    """The groups' rates on both sides of every turn, and in between."""
+    """The groups' rates on both sides of every turn, in between, and at the peak."""
     start = start or dict.fromkeys([UPDATES, *plan.counted_clocks], 0)
-    positions = [start]
+    for position in _sampled_positions(plan, start):
+        with suppress(Exception):  # a user's function need not have a value before its update is due
+            yield position, plan.rates_at(position, plateau_scale).groups
+
+
+def _sampled_positions(plan: Plan, start: Position) -> Iterator[Position]:
+    positions, samples = [start], []
     for schedule in plan.rate_schedules:
         resolved, clock = schedule.resolved, schedule.clock
         horizon = start[clock] + (_ENDLESS_HORIZON if clock == UPDATES else _ENDLESS_AMOUNT)
         stop = max(plan.limit.size if plan.limit and plan.limit.clock == clock else horizon, start[clock] + 1)
-        samples = sample_steps(replace(resolved, total_steps=resolved.total_steps or stop), stop)
-        positions += [{**start, clock: t} for t in samples if t >= start[clock]]
+        steps = sample_steps(replace(resolved, total_steps=resolved.total_steps or stop), stop)
+        samples.append([start[clock], *(t for t in steps if t > start[clock])])
+        positions += [{**start, clock: t} for t in samples[-1]]
         if schedule.opening and schedule.warmup_end is None:
             positions.append({**start, schedule.opening.length.clock: schedule.opening.length.size})
-    for position in {tuple(each.items()): each for each in positions}.values():
-        with suppress(Exception):  # a user's function need not have a value before its update is due
-            yield position, plan.rates_at(position, plateau_scale).groups
+    yield from {tuple(each.items()): each for each in positions}.values()
+    for schedule, steps in zip(plan.rate_schedules, samples):
+        with suppress(Exception):  # likewise
+            yield {**start, schedule.clock: top_near(schedule.resolved, steps)}
+
+
+def rate_meant(plan: Plan, rates: Sequence[float]) -> float | None:
+    """The first of these rates that the schedule was written to peak at. A warmup can hide the start of its decay."""
+    resolved, reached = plan.main.resolved, main_peak(plan)
+    written = [getattr(each, each._peak_field) for each, _ in resolved.nodes if each._peak_field]
+    for rate in rates:
+        is_written = rate in written and rate / 2 < reached <= rate
+        # A function does not show its numbers, so it gets the benefit of the doubt.
+        leeway = 0.2 if resolved.holds_callable else 1e-6
+        if is_written or rate * (1 - leeway) <= reached <= rate * (1 + 1e-6):
+            return rate
+    return None
 
 
 def main_peak(plan: Plan, start: Position | None = None, plateau_scale: float = 1.0) -> float:

@@ -194,17 +194,18 @@ def make_plan(
         key=key,
     )
     try:
-        return plan.resolve()
+        plan.resolve()
     except MissingLength as error:
         if not lengths.get("time_limit") or error.argument == "steps_per_epoch":
             raise
-    return replace(plan, budget=options.budget or lengths["time_limit"], total_steps=None).resolve()
+        plan = replace(plan, budget=options.budget or lengths["time_limit"], total_steps=None).resolve()
+    _refuse_functions_with_state(plan)  # before any other check has called one, and so changed its state
+    return plan
 
 
 def check_plan(plan: Plan, knows_base_rate: bool = True) -> list[str]:
     """Return the warnings, and raise `ConfigError` for a plan that cannot work."""
     _check_hyperparameter_values(plan)
-    _refuse_functions_with_state(plan)
     if plan.cooldown:
         return []
     warnings = check_schedule(plan.main.resolved, plan.base_rate if knows_base_rate else None)

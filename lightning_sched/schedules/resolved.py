@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import islice, pairwise
@@ -280,6 +280,16 @@ def sample_steps(resolved: ResolvedSchedule, stop: int | None = None) -> list[in
     inside = sorted(step for step in steps if 0 <= step < stop - 1)
     stride = math.ceil(len(inside) / max(_MOST_EVALUATIONS // len(resolved.nodes), 20))
     return [*inside[:: stride or 1], stop - 1]
+
+
+def top_near(resolved: ResolvedSchedule, steps: Sequence[int]) -> int:
+    """The step of the peak that lies beside the highest of these rising steps. A function shows none of its turns."""
+    while True:
+        best = max(range(len(steps)), key=lambda index: resolved.rate.at(steps[index]))
+        low, high = steps[max(best - 1, 0)], steps[min(best + 1, len(steps) - 1)]
+        if high - low <= 2:
+            return steps[best]
+        steps = sorted({steps[best], *(low + (high - low) * i // 8 for i in range(9))})
 
 
 def rises_up_to(resolved: ResolvedSchedule, t: int) -> bool:

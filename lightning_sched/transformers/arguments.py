@@ -15,7 +15,7 @@ from lightning_sched.config.errors import ConfigError, Messages
 from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.ranks import GroupRanks, Ranks
 from lightning_sched.plan.options import Options
-from lightning_sched.plan.plan import peak_rates
+from lightning_sched.plan.plan import peak_rates, rate_meant
 from lightning_sched.schedules.durations import Clock
 
 _ENDLESS_EPOCHS = 10**6
@@ -59,7 +59,9 @@ def refuse_a_layerwise_optimizer(optimizer: Any) -> None:
 def refuse_an_ignored_rate(args: Any, controller: Controller, is_relative: bool) -> None:
     plan = controller.plan
     used = [plan.base_rate, *controller.snapshot.rates] if is_relative else peak_rates(plan)
-    if not is_default(args, "learning_rate") and not any(math.isclose(args.learning_rate, each) for each in used):
+    is_used = any(math.isclose(args.learning_rate, each) for each in used)
+    is_written = not is_relative and rate_meant(plan, [args.learning_rate])
+    if not (is_default(args, "learning_rate") or is_used or is_written):
         why = "the optimizer has its own" if is_relative else "the schedule sets the rate"
         fix = (
             "make a new optimizer and Trainer" if is_relative else "pass relative=True with a schedule that peaks at 1"

@@ -24,7 +24,7 @@ from support.loops import Weights, loop
 def in_a_loop(groups, schedule, **options):
     model = Weights("wv")
     optimizer = SGD(groups(model), lr=1e-3)
-    return loop(model, optimizer, Scheduler(optimizer, schedule, total_steps=4, **options), 4)
+    return loop(model, optimizer, Scheduler(optimizer, schedule, **{"total_steps": 4} | options), 4)
 
 
 def in_a_fit(groups, schedule, **options):
@@ -126,6 +126,28 @@ def test_a_factor_does_not_replace_a_low_rate(run, schedule):
 
 def test_a_range_test_may_rise_to_1(run):
     assert run(one_group(), Linear(1e-3, 1, 3))["w"] == close([0.001, 0.334, 0.667, 1])
+
+
+def test_a_function_with_state_is_refused_before_these_checks_change_it(run):
+    passed = set()
+    with pytest.raises(ConfigError, match="two different rates for one step"):
+        run(one_group(), lambda t: passed.update({2} & {t}) or 0.1 ** (3 + len(passed)))
+
+
+def warmup_times_line(peak):
+    return lambda t: peak * min((t + 1) / 1e5, 1) * (1 - t / 1e6)
+
+
+def narrow(peak):
+    return lambda t: peak * min((t + 1) / 100, (100 / (t + 1)) ** 0.5)
+
+
+@pytest.mark.parametrize("shape", [narrow, warmup_times_line, lambda peak: Warmup(Cosine(peak), 2000)])
+def test_neither_a_long_run_nor_a_long_warmup_hides_the_peak(run, shape):
+    with pytest.raises(ConfigError, match="as a factor does"):
+        run(one_group(), shape(1), total_steps=10**6)
+    with pytest.raises(ConfigError, match="16 times lower"):
+        run(lora_plus(), shape(1e-3), total_steps=10**6)
 
 
 def test_beside_a_high_rate_only_a_function_is_suspect(run, monkeypatch):

@@ -313,6 +313,11 @@ def test_a_setting_that_agrees_is_not():
     assert trainer.rates == close(cosine(0.2, 8))
 
 
+@pytest.mark.parametrize("schedule", [ls.OneCycle(0.1), lambda t: 0.1 * min((t + 1) / 2, 1) * (1 - t / 8)])
+def test_nor_is_the_rate_that_a_schedule_is_written_with_and_stays_just_below(schedule):
+    assert 0.08 < max(train(schedule, learning_rate=0.1).rates) < 0.1
+
+
 def test_another_scheduler_is_refused():
     trainer = make_trainer()
     trainer.lr_scheduler = torch.optim.lr_scheduler.LinearLR(trainer.create_optimizer())
