@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_sched import integrations
@@ -168,10 +169,11 @@ class Snapshot:
     def table_rows(self, plan: Plan, rates: Sequence[float], optimizer_index: int) -> Iterator[Sequence[str]]:
         """The `GROUP_COLUMNS` of each group."""
         groups = integrations.with_the_models_parameters(self.holder, self.optimizer.param_groups)
-        tensors, name = [each for group in groups for each in group["params"]], type(self.optimizer).__name__
+        tensors = [each for group in groups for each in group["params"] if not is_lazy(each)]
+        name = type(self.optimizer).__name__
         shapes = dict(zip(map(id, tensors), integrations.whole_shapes(tensors, self.module)))
         for group, own, ratio, rate, peak in zip(groups, plan.groups, plan.ratios, rates, peak_rates(plan)):
-            size = sum(math.prod(shapes[id(each)] or each.shape) for each in group["params"])
+            size = sum(math.prod(shapes[id(each)] or each.shape) for each in group["params"] if not is_lazy(each))
             kind = numbered(name.lower() if (rule := rule_of(group)) == ANY_ADAM else rule or name, optimizer_index)
             follows = ("own schedule" if own.schedule else "schedule") + ("" if ratio == 1 else f" x {ratio:.4g}")
             decay = float(group.get("weight_decay") or 0)
@@ -268,7 +270,7 @@ def _ratio(index: int, snapshot: Snapshot, step: int, main: MainRate) -> float:
         return rate / main.now
     # A finetuning callback's fraction may equal the default by chance. An inherited rate is that very object.
     is_a_fraction = snapshot.is_finetuned and rate < main.peak and group["lr"] is not snapshot.defaults.get("lr")
-    if not is_a_fraction and _inherits_its_rate(rate, snapshot):
+    if not is_a_fraction and _inherits_its_rate(group["lr"], snapshot):
         return 1.0
     if not main.peak > 0 or rate == main.now == 0:
         problem = f"a group was added at step {step}, while the rate is 0, so its ratio is unknown"
@@ -276,11 +278,13 @@ def _ratio(index: int, snapshot: Snapshot, step: int, main: MainRate) -> float:
     return rate / main.peak
 
 
-def _inherits_its_rate(rate: float, snapshot: Snapshot) -> bool:
-    """Whether a group's rate equals the optimizer's default. We then assume that it was given none."""
+def _inherits_its_rate(rate: Any, snapshot: Snapshot) -> bool:
+    """Whether a group has the optimizer's rate. A number that only equals its class's own default is the user's."""
     inner_defaults = [getattr(each, "defaults", {}).get("lr") for each in snapshot.reached[1:]]
     defaults = [snapshot.default_rate, snapshot.defaults.get("lr"), *inner_defaults]  # a tensor has changed since
-    return math.isnan(rate) or any(default is not None and float(default) == rate for default in defaults)
+    if not was_given_a_rate(snapshot.optimizer):
+        return any(rate is default for default in defaults)
+    return math.isnan(rate) or any(default is not None and float(default) == float(rate) for default in defaults)
 
 
 def report_added_group(

@@ -40,7 +40,8 @@ def _outside_graphs(function: Callable[[], None]) -> None:
 
 
 def _trained(params: list[Any]) -> list[Any]:
-    return [each for each in params if each.requires_grad or each.grad is not None]  # a master copy gets it by hand
+    """A master copy requires no gradient, and gets one by hand."""
+    return [each for each in params if each.grad is not None or (each.requires_grad and not is_lazy(each))]
 
 
 def _multiply(gradients: list[Any], factor: float) -> None:

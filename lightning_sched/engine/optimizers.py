@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.nn.parameter import is_lazy
 from torch.optim import ASGD, Optimizer, Rprop
 
 from lightning_sched import integrations
@@ -220,13 +221,14 @@ def check_rates(optimizer: Optimizer, plan: Plan) -> Iterator[str]:
 
 
 def _check_adafactors_cap(optimizer: Optimizer, plan: Plan) -> Iterator[str]:
-    capped = [index for index, group in enumerate(optimizer.param_groups) if group.get("relative_step")]
+    is_torchs = type(optimizer) is getattr(torch.optim, "Adafactor", None)  # which has no switch for it
+    capped = [index for index, group in enumerate(optimizer.param_groups) if is_torchs or group.get("relative_step")]
     for position, rates in sampled_rates(plan) if capped else ():
         update, rate = position[UPDATES] + 1, max(rates[index] for index in capped)
         if rate > update**-0.5:
             yield (
-                f"With relative_step=True, Adafactor caps its rate at 1 / sqrt(updates), so update {update} gets "
-                f"{update**-0.5:.3g} in the place of {rate:.3g}. For the rate as it is, set relative_step=False."
+                f"Adafactor caps its rate at 1 / sqrt(updates), so update {update} gets {update**-0.5:.3g} in the "
+                f"place of {rate:.3g}. For the rate as it is, use AdafactorConfig with relative_step=False."
             )
             return
 
@@ -243,7 +245,8 @@ def _peak_of(inner: Optimizer, optimizer: Optimizer, plan: Plan) -> float:
 
 
 def _is_16_bit(tensor: Tensor) -> bool:
-    return tensor.requires_grad and tensor.is_floating_point() and tensor.element_size() == 2 and not tensor.is_meta
+    is_trained = tensor.requires_grad and tensor.dtype.is_floating_point
+    return is_trained and tensor.dtype.itemsize == 2 and not (tensor.is_meta or is_lazy(tensor))
 
 
 def _keeps_small_updates(optimizer: Optimizer) -> bool:

@@ -24,7 +24,7 @@ from lightning_sched.optim.state_matching import match_state
 from lightning_sched.plan.edits import Request
 from lightning_sched.plan.plan import Edit, Plan
 from lightning_sched.plan.planner import Lengths
-from lightning_sched.plan.resume import ResumePoint, ratio_changes
+from lightning_sched.plan.resume import ResumePoint, main_rate_of, ratio_changes
 from lightning_sched.plan.state import (
     FORMAT,
     OptimizerState,
@@ -36,7 +36,7 @@ from lightning_sched.plan.state import (
     scale_of,
     write_state,
 )
-from lightning_sched.schedules.durations import TIME, MissingLength
+from lightning_sched.schedules.durations import TIME, UPDATES, MissingLength
 
 
 def saved_form(engine: Engine, has_updated: bool) -> dict[str, Any]:
@@ -143,15 +143,28 @@ class Loader:
         was_loaded_early = self._was_trained and self._snapshot.seems_loaded and not self._has_resumed
         if not point and (self._loaded or (was_loaded_early and not engine.first.step)):
             self._check_a_lone_load()
-        made = updates_made(self._snapshot.reached[-1]) if self._may_count_epochs else 0
-        if point and made >= 2 * max(point.step, 2):
-            raise ConfigError(
-                f"the other scheduler's last_epoch is {point.step}, and the optimizer has made {made} updates, so it "
-                f"may have counted epochs. Say where to go on, as in load_state_dict(state, step={made})"
-            )
+        if point and self._may_count_epochs:
+            self._refuse_a_count_of_epochs(point)
         self.is_pending, self._point, self._loaded, self._new_scales = False, None, [], {}
         while self._warnings:
             engine.messages.warn(self._warnings.pop(0))
+
+    def _refuse_a_count_of_epochs(self, point: ResumePoint) -> None:
+        """The optimizer's own count shows it. SGD keeps none, and there the saved rate may."""
+        made, plan = updates_made(self._snapshot.reached[-1]), self._engine.first.plan
+        saved_rate, as_epochs = main_rate_of(point.loaded_rates, plan), point.step * (plan.steps_per_epoch or 1)
+
+        def fits(step: int) -> bool:
+            rate = plan.main.at({**point.position, UPDATES: step}) * plan.base_rate
+            return math.isclose(rate, saved_rate, rel_tol=0.01)
+
+        if made <= 1 and point.step < as_epochs < (plan.end or math.inf) and not fits(point.step) and fits(as_epochs):
+            made = as_epochs
+        if made >= 2 * max(point.step, 2):
+            raise ConfigError(
+                f"the other scheduler's last_epoch is {point.step}, and the optimizer seems to have made {made} "
+                f"updates, so it may have counted epochs. Say where to go on: load_state_dict(state, step={made})"
+            )
 
     def _check_a_lone_load(self) -> None:
         step, problem = self._engine.first.step, "the optimizer's state was loaded and the Scheduler's was not"

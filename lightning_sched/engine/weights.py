@@ -1,9 +1,11 @@
 """What a few of an optimizer's weights and gradients show of a loop, at a moment when no update has been seen."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_sched import integrations
@@ -15,13 +17,17 @@ _MOST_FOREIGN_UPDATES = 3
 
 def sample(optimizer: Optimizer) -> list[Tensor]:
     trained = [each for group in optimizer.param_groups for each in group["params"] if each.requires_grad]
+    trained = [each for each in trained if not is_lazy(each)]
     trained = [each for each in trained if each in getattr(optimizer, "state", ())] or trained  # a teacher has none
     return trained[:: -max(len(trained) // _SAMPLED_TENSORS, 1)]
 
 
+def gradients_of(optimizer: Optimizer) -> Iterator[Tensor]:
+    return (each.grad for group in optimizer.param_groups for each in group["params"] if each.grad is not None)
+
+
 def has_overflowed(optimizer: Optimizer) -> bool:
-    gradients = (each.grad for group in optimizer.param_groups for each in group["params"])
-    parts = (integrations.local_part(each) for each in gradients if each is not None and not each.is_sparse)
+    parts = (integrations.local_part(each) for each in gradients_of(optimizer) if not each.is_sparse)
     return not all(each.isfinite().all() for each in parts)
 
 

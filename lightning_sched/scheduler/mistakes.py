@@ -58,7 +58,7 @@ class Order:
         if came_first or (self._is_due and self._has_the_same_gradients(may_differ=self._has_accumulated)):
             raise ConfigError(
                 f"Scheduler.step() came before optimizer.step(), so each update would get the next one's rate. {RULE} "
-                "A batch that the loop leaves out needs no call."
+                "A batch that the loop leaves out, or only accumulates, needs no call."
             )
 
     def _note_backward(self, index: int) -> None:

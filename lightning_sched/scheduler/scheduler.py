@@ -225,9 +225,17 @@ class Scheduler(LRScheduler):
     _last_lr = property(get_last_lr)  # torch's attribute, which many loops read
 
     @property
-    def last_epoch(self) -> int:  # type: ignore[override]
+    def last_epoch(self) -> int:
         """torch's name for the number of updates made."""
         return self._engine.first.step
+
+    @last_epoch.setter
+    def last_epoch(self, _: int) -> None:
+        raise ConfigError(
+            "cannot be set, as SequentialLR would. Chain schedules with Warmup or Sequential, and go on at update N "
+            "with load_state_dict({}, step=N)",
+            "last_epoch",
+        )
 
     @property
     def metrics(self) -> dict[str, float]:

@@ -14,7 +14,7 @@ from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.engine import Engine
 from lightning_sched.engine.optimizers import StepHooks, fires_step_hooks, parameter_ids
 from lightning_sched.engine.state_dicts import Loader
-from lightning_sched.engine.weights import WeightCheck, has_overflowed
+from lightning_sched.engine.weights import WeightCheck, gradients_of, has_overflowed
 from lightning_sched.optim.groups.frozen import is_dummy_step
 from lightning_sched.plan.plan import Values
 from lightning_sched.scheduler.mistakes import RULE, Order
@@ -34,8 +34,15 @@ _COUNTED = (
     f"{RULE} Count every update in total_steps. To stop scheduling, call release()."
 )
 _SAME_OPTIMIZER = "Construct the Scheduler with the optimizer that the loop steps, and again whenever you replace that"
+_USED_UP = (
+    "the schedule was at its end before the first update with gradients. After a preview, construct a new Scheduler. "
+    "To go on with a run, give the length of the whole run, with what is done"
+)
 _GO_ON = "The loop should go on until scheduler.finished is true."
-_WHAT_COUNTS = "total_steps counts updates, and not batches. Call step() also for one that a gradient scaler skips."
+_WHAT_COUNTS = (
+    "Unless the loop was stopped early on purpose, check that total_steps counts updates, and not batches, and that "
+    "step() is also called for one that a gradient scaler skips."
+)
 
 
 class Pace:
@@ -114,6 +121,7 @@ class Updates:
         self._pieces = integrations.Pieces(engine.first.optimizer)
         self._has_been_called = False  # until then, updates may only try out the loop
         self._began_past_the_end = False  # the first update since the start or a load
+        self._has_had_gradients = False  # steps without any may only preview the rates
         self._loads = 0  # of the optimizer, up to the last update
         self._owed_calls = 0  # for the updates that were counted without one. They may still come
         self._order: Order | None = Order(engine.first.optimizer)
@@ -293,6 +301,10 @@ class Updates:
             self._loader.finish()
             is_intact = controller.is_intact()
         is_awaited, self.is_awaited, is_finished = self.is_awaited, False, controller.is_finished
+        if not self._has_had_gradients and next(gradients_of(controller.optimizer), None) is not None:
+            if is_finished and is_intact and self._has_been_called and self._engine.resumed_at is None:
+                raise ConfigError(_USED_UP)
+            self._has_had_gradients = True
         if is_finished and is_intact:
             if self._began_past_the_end:  # only at the second update, since a finished run's resume may make one more
                 self._engine.refuse_a_spent_schedule()

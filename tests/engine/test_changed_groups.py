@@ -331,3 +331,23 @@ def test_the_table_names_a_foreign_optimizer_by_its_class_and_number():
     engine = Engine(Messages(), Options(), Constant(0.1), optimizers, None, Ranks())
     engine.start(lambda *_: {})
     assert [line.split()[1] for line in engine.group_table().splitlines()[1:]] == ["optimizer", "NAdam", "NAdam-1"]
+
+
+def test_an_added_group_peaks_at_its_rate_even_if_a_function_has_a_narrow_peak():
+    model = Weights("wv")
+    optimizer = torch.optim.SGD([model.w])
+    scheduler = Scheduler(optimizer, lambda t: 0.1 * min((t + 1) / 10, 10 / (t + 1)), total_steps=10**6)
+    optimizer.add_param_group({"params": [model.v], "lr": 0.01})
+    scheduler.get_last_lr()
+    assert max(loop(model, optimizer, scheduler, 20)["v"]) == close(0.01)
+    scheduler.release()
+
+
+@pytest.mark.parametrize(("keys", "rate"), [({"lr": 1e-3}, 1e-3), ({}, 0.1)])
+def test_an_added_group_may_be_given_the_number_that_is_the_constructors_default(keys, rate):
+    model = Weights("wv")
+    optimizer = SGD([model.w])
+    scheduler = Scheduler(optimizer, 0.1)
+    loop(model, optimizer, scheduler, 2)
+    optimizer.add_param_group({"params": [model.v], **keys})
+    assert loop(model, optimizer, scheduler, 2)["v"] == close([rate] * 2)

@@ -12,6 +12,7 @@ from lightning_sched import (
     AdamWConfig,
     ConfigError,
     Cosine,
+    Linear,
     ScheduleCallback,
     Scheduler,
     ScheduleWarning,
@@ -19,7 +20,7 @@ from lightning_sched import (
     Warmup,
 )
 
-from support.harness import Probe, close, cosine, fit
+from support.harness import Probe, close, cosine, fit, needs
 from support.loops import Weights, loop
 from support.wrappers import Plain
 
@@ -226,3 +227,41 @@ def test_a_high_rate_is_taken_for_a_slip_only_from_100_on():
     assert Scheduler(torch.optim.SGD(layer.parameters()), 30.0).get_last_lr() == [30]
     with pytest.warns(ScheduleWarning, match="groups.bias.lr: the rate reaches 1000; is the minus sign"):
         Scheduler(SgdConfig().init(layer, groups={"match": "bias", "lr": 1e3}), 0.1)
+
+
+class WithLazyLayers(Probe):
+    def __init__(self):
+        super().__init__()
+        self.used, self.unused = torch.nn.LazyLinear(2), torch.nn.LazyLinear(2)
+
+    def loss(self):
+        return self.w.sum() + self.used(torch.ones(3)).sum()
+
+    def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+        before = self.w.item()
+        optimizer.step(closure)
+        self.rates.append(before - self.w.item())
+
+    def on_before_optimizer_step(self, optimizer):
+        pass
+
+
+@pytest.mark.parametrize("options", [{}, {"guard": True, "diagnostics_every": 1}], ids=str)
+def test_lazy_layers_may_get_their_shape_in_the_first_batch_or_never(options):
+    schedule, rates = Linear(0.4, 0), close([0.4, 0.3, 0.2, 0.1])
+    assert fit(ScheduleCallback(schedule, **options), WithLazyLayers(), max_steps=4).rates == rates
+    model = WithLazyLayers()
+    optimizer = torch.optim.SGD(model.parameters())
+    scheduler = Scheduler(optimizer, schedule, total_steps=4, module=model, **options)
+    for _ in range(4):
+        model.optimizer_step(0, 0, optimizer, lambda: model.loss().backward())
+        optimizer.zero_grad(), scheduler.step()
+    assert model.rates == rates
+
+
+@needs(torch="2.5")
+@each_loop
+def test_torchs_adafactor_gets_the_notice_of_its_cap(train):
+    with pytest.warns(ScheduleWarning, match=r"update 3 gets 0\.577 in the place of 0\.6.*AdafactorConfig"):
+        train(torch.optim.Adafactor, 0.6)
+    train(torch.optim.Adafactor, 0.5)

@@ -9,7 +9,7 @@ import pytest
 import schedulefree
 import torch
 
-from lightning_sched import ConfigError, Cosine, Linear, Scheduler, ScheduleWarning, Warmup
+from lightning_sched import ConfigError, Cosine, Linear, Scheduler, ScheduleWarning, Step, Warmup
 
 from support.commands import run
 from support.harness import close, cosine
@@ -283,13 +283,9 @@ def test_a_loop_may_leave_out_the_call_for_a_skipped_update(fused, overflows):
     assert -model.w.item() == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize("how", ["a preview", "a load"])
-def test_a_loop_that_begins_after_the_schedule_has_ended_at_0_is_refused(how):
+def test_a_loop_that_resumes_after_the_schedule_has_ended_at_0_is_refused():
     model, optimizer, scheduler = build()
-    for _ in range(10 * (how == "a preview")):
-        scheduler.step()
-    if how == "a load":
-        scheduler.load_state_dict({}, step=40)
+    scheduler.load_state_dict({}, step=40)
     assert update(model, optimizer)["w"] == 0, "as the resume of a finished run may"
     with pytest.raises(ConfigError, match="no update would train"):
         update(model, optimizer)
@@ -309,9 +305,46 @@ def test_a_torch_scheduler_that_has_counted_epochs_needs_the_step():
         scheduler.load_state_dict(theirs.state_dict(), **arguments)
         return loop(model, optimizer, scheduler, 6)["w"]
 
-    with pytest.raises(ConfigError, match=r"last_epoch is 2, and the optimizer has made 4 updates.*step=4"):
+    with pytest.raises(ConfigError, match=r"last_epoch is 2, and the optimizer seems to have made 4 updates.*step=4"):
         resume()
     assert resume(step=4) == close(cosine(0.1, 10, 4))
+
+
+@pytest.mark.parametrize("counts_epochs", [True, False])
+def test_beside_sgd_the_saved_rate_shows_that(counts_epochs):
+    model = Weights()
+    first = torch.optim.SGD(model.parameters(), lr=0.1)
+    theirs = torch.optim.lr_scheduler.StepLR(first, 3 if counts_epochs else 6)
+    for step in range(8):
+        update(model, first)
+        theirs.step() if step % 2 or not counts_epochs else None
+    model, optimizer, scheduler = build(Step(0.1, "3ep"), steps_per_epoch=2, total_steps=20)
+    load((optimizer, scheduler), save(first, theirs))
+    if counts_epochs:
+        with pytest.raises(ConfigError, match=r"last_epoch is 4.*step=8"):
+            update(model, optimizer)
+        model.zero_grad()
+        scheduler.load_state_dict(theirs.state_dict(), step=8)
+    assert loop(model, optimizer, scheduler, 12)["w"] == pytest.approx([0.01] * 4 + [0.001] * 6 + [1e-4] * 2, rel=1e-3)
+
+
+@pytest.mark.parametrize("steps_the_optimizer", [True, False])
+@pytest.mark.parametrize("floor", [0, 0.01])
+def test_training_on_a_schedule_that_a_preview_has_used_up_is_refused(floor, steps_the_optimizer):
+    model, optimizer, scheduler = build(Cosine(0.1, min_lr=floor))
+    for _ in range(10):
+        optimizer.step() if steps_the_optimizer else None
+        scheduler.step()
+    with pytest.raises(ConfigError, match="After a preview, construct a new Scheduler"):
+        update(model, optimizer)
+    model.zero_grad()
+    assert loop(model, optimizer, Scheduler(optimizer, 0.1), 1)["w"] == pytest.approx([0.1])
+
+
+def test_sequential_lr_is_told_what_to_write():
+    _, optimizer, scheduler = build()
+    with pytest.raises(ConfigError, match="Chain schedules with Warmup or Sequential"):
+        torch.optim.lr_scheduler.SequentialLR(optimizer, [torch.optim.lr_scheduler.LinearLR(optimizer), scheduler], [5])
 
 
 def test_a_function_with_state_is_refused_and_one_that_reads_the_loop_is_not():
