@@ -5,7 +5,7 @@
 
 import weakref
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -21,7 +21,7 @@ from lightning_sched.callback.start import FitStart, Origin, has_trained
 from lightning_sched.config.errors import ConfigError
 from lightning_sched.engine.control import Control
 from lightning_sched.plan.options import Options
-from lightning_sched.plan.state import State, for_new_optimizers, read_state, write_state
+from lightning_sched.plan.state import State, as_data, for_new_optimizers, read_state, write_state
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Outcome:
     epochs_done: int = 0
     global_step: int = 0
     interruption: Interruption | None = None
+    schedules: Any = None  # the callback's, as data. A callback with others is a new stage, and takes over without it
 
 
 # They are the Trainers' and not a callback's, since `configure_callbacks` makes a new one for each fit and each test.
@@ -130,7 +131,8 @@ def _choose_origin(trainer: Trainer, module: LightningModule, earlier: Outcome |
 
 
 class Fits:
-    def __init__(self, state: State) -> None:
+    def __init__(self, schedules: Any, state: State) -> None:
+        self._schedules = as_data(schedules)
         self.runs: dict[Trainer, Run] = {}  # of the fits that are training
         self._running: dict[Trainer, Fit] = {}
         self._evaluating: dict[Trainer, ConfigsAsData] = {}  # those in `validate`, `test` or `predict`
@@ -140,12 +142,14 @@ class Fits:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle only the latest state. A Trainer that is copied together with the callback can continue from it."""
-        return Fits, (self._last_state,)
+        return Fits, (self._schedules, self._last_state)
 
     def get_or_begin(self, trainer: Trainer) -> Fit:
         """Return the Trainer's fit. Begin one if the callback was added too late for `setup`."""
         if trainer not in self._running:
-            earlier = Outcome(self._last_state) if self._is_unclaimed else _outcomes.get(trainer)
+            last = _outcomes.get(trainer)
+            own = last if last and last.schedules == self._schedules else None
+            earlier = Outcome(self._last_state) if self._is_unclaimed else own
             self._running[trainer], self._is_unclaimed = Fit(trainer, trainer.lightning_module, earlier), False
         return self._running[trainer]
 
@@ -218,5 +222,5 @@ class Fits:
     def _end_fit(self, trainer: Trainer) -> None:
         self._loading = None
         self.runs.pop(trainer, None)
-        _outcomes[trainer] = self._running.pop(trainer).end()
+        _outcomes[trainer] = replace(self._running.pop(trainer).end(), schedules=self._schedules)
         self._last_state = _outcomes[trainer].state

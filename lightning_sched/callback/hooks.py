@@ -76,7 +76,7 @@ class ScheduleCallback(EitherCallback):
         self._schedules: Any = arguments.schedule
         self._options = arguments.shared()
         self._counters = arguments.counters
-        self._fits = Fits(State())
+        self._fits = Fits(self._schedules, State())
         self._finder_has_run = False
 
     def scale(self, factor: float, over: int | str = 0) -> None:

@@ -98,7 +98,9 @@ class Job:
             raise ConfigError("needs a ckpt_path to cool down from", "callback.cooldown_from_checkpoint")
         self._refuse_unused_rates(is_rate_open)
         is_the_default = has_the_default and preset is not None and config["lr"] is None
-        self.default_peak = _PRESETS_PEAK if is_the_default and not self.options.relative else None
+        keeps_saved_rates = self.options.on_resume == "checkpoint" or self.options.cooldown_from_checkpoint
+        is_replaced = self.options.relative or (self.ckpt_path and keeps_saved_rates)
+        self.default_peak = _PRESETS_PEAK if is_the_default and not is_replaced else None
         with within("checkpoint_every"):
             self.checkpoint_every: int = read_positive_count(config["checkpoint_every"])
         with within("keep_checkpoints"):

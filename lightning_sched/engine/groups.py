@@ -59,6 +59,7 @@ class Snapshot:
         self.run_optimizers: Sequence[Optimizer] = [optimizer]
         named = [] if module is None else list(module.named_parameters())
         self._first_parameters, self._checks = {id(each) for _, each in named}, 0
+        self._versions: dict[str, int] = {}  # of later parameters. They change if an optimizer of their own trains them
         self.frozen = {keys.readable_name(name) for name, each in named if not each.requires_grad}
         self.unfreezes_at_a_resume = True  # those, if the saved run had. An added group's are unfrozen in any case
 
@@ -134,7 +135,8 @@ class Snapshot:
                 "model no longer has. Replace or load parameters before the optimizer is built"
             )
         unfrozen = [name for name in lost if keys.readable_name(name) in self.frozen and not self.is_finetuned]
-        if late := unfrozen or new:
+        versions, self._versions = self._versions, {name: named[name]._version for name in new}
+        if late := unfrozen or [name for name in new if versions.get(name) == self._versions[name]]:
             news = "is unfrozen now" if unfrozen else "has joined the model"
             problem = f"{printable(late[0])} {news}, but you have given it to no optimizer that we know"
             messages.warn(f"{problem}. If nothing else trains it, call optimizer.add_param_group.", "unfrozen")

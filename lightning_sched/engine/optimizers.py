@@ -225,7 +225,7 @@ def _check_adafactors_cap(optimizer: Optimizer, plan: Plan) -> Iterator[str]:
     capped = [index for index, group in enumerate(optimizer.param_groups) if is_torchs or group.get("relative_step")]
     for position, rates in sampled_rates(plan) if capped else ():
         update, rate = position[UPDATES] + 1, max(rates[index] for index in capped)
-        if rate > update**-0.5:
+        if rate > 1.01 * update**-0.5:
             yield (
                 f"Adafactor caps its rate at 1 / sqrt(updates), so update {update} gets {update**-0.5:.3g} in the "
                 f"place of {rate:.3g}. For the rate as it is, use AdafactorConfig with relative_step=False."

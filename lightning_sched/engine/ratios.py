@@ -10,7 +10,6 @@ from lightning_sched.engine.optimizers import is_plain, was_given_a_rate
 from lightning_sched.optim import keys
 from lightning_sched.plan.plan import Plan, main_peak, rate_meant
 from lightning_sched.plan.state import as_data
-from lightning_sched.schedules.resolved import rises_up_to
 
 _TOLERANCE = 0.01
 _LOW_RATE = 0.01  # a lower one is never meant as a factor, and an optimizer that has it is not meant to run at 1
@@ -39,20 +38,26 @@ def _refuse_a_wrong_base(snapshot: Snapshot, plan: Plan) -> None:
 
 
 def _check_for_a_factor(snapshot: Snapshot, plan: Plan, messages: Messages) -> None:
-    top, resolved = snapshot.top_rate, plan.main.resolved
-    if not (top < 1 and snapshot.has_the_users_rate and rate_meant(plan, [1.0])):
-        return
-    starts_low = 0 < plan.main.at(dict.fromkeys(plan.main.clocks, 0)) <= top
-    if starts_low and resolved.total_steps and rises_up_to(resolved, resolved.total_steps - 1):  # a range test
+    top = snapshot.top_rate
+    if not (top < 1 and snapshot.has_the_users_rate and rate_meant(plan, [1.0])) or _is_a_range_test(plan, top):
         return
     if top < _LOW_RATE:
         problem = f"peaks at 1, as a factor does, and would replace the optimizer's rate of {top:g}"
-        raise ConfigError(f"{problem}. Pass relative=True. To train at 1, give the optimizer that lr", plan.key)
-    if resolved.holds_callable and main_peak(plan) >= 1 - _TOLERANCE:
+        fix = "Pass relative=True. For a range test, or to train at 1, give the optimizer that lr instead"
+        raise ConfigError(f"{problem}. {fix}", plan.key)
+    if plan.main.resolved.holds_callable and main_peak(plan) >= 1 - _TOLERANCE:
         messages.warn(
             f"The function gives the rate itself, and peaks at 1. If it is a factor of the optimizer's {top:g}, as "
             "for LambdaLR, pass relative=True."
         )
+
+
+def _is_a_range_test(plan: Plan, top: float) -> bool:
+    """It starts at a real rate, as a factor with a long warmup does too. But it gets to 1 only as the run ends."""
+    rate, total = plan.main.resolved.rate, plan.main.resolved.total_steps
+    if not total or not 0 < rate.at(0) <= top:
+        return False
+    return rate.at((total - 1) * 3 // 4) < 1 - _TOLERANCE <= rate.at(total - 1)
 
 
 def _refuse_another_groups_peak(snapshot: Snapshot, plan: Plan, others: Sequence[float]) -> None:

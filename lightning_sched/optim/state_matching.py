@@ -9,6 +9,7 @@ from itertools import chain, count
 from typing import Any, cast
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from lightning_sched import integrations
 from lightning_sched.config.errors import ConfigError, printable
@@ -131,7 +132,7 @@ def _check_moments(
             raise ConfigError(
                 f"{setting} needs the state {needed}, which the checkpoint lacks; resume with {setting} as it was"
             )
-    for key in [] if tensor.is_complex() else names:
+    for key in [] if tensor.dtype.is_complex or is_lazy(tensor) else names:
         saved = moments.get(key)
         shape = rule.moment_shape(key, tensor.shape) if key in rule.reduced_moments else tensor.shape
         if isinstance(saved, Tensor) and saved.shape != shape:

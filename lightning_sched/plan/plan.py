@@ -391,8 +391,9 @@ def rate_meant(plan: Plan, rates: Sequence[float]) -> float | None:
     written = [getattr(each, each._peak_field) for each, _ in resolved.nodes if each._peak_field]
     for rate in rates:
         is_written = rate in written and rate / 2 < reached <= rate
-        # A function does not show its numbers, so it gets the benefit of the doubt.
-        leeway = 0.2 if resolved.holds_callable else 1e-6
+        # A function does not show its numbers, so it gets some leeway. Among many rates, any peak is near one.
+        is_distinct = rate == rates[0] or len(set(rates)) <= 3
+        leeway = (0.2 if is_distinct else 0.01) if resolved.holds_callable else 1e-6
         if is_written or rate * (1 - leeway) <= reached <= rate * (1 + 1e-6):
             return rate
     return None

@@ -91,6 +91,9 @@ def test_so_does_one_that_joins_the_model_after_the_optimizer_was_built(hook):
     setattr(model, hook, lambda: setattr(model, "head", torch.nn.Linear(1, 1, bias=False)))
     with pytest.warns(ScheduleWarning, match=r"head\.weight has joined the model, but you have given it to no"):
         fit(0.1, model, max_steps=4)
+    model.on_train_batch_end = lambda *_: SGD(model.head.parameters()).step()  # as an online probe is trained
+    del model.head
+    assert fit(0.1, model, max_steps=4).rates == close([0.1] * 8)
 
 
 @pytest.mark.parametrize(

@@ -232,6 +232,10 @@ def test_nor_one_that_is_written_into_its_code(devices):
         command(f"{line} {fix}")
         command("resume run trainer.max_steps=2")
         assert logged_rates() == [rate] * 2
+    command(f"{line} lr=0.02")
+    for keeps_the_saved_rate in ("callback.on_resume=checkpoint", "callback.cooldown_from_checkpoint=1"):
+        command(f"{line} ckpt_path=run/last.ckpt hydra.run.dir=on trainer.max_steps=2 {keeps_the_saved_rate}")
+        assert logged_rates("on") == [0.02]
 
 
 def test_nor_that_in_an_optimizers_file():

@@ -351,3 +351,10 @@ def test_an_added_group_may_be_given_the_number_that_is_the_constructors_default
     loop(model, optimizer, scheduler, 2)
     optimizer.add_param_group({"params": [model.v], **keys})
     assert loop(model, optimizer, scheduler, 2)["v"] == close([rate] * 2)
+
+
+@pytest.mark.parametrize("peak", [7e-4, 5e-4, 3e-4])
+def test_a_function_is_not_taken_to_mean_one_of_many_layers_rates(peak):
+    model = Weights("abcdefgh")
+    optimizer = SGD([{"params": [each], "lr": 1e-3 * 0.8**k} for k, each in enumerate(model.parameters())])
+    assert loop(model, optimizer, Scheduler(optimizer, lambda t: peak), 1)["b"] == close([0.8 * peak])

@@ -21,7 +21,7 @@ from lightning_sched import (
 )
 
 from support.harness import Probe, close, cosine, fit, needs
-from support.loops import Weights, loop
+from support.loops import Weights, load, loop, save
 from support.wrappers import Plain
 
 
@@ -257,6 +257,17 @@ def test_lazy_layers_may_get_their_shape_in_the_first_batch_or_never(options):
         model.optimizer_step(0, 0, optimizer, lambda: model.loss().backward())
         optimizer.zero_grad(), scheduler.step()
     assert model.rates == rates
+
+
+def test_a_lazy_layer_may_be_loaded_after_its_optimizer():
+    def build():
+        optimizer = torch.optim.Adam((model := torch.nn.LazyLinear(2)).parameters())
+        return optimizer, Scheduler(optimizer, Linear(0.4, 0, 4), module=model), model
+
+    (optimizer, scheduler, model), resumed = build(), build()
+    model(torch.ones(3)).sum().backward(), optimizer.step(), scheduler.step()
+    load(resumed, save(optimizer, scheduler, model))
+    assert (resumed[1].get_last_lr(), resumed[0].state[resumed[2].weight]["step"]) == (close([0.3]), 1)
 
 
 @needs(torch="2.5")

@@ -228,16 +228,16 @@ class KeepLatest(_Checkpoint):
         else:
             scratch.replace(last)
         too_old = folder.checkpoints_by_step()[::-1][keep - 1 :]
-        if too_old and has_blown_up(folder, validates=False):  # a validation may be from before that
+        if too_old and _has_blown_up(folder):
             too_old.pop()  # the oldest is the one to go back to
         for stale in (previous, folder.next_checkpoint, *too_old):
             _remove(stale)
 
 
-def has_blown_up(folder: RunFolder, validates: bool = True) -> bool:
-    """Whether `show` would mark the run as diverged. Some losses rise by design, so that does not stop it."""
+def _has_blown_up(folder: RunFolder) -> bool:
+    """By the training loss, since a validation may be older. Some losses rise by design, so the run goes on."""
     with suppress(ConfigError):  # it logs elsewhere
-        return has_diverged(folder, *read_ends(folder, validates)[1:])
+        return has_diverged(folder, *read_ends(folder, validates=False)[1:])
     return False
 
 

@@ -35,7 +35,6 @@ from lightning_sched.cli.commands.callbacks import (
     Stopped,
     ValidateAtEnd,
     WriteToFolder,
-    has_blown_up,
 )
 from lightning_sched.cli.hydra_job import instantiate, is_in_a_sweep
 from lightning_sched.cli.job import Job
@@ -243,8 +242,6 @@ def _report_end(trainer: Any, loss: Any, folder: RunFolder) -> None:
         print(f"\nNo update was made: {_why_no_update(trainer)}.")
         return
     print("\nDone." if loss is None else f"\nDone, with val_loss {float(loss):.4f}.")
-    if has_blown_up(folder):
-        print("The loss has ended far above its first value, so the run counts as diverged.")
     written = {
         "metrics": folder.metrics,
         "checkpoint": folder.checkpoint,
