@@ -25,10 +25,15 @@ from lightning_sched.engine import loading
 from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.engine import DeriveLengths, Engine
 from lightning_sched.engine.groups import Snapshot
-from lightning_sched.engine.optimizers import live_rates, second_scheduler_error, takes_load_hooks, updates_made
+from lightning_sched.engine.optimizers import (
+    frozen_of,
+    live_rates,
+    second_scheduler_error,
+    takes_load_hooks,
+    updates_made,
+)
 from lightning_sched.engine.ranks import GroupRanks, Ranks
 from lightning_sched.optim.keys import COMPENSATION
-from lightning_sched.optim.optimizer import BurnOptimizer
 from lightning_sched.plan.options import Options
 from lightning_sched.plan.planner import Lengths, RemainingRun, for_each_optimizer
 from lightning_sched.plan.resume import ResumePoint
@@ -143,21 +148,21 @@ class FitStart:
             optimizer, attachment = snapshot.optimizer, self.engine.attachments[index]
             snapshot.is_finetuned = self._is_finetuned
             snapshot.follows_added_groups = internals.find_callback(self._trainer, "BackboneFinetuning") is not None
-            if isinstance(inner := snapshot.reached[-1], BurnOptimizer):
-                inner.frozen.are_left_out = self._is_finetuned
+            if frozen := frozen_of(snapshot.reached[-1]):
+                frozen.are_left_out = self._is_finetuned
             attachment.take(snapshot)
             for group in optimizer.param_groups:  # a finder steps it without any callback, so it needs some rate
                 group["lr"] = 0.0 if math.isnan(group["lr"]) else group["lr"]
             self._early_rates[index] = live_rates(optimizer)
-            if (saved := self._saved(index)) and isinstance(inner, BurnOptimizer) and inner.frozen.wrapper:
+            if (saved := self._saved(index)) and frozen and frozen.wrapper:
                 loading.join_as_saved(snapshot, saved)  # that wrapper may count the parameters before any hook runs
             for each in filter(takes_load_hooks, snapshot.sharing_its_groups):
                 match = partial(self._match, index)
                 attachment.hooks.append(each.register_load_state_dict_pre_hook(match, prepend=True))
             if takes_load_hooks(optimizer):
                 attachment.hooks += integrations.hooks_for_loading(self._trainer, index, optimizer, [COMPENSATION])
-        innermost = (each.reached[-1] for each in self.engine.snapshots.values())
-        has_frozen = any(isinstance(each, BurnOptimizer) and each.frozen.are_waiting for each in innermost)
+        every = (frozen_of(each.reached[-1]) for each in self.engine.snapshots.values())
+        has_frozen = any(each and each.are_waiting for each in every)
         if has_frozen and self._trainer.strategy.restore_checkpoint_after_setup:
             attachment.hooks.append(_Peek(self._trainer.strategy, self._join_as_saved))
 

@@ -14,6 +14,7 @@ from lightning_sched.config.errors import ConfigError, Messages
 from lightning_sched.engine.groups import Snapshot
 from lightning_sched.optim.configs import MuonConfig, OptimizerConfig
 from lightning_sched.optim.groups.assignment import make_groups, members_of
+from lightning_sched.optim.groups.frozen import with_frozen
 from lightning_sched.optim.groups.rules import GroupRule
 from lightning_sched.optim.optimizer import build_optimizer
 
@@ -139,9 +140,8 @@ class _ModulePatch:
         self._was_called = True
         params = self._with_names(list(params))
         if self._optimizer is None:
-            return self._own(
-                make_groups(members_of(params, self._module), self._groups, None, self._module), **arguments
-            )
+            members = members_of(params, self._module)
+            return with_frozen(self._own(make_groups(members, self._groups, None, self._module), **arguments), members)
         rules = beside_muon(self._module, params) if isinstance(self._optimizer, MuonConfig) else []
         rate = arguments.pop("lr", self._model_rate)
         return build_optimizer(self._optimizer, params, rate, [*rules, *self._groups], self._module, **arguments)

@@ -25,6 +25,7 @@ from lightning_sched.cli.runs.checkpoints import saved_cooldown
 from lightning_sched.cli.runs.folder import NEWER_KEYS, RunFolder
 from lightning_sched.cli.schemas import nested
 from lightning_sched.cli.selection import WRAPPERS, fields_of, given_under
+from lightning_sched.cli.settings import BUILT_IN_DATA
 from lightning_sched.config.errors import ConfigError, printable
 
 SAVED_CONFIG = "lightning_sched_saved_run"
@@ -195,6 +196,9 @@ def store_config_of(folder: RunFolder, arguments: Sequence[str], command: str) -
         defaults.append({"override hydra/job_logging": "none"})
         hydra["sweep"] = {"subdir": "."}
     node = _as_literal({**config, "hydra": hydra})
+    data = config.get("data")
+    if isinstance(data, dict) and (data.get("_target_"), data.get("seed")) == (BUILT_IN_DATA, config.get("seed")):
+        node["data"]["seed"] = "${seed}"  # as in `train`, so that another seed has an effect
     if not for_show:
         node["hydra"]["job_logging"] = {"formatters": {"simple": {"format": "%(message)s"}}}
     if command == "branch":  # it gets a folder as `train` does

@@ -99,8 +99,10 @@ class Job:
         self._refuse_unused_rates(is_rate_open)
         is_the_default = has_the_default and preset is not None and config["lr"] is None
         keeps_saved_rates = self.options.on_resume == "checkpoint" or self.options.cooldown_from_checkpoint
-        is_replaced = self.options.relative or (self.ckpt_path and keeps_saved_rates)
-        self.default_peak = _PRESETS_PEAK if is_the_default and not is_replaced else None
+        self.default_peak = _PRESETS_PEAK if is_the_default and not (self.ckpt_path and keeps_saved_rates) else None
+        if self.default_peak and self.options.relative:
+            problem = f"would multiply the optimizer's rate by the default peak of {self.default_peak:g}; add lr=1"
+            raise ConfigError(problem, "callback.relative")
         with within("checkpoint_every"):
             self.checkpoint_every: int = read_positive_count(config["checkpoint_every"])
         with within("keep_checkpoints"):

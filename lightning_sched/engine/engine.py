@@ -17,10 +17,9 @@ from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.groups import GROUP_COLUMNS, Attachment, Snapshot
 from lightning_sched.engine.meter import Meter
 from lightning_sched.engine.monitor import Monitor
-from lightning_sched.engine.optimizers import check_optimizer, join_through_wrappers, second_scheduler_error
+from lightning_sched.engine.optimizers import check_optimizer, frozen_of, join_through_wrappers, second_scheduler_error
 from lightning_sched.engine.ranks import Ranks
 from lightning_sched.engine.ratios import check_ratios
-from lightning_sched.optim.optimizer import BurnOptimizer
 from lightning_sched.plan.edits import Request, with_edit
 from lightning_sched.plan.options import Options
 from lightning_sched.plan.plan import Edit, Plan, Transition, Values
@@ -88,8 +87,8 @@ class Engine:
                     raise second_scheduler_error(messages)
                 self.snapshots[index].run_optimizers = optimizers
                 join_through_wrappers(self.snapshots[index].sharing_its_groups)
-            if isinstance(optimizer, BurnOptimizer):
-                optimizer.frozen.siblings = list(map(weakref.ref, optimizers))
+            if frozen := frozen_of(optimizer):
+                frozen.siblings = list(map(weakref.ref, optimizers))
         self.plateau: PlateauProgress | None = None
         self.epochs = Epochs()
         self.meter: Meter | None = None

@@ -11,9 +11,14 @@ from torch.optim import Optimizer
 from lightning_sched import integrations
 from lightning_sched.config.errors import ConfigError, printable
 from lightning_sched.engine.groups import Snapshot, parameter_names, plain_settings
-from lightning_sched.engine.optimizers import constructor_settings, loads_in_its_own_way, local_optimizer, type_name
+from lightning_sched.engine.optimizers import (
+    constructor_settings,
+    frozen_of,
+    loads_in_its_own_way,
+    local_optimizer,
+    type_name,
+)
 from lightning_sched.optim import keys
-from lightning_sched.optim.optimizer import BurnOptimizer
 from lightning_sched.optim.state_matching import match_state, rule_of
 from lightning_sched.plan.resume import ChangedSettings
 from lightning_sched.plan.state import OptimizerState
@@ -50,9 +55,9 @@ def fitted(saved: OptimizerState, snapshot: Snapshot, obstacle: str | None = Non
 
 def join_as_saved(snapshot: Snapshot, saved: OptimizerState) -> list[Tensor]:
     """Let the parameters join that the saved run had unfrozen. Return the parameters of all added groups."""
-    if not isinstance(inner := snapshot.reached[-1], BurnOptimizer):
+    if not (frozen := frozen_of(inner := snapshot.reached[-1])):
         return []
-    inner.frozen.join_as_saved(inner, [group.settings for group in saved.plan.groups])
+    frozen.join_as_saved(inner, [group.settings for group in saved.plan.groups])
     return [each for group in inner.param_groups[len(snapshot.groups) :] for each in group["params"]]
 
 
@@ -67,8 +72,8 @@ def match_to_module(
     """The `loaded` state dict, with each parameter's state at that parameter's place in the optimizer."""
     if saved is None:
         return match_state(loaded, optimizer.param_groups)
-    if isinstance(optimizer, BurnOptimizer):
-        optimizer.frozen.join_as_saved(optimizer, loaded["param_groups"])
+    if frozen := frozen_of(optimizer):
+        frozen.join_as_saved(optimizer, loaded["param_groups"])
     if optimizer is local_optimizer(optimizer):
         _add_saved_groups(optimizer, module, saved, loaded)
     saved_names = [group.parameters for group in saved.plan.groups]

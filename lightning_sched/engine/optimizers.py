@@ -16,6 +16,7 @@ from torch.optim import ASGD, Optimizer, Rprop
 from lightning_sched import integrations
 from lightning_sched.config.errors import ConfigError, Messages
 from lightning_sched.optim import keys
+from lightning_sched.optim.groups.frozen import FrozenParameters
 from lightning_sched.optim.optimizer import BurnOptimizer
 from lightning_sched.plan.plan import Plan, peak_rates, sampled_rates
 from lightning_sched.schedules.base import LrSchedulerConfig
@@ -61,6 +62,12 @@ def unwrapped(optimizer: Optimizer) -> list[Optimizer]:
     holds_one = isinstance(inner, Optimizer) or integrations.is_sharding_wrapper(inner)
     is_wrapped = holds_one and inner.param_groups is optimizer.param_groups and not has_its_own
     return [optimizer, *unwrapped(inner)] if is_wrapped else [optimizer]
+
+
+def frozen_of(optimizer: Optimizer) -> FrozenParameters | None:
+    """Our optimizers have them, and so do those of other classes whose groups we have made."""
+    frozen = getattr(optimizer, "frozen", None)
+    return frozen if isinstance(frozen, FrozenParameters) else None
 
 
 def join_through_wrappers(stack: Sequence[Any]) -> None:

@@ -125,6 +125,19 @@ def test_groups_reach_the_apps_optimizer_by_name():
     assert saved()["hyper_parameters"]["optimizer"].func is torch.optim.Adam
 
 
+def test_groups_do_not_keep_an_unfrozen_layer_from_training():
+    unfreezes = "    def on_train_epoch_start(self):\n        self.net[0].requires_grad_(self.current_epoch > 0)\n\n"
+    edit_module("    def configure_optimizers(self):", unfreezes + "    def configure_optimizers(self):")
+    edit_module(
+        "        optimizer = self.hparams",
+        "        self.net[0].requires_grad_(False)\n        optimizer = self.hparams",
+    )
+    train("groups=no_decay")
+    (state,) = saved()["optimizer_states"]
+    assert len(state["state"]) == len(saved()["state_dict"])
+    assert min(each["step"] for each in state["state"].values()) < saved()["global_step"]
+
+
 def test_muon_takes_the_hidden_matrices():
     train("optimizer=muon")
     rules = {group["rule"]: group["parameter_names"] for group in groups_by_name().values()}

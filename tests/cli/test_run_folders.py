@@ -287,3 +287,29 @@ def test_a_requeued_resume_goes_on_with_a_cooldown_that_has_begun_since(monkeypa
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
     command(line)
     assert logged_rates() == close([1e-3, 1e-3, 0.01, 0.01, 0.005])
+
+
+def test_without_its_last_checkpoint_a_run_goes_on_from_the_one_before():
+    train("schedule=constant checkpoint_every=2 trainer.max_steps=6")
+    Path("run/last.ckpt").write_text("damaged")
+    assert "name another with ckpt_path=" in command("resume run trainer.max_steps=8", check=False).stderr
+    Path("run/last.ckpt").unlink()
+    assert "step_4.ckpt" in command("resume run trainer.max_steps=8 lr=0.01").stdout
+    assert logged_rates() == [1e-3] * 4 + [0.01] * 4
+
+
+def test_another_shape_does_not_fall_back_on_the_default_peak():
+    train("schedule=constant schedule.lr=0.02 trainer.max_steps=2")
+    line = "resume run schedule=cosine trainer.max_steps=4"
+    assert "the run's peak of 0.02 by the default of 0.001; set lr=" in command(line, check=False).stderr
+    command(f"{line} lr=0.02")
+    assert logged_rates()[2] == close(0.01)
+
+
+def test_a_branch_with_another_seed_gets_other_batches():
+    train("schedule=constant trainer.max_steps=2")
+    for seed in (0, 1):
+        command(f"branch run cooldown=2 seed={seed} hydra.run.dir=seed{seed}")
+    command("branch run cooldown=2 hydra.run.dir=same")
+    assert logged_rates("same", "train_loss") == logged_rates("seed0", "train_loss")
+    assert logged_rates("same", "train_loss") != logged_rates("seed1", "train_loss")

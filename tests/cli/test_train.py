@@ -246,3 +246,33 @@ def test_nor_that_in_an_optimizers_file():
     assert "model.lr: only a rate at the top" in train("optimizer_file=deep.yaml", check=False).stderr
     train("optimizer_file=deep.yaml schedule=constant lr=0.01 trainer.max_steps=1")
     assert logged_rates() == [0.01]
+
+
+def test_the_default_peak_does_not_multiply_the_optimizers_rate():
+    Path("mine.py").write_text(MINE)
+    refused = command("train model._target_=mine.Complete callback.relative=true", check=False)
+    assert "by the default peak of 0.001; add lr=1" in refused.stderr
+
+
+UNFREEZES = f"""{MINE}
+class Unfreezes(Net):
+    def __init__(self):
+        super().__init__()
+        self.v = torch.nn.Parameter(torch.zeros(1), requires_grad=False)
+    def on_train_batch_start(self, *_):
+        if self.global_step == 2:
+            self.v.requires_grad_()
+    def training_step(self, batch):
+        return (self.w + self.v).sum()
+    def train_dataloader(self):
+        return [0, 1]
+"""
+
+
+def test_a_parameter_that_is_unfrozen_trains_under_its_rule_with_another_librarys_optimizer():
+    Path("mine.py").write_text(UNFREEZES)
+    line = "schedule=constant lr=0.1 model._target_=mine.Unfreezes groups=[{match:v,lr_scale:0.5}]"
+    command(f"train hydra.run.dir=run {line} optimizer._target_=torch.optim.SGD trainer.max_steps=4")
+    command("resume run trainer.max_steps=6")
+    weights = torch.load("run/last.ckpt")["state_dict"]
+    assert [weights[name].item() for name in "wv"] == pytest.approx([-0.6, -0.2])

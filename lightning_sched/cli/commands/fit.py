@@ -50,7 +50,8 @@ from lightning_sched.config.errors import ConfigError, printable
 from lightning_sched.engine.control import Control
 from lightning_sched.integrations import is_a
 from lightning_sched.optim.configs import MuonConfig, OptimizerConfig
-from lightning_sched.optim.groups.assignment import param_groups
+from lightning_sched.optim.groups.assignment import make_groups, members_of
+from lightning_sched.optim.groups.frozen import with_frozen
 from lightning_sched.optim.groups.rules import GroupRule
 from lightning_sched.plan.state import position_at
 
@@ -213,9 +214,10 @@ def _configure_optimizers(
         return optimizer.init(module, groups=[*beside_muon(module, module), *groups])
     if isinstance(optimizer, OptimizerConfig):
         return optimizer.init(module, groups=groups)
-    make, torch_groups = instantiate(optimizer | {"_partial_": True}, "optimizer"), param_groups(module, groups)
+    make, members = instantiate(optimizer | {"_partial_": True}, "optimizer"), members_of(module)
+    torch_groups = make_groups(members, groups, None, module)
     try:
-        return make(torch_groups)
+        return with_frozen(make(torch_groups), members)
     except (TypeError, ValueError) as error:
         raise ConfigError(printable(str(error)), "optimizer") from None
 

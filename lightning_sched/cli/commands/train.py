@@ -20,10 +20,10 @@ from lightning_sched.cli.hydra_job import (
 )
 from lightning_sched.cli.job import Job, refuse_missing_module, search_the_current_folder
 from lightning_sched.cli.runs import slurm
-from lightning_sched.cli.runs.checkpoints import saved_cooldown
+from lightning_sched.cli.runs.checkpoints import saved_plan
 from lightning_sched.cli.runs.folder import RunFolder
 from lightning_sched.cli.runs.start import Start, StartKind
-from lightning_sched.cli.selection import SCHEDULE_KEYS
+from lightning_sched.cli.selection import SCHEDULE_KEYS, peak_of
 from lightning_sched.cli.settings import max_time_as_budget
 from lightning_sched.config.errors import ConfigError, printable
 from lightning_sched.plan.requests import RequestFolder
@@ -93,9 +93,13 @@ def _refuse_an_unused_schedule(job: Job) -> None:
         return
     if job.options.on_resume == "checkpoint" and "callback.on_resume" not in job.given:
         raise ConfigError("has no effect, since the run's config has callback.on_resume=checkpoint", typed[0])
-    if job.options.cooldown_from_checkpoint or ((cooldown := saved_cooldown(job.ckpt_path)) and cooldown.is_an_edit):
+    plan = saved_plan(job.ckpt_path)
+    if job.options.cooldown_from_checkpoint or (plan and plan.cooldown and plan.cooldown.is_an_edit):
         fix = "To go on otherwise, name a checkpoint from before it with ckpt_path="
         raise ConfigError(f"has no effect, since the run cools down from its checkpoint's rate. {fix}", typed[0])
+    if job.default_peak and plan and (peak := peak_of(plan.schedule)) not in (None, job.default_peak):
+        problem = f"would replace the run's peak of {peak:g} by the default of {job.default_peak:g}; set lr="
+        raise ConfigError(problem, "schedule")
 
 
 def _refuse_early(job: Job) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from lightning_sched import integrations
 from lightning_sched.config.base import allow_in_checkpoints
 from lightning_sched.config.errors import ConfigError, in_file, printable
-from lightning_sched.plan.plan import Transition
+from lightning_sched.plan.plan import Plan, Transition
 from lightning_sched.plan.state import CALLBACK_KEY, read_state
 
 
@@ -28,15 +28,20 @@ def read_checkpoint(path: str) -> dict[str, Any]:
                 what = printable(min(torch.serialization.get_unsafe_globals_in_checkpoint(file)))
             raise ConfigError(f"holds {what}, which is not loaded, since that could run code") from None
         except (OSError, RuntimeError, ValueError):
-            raise ConfigError("is not a checkpoint, or is cut short") from None
+            raise ConfigError("is not a checkpoint, or is cut short; name another with ckpt_path=") from None
         if not isinstance(checkpoint, dict) or "lr_schedulers" not in checkpoint:
             raise ConfigError("is not a Lightning checkpoint with the state of a run")
     return checkpoint
 
 
-def saved_cooldown(path: str) -> Transition | None:
-    """The cooldown that a checkpoint is from. One that cannot be read is reported when it is loaded."""
+def saved_plan(path: str) -> Plan | None:
+    """A checkpoint that cannot be read is reported when it is loaded."""
     with suppress(ConfigError, KeyError):
         saved = read_state(read_checkpoint(path)["callbacks"][CALLBACK_KEY]).first_optimizer
-        return saved.plan.cooldown if saved else None
+        return saved.plan if saved else None
     return None
+
+
+def saved_cooldown(path: str) -> Transition | None:
+    plan = saved_plan(path)
+    return plan.cooldown if plan else None
