@@ -4,6 +4,7 @@
 """
 
 import weakref
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -55,6 +56,7 @@ class Fit:
         self._as_data: ConfigsAsData | None = None
         integrations.prepare_strategy(trainer.strategy)
         self.run: Run | None = None
+        self.other_schedulers: Sequence[Mapping[str, Any]] = ()  # their states in the checkpoint
 
     def load(self, state: State) -> None:
         self._origin, self._saved = Origin.CHECKPOINT, state
@@ -81,7 +83,7 @@ class Fit:
                 "the rate that lr_find picked would be unused, since the schedule sets another. Pass relative=True "
                 "with a schedule that peaks at 1, or let the finder only suggest a rate, with update_attr=False"
             )
-        self._start.begin(self._origin)
+        self._start.begin(self._origin, self.other_schedulers)
         self.run = Run(self._trainer, self._start, self._saved)
         self.run.begin(control)
         if engine.options.log_name:
@@ -202,6 +204,7 @@ class Fits:
         self._loading = None if trainer in self._evaluating else self.get_or_begin(trainer)
         if self._loading:
             self._loading.load(State())
+            self._loading.other_schedulers = checkpoint.get("lr_schedulers") or ()
             internals.forget_unfinished_batch(checkpoint)
 
     @property

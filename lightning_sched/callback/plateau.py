@@ -195,7 +195,7 @@ class PlateauFeed:
             fix = "with validations inside an epoch, a training metric is read at each, so log it with on_step=True"
         if self._trainer.enable_validation:
             return ConfigError(
-                f"{shown(monitor)} was not logged by the end of a validation; {fix}", "plateau", "monitor"
+                f"{shown(monitor)} was not logged by the end of the first validation; {fix}", "plateau", "monitor"
             )
         problem = (
             f"{shown(monitor)} was not logged in the last epoch, and this run has no validation. If it is a "

@@ -265,9 +265,10 @@ class Run:
         refuse_other_schedulers(self._trainer, controller.optimizer, self.engine.messages)
         if any(config.scheduler.optimizer is controller.optimizer for config in self._trainer.lr_scheduler_configs):
             controller.hand_over()
+            others = " The scheduled hyperparameters stay as they are." if controller.plan.scheduled_keys else ""
             self.engine.messages.announce(
                 f"StochasticWeightAveraging sets the learning rate from step {controller.step}. "
-                "ScheduleCallback now only logs it."
+                f"ScheduleCallback now only logs it.{others}"
             )
 
     def _updates_made(self) -> int:

@@ -140,6 +140,7 @@ class FitStart:
         self._is_finetuned = internals.find_callback(trainer, "BaseFinetuning") is not None
         self._warnings: list[str] = []
         self._announcements: list[str] = []
+        self._their_plateau: Mapping[str, Any] = {}  # the checkpoint's `ReduceLROnPlateau`
         self._early_rates: dict[int, list[float]] = {}
         self._matched: dict[int, Optimizer] = {}  # the outermost optimizer whose load hook has fired
 
@@ -166,8 +167,10 @@ class FitStart:
         if has_frozen and self._trainer.strategy.restore_checkpoint_after_setup:
             attachment.hooks.append(_Peek(self._trainer.strategy, self._join_as_saved))
 
-    def begin(self, origin: Origin) -> None:
+    def begin(self, origin: Origin, other_schedulers: Sequence[Mapping[str, Any]]) -> None:
         """Start or resume the engine, now that the Trainer knows its length."""
+        if len(self.engine.snapshots) == 1:  # or else it is unknown whose rate it has cut
+            self._their_plateau = next((each for each in other_schedulers if "num_bad_epochs" in each), {})
         self.engine.in_agreement(partial(self._begin, origin))
         for warning in [] if internals.is_dev_run(self._trainer) else self._warnings:
             self.engine.messages.warn(warning)
@@ -293,6 +296,7 @@ class FitStart:
         consumed = saved.consumed if saved else {}
         consumed = budget.with_the_timers_count(consumed, trainer) if internals.find_timer(trainer) else consumed
         point = ResumePoint(step, saved, state.plateau, live_rates(snapshot.optimizer), consumed=consumed)
+        point = point if saved else replace(point, other_scheduler=self._their_plateau)
         is_of_another = origin is Origin.ANOTHER_MODULE
         return replace(point, origin="this Trainer's fit of another module") if is_of_another else point
 

@@ -264,6 +264,14 @@ class Controller:
     def is_spent(self) -> bool:
         return self.is_finished and not any(self.plan.rates_at(self.position, self.plateau_scale).groups)
 
+    @property
+    def has_its_last_values(self) -> bool:
+        """Whether every schedule is already where it would be at the last of the planned updates."""
+        now, last = self.position, {**self.position, UPDATES: (self.plan.end or self.step + 1) - 1}
+        with suppress(ConfigError, LookupError):  # a function need not have a value there
+            return all(each.at(now) == each.at(last) for each in self.plan.all_schedules)
+        return False
+
     def is_warming_up(self) -> bool:
         """Whether every update so far, and the coming one, has a higher rate than the one before it."""
         main, position = self.plan.main, self.position

@@ -358,6 +358,8 @@ class Engine:
                 if reached.size < end.size and controller.is_in_charge:
                     self.messages.warn(f"The schedule {problem} {reached}, and {lasting}. {cause}", "length")
             elif reached.size < end.size * (1 - DRIFT if self.epochs.real else 1):
+                if not self.options.total_steps and controller.has_its_last_values:  # as after a warmup in `%`
+                    continue
                 self._notice_length(index, f"{problem} {reached.size} of its {end.size} updates", fix)
 
     def _notice_length(self, index: int, problem: str, fix: str = "") -> None:

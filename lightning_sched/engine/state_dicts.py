@@ -112,7 +112,8 @@ class Loader:
             last_rates = [float(rate) for rate in state_dict.get("_last_lr") or ()]
             counted = "whose last_epoch is read as updates (pass step= if it counted epochs)"
             origin = f"another scheduler, {counted}" if step is None else "another scheduler"
-            point = ResumePoint(position, None, None, last_rates if len(last_rates) == len(rates) else rates, origin)
+            rates = last_rates if len(last_rates) == len(rates) else rates
+            point = ResumePoint(position, None, None, rates, origin, other_scheduler=state_dict)
         # The counts say nothing of another step than the one at which they were saved.
         point = replace(point, consumed=point.saved.consumed if point.saved and point.saved.step == position else {})
         engine, before = self._engine, self._engine.first.state()

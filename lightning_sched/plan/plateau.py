@@ -1,6 +1,7 @@
 """`Plateau`, and the multiplier that it cuts when its metric stops improving."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -80,6 +81,13 @@ class EpochValue:
             return later
         weight = self.weight + later.weight
         return EpochValue((self.value * self.weight + later.value * later.weight) / weight, weight)
+
+
+def taken_over(config: Any, theirs: Mapping[str, Any], scale: float) -> PlateauProgress:
+    """Go on from the state of torch's `ReduceLROnPlateau`, whose cuts have left this share of the scheduled rate."""
+    best = float(theirs["best"]) if theirs["mode"] == config.mode and math.isfinite(theirs["best"]) else None
+    counts = (0, 0) if best is None else (theirs["num_bad_epochs"], theirs["cooldown_counter"])
+    return PlateauProgress(config, max(min(scale, 1.0), config.min_scale), best, *counts)
 
 
 def resume_plateau(config: Any, saved: PlateauProgress | None) -> PlateauProgress:

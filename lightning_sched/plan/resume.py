@@ -11,7 +11,7 @@ from lightning_sched.config.errors import ConfigError, Key, Phrase, about, print
 from lightning_sched.plan.options import Options
 from lightning_sched.plan.plan import GroupPlan, Plan, Transition, Values
 from lightning_sched.plan.planner import rescaled, with_finished_warmups
-from lightning_sched.plan.plateau import PlateauProgress, resume_plateau
+from lightning_sched.plan.plateau import PlateauProgress, resume_plateau, taken_over
 from lightning_sched.plan.state import (
     Counts,
     History,
@@ -37,6 +37,7 @@ class ResumePoint:
     loaded_rates: Sequence[float]  # those in the checkpoint's optimizer
     origin: str = "a run without the callback"  # for messages, if nothing is `saved`
     consumed: Counts = field(default_factory=dict)  # by those `step` updates
+    other_scheduler: Mapping[str, Any] = field(default_factory=dict)  # its state, if nothing is `saved`
 
     @cached_property
     def position(self) -> Position:
@@ -60,6 +61,9 @@ def reconcile(
     plan = replace(configured, edits=point.saved.plan.edits if point.saved else ())
     plan, kept = with_finished_warmups(plan, point.saved.plan, point.position) if point.saved else (plan, [])
     plateau = resume_plateau(options.plateau, point.plateau) if options.plateau else None
+    if plateau and "num_bad_epochs" in point.other_scheduler and (rate := plan.rates_at(point.position).main):
+        plateau = taken_over(options.plateau, point.other_scheduler, main_rate_of(point.loaded_rates, plan) / rate)
+        kept = [f"the plateau goes on from ReduceLROnPlateau's cuts, with the multiplier {plateau.scale:g}"]
     moves, others = _differences(point, plan, plateau)
     others += kept
     old_cooldown = point.saved and point.saved.plan.cooldown

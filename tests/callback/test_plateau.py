@@ -7,11 +7,15 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from lightning.pytorch.callbacks import EarlyStopping
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.utils.data import DataLoader
 
-from lightning_sched import ConfigError, Linear, Plateau, ScheduleCallback, SgdConfig, Warmup
+from lightning_sched import ConfigError, Linear, Plateau, ScheduleCallback, Scheduler, SgdConfig, Warmup
 from lightning_sched.plan.plateau import PlateauProgress
 
-from support.harness import ManualProbe, Probe, close, fit, messages
+from support.harness import ManualProbe, Probe, close, fit, make_trainer, messages
+from support.loops import Weights, load, loop, save
 
 HALVES = Plateau("metric", factor=0.5, patience=1)
 
@@ -175,3 +179,28 @@ def test_a_validation_that_does_not_log_the_metric_does_not_count():
 
     assert rates(save=True) == close([0.1] * 9)
     assert rates(ckpt=2) == close([0.1] * 7)
+
+
+def test_it_goes_on_from_torchs_plateau():
+    def with_torchs(module):
+        optimizer = torch.optim.SGD(module.parameters(), lr=0.1)
+        theirs = ReduceLROnPlateau(optimizer, factor=0.5, patience=1)
+        return {"optimizer": optimizer, "lr_scheduler": theirs, "monitor": "metric"}
+
+    data, trainer = DataLoader(range(1)), make_trainer(max_epochs=4)
+    trainer.fit(Probe(with_torchs), data, data)
+    trainer.save_checkpoint("torchs.ckpt")
+    make_trainer(max_epochs=8).fit(unbroken := Probe(with_torchs), data, data)
+    assert run(max_epochs=8, ckpt="torchs.ckpt") == close(unbroken.rates[4:]) == [0.05, 0.025, 0.025, 0.0125]
+
+    optimizer = torch.optim.SGD((model := Weights()).parameters())
+    scheduler = Scheduler(optimizer, 0.1, plateau=HALVES)
+    load((optimizer, scheduler), save(trainer.optimizers[0], trainer.lr_scheduler_configs[0].scheduler))
+    for rate in unbroken.rates[4:]:
+        assert loop(model, optimizer, scheduler, 1)["w"] == close([rate])
+        scheduler.observe(1)
+
+
+def test_an_early_stop_after_a_warmup_in_percent_leaves_nothing_unfinished():
+    rates = run(Warmup(0.1, "4%"), max_epochs=50, callbacks=[EarlyStopping("metric", patience=2)])
+    assert rates == close([0.05, 0.1, 0.1])
