@@ -37,7 +37,12 @@ class Outcome:
     epochs_done: int = 0
     global_step: int = 0
     interruption: Interruption | None = None
-    schedules: Any = None  # the callback's, as data. A callback with others is a new stage, and takes over without it
+    schedules: Any = None  # the callback's, as data
+
+    def leads_to(self, schedules: Any) -> bool:
+        """Whether a fit with these goes on from it. After a cooldown, other schedules begin a new stage."""
+        saved = self.state.first_optimizer
+        return schedules == self.schedules or not (saved and saved.plan.cooldown)
 
 
 # They are the Trainers' and not a callback's, since `configure_callbacks` makes a new one for each fit and each test.
@@ -150,7 +155,7 @@ class Fits:
         """Return the Trainer's fit. Begin one if the callback was added too late for `setup`."""
         if trainer not in self._running:
             last = _outcomes.get(trainer)
-            own = last if last and last.schedules == self._schedules else None
+            own = last if last and last.leads_to(self._schedules) else None
             earlier = Outcome(self._last_state) if self._is_unclaimed else own
             self._running[trainer], self._is_unclaimed = Fit(trainer, trainer.lightning_module, earlier), False
         return self._running[trainer]

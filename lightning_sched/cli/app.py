@@ -12,9 +12,9 @@ from lightning_sched.cli.selection import beside_muon
 from lightning_sched.config.base import field_values
 from lightning_sched.config.errors import ConfigError, Messages
 from lightning_sched.engine.groups import Snapshot
+from lightning_sched.engine.optimizers import with_frozen
 from lightning_sched.optim.configs import MuonConfig, OptimizerConfig
 from lightning_sched.optim.groups.assignment import make_groups, members_of
-from lightning_sched.optim.groups.frozen import with_frozen
 from lightning_sched.optim.groups.rules import GroupRule
 from lightning_sched.optim.optimizer import build_optimizer
 

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn.parameter import is_lazy
-from torch.optim import ASGD, Optimizer, Rprop
+from torch.optim import ASGD, LBFGS, Optimizer, Rprop
 
 from lightning_sched import integrations
 from lightning_sched.config.errors import ConfigError, Messages
 from lightning_sched.optim import keys
+from lightning_sched.optim.groups.assignment import Member
 from lightning_sched.optim.groups.frozen import FrozenParameters
 from lightning_sched.optim.optimizer import BurnOptimizer
 from lightning_sched.plan.plan import Plan, peak_rates, sampled_rates
@@ -64,6 +65,14 @@ def unwrapped(optimizer: Optimizer) -> list[Optimizer]:
     return [optimizer, *unwrapped(inner)] if is_wrapped else [optimizer]
 
 
+def with_frozen(optimizer: Any, members: Sequence[Member]) -> Any:
+    """Let another library's optimizer take in the frozen `members`, which we have left out, unless it cannot."""
+    if takes_step_hooks(optimizer) and not (isinstance(optimizer, LBFGS) or inner_optimizers(optimizer)):
+        optimizer.frozen = FrozenParameters(members)
+        optimizer.frozen.watch(optimizer)
+    return optimizer
+
+
 def frozen_of(optimizer: Optimizer) -> FrozenParameters | None:
     """Our optimizers have them, and so do those of other classes whose groups we have made."""
     frozen = getattr(optimizer, "frozen", None)
@@ -75,8 +84,8 @@ def join_through_wrappers(stack: Sequence[Any]) -> None:
     *wrappers, inner = stack
     plain = (None, Optimizer.add_param_group, BurnOptimizer.add_param_group)
     own = [each for each in wrappers if getattr(type(each), "add_param_group", None) not in plain]
-    if own and isinstance(inner, BurnOptimizer):
-        inner.frozen.wrapper = weakref.ref(own[0])
+    if own and (frozen := frozen_of(inner)):
+        frozen.wrapper = weakref.ref(own[0])
 
 
 def loads_in_its_own_way(optimizer: Optimizer) -> bool:

@@ -53,11 +53,11 @@ def _check_for_a_factor(snapshot: Snapshot, plan: Plan, messages: Messages) -> N
 
 
 def _is_a_range_test(plan: Plan, top: float) -> bool:
-    """It starts at a real rate, as a factor with a long warmup does too. But it gets to 1 only as the run ends."""
+    """It starts at a real rate, as a factor with a long warmup does too. But it still rises as the run ends."""
     rate, total = plan.main.resolved.rate, plan.main.resolved.total_steps
     if not total or not 0 < rate.at(0) <= top:
         return False
-    return rate.at((total - 1) * 3 // 4) < 1 - _TOLERANCE <= rate.at(total - 1)
+    return rate.at(total - 1) > max(rate.at((total - 1) * 3 // 4), main_peak(plan) * (1 - _TOLERANCE))
 
 
 def _refuse_another_groups_peak(snapshot: Snapshot, plan: Plan, others: Sequence[float]) -> None:

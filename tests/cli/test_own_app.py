@@ -125,15 +125,15 @@ def test_groups_reach_the_apps_optimizer_by_name():
     assert saved()["hyper_parameters"]["optimizer"].func is torch.optim.Adam
 
 
-def test_groups_do_not_keep_an_unfrozen_layer_from_training():
+@pytest.mark.parametrize("wrapper", ["", "Lookahead"])
+def test_groups_do_not_keep_an_unfrozen_layer_from_training(wrapper):
+    edit_module("return optimizer", f"return {wrapper}(optimizer)")
+    edit_module("import torch", "import torch\nfrom pytorch_optimizer import Lookahead")
     unfreezes = "    def on_train_epoch_start(self):\n        self.net[0].requires_grad_(self.current_epoch > 0)\n\n"
     edit_module("    def configure_optimizers(self):", unfreezes + "    def configure_optimizers(self):")
-    edit_module(
-        "        optimizer = self.hparams",
-        "        self.net[0].requires_grad_(False)\n        optimizer = self.hparams",
-    )
+    edit_module("torch.nn.Linear(1, 8)", "torch.nn.Linear(1, 8).requires_grad_(False)")
     train("groups=no_decay")
-    (state,) = saved()["optimizer_states"]
+    (state,) = (each.get("base_optimizer", each) for each in saved()["optimizer_states"])
     assert len(state["state"]) == len(saved()["state_dict"])
     assert min(each["step"] for each in state["state"].values()) < saved()["global_step"]
 

@@ -289,12 +289,14 @@ def test_a_requeued_resume_goes_on_with_a_cooldown_that_has_begun_since(monkeypa
     assert logged_rates() == close([1e-3, 1e-3, 0.01, 0.01, 0.005])
 
 
-def test_without_its_last_checkpoint_a_run_goes_on_from_the_one_before():
+def test_without_its_last_checkpoint_a_run_does_not_start_over():
     train("schedule=constant checkpoint_every=2 trainer.max_steps=6")
     Path("run/last.ckpt").write_text("damaged")
     assert "name another with ckpt_path=" in command("resume run trainer.max_steps=8", check=False).stderr
     Path("run/last.ckpt").unlink()
-    assert "step_4.ckpt" in command("resume run trainer.max_steps=8 lr=0.01").stdout
+    for line in ("resume run", "branch run cooldown=2"):
+        assert f"as in ckpt_path={Path('run/step_4.ckpt').resolve()}" in command(line, check=False).stderr
+    command("resume run trainer.max_steps=8 lr=0.01 ckpt_path=run/step_4.ckpt")
     assert logged_rates() == [1e-3] * 4 + [0.01] * 4
 
 

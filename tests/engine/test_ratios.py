@@ -127,6 +127,7 @@ def test_a_factor_does_not_replace_a_low_rate(run, schedule):
 def test_a_range_test_may_rise_to_1(run):
     assert run(one_group(), Linear(1e-3, 1, 3))["w"] == close([0.001, 0.334, 0.667, 1])
     assert run(one_group(), lambda t: (1e-4, 1e-4, 0.01, 1)[t])["w"] == close([1e-4, 1e-4, 0.01, 1])
+    assert run(one_group(), lambda t: 1e-4 + 0.3 * t)["w"][-1] == close(0.9001)
 
 
 def test_a_function_with_state_is_refused_before_these_checks_change_it(run):

@@ -41,6 +41,8 @@ def _is_live(trunk: RunFolder) -> bool:
 
 def _refuse_what_cannot_work(trunk: RunFolder, given: Mapping[str, str]) -> None:
     is_a_sweep = is_multirun(given)
+    if "ckpt_path" not in given:
+        trunk.refuse_a_wrong_start()
     if "ckpt_path" not in given and not trunk.checkpoint_to_resume():
         advice = " yet; steer it with save=true" if _is_live(trunk) else ", and its run has ended"
         raise ConfigError(f"{shown(str(trunk.path))} has no checkpoint{advice}")

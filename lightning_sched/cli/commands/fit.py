@@ -48,10 +48,10 @@ from lightning_sched.cli.settings import BUILT_IN_DATA
 from lightning_sched.config.base import field_values
 from lightning_sched.config.errors import ConfigError, printable
 from lightning_sched.engine.control import Control
+from lightning_sched.engine.optimizers import with_frozen
 from lightning_sched.integrations import is_a
 from lightning_sched.optim.configs import MuonConfig, OptimizerConfig
 from lightning_sched.optim.groups.assignment import make_groups, members_of
-from lightning_sched.optim.groups.frozen import with_frozen
 from lightning_sched.optim.groups.rules import GroupRule
 from lightning_sched.plan.state import position_at
 

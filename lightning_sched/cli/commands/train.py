@@ -57,7 +57,7 @@ def train(config: DictConfig, resumed: RunFolder | None = None) -> float | None:
         began_from = folder.starting_checkpoint() if kind is StartKind.RESUME else settings.get("ckpt_path")
         if kind is StartKind.RESUME:
             settings["ckpt_path"] = folder.checkpoint_to_resume()
-            folder.refuse_a_changed_start()
+            folder.refuse_a_wrong_start()
         job = Job(settings, given, selected_option("schedule"))
         with job.terms.reporting():
             _refuse_early(job)

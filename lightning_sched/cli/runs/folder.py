@@ -86,8 +86,15 @@ class RunFolder:
         was_kept_here = len(moved.suffixes) > 1 or moved == self.before_cooldown
         return str(moved) if was_kept_here and moved.exists() and not Path(start).exists() else start
 
-    def refuse_a_changed_start(self) -> None:
-        start = None if self._own_checkpoint() else self.starting_checkpoint()
+    def refuse_a_wrong_start(self) -> None:
+        """Without a newest checkpoint, a run goes on from its start. That must be the same, and all that it has."""
+        if self.newest_checkpoint():
+            return
+        start = self.starting_checkpoint()
+        earlier = self.checkpoints_by_step() or self.checkpoints_by_step("saved")
+        if earlier and Path(start or "").parent != self.path:  # a rollback leaves those from before its start
+            fix = f"name the checkpoint to go on from, as in ckpt_path={earlier[-1]}"
+            raise ConfigError(printable(f"the run's {self.checkpoint.name} is missing; {fix}"))
         if start and self._origin.exists() and self._origin.read_bytes() != _fingerprint(start) != b"":
             raise ConfigError(
                 printable(f"the run has no checkpoint of its own yet, and {start} has changed since it began from ")
@@ -95,24 +102,15 @@ class RunFolder:
             )
 
     def checkpoint_to_resume(self) -> str | None:
-        own = self._own_checkpoint()
-        return str(own) if own else self.starting_checkpoint()
-
-    def _own_checkpoint(self) -> Path | None:
-        """The newest that the run has saved since its start. `last.ckpt` may have been damaged, and deleted."""
-        if newest := self.newest_checkpoint():
-            return newest
-        start = Path(self.starting_checkpoint() or "")
-        since = start.stat().st_mtime if start.parent == self.path and start.exists() else 0  # as after a rollback
-        by_step = [*self.checkpoints_by_step(), *self.checkpoints_by_step("saved")]
-        return max((path for path in by_step if path.stat().st_mtime > since), key=_step_of, default=None)
+        newest = self.newest_checkpoint()
+        return str(newest) if newest else self.starting_checkpoint()
 
     def checkpoints(self, start: Path | None = None, step: int = 0) -> list[Path]:
         """Those of the run's present branch. If a job goes on from one of them, only those that it would replace."""
         newest = [self.checkpoint, self.previous_checkpoint, self.next_checkpoint, *self.requeue_checkpoints()]
         by_step = [*self.checkpoints_by_step(), *self.checkpoints_by_step("saved")]
         goes_on = start in (*newest, *by_step)
-        return newest + [path for path in by_step if not goes_on or _step_of(path) > step]
+        return newest + [path for path in by_step if not goes_on or int(path.stem.partition("_")[2]) > step]
 
     def checkpoint_at(self, step: int, kind: str = "step") -> Path:
         """The periodic ones before `last.ckpt` are of the kind `step`, and those that were asked for are `saved`."""
@@ -241,10 +239,6 @@ class RunFolder:
             return False
         parts = Path(start).parent.parts
         return self.path.parts[-len(parts) :] == parts if parts else False
-
-
-def _step_of(checkpoint: Path) -> int:
-    return int(checkpoint.stem.partition("_")[2])
 
 
 def _first_step(path: Path) -> int | None:

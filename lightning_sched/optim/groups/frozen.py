@@ -159,14 +159,6 @@ class FrozenParameters:
         return settings
 
 
-def with_frozen(optimizer: Any, members: Sequence[Member]) -> Any:
-    """Let another library's optimizer take in the frozen `members`, which we have left out of its groups."""
-    if "_optimizer_step_pre_hooks" in vars(optimizer):  # which some wrappers lack
-        optimizer.frozen = FrozenParameters(members)
-        optimizer.frozen.watch(optimizer)
-    return optimizer
-
-
 def is_dummy_step(optimizer: Optimizer) -> bool:
     """Whether this is the step at rate 0 with which torch's distributed checkpoints create an optimizer's state."""
     return not getattr(optimizer, "state", None) and not any(group["lr"] for group in optimizer.param_groups)
