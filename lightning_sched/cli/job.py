@@ -51,7 +51,7 @@ _KEYS = (
 )
 
 _PRESETS_PEAK = 1e-3
-_OTHER_RATES = ("optimizer.lr", *(f"model.{name}" for name in RATE_NAMES))
+_MODEL_RATES = [f"model.{name}" for name in RATE_NAMES]
 
 _read_seed = Bounded("from 0 to 2^32 - 1", lambda seed: 0 <= seed < 2**32, read_integer)
 
@@ -96,13 +96,10 @@ class Job:
             raise ConfigError(f"there is no checkpoint {shown(self.ckpt_path)}", "ckpt_path")
         if self.options.cooldown_from_checkpoint and not self.ckpt_path:
             raise ConfigError("needs a ckpt_path to cool down from", "callback.cooldown_from_checkpoint")
-        self._refuse_unused_rates(is_rate_open)
-        is_the_default = has_the_default and preset is not None and config["lr"] is None
         keeps_saved_rates = self.options.on_resume == "checkpoint" or self.options.cooldown_from_checkpoint
-        self.default_peak = _PRESETS_PEAK if is_the_default and not (self.ckpt_path and keeps_saved_rates) else None
-        if self.default_peak and self.options.relative:
-            problem = f"would multiply the optimizer's rate by the default peak of {self.default_peak:g}; add lr=1"
-            raise ConfigError(problem, "callback.relative")
+        is_untyped = has_the_default and preset is not None and config["lr"] is None
+        self.default_peak = _PRESETS_PEAK if is_untyped and not (self.ckpt_path and keeps_saved_rates) else None
+        self._refuse_unused_rates(is_rate_open)
         with within("checkpoint_every"):
             self.checkpoint_every: int = read_positive_count(config["checkpoint_every"])
         with within("keep_checkpoints"):
@@ -111,14 +108,17 @@ class Job:
             self.seed: int = _read_seed(config["seed"])
 
     def _refuse_unused_rates(self, is_rate_open: bool) -> None:
-        """A rate that is typed for the model or the optimizer must not be without effect."""
+        """A rate of the model's or the optimizer's must not be lost. `RefuseLostRate` sees those that are not typed."""
         has_own_rate, peak = isinstance(self.optimizer, dict), peak_of(self._selected)
         if self.options.relative:
             if not has_own_rate and self.model["_target_"] == BUILT_IN_MODEL:
                 problem = "multiplies the optimizer's own rate, and ours have none; set lr="
                 raise ConfigError(problem, "callback.relative")
+            if self.default_peak:
+                problem = f"would multiply the optimizer's rate by the default peak of {self.default_peak:g}; add lr=1"
+                raise ConfigError(problem, "callback.relative")
             return
-        others = [key for key, rate in leaves(self.config) if key in _OTHER_RATES and rate not in (None, peak)]
+        others = [key for key, rate in leaves(self.config) if key in _MODEL_RATES and rate not in (None, peak)]
         unused = [key for key in others if is_rate_open and key in self.given]
         if has_own_rate and "optimizer.lr" in self.given:
             unused.append("optimizer.lr")
