@@ -20,6 +20,7 @@ from lightning_sched.callback.logs import ConfigsAsData, log_what_is_used
 from lightning_sched.callback.run import Run
 from lightning_sched.callback.start import FitStart, Origin, has_trained
 from lightning_sched.config.errors import ConfigError
+from lightning_sched.config.readers import leaves
 from lightning_sched.engine.control import Control
 from lightning_sched.plan.options import Options
 from lightning_sched.plan.state import State, as_data, for_new_optimizers, read_state, write_state
@@ -37,12 +38,7 @@ class Outcome:
     epochs_done: int = 0
     global_step: int = 0
     interruption: Interruption | None = None
-    schedules: Any = None  # the callback's, as data
-
-    def leads_to(self, schedules: Any) -> bool:
-        """Whether a fit with these goes on from it. After a cooldown, other schedules begin a new stage."""
-        saved = self.state.first_optimizer
-        return schedules == self.schedules or not (saved and saved.plan.cooldown)
+    rates: Sequence[Any] = ()  # see `_rates_of`
 
 
 # They are the Trainers' and not a callback's, since `configure_callbacks` makes a new one for each fit and each test.
@@ -137,6 +133,11 @@ def _choose_origin(trainer: Trainer, module: LightningModule, earlier: Outcome |
     return Origin.EARLIER_FIT, for_new_optimizers(earlier.state)
 
 
+def _rates_of(schedules: Any) -> list[Any]:
+    """The shapes and rates in this data, without the lengths. A callback with others begins a new stage."""
+    return [value for key, value in leaves({"all": schedules}) if isinstance(value, float) or key.endswith(".type")]
+
+
 class Fits:
     def __init__(self, schedules: Any, state: State) -> None:
         self._schedules = as_data(schedules)
@@ -155,7 +156,7 @@ class Fits:
         """Return the Trainer's fit. Begin one if the callback was added too late for `setup`."""
         if trainer not in self._running:
             last = _outcomes.get(trainer)
-            own = last if last and last.leads_to(self._schedules) else None
+            own = last if last and last.rates == _rates_of(self._schedules) else None
             earlier = Outcome(self._last_state) if self._is_unclaimed else own
             self._running[trainer], self._is_unclaimed = Fit(trainer, trainer.lightning_module, earlier), False
         return self._running[trainer]
@@ -230,5 +231,5 @@ class Fits:
     def _end_fit(self, trainer: Trainer) -> None:
         self._loading = None
         self.runs.pop(trainer, None)
-        _outcomes[trainer] = replace(self._running.pop(trainer).end(), schedules=self._schedules)
+        _outcomes[trainer] = replace(self._running.pop(trainer).end(), rates=_rates_of(self._schedules))
         self._last_state = _outcomes[trainer].state

@@ -10,6 +10,7 @@ from lightning_sched.engine.optimizers import is_plain, was_given_a_rate
 from lightning_sched.optim import keys
 from lightning_sched.plan.plan import Plan, main_peak, rate_meant
 from lightning_sched.plan.state import as_data
+from lightning_sched.schedules.combinators import Warmup
 
 _TOLERANCE = 0.01
 _LOW_RATE = 0.01  # a lower one is never meant as a factor, and an optimizer that has it is not meant to run at 1
@@ -55,7 +56,7 @@ def _check_for_a_factor(snapshot: Snapshot, plan: Plan, messages: Messages) -> N
 def _is_a_range_test(plan: Plan, top: float) -> bool:
     """It starts at a real rate, as a factor with a long warmup does too. But it still rises as the run ends."""
     rate, total = plan.main.resolved.rate, plan.main.resolved.total_steps
-    if not total or not 0 < rate.at(0) <= top:
+    if not total or not 0 < rate.at(0) <= top or any(isinstance(each, Warmup) for each, _ in plan.main.resolved.nodes):
         return False
     return rate.at(total - 1) > max(rate.at((total - 1) * 3 // 4), main_peak(plan) * (1 - _TOLERANCE))
 

@@ -83,11 +83,13 @@ class EpochValue:
         return EpochValue((self.value * self.weight + later.value * later.weight) / weight, weight)
 
 
-def taken_over(config: Any, theirs: Mapping[str, Any], scale: float) -> PlateauProgress:
-    """Go on from the state of torch's `ReduceLROnPlateau`, whose cuts have left this share of the scheduled rate."""
-    best = float(theirs["best"]) if theirs["mode"] == config.mode and math.isfinite(theirs["best"]) else None
-    counts = (0, 0) if best is None else (theirs["num_bad_epochs"], theirs["cooldown_counter"])
-    return PlateauProgress(config, max(min(scale, 1.0), config.min_scale), best, *counts)
+def are_cuts_of(theirs: Mapping[str, Any], rate: float, scheduled: float) -> bool:
+    """Whether torch's `ReduceLROnPlateau`, which saves only this state, can have cut the one rate to the other."""
+    if "num_bad_epochs" not in theirs or not 0 < rate < scheduled:
+        return False
+    cuts = math.log(rate / scheduled, theirs["factor"])
+    is_whole = abs(cuts - round(cuts)) < 1e-4 or rate in theirs["min_lrs"]
+    return bool(is_whole and cuts - 1e-4 <= theirs["last_epoch"] // (theirs["patience"] + 1))
 
 
 def resume_plateau(config: Any, saved: PlateauProgress | None) -> PlateauProgress:

@@ -11,7 +11,7 @@ from lightning_sched.config.errors import ConfigError, Key, Phrase, about, print
 from lightning_sched.plan.options import Options
 from lightning_sched.plan.plan import GroupPlan, Plan, Transition, Values
 from lightning_sched.plan.planner import rescaled, with_finished_warmups
-from lightning_sched.plan.plateau import PlateauProgress, resume_plateau, taken_over
+from lightning_sched.plan.plateau import PlateauProgress, are_cuts_of, resume_plateau
 from lightning_sched.plan.state import (
     Counts,
     History,
@@ -61,9 +61,11 @@ def reconcile(
     plan = replace(configured, edits=point.saved.plan.edits if point.saved else ())
     plan, kept = with_finished_warmups(plan, point.saved.plan, point.position) if point.saved else (plan, [])
     plateau = resume_plateau(options.plateau, point.plateau) if options.plateau else None
-    if plateau and "num_bad_epochs" in point.other_scheduler and (rate := plan.rates_at(point.position).main):
-        plateau = taken_over(options.plateau, point.other_scheduler, main_rate_of(point.loaded_rates, plan) / rate)
-        kept = [f"the plateau goes on from ReduceLROnPlateau's cuts, with the multiplier {plateau.scale:g}"]
+    if plateau and point.other_scheduler and not split(options.resume_ramp)[0]:
+        rate, scheduled = main_rate_of(point.loaded_rates, plan), plan.rates_at(point.position).main
+        if are_cuts_of(point.other_scheduler, rate, scheduled):
+            plateau = resume_plateau(options.plateau, replace(plateau, scale=rate / scheduled))
+            kept = [f"the saved rate fits cuts by ReduceLROnPlateau, so the plateau's multiplier is {plateau.scale:g}"]
     moves, others = _differences(point, plan, plateau)
     others += kept
     old_cooldown = point.saved and point.saved.plan.cooldown

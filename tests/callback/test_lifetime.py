@@ -171,7 +171,7 @@ def test_a_callback_that_the_module_makes_anew_for_each_call_goes_on_with_the_tr
     assert (model.rates, resumed.rates) == ([1, 1, 0.5, 0.25, 0.125], [0.25, 0.125])
 
 
-def test_after_a_cooldown_a_callback_with_another_schedule_is_a_new_stage():
+def test_a_callback_with_other_rates_is_a_new_stage_without_the_edits_of_the_last():
     cools = L.Callback()
     cools.on_train_start = lambda trainer, _: trainer.callbacks[0].cool_down(2)
     trainer = fit(1.0, model := Probe(), max_steps=4, callbacks=[cools]).trainer

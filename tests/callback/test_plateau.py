@@ -190,15 +190,14 @@ def test_it_goes_on_from_torchs_plateau():
     data, trainer = DataLoader(range(1)), make_trainer(max_epochs=4)
     trainer.fit(Probe(with_torchs), data, data)
     trainer.save_checkpoint("torchs.ckpt")
-    make_trainer(max_epochs=8).fit(unbroken := Probe(with_torchs), data, data)
-    assert run(max_epochs=8, ckpt="torchs.ckpt") == close(unbroken.rates[4:]) == [0.05, 0.025, 0.025, 0.0125]
+    assert run(max_epochs=8, ckpt="torchs.ckpt") == close([0.05, 0.05, 0.05, 0.025])
+    for higher in (0.15, 0.4):  # no whole number of cuts, and more than it had time for
+        assert run(higher, max_epochs=5, ckpt="torchs.ckpt") == close([higher])
 
     optimizer = torch.optim.SGD((model := Weights()).parameters())
     scheduler = Scheduler(optimizer, 0.1, plateau=HALVES)
     load((optimizer, scheduler), save(trainer.optimizers[0], trainer.lr_scheduler_configs[0].scheduler))
-    for rate in unbroken.rates[4:]:
-        assert loop(model, optimizer, scheduler, 1)["w"] == close([rate])
-        scheduler.observe(1)
+    assert loop(model, optimizer, scheduler, 1)["w"] == close([0.05])
 
 
 def test_an_early_stop_after_a_warmup_in_percent_leaves_nothing_unfinished():

@@ -296,8 +296,10 @@ def test_without_its_last_checkpoint_a_run_does_not_start_over():
     Path("run/last.ckpt").unlink()
     for line in ("resume run", "branch run cooldown=2"):
         assert f"as in ckpt_path={Path('run/step_4.ckpt').resolve()}" in command(line, check=False).stderr
-    command("resume run trainer.max_steps=8 lr=0.01 ckpt_path=run/step_4.ckpt")
+    command("resume run trainer.max_steps=8 lr=0.01 ckpt_path=run/step_4.ckpt keep_checkpoints=3")
     assert logged_rates() == [1e-3] * 4 + [0.01] * 4
+    Path("run/last.ckpt").unlink()
+    assert "step_6.ckpt" in command("resume run", check=False).stderr, "nor from where it was rolled back to"
 
 
 def test_another_shape_does_not_fall_back_on_the_default_peak():

@@ -124,6 +124,11 @@ def test_a_factor_does_not_replace_a_low_rate(run, schedule):
     assert max(run(one_group(lr=1), schedule)["w"]) == close(1)
 
 
+def test_nor_in_a_trial_that_ends_within_its_warmup(run):
+    with pytest.raises(ConfigError, match="as a factor does"):
+        run(one_group(), Warmup(1, 2000), total_steps=1500)
+
+
 def test_a_range_test_may_rise_to_1(run):
     assert run(one_group(), Linear(1e-3, 1, 3))["w"] == close([0.001, 0.334, 0.667, 1])
     assert run(one_group(), lambda t: (1e-4, 1e-4, 0.01, 1)[t])["w"] == close([1e-4, 1e-4, 0.01, 1])

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from lightning_sched import integrations
+from lightning_sched.cli.runs.checkpoints import read_checkpoint
 from lightning_sched.cli.runs.metrics import Row, read_columns, read_rows, write_rows
 from lightning_sched.config import files
 from lightning_sched.config.errors import ConfigError, in_file, printable, shown
@@ -91,9 +92,10 @@ class RunFolder:
         if self.newest_checkpoint():
             return
         start = self.starting_checkpoint()
-        earlier = self.checkpoints_by_step() or self.checkpoints_by_step("saved")
-        if earlier and Path(start or "").parent != self.path:  # a rollback leaves those from before its start
-            fix = f"name the checkpoint to go on from, as in ckpt_path={earlier[-1]}"
+        latest = max([*self.checkpoints_by_step(), *self.checkpoints_by_step("saved")], key=_step_of, default=None)
+        is_its_own = start and Path(start).parent == self.path  # a rollback leaves those from before its start
+        if latest and not (is_its_own and _step_of(latest) <= read_checkpoint(str(start)).get("global_step", 0)):
+            fix = f"name the checkpoint to go on from, as in ckpt_path={latest}"
             raise ConfigError(printable(f"the run's {self.checkpoint.name} is missing; {fix}"))
         if start and self._origin.exists() and self._origin.read_bytes() != _fingerprint(start) != b"":
             raise ConfigError(
@@ -110,7 +112,7 @@ class RunFolder:
         newest = [self.checkpoint, self.previous_checkpoint, self.next_checkpoint, *self.requeue_checkpoints()]
         by_step = [*self.checkpoints_by_step(), *self.checkpoints_by_step("saved")]
         goes_on = start in (*newest, *by_step)
-        return newest + [path for path in by_step if not goes_on or int(path.stem.partition("_")[2]) > step]
+        return newest + [path for path in by_step if not goes_on or _step_of(path) > step]
 
     def checkpoint_at(self, step: int, kind: str = "step") -> Path:
         """The periodic ones before `last.ckpt` are of the kind `step`, and those that were asked for are `saved`."""
@@ -239,6 +241,10 @@ class RunFolder:
             return False
         parts = Path(start).parent.parts
         return self.path.parts[-len(parts) :] == parts if parts else False
+
+
+def _step_of(checkpoint: Path) -> int:
+    return int(checkpoint.stem.partition("_")[2])
 
 
 def _first_step(path: Path) -> int | None:
