@@ -85,7 +85,7 @@ class EpochValue:
 
 def are_cuts_of(theirs: Mapping[str, Any], rate: float, scheduled: float) -> bool:
     """Whether torch's `ReduceLROnPlateau`, which saves only this state, can have cut the one rate to the other."""
-    if "num_bad_epochs" not in theirs or not 0 < rate < scheduled:
+    if "num_bad_epochs" not in theirs or not 0 < rate < scheduled * (1 - 1e-6):
         return False
     cuts = math.log(rate / scheduled, theirs["factor"])
     is_whole = abs(cuts - round(cuts)) < 1e-4 or rate in theirs["min_lrs"]
