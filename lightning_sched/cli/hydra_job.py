@@ -21,12 +21,13 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from lightning_sched.cli.overrides import IS_HYDRA_1_3, key_of
-from lightning_sched.cli.runs.checkpoints import saved_cooldown
+from lightning_sched.cli.runs.checkpoints import saved_cooldown, saved_plan
 from lightning_sched.cli.runs.folder import NEWER_KEYS, RunFolder
 from lightning_sched.cli.schemas import nested
-from lightning_sched.cli.selection import WRAPPERS, fields_of, given_under
+from lightning_sched.cli.selection import WRAPPERS, fields_of, given_under, peak_key_in, peak_of
 from lightning_sched.cli.settings import BUILT_IN_DATA
 from lightning_sched.config.errors import ConfigError, printable
+from lightning_sched.config.readers import leaves
 
 SAVED_CONFIG = "lightning_sched_saved_run"
 _PEAK_FIELDS = ("lr", "initial_lr", "max_lr", "start", "scheduler")
@@ -186,7 +187,7 @@ def store_config_of(folder: RunFolder, arguments: Sequence[str], command: str) -
             config |= {f"{group}_file": None}
             config.pop(group, None)
     sets_the_peak = any(key.startswith("schedule.") and key.rpartition(".")[2] in _PEAK_FIELDS for key in given)
-    if sets_the_peak or "schedule_file" in given:
+    if sets_the_peak or "schedule_file" in given or _has_an_edited_peak(config):
         config["lr"] = None  # the saved schedule has that rate already, and `lr` would undo the edit
     if for_show:
         config |= {"output": None, "per_update": None, "imports": []}  # looking at a folder never runs its code
@@ -206,6 +207,15 @@ def store_config_of(folder: RunFolder, arguments: Sequence[str], command: str) -
         node |= {key: _out_of(folder, node.get(key)) for key in ("trainer", "logger")}
         node["callback"] = {**node["callback"], "control": None} if isinstance(node.get("callback"), dict) else None
     ConfigStore.instance().store(SAVED_CONFIG, {**node, "defaults": defaults})
+
+
+def _has_an_edited_peak(config: Mapping[str, Any]) -> bool:
+    """A saved config has the peak in its schedule and as `lr`. If they differ, the checkpoint tells which is new."""
+    node, rate, checkpoint = config.get("schedule"), config.get("lr"), config["ckpt_path"]
+    if rate is None or not checkpoint or dict(leaves(node, "schedule")).get(peak_key_in(node) or "", rate) == rate:
+        return False
+    plan = saved_plan(checkpoint)
+    return plan is not None and peak_of(plan.schedule) == rate
 
 
 def _out_of(folder: RunFolder, node: Any, key: str = "") -> Any:

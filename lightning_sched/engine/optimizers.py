@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn.parameter import is_lazy
-from torch.optim import ASGD, LBFGS, Optimizer, Rprop
+from torch.optim import ASGD, Optimizer, Rprop
 
 from lightning_sched import integrations
 from lightning_sched.config.errors import ConfigError, Messages
@@ -66,10 +66,11 @@ def unwrapped(optimizer: Optimizer) -> list[Optimizer]:
 
 
 def with_frozen(optimizer: Any, members: Sequence[Member]) -> Any:
-    """Let another library's optimizer take in the frozen `members`, which we have left out, unless it cannot."""
-    if takes_step_hooks(optimizer) and not (isinstance(optimizer, LBFGS) or inner_optimizers(optimizer)):
-        optimizer.frozen = FrozenParameters(members)
-        optimizer.frozen.watch(optimizer)
+    """Let another library's optimizer, or the one that it wraps, take in the frozen `members` that we have left out."""
+    inner: Any = [optimizer, *inner_optimizers(optimizer)][-1]
+    if takes_step_hooks(inner) and inner.param_groups is optimizer.param_groups:
+        inner.frozen = FrozenParameters(members)
+        inner.frozen.watch(inner)
     return optimizer
 
 

@@ -317,3 +317,13 @@ def test_a_branch_with_another_seed_gets_other_batches():
     command("branch run cooldown=2 hydra.run.dir=same")
     assert logged_rates("same", "train_loss") == logged_rates("seed0", "train_loss")
     assert logged_rates("same", "train_loss") != logged_rates("seed1", "train_loss")
+
+
+@pytest.mark.parametrize("line", ["\nlr: ", "\n  lr: "], ids=["lr", "schedule.lr"])
+def test_either_copy_of_the_peak_may_be_edited_in_the_saved_config(line):
+    train("schedule=constant lr=0.01 trainer.max_steps=1")
+    config = Path("run/config.yaml")
+    config.write_text(config.read_text().replace(f"{line}0.01", f"{line}0.002"))
+    command("resume run trainer.max_steps=2")
+    command("resume run trainer.max_steps=3")
+    assert logged_rates() == [0.01, 0.002, 0.002]

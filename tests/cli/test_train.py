@@ -255,6 +255,10 @@ def test_the_default_peak_does_not_multiply_the_optimizers_rate():
 
 
 UNFREEZES = f"""{MINE}
+def lookahead(params):
+    from pytorch_optimizer import Lookahead
+    return Lookahead(torch.optim.SGD(params), k=100)
+
 class Unfreezes(Net):
     def __init__(self):
         super().__init__()
@@ -269,10 +273,17 @@ class Unfreezes(Net):
 """
 
 
-def test_a_parameter_that_is_unfrozen_trains_under_its_rule_with_another_librarys_optimizer():
+def test_lbfgs_refuses_a_parameter_that_is_unfrozen():
+    Path("mine.py").write_text(UNFREEZES)
+    refused = command("train lr=0.1 model._target_=mine.Unfreezes optimizer._target_=torch.optim.LBFGS", check=False)
+    assert "LBFGS cannot take in v" in refused.stderr
+
+
+@pytest.mark.parametrize("optimizer", ["torch.optim.SGD", "mine.lookahead"])
+def test_a_parameter_that_is_unfrozen_trains_under_its_rule_with_another_librarys_optimizer(optimizer):
     Path("mine.py").write_text(UNFREEZES)
     line = "schedule=constant lr=0.1 model._target_=mine.Unfreezes groups=[{match:v,lr_scale:0.5}]"
-    command(f"train hydra.run.dir=run {line} optimizer._target_=torch.optim.SGD trainer.max_steps=4")
+    command(f"train hydra.run.dir=run {line} optimizer._target_={optimizer} trainer.max_steps=4")
     command("resume run trainer.max_steps=6")
     weights = torch.load("run/last.ckpt")["state_dict"]
     assert [weights[name].item() for name in "wv"] == pytest.approx([-0.6, -0.2])

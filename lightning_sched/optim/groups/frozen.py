@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 from torch.nn import Parameter
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 from torch.utils.hooks import unserializable_hook
 
 from lightning_sched import integrations
@@ -120,6 +120,9 @@ class FrozenParameters:
         if labels_by_id and integrations.steps_copies(optimizer):
             problem = f"{min(labels_by_id.values())} was frozen when the optimizer was sharded, so it cannot train now"
             raise ConfigError(printable(f"{problem}; unfreeze it from the start, and hold it with a schedule at 0"))
+        if labels_by_id and isinstance(optimizer, LBFGS):
+            problem = f"LBFGS cannot take in {min(labels_by_id.values())}, which is unfrozen now"
+            raise ConfigError(printable(f"{problem}; build it in the module's own configure_optimizers"))
         taken = {str(group.get(keys.NAME)): 1 for group in optimizer.param_groups}
         for group in as_groups(map(members.__getitem__, labels_by_id.values()), self._base, taken):
             group[keys.UNFROZEN] = [labels_by_id[id(tensor)] for tensor in group["params"]]
