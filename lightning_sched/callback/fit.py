@@ -38,6 +38,7 @@ class Outcome:
     epochs_done: int = 0
     global_step: int = 0
     interruption: Interruption | None = None
+    fits: "weakref.ref[Fits] | None" = None  # of its callback
     rates: Sequence[Any] = ()  # see `_rates_of`
 
 
@@ -134,8 +135,10 @@ def _choose_origin(trainer: Trainer, module: LightningModule, earlier: Outcome |
 
 
 def _rates_of(schedules: Any) -> list[Any]:
-    """The shapes and rates in this data, without the lengths. A callback with others begins a new stage."""
-    return [value for key, value in leaves({"all": schedules}) if isinstance(value, float) or key.endswith(".type")]
+    """The shapes and rates in this data, without the lengths. A function shows none, and then there are none."""
+    every = schedules if isinstance(schedules, list) else [schedules]
+    found = [] if any(isinstance(each, str) for each in every) else leaves(every)
+    return [value for key, value in found if isinstance(value, float) or key.endswith(".type")]
 
 
 class Fits:
@@ -155,9 +158,7 @@ class Fits:
     def get_or_begin(self, trainer: Trainer) -> Fit:
         """Return the Trainer's fit. Begin one if the callback was added too late for `setup`."""
         if trainer not in self._running:
-            last = _outcomes.get(trainer)
-            own = last if last and last.rates == _rates_of(self._schedules) else None
-            earlier = Outcome(self._last_state) if self._is_unclaimed else own
+            earlier = Outcome(self._last_state) if self._is_unclaimed else self._earlier_outcome(trainer)
             self._running[trainer], self._is_unclaimed = Fit(trainer, trainer.lightning_module, earlier), False
         return self._running[trainer]
 
@@ -224,6 +225,14 @@ class Fits:
         else:  # the user has called `load_state_dict` directly
             self._last_state, self._is_unclaimed = state, True
 
+    def _earlier_outcome(self, trainer: Trainer) -> Outcome | None:
+        """Another callback's fit is continued only at the same rates, and unless it has cooled down."""
+        last, rates = _outcomes.get(trainer), _rates_of(self._schedules)
+        if last is None or (last.fits and last.fits() is self):
+            return last
+        saved = last.state.first_optimizer
+        return last if rates and rates == last.rates and not (saved and saved.plan.cooldown) else None
+
     def _end_evaluation(self, trainer: Trainer) -> None:
         if hparams := self._evaluating.pop(trainer, None):
             hparams.restore()
@@ -231,5 +240,6 @@ class Fits:
     def _end_fit(self, trainer: Trainer) -> None:
         self._loading = None
         self.runs.pop(trainer, None)
-        _outcomes[trainer] = replace(self._running.pop(trainer).end(), rates=_rates_of(self._schedules))
-        self._last_state = _outcomes[trainer].state
+        outcome = self._running.pop(trainer).end()
+        _outcomes[trainer] = replace(outcome, fits=weakref.ref(self), rates=_rates_of(self._schedules))
+        self._last_state = outcome.state

@@ -68,7 +68,8 @@ def unwrapped(optimizer: Optimizer) -> list[Optimizer]:
 def with_frozen(optimizer: Any, members: Sequence[Member]) -> Any:
     """Let another library's optimizer, or the one that it wraps, take in the frozen `members` that we have left out."""
     inner: Any = [optimizer, *inner_optimizers(optimizer)][-1]
-    if takes_step_hooks(inner) and inner.param_groups is optimizer.param_groups:
+    is_reached = inner is optimizer or (inner.param_groups is optimizer.param_groups and _adds_groups(optimizer))
+    if is_reached and takes_step_hooks(inner):
         inner.frozen = FrozenParameters(members)
         inner.frozen.watch(inner)
     return optimizer
@@ -83,10 +84,15 @@ def frozen_of(optimizer: Optimizer) -> FrozenParameters | None:
 def join_through_wrappers(stack: Sequence[Any]) -> None:
     """A wrapper that adds groups in its own way may keep state for them, so unfrozen parameters must go through it."""
     *wrappers, inner = stack
-    plain = (None, Optimizer.add_param_group, BurnOptimizer.add_param_group)
-    own = [each for each in wrappers if getattr(type(each), "add_param_group", None) not in plain]
+    own = list(filter(_adds_groups, wrappers))
     if own and (frozen := frozen_of(inner)):
         frozen.wrapper = weakref.ref(own[0])
+
+
+def _adds_groups(wrapper: Any) -> bool:
+    """Whether it has its own way of taking a new group."""
+    plain = (None, Optimizer.add_param_group, BurnOptimizer.add_param_group)
+    return getattr(type(wrapper), "add_param_group", None) not in plain
 
 
 def loads_in_its_own_way(optimizer: Optimizer) -> bool:

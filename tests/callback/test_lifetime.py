@@ -171,10 +171,19 @@ def test_a_callback_that_the_module_makes_anew_for_each_call_goes_on_with_the_tr
     assert (model.rates, resumed.rates) == ([1, 1, 0.5, 0.25, 0.125], [0.25, 0.125])
 
 
-def test_a_callback_with_other_rates_is_a_new_stage_without_the_edits_of_the_last():
-    cools = L.Callback()
-    cools.on_train_start = lambda trainer, _: trainer.callbacks[0].cool_down(2)
-    trainer = fit(1.0, model := Probe(), max_steps=4, callbacks=[cools]).trainer
-    trainer.callbacks, trainer.should_stop = [ScheduleCallback(0.25)], False
+@pytest.mark.parametrize(
+    ("first", "edit", "second", "rates"),
+    [
+        (1.0, ("scale", 0.5), 0.25, [0.5, 0.5, 0.25, 0.25]),
+        (lambda t: 1.0, ("scale", 0.5), lambda t: 0.25, [0.5, 0.5, 0.25, 0.25]),
+        (Linear(1, 0, 2), ("cool_down", 2), Linear(1, 0, 4), [1, 0.5, 0.5, 0.25]),
+    ],
+)
+def test_a_callback_with_other_rates_or_after_a_cooldown_is_a_new_stage(first, edit, second, rates):
+    steers = L.Callback()
+    steers.on_train_start = lambda trainer, _: getattr(trainer.callbacks[0], edit[0])(edit[1])
+    trainer = fit(first, model := Probe(), max_steps=2, callbacks=[steers]).trainer
+    trainer.callbacks, trainer.should_stop = [ScheduleCallback(second)], False
+    trainer.fit_loop.epoch_loop.max_steps = 4
     trainer.fit(model, DataLoader(range(9)))
-    assert model.rates == [1, 0.5, 0.25, 0.25]
+    assert model.rates == close(rates)

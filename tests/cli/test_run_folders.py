@@ -300,6 +300,8 @@ def test_without_its_last_checkpoint_a_run_does_not_start_over():
     assert logged_rates() == [1e-3] * 4 + [0.01] * 4
     Path("run/last.ckpt").unlink()
     assert "step_6.ckpt" in command("resume run", check=False).stderr, "nor from where it was rolled back to"
+    Path("run/step_4.ckpt").unlink()
+    assert "step_6.ckpt" in command("resume run", check=False).stderr
 
 
 def test_another_shape_does_not_fall_back_on_the_default_peak():

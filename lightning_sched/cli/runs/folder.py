@@ -93,7 +93,8 @@ class RunFolder:
             return
         start = self.starting_checkpoint()
         latest = max([*self.checkpoints_by_step(), *self.checkpoints_by_step("saved")], key=_step_of, default=None)
-        is_its_own = start and Path(start).parent == self.path  # a rollback leaves those from before its start
+        is_its_own = start and Path(start).parent == self.path and Path(start).exists()
+        # A rollback leaves those from before its start.
         if latest and not (is_its_own and _step_of(latest) <= read_checkpoint(str(start)).get("global_step", 0)):
             fix = f"name the checkpoint to go on from, as in ckpt_path={latest}"
             raise ConfigError(printable(f"the run's {self.checkpoint.name} is missing; {fix}"))
