@@ -20,6 +20,7 @@ from lightning_sched.config.errors import ConfigError, Messages, printable, with
 from lightning_sched.config.readers import is_list, read_non_negative
 from lightning_sched.engine.optimizers import (
     constructor_settings,
+    frozen_of,
     is_plain,
     live_rates,
     parameter_ids,
@@ -256,7 +257,7 @@ def with_added_groups(
             # What the group had inherited from the optimizer follows the defaults as they are now.
             defaults = plain_settings(snapshot.defaults)
             inherited = {key: defaults[key] for key in defaults if old.settings.get(key) == saved.defaults.get(key)}
-            joined = getattr(getattr(snapshot.reached[-1], "frozen", None), "as_joined", {})
+            joined = frozen.as_joined if (frozen := frozen_of(snapshot.reached[-1])) else {}
             ruled = joined.get(tuple(old.settings.get(keys.UNFROZEN, ())), {})  # likewise what the rules set
             group = replace(group, settings={**old.settings, **inherited, **plain_settings(ruled)})
         plan = plan.with_group(index, group, position)

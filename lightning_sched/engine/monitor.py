@@ -15,8 +15,9 @@ from lightning_sched import integrations
 from lightning_sched.config.errors import ConfigError, Messages
 from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.norms import Diagnosis, Norms
-from lightning_sched.engine.optimizers import StepHooks, call_uncompiled, takes_step_hooks
+from lightning_sched.engine.optimizers import StepHooks, call_uncompiled
 from lightning_sched.engine.ranks import Ranks
+from lightning_sched.optim.groups.frozen import takes_step_hooks
 from lightning_sched.plan.guard import GuardProgress, read_guard
 from lightning_sched.plan.options import Options
 from lightning_sched.plan.plan import numbered

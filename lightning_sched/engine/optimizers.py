@@ -17,7 +17,7 @@ from lightning_sched import integrations
 from lightning_sched.config.errors import ConfigError, Messages
 from lightning_sched.optim import keys
 from lightning_sched.optim.groups.assignment import Member
-from lightning_sched.optim.groups.frozen import FrozenParameters
+from lightning_sched.optim.groups.frozen import FrozenParameters, takes_step_hooks
 from lightning_sched.optim.optimizer import BurnOptimizer
 from lightning_sched.plan.plan import Plan, peak_rates, sampled_rates
 from lightning_sched.schedules.base import LrSchedulerConfig
@@ -35,11 +35,6 @@ _WITHOUT_A_SCHEDULER = {
     "Scheduler": "Remove it. To resume its run, construct Scheduler first, and then load the checkpoint",
     "attach": "Give the Trainer only the optimizer, as in optimizers=(optimizer, None)",
 }
-
-
-def takes_step_hooks(optimizer: Optimizer) -> bool:
-    """Whether step hooks can be registered. Some wrappers skip `Optimizer.__init__`, which sets them up."""
-    return "_optimizer_step_pre_hooks" in getattr(optimizer, "__dict__", ())
 
 
 def takes_load_hooks(optimizer: Optimizer) -> bool:
@@ -68,10 +63,11 @@ def unwrapped(optimizer: Optimizer) -> list[Optimizer]:
 def with_frozen(optimizer: Any, members: Sequence[Member]) -> Any:
     """Let another library's optimizer, or the one that it wraps, take in the frozen `members` that we have left out."""
     inner: Any = [optimizer, *inner_optimizers(optimizer)][-1]
-    is_reached = inner is optimizer or (inner.param_groups is optimizer.param_groups and _adds_groups(optimizer))
-    if is_reached and takes_step_hooks(inner):
-        inner.frozen = FrozenParameters(members)
-        inner.frozen.watch(inner)
+    # torch's `add_param_group` extends neither a wrapper's own state, nor a list such as AdaBound's `base_lrs`.
+    keeps_more = inner is not optimizer or any(isinstance(x, list) and x for x in attributes_of(inner).values())
+    can_grow = inner.param_groups is optimizer.param_groups and (_adds_groups(optimizer) or not keeps_more)
+    inner.frozen = FrozenParameters(members, refused_by=None if can_grow else type(optimizer).__name__)
+    inner.frozen.watch(inner)
     return optimizer
 
 

@@ -20,8 +20,9 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_sched.config.errors import ConfigError
-from lightning_sched.engine.optimizers import attributes_of, inner_optimizers, live_rates, takes_step_hooks
+from lightning_sched.engine.optimizers import attributes_of, inner_optimizers, live_rates
 from lightning_sched.integrations import Group
+from lightning_sched.optim.groups.frozen import takes_step_hooks
 from lightning_sched.optim.keys import SCHEDULE
 
 _FIRST_UPDATES = 32  # a gradient scaler may skip most of them

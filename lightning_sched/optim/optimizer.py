@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from lightning_sched import integrations
 from lightning_sched.config.base import allow_in_checkpoints
-from lightning_sched.config.errors import ConfigError, printable, within
+from lightning_sched.config.errors import ConfigError, within
 from lightning_sched.config.readers import read_non_negative
 from lightning_sched.optim import keys
 from lightning_sched.optim.groups.assignment import make_groups, members_of
@@ -62,7 +62,7 @@ def build_optimizer(
         if rules or len(torch_groups) > 1:
             raise ConfigError("lbfgs takes all parameters at once, so it cannot have groups", "groups")
         lbfgs = LBFGS(torch_groups, rate, config._settings())
-        lbfgs.frozen = FrozenParameters(members)
+        lbfgs.frozen = FrozenParameters(members, refused_by="LBFGS")
         return lbfgs
     optimizer = BurnOptimizer(torch_groups, {"lr": rate, **config._group_keys()})
     optimizer.frozen = FrozenParameters(members, config)
@@ -238,8 +238,7 @@ class LBFGS(torch.optim.LBFGS):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         rate_of(self.param_groups[0])
-        for label in self.frozen.unfrozen:
-            raise ConfigError(printable(f"lbfgs cannot take in {label}, which is unfrozen now; build it anew"))
+        self.frozen.join(self, self.frozen.unfrozen)
         params = self.param_groups[0]["params"]
         if integrations.is_flattened(params) or any(is_sharded(each) or not each.is_contiguous() for each in params):
             raise ConfigError("lbfgs joins all tensors into one vector, so they cannot be sharded or channels-last")

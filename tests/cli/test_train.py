@@ -259,6 +259,10 @@ def lookahead(params):
     from pytorch_optimizer import Lookahead
     return Lookahead(torch.optim.SGD(params), k=100)
 
+def trac(params):
+    from pytorch_optimizer import TRAC
+    return TRAC(torch.optim.SGD(params))
+
 class Unfreezes(Net):
     def __init__(self):
         super().__init__()
@@ -273,10 +277,11 @@ class Unfreezes(Net):
 """
 
 
-def test_lbfgs_refuses_a_parameter_that_is_unfrozen():
+@pytest.mark.parametrize("optimizer", ["torch.optim.LBFGS", "pytorch_optimizer.AdaBound", "mine.trac"])
+def test_an_optimizer_that_cannot_take_another_group_refuses_a_parameter_that_is_unfrozen(optimizer):
     Path("mine.py").write_text(UNFREEZES)
-    refused = command("train lr=0.1 model._target_=mine.Unfreezes optimizer._target_=torch.optim.LBFGS", check=False)
-    assert "LBFGS cannot take in v" in refused.stderr
+    refused = command(f"train lr=0.1 model._target_=mine.Unfreezes optimizer._target_={optimizer}", check=False)
+    assert f"{optimizer.split('.')[-1]} cannot take in v".lower() in refused.stderr.lower()
 
 
 @pytest.mark.parametrize("optimizer", ["torch.optim.SGD", "mine.lookahead"])

@@ -278,7 +278,7 @@ def test_it_joins_a_copy_of_the_optimizer_too_and_lbfgs_refuses_it():
     lbfgs = LBFGSConfig().init(model, lr=1)
     model.v.requires_grad_()
     assert update(model, optimizer) == close({"w": 0.2, "v": 0.1})
-    with pytest.raises(ConfigError, match="lbfgs cannot take in v"):
+    with pytest.raises(ConfigError, match="LBFGS cannot take in v"):
         lbfgs.step(model)
 
 

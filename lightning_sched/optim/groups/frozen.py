@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 from torch.nn import Parameter
-from torch.optim import LBFGS, Optimizer
+from torch.optim import Optimizer
 from torch.utils.hooks import unserializable_hook
 
 from lightning_sched import integrations
@@ -28,10 +28,13 @@ _NOT_SETTINGS = {"params", "lr", keys.NAME, keys.PARAMETER_NAMES, keys.UNFROZEN,
 
 
 class FrozenParameters:
-    def __init__(self, members: Sequence[Member] = (), base: OptimizerConfig | None = None) -> None:
+    def __init__(
+        self, members: Sequence[Member] = (), base: OptimizerConfig | None = None, refused_by: str | None = None
+    ) -> None:
+        """`refused_by` names the optimizer if it cannot take another group."""
         labels = [member.names[0] if member.names else f"parameter {i}" for i, member in enumerate(members)]
         self._waiting = {label: each for label, each in zip(labels, members) if not each.tensor.requires_grad}
-        self._base = base
+        self._base, self._refused_by = base, refused_by
         self.siblings: Sequence[weakref.ref[Optimizer]] = ()  # a parameter that one of them holds is left to it
         self.wrapper: weakref.ref[Optimizer] | None = None  # one that must be told of each added group
         self.are_left_out = False  # a finetuning callback says which of them train
@@ -89,7 +92,7 @@ class FrozenParameters:
                 is_unfrozen = tensor.requires_grad  # only such a tensor takes a hook
                 hooks[id(tensor)] = tensor.requires_grad_().register_post_accumulate_grad_hook(on_gradient)
                 weakref.finalize(optimizer, hooks[id(tensor.requires_grad_(is_unfrozen))].remove)
-        if self._waiting:  # for a gradient that has come in another way, as a shard's does
+        if self._waiting and takes_step_hooks(optimizer):  # for a gradient that comes in another way, as a shard's
             optimizer.register_step_pre_hook(before_step)
 
     def _mind_a_toggle(self, optimizer: Optimizer) -> None:
@@ -120,9 +123,9 @@ class FrozenParameters:
         if labels_by_id and integrations.steps_copies(optimizer):
             problem = f"{min(labels_by_id.values())} was frozen when the optimizer was sharded, so it cannot train now"
             raise ConfigError(printable(f"{problem}; unfreeze it from the start, and hold it with a schedule at 0"))
-        if labels_by_id and isinstance(optimizer, LBFGS):
-            problem = f"LBFGS cannot take in {min(labels_by_id.values())}, which is unfrozen now"
-            raise ConfigError(printable(f"{problem}; build it in the module's own configure_optimizers"))
+        if labels_by_id and self._refused_by:
+            problem = f"{self._refused_by} cannot take in {min(labels_by_id.values())}, which is unfrozen now"
+            raise ConfigError(printable(f"{problem}; build the optimizer in your own code, with that parameter"))
         taken = {str(group.get(keys.NAME)): 1 for group in optimizer.param_groups}
         for group in as_groups(map(members.__getitem__, labels_by_id.values()), self._base, taken):
             group[keys.UNFROZEN] = [labels_by_id[id(tensor)] for tensor in group["params"]]
@@ -160,6 +163,11 @@ class FrozenParameters:
         if "lr" in group and keys.LR_SCALE in settings and keys.SCHEDULE not in settings:
             settings["lr"] = group["lr"] * settings.pop(keys.LR_SCALE)
         return settings
+
+
+def takes_step_hooks(optimizer: Optimizer) -> bool:
+    """Whether step hooks can be registered. Some wrappers skip `Optimizer.__init__`, which sets them up."""
+    return "_optimizer_step_pre_hooks" in getattr(optimizer, "__dict__", ())
 
 
 def is_dummy_step(optimizer: Optimizer) -> bool:
