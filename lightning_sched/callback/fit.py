@@ -6,8 +6,8 @@
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from lightning.pytorch import LightningModule, Trainer
@@ -38,12 +38,16 @@ class Outcome:
     epochs_done: int = 0
     global_step: int = 0
     interruption: Interruption | None = None
-    fits: "weakref.ref[Fits] | None" = None  # of its callback
-    rates: Sequence[Any] = ()  # see `_rates_of`
+
+
+class _LastFit(NamedTuple):
+    outcome: Outcome
+    fits: "weakref.ref[Fits]"  # of its callback
+    rates: Sequence[Any]  # see `_rates_of`
 
 
 # They are the Trainers' and not a callback's, since `configure_callbacks` makes a new one for each fit and each test.
-_outcomes: WeakKeyDictionary[Trainer, Outcome] = WeakKeyDictionary()
+_last_fits: WeakKeyDictionary[Trainer, _LastFit] = WeakKeyDictionary()
 
 
 class Fit:
@@ -165,9 +169,12 @@ class Fits:
     def start_training(self, trainer: Trainer, control: Control | None, has_a_found_rate: bool) -> None:
         self.runs[trainer] = self.get_or_begin(trainer).start_training(control, has_a_found_rate)
 
+    @property
+    def _latest(self) -> Fit | None:
+        return next(reversed(self._running.values()), None)
+
     def latest_run(self) -> Run | None:
-        latest = next(reversed(self._running.values()), None)
-        return latest.run if latest else None
+        return self._latest.run if self._latest else None
 
     def is_evaluating(self, trainer: Trainer) -> bool:
         return trainer in self._evaluating
@@ -192,18 +199,22 @@ class Fits:
             self._end_fit(trainer)
 
     def latest_state(self) -> State:
-        latest = next(reversed(self._running.values()), None)
-        return latest.state() if latest else self._last_state
+        return self._latest.state() if self._latest else self._last_state
 
     def complete_checkpoint(self, trainer: Trainer, checkpoint: dict[str, Any], key: str) -> None:
         """Put this Trainer's state into the checkpoint.
 
         `state_dict` is not told the Trainer, so it may have given another's.
         """
-        fit, outcome = self._running.get(trainer), None if self._is_unclaimed else _outcomes.get(trainer)
-        if interruption := fit.interruption() if fit else outcome and outcome.interruption:
+        if fit := self._running.get(trainer):
+            interruption, state = fit.interruption(), None if fit is self._latest else fit.state()
+        elif (last := _last_fits.get(trainer)) and not self._is_unclaimed:
+            interruption, state = last.outcome.interruption, last.outcome.state
+        else:
+            return
+        if interruption:
             interruption.record_in(checkpoint)
-        if state := fit.state() if fit else outcome and outcome.state:
+        if state:
             checkpoint["callbacks"].setdefault(key, {}).update(write_state(state))
 
     def begin_loading(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
@@ -227,11 +238,11 @@ class Fits:
 
     def _earlier_outcome(self, trainer: Trainer) -> Outcome | None:
         """Another callback's fit is continued only at the same rates, and unless it has cooled down."""
-        last, rates = _outcomes.get(trainer), _rates_of(self._schedules)
-        if last is None or (last.fits and last.fits() is self):
-            return last
-        saved = last.state.first_optimizer
-        return last if rates and rates == last.rates and not (saved and saved.plan.cooldown) else None
+        if (last := _last_fits.get(trainer)) is None:
+            return None
+        saved, rates = last.outcome.state.first_optimizer, _rates_of(self._schedules)
+        is_alike = rates and rates == last.rates and not (saved and saved.plan.cooldown)
+        return last.outcome if last.fits() is self or is_alike else None
 
     def _end_evaluation(self, trainer: Trainer) -> None:
         if hparams := self._evaluating.pop(trainer, None):
@@ -241,5 +252,5 @@ class Fits:
         self._loading = None
         self.runs.pop(trainer, None)
         outcome = self._running.pop(trainer).end()
-        _outcomes[trainer] = replace(outcome, fits=weakref.ref(self), rates=_rates_of(self._schedules))
+        _last_fits[trainer] = _LastFit(outcome, weakref.ref(self), _rates_of(self._schedules))
         self._last_state = outcome.state

@@ -51,6 +51,7 @@ _KEYS = (
 )
 
 _PRESETS_PEAK = 1e-3
+_WITHOUT_A_SINGLE_PEAK = ("composed", "piecewise", "sequential")
 _MODEL_RATES = [f"model.{name}" for name in RATE_NAMES]
 
 _read_seed = Bounded("from 0 to 2^32 - 1", lambda seed: 0 <= seed < 2**32, read_integer)
@@ -70,8 +71,7 @@ class Job:
         refuse_two_peaks(config, given)
         config = with_wsd_unwrapped(config, given) if preset == "wsd" else config
         is_rate_open = not _gives_the_rate(config, given)
-        peak = dict(leaves(config["schedule"], "schedule")).get(peak_key_in(config["schedule"]) or "")
-        has_the_default = is_rate_open and config["lr"] is None and peak == _PRESETS_PEAK
+        has_the_default = is_rate_open and config["lr"] is None and _has_the_presets_peak(config["schedule"], preset)
         if has_the_default:
             config = config | {"lr": rate_beside_the_optimizer(config)}
         self.config, self.given = config, given
@@ -136,10 +136,17 @@ class Job:
 
 
 def _gives_the_rate(config: Mapping[str, Any], given: Collection[str]) -> bool:
-    """Whether one of the `given` keys sets the rate, or the schedule has no peak that `lr` could replace."""
+    """Whether a file or one of the `given` keys sets the rate. Where there is no single peak, most fields may."""
     peak = peak_key_in(config["schedule"])
-    sets_the_peak = any(f"{peak}.".startswith(f"{key}.") for key in given if key != "schedule")
-    return "lr" in given or sets_the_peak or peak is None or config["schedule_file"] is not None
+    typed = [key for key in given if key.startswith("schedule.") and key != "schedule.milestones"]
+    sets_the_peak = any(peak is None or f"{peak}.".startswith(f"{key}.") for key in typed)
+    return "lr" in given or sets_the_peak or config["schedule_file"] is not None
+
+
+def _has_the_presets_peak(schedule: Any, preset: str | None) -> bool:
+    values = dict(leaves(schedule, "schedule"))
+    peaks = values.values() if preset in _WITHOUT_A_SINGLE_PEAK else [values.get(peak_key_in(schedule) or "")]
+    return _PRESETS_PEAK in peaks
 
 
 def refuse_missing_module(name: str, *key: str) -> None:

@@ -160,7 +160,7 @@ class Controller:
             now, rate = group["lr"], rates[index]
             if (now is not rate and now != rate) or group.get("lr_scale") != scales[index]:
                 return False
-            if "initial_lr" in group and self.snapshot.has_a_scheduler:
+            if "initial_lr" in group and not self.snapshot.has_own_mark:
                 return False
             index += 1  # noqa: SIM113
         return not ((self._tensors or self.attachment.last_hyperparameters) and self.overwritten())

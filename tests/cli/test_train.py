@@ -248,6 +248,15 @@ def test_nor_that_in_an_optimizers_file():
     assert logged_rates() == [0.01]
 
 
+@pytest.mark.parametrize("preset", ["sequential", "composed", "piecewise"])
+def test_nor_do_the_rates_of_a_preset_without_a_single_peak(preset):
+    line = f"schedule={preset} trainer.max_steps=10 optimizer._target_=mine.sgd"
+    Path("mine.py").write_text("import torch\ndef sgd(params):\n    return torch.optim.SGD(params, lr=0.05)")
+    assert "the optimizer's rate of 0.05" in train(line, check=False).stderr
+    train(f"{line} schedule.{'lrs.0' if preset == 'piecewise' else 'schedulers.0.initial_lr'}=0.001")
+    assert logged_rates()
+
+
 def test_the_default_peak_does_not_multiply_the_optimizers_rate():
     Path("mine.py").write_text(MINE)
     refused = command("train model._target_=mine.Complete callback.relative=true", check=False)
@@ -258,6 +267,12 @@ UNFREEZES = f"""{MINE}
 def lookahead(params):
     from pytorch_optimizer import Lookahead
     return Lookahead(torch.optim.SGD(params), k=100)
+
+class Decoupled(torch.optim.SGD):
+    def __init__(self, params):
+        super().__init__(params)
+        for group in self.param_groups:
+            group["initial_lr"] = group["lr"]
 
 def trac(params):
     from pytorch_optimizer import TRAC
@@ -284,7 +299,7 @@ def test_an_optimizer_that_cannot_take_another_group_refuses_a_parameter_that_is
     assert f"{optimizer.split('.')[-1]} cannot take in v".lower() in refused.stderr.lower()
 
 
-@pytest.mark.parametrize("optimizer", ["torch.optim.SGD", "mine.lookahead"])
+@pytest.mark.parametrize("optimizer", ["torch.optim.SGD", "mine.lookahead", "mine.Decoupled"])
 def test_a_parameter_that_is_unfrozen_trains_under_its_rule_with_another_librarys_optimizer(optimizer):
     Path("mine.py").write_text(UNFREEZES)
     line = "schedule=constant lr=0.1 model._target_=mine.Unfreezes groups=[{match:v,lr_scale:0.5}]"

@@ -93,13 +93,32 @@ def test_an_optimizers_own_initial_lr_is_no_scheduler_and_survives_a_resume(is_a
     assert [each.param_groups[0]["initial_lr"] for each in (resumed, *probe.trainer.optimizers)] == [0.1, 0.1]
 
 
+def test_also_for_a_second_scheduler_after_an_added_group():
+    model = Weights("wvu")
+    first = Scheduler(optimizer := Decoupled(model), Linear(0.1, 0.0, 4))
+    loop(model, optimizer, first, 1)
+    optimizer.add_param_group({"params": [model.u], "lr_scale": 0.1, "initial_lr": 0.1})
+    loop(model, optimizer, first, 1)
+    assert loop(model, optimizer, Scheduler(optimizer, 0.2), 1) == {
+        "w": close([0.2]),
+        "v": close([0.1]),
+        "u": close([0.02]),
+    }
+
+
+def test_also_after_a_search_for_the_rate():
+    model = Probe(Decoupled, "wv")
+    model.lr, finder = 0.1, L.pytorch.callbacks.LearningRateFinder(num_training_steps=20, update_attr=False)
+    assert fit(Cosine(0.1), model, max_steps=6, callbacks=[finder]).rates[-6:] == close(cosine(0.1, 6))
+
+
 @pytest.mark.parametrize("make", TORCHS)
 def test_and_hides_none(make):
     model = Weights("wv")
     scheduler = Scheduler(optimizer := Decoupled(model), 0.1)
     theirs = make(optimizer)
     with pytest.raises(ConfigError, match="has a scheduler"):
-        loop(model, optimizer, theirs, 1)
+        loop(model, optimizer, theirs, 2)
     with pytest.raises(ConfigError, match="has a scheduler"):
         Scheduler(optimizer, 0.1)
     assert scheduler.last_epoch == 0

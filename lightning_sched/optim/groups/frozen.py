@@ -178,7 +178,9 @@ def is_dummy_step(optimizer: Optimizer) -> bool:
 def _add(optimizer: Optimizer, group: dict[str, Any]) -> None:
     """Start at the rate that the other groups have now. A torch scheduler knows only the groups that it began with."""
     following = [each for each in optimizer.param_groups if each.get(keys.LR_SCALE, 1) and keys.SCHEDULE not in each]
-    if not any("initial_lr" in each for each in following):
+    # Another library's optimizer may use that key for itself.
+    could_be_scheduled = keys.RULE in group or hasattr(optimizer.step, "_wrapped_by_lr_sched")
+    if not (could_be_scheduled and any("initial_lr" in each for each in following)):
         for first in [each for each in following if each.get(keys.PEAK) == group.get(keys.PEAK)][:1]:
             group["lr"] = first["lr"] / first.get(keys.LR_SCALE, 1) * group[keys.LR_SCALE]
         optimizer.add_param_group(group)
