@@ -32,6 +32,10 @@ class LeftOutGradients:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_hooks": []}
 
+    def keeps_in_step(self, ranks: int) -> bool:
+        """Whether so many ranks make each update together. Under `Join`, one that has run out of data does not."""
+        return bool(self._wrapper.process_group.size() == ranks and not self._wrapper._join_config.enable)
+
     def follow(self) -> None:
         """For a loop that has no hooks of its own: average at the end of each backward pass, until `remove`."""
         wrapper = self._wrapper

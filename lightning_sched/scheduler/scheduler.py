@@ -107,7 +107,6 @@ class Scheduler(LRScheduler):
         holder = next(filter(integrations.is_sharding_wrapper, wrappers), None)
         engine = Engine(messages, arguments.shared(), arguments.schedule, [optimizer], arguments.module, ranks, holder)
         join_through_wrappers([*wrappers, *engine.snapshots[0].sharing_its_groups])
-        engine.compares_edits = False  # a loop's ranks may be idle, or have uneven inputs, or models of their own
         engine.snapshots[0].unfreezes_at_a_resume = False  # a loop skips none of its own code when it resumes
         with naming_the_argument("Scheduler"):
             engine.start(no_lengths)
@@ -273,7 +272,7 @@ class Scheduler(LRScheduler):
     def _compare_ranks(self, totals: dict[Clock, int | None]) -> None:
         """The gradients of an update bring the ranks together, so by the next call all have posted their plans."""
         engine, self._comparisons_left = self._engine, self._comparisons_left - 1
-        ranks, names = cast(GroupRanks, engine.ranks), engine.first.snapshot.names
+        ranks, names = engine.ranks, engine.first.snapshot.names
         if self._posted is None:
             counts = [totals.get(clock) for clock in sorted(engine.first.plan.counted_clocks)]
             self._posted = ranks.post(names, engine.summary()), ranks.post((names, "counts"), counts)
@@ -289,6 +288,8 @@ class Scheduler(LRScheduler):
         return self._engine
 
     def _edit(self, request: Request) -> None:
+        # Without DDP, a loop's ranks may be idle, or have models of their own.
+        self._engine.compares_edits = bool(self._left_out and self._left_out.keeps_in_step(self._engine.ranks.size))
         self._current_engine().edit(request, is_too_late=not self._updates.is_awaited)
         if self._updates.is_awaited:
             self._engine.before_update()

@@ -32,6 +32,8 @@ def test_on_two_processes():
         assert report.pop("plateau") == close([0.1, 0.1, 0.05, 0.025])
         assert "once for each process, as after Accelerate's" in report.pop("prepared_by_mistake")
         assert "wrap the model again" in report.pop("unfrozen_too_early")
+        assert report.pop("steered") == close(0.05)
+        assert ("on every rank" in report.pop("steered_on_one_rank", "")) == (rank == 0)
         assert report.pop("zero") == close(cosine(0.01, 8, 3))
         assert report.pop("unfreezing") == [close([0, 0.2, 0, *[2, 0.2, 0.2] * 2])] * 3
         assert list(report.values()) == [EXPECTED] * 6

@@ -6,6 +6,7 @@ import warnings
 from contextlib import nullcontext
 from itertools import pairwise
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -160,6 +161,23 @@ def unfrozen_too_early():
     ls.Scheduler(torch.optim.SGD(model.parameters()), 0.1, module=DistributedDataParallel(model).requires_grad_())
 
 
+def steered(ranks):
+    model = DistributedDataParallel(Weights())
+    optimizer = torch.optim.SGD(model.parameters())
+    scheduler = ls.Scheduler(optimizer, 0.1, module=model)
+    for step in range(8):
+        if step == 6 and torch.distributed.get_rank() in ranks:
+            scheduler.scale(0.5)
+        model(None).backward()
+        optimizer.step(), scheduler.step()
+    return scheduler.metrics["lr"]
+
+
+@patch("lightning_sched.engine.ranks._SECONDS_OF_LAG", 0)
+def steered_on_one_rank():
+    steered([0])
+
+
 def prepared_by_mistake():
     model = Weights()
     optimizer = torch.optim.SGD(model.parameters())
@@ -172,7 +190,7 @@ if __name__ == "__main__":
     fabric = Fabric(accelerator="cpu", devices=2, strategy="ddp")
     fabric.launch()
     os.environ["RANK"] = str(fabric.global_rank)  # for Accelerate
-    report = {"plateau": plateau(fabric.global_rank), "zero": zero()}
+    report = {"plateau": plateau(fabric.global_rank), "zero": zero(), "steered": steered([0, 1])}
     wraps = [DistributedDataParallel, fabric.setup_module]
     wraps.append(lambda model: torch.compile(DistributedDataParallel(model), backend="eager"))
     report["unfreezing"] = [unfreezing(fabric.global_rank, wrap) for wrap in wraps]
@@ -180,7 +198,7 @@ if __name__ == "__main__":
         report[f"fabric {kind}"] = run_and_resume(in_fabric, kind, fabric=fabric)
         report[f"accelerate {kind}"] = run_and_resume(in_accelerate, kind)
         report[f"checkpoint {kind}"] = run_and_resume(in_distributed_checkpoint, kind)
-    for mistake in (prepared_by_mistake, unfrozen_too_early):
+    for mistake in (prepared_by_mistake, unfrozen_too_early, steered_on_one_rank):
         try:
             mistake()
         except ls.ConfigError as error:
