@@ -22,6 +22,7 @@ from lightning_sched.cli.selection import (
     peak_key_in,
     peak_of,
     rate_beside_the_optimizer,
+    refuse_a_peak_at_the_floor,
     refuse_two_peaks,
     select_groups,
     select_optimizer,
@@ -52,7 +53,7 @@ class AppKeys:
         self.model_rate: float | None = model["lr"]
         self._inherited_peak = STAND_IN_PEAK if self.model_rate is None else self.model_rate
         self._config = {**config, "schedule": self._without_leftovers(config["schedule"])}
-        self._peak_key = peak_key_in(self._config["schedule"])
+        self._preset, self._peak_key = preset, peak_key_in(self._config["schedule"])
         _refuse_lost_settings(config, self._peak_key if preset else None)
         refuse_two_peaks(self._config, self.typed_keys)
         own_peak = self._peak_key and _value_at(self._config, self._peak_key)
@@ -81,6 +82,7 @@ class AppKeys:
 
     def schedule(self, peak: float | None = None) -> LrSchedulerConfig:
         selected = self._selected if peak is None else with_peak(self._selected, peak)
+        refuse_a_peak_at_the_floor(selected, self._preset, self.typed_keys)
         return wrap_schedule(selected, self._config)[0]
 
     def _without_leftovers(self, node: Any) -> Any:

@@ -19,6 +19,7 @@ from lightning_sched.cli.selection import (
     peak_key_in,
     peak_of,
     rate_beside_the_optimizer,
+    refuse_a_peak_at_the_floor,
     refuse_two_peaks,
     select_groups,
     select_optimizer,
@@ -50,6 +51,7 @@ _KEYS = (
     "logger ckpt_path checkpoint_every keep_checkpoints seed imports"
 )
 
+OVERWRITTEN = "the schedule overwrites it; set lr= in its place or to the same rate, or lr=1 callback.relative=true"
 _PRESETS_PEAK = 1e-3
 _WITHOUT_A_SINGLE_PEAK = ("composed", "piecewise", "sequential")
 _MODEL_RATES = [f"model.{name}" for name in RATE_NAMES]
@@ -76,6 +78,7 @@ class Job:
             config = config | {"lr": rate_beside_the_optimizer(config)}
         self.config, self.given = config, given
         self._selected, file_groups = select_schedule(config, given)
+        refuse_a_peak_at_the_floor(self._selected, preset, given)
         self.schedule, wrappers = wrap_schedule(self._selected, config)
         self.terms = CommandTerms(wrappers)
         self.optimizer = select_optimizer(config, given)
@@ -99,6 +102,7 @@ class Job:
         keeps_saved_rates = self.options.on_resume == "checkpoint" or self.options.cooldown_from_checkpoint
         is_untyped = has_the_default and preset is not None and config["lr"] is None
         self.default_peak = _PRESETS_PEAK if is_untyped and not (self.ckpt_path and keeps_saved_rates) else None
+        self.model_rates: dict[str, Any] = {}  # those that are typed, and are not the peak
         self._refuse_unused_rates(is_rate_open)
         with within("checkpoint_every"):
             self.checkpoint_every: int = read_positive_count(config["checkpoint_every"])
@@ -109,7 +113,7 @@ class Job:
 
     def _refuse_unused_rates(self, is_rate_open: bool) -> None:
         """A rate of the model's or the optimizer's must not be lost. `RefuseLostRate` sees those that are not typed."""
-        has_own_rate, peak = isinstance(self.optimizer, dict), peak_of(self._selected)
+        has_own_rate, peak = isinstance(self.optimizer, dict), peak_of(self._selected) or self.default_peak
         if self.options.relative:
             if not has_own_rate and self.model["_target_"] == BUILT_IN_MODEL:
                 problem = "multiplies the optimizer's own rate, and ours have none; set lr="
@@ -118,12 +122,13 @@ class Job:
                 problem = f"would multiply the optimizer's rate by the default peak of {self.default_peak:g}; add lr=1"
                 raise ConfigError(problem, "callback.relative")
             return
-        others = [key for key, rate in leaves(self.config) if key in _MODEL_RATES and rate not in (None, peak)]
-        unused = [key for key in others if is_rate_open and key in self.given]
+        others = {key: rate for key, rate in leaves(self.config) if key in _MODEL_RATES and rate not in (None, peak)}
+        self.model_rates = {key: rate for key, rate in others.items() if peak and key in self.given}
+        unused = list(self.model_rates) if is_rate_open else []
         if has_own_rate and "optimizer.lr" in self.given:
             unused.append("optimizer.lr")
         if unused:
-            raise ConfigError("the schedule overwrites it; set lr=, or lr=1 callback.relative=true", unused[0])
+            raise ConfigError(OVERWRITTEN, unused[0])
 
     def resolved(self) -> dict[str, Any]:
         """Return the config with its files read and its defaults filled in. A `Job` made from it is the same job."""

@@ -1,6 +1,7 @@
 """The schedule, the optimizer, the groups and the callback's arguments that the command's keys select."""
 
 import glob
+import math
 from collections.abc import Collection, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import Any
 
 from lightning_sched.cli.schemas import UNSET
 from lightning_sched.cli.settings import read_target
-from lightning_sched.config.base import field_names, variants_of
+from lightning_sched.config.base import field_names, to_data, variants_of
 from lightning_sched.config.errors import ConfigError, in_file, within
 from lightning_sched.config.files import LAYOUTS, read_file
 from lightning_sched.config.hints import PEAK_NAMES
@@ -28,6 +29,7 @@ WRAPPERS = ("warmup", "cooldown")
 SCHEDULE_KEYS = ("lr", "schedule", "schedule_file", *WRAPPERS)
 RATE_NAMES = ("learning_rate", "lr")
 WSD_LENGTHS = {"cooldown": "schedule.num_iters", "warmup": "schedule.scheduler.num_iters"}  # outermost first
+_FLOOR, _FLOOR_KEYS = 1e-5, {"anneal": "schedule.end", "cyclic": "schedule.scheduler.initial_lr"}  # of two presets
 
 
 def given_under(node: str, given: Collection[str]) -> list[str]:
@@ -85,6 +87,12 @@ def peak_key_in(node: Any, key: str = "schedule") -> str | None:
 def refuse_two_peaks(config: Mapping[str, Any], given: Collection[str]) -> None:
     if config["lr"] is not None and (key := peak_key_in(config["schedule"])) in given:
         raise ConfigError(f"sets {key}, which is given too; keep one of the two", "lr")
+
+
+def refuse_a_peak_at_the_floor(schedule: LrSchedulerConfig, preset: str | None, given: Collection[str]) -> None:
+    key, peak = _FLOOR_KEYS.get(preset or ""), peak_of(schedule) or math.inf
+    if key and key not in given and peak <= _FLOOR and (key, _FLOOR) in leaves(to_data(schedule), "schedule"):
+        raise ConfigError(f"is {_FLOOR:g} by default, which is not below the peak of {peak:g}; set it lower", key)
 
 
 def _with_lr(node: Any, lr: float) -> Any:

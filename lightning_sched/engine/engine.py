@@ -19,7 +19,7 @@ from lightning_sched.engine.meter import Meter
 from lightning_sched.engine.monitor import Monitor
 from lightning_sched.engine.optimizers import check_optimizer, frozen_of, join_through_wrappers, second_scheduler_error
 from lightning_sched.engine.ranks import Post, Ranks
-from lightning_sched.engine.ratios import check_ratios
+from lightning_sched.engine.ratios import check_ratios, multiplies_two_rates
 from lightning_sched.plan.edits import Request, with_edit
 from lightning_sched.plan.options import Options
 from lightning_sched.plan.plan import Edit, Plan, Transition, Values
@@ -526,9 +526,10 @@ class Engine:
 
 
 def _keeps_the_ratios(plan: Plan, saved: Plan) -> bool:
-    """A run that keeps its ratios, and the rate that its schedule multiplies, may go on with any peak."""
+    """A run that keeps its ratios, and the rate that its schedule multiplies, may go on with any likely peak."""
     known = {group.constructed_ratio or group.ratio for group in saved.groups}
-    return saved.base_rate == plan.base_rate and known >= {group.ratio for group in plan.groups}
+    is_alike = saved.base_rate == plan.base_rate and known >= {group.ratio for group in plan.groups}
+    return is_alike and (plan.schedule == saved.schedule or not multiplies_two_rates(plan))
 
 
 def _summary(controller: Controller) -> Any:

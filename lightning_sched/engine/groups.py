@@ -298,9 +298,11 @@ def report_added_group(
     follows = "its own schedule" if group.schedule else "the schedule"
     is_inherited = rate_sets_ratio(live) and group.ratio == 1 and float(live["lr"]) not in (rates.main, peak)
     why = ", since its rate is the optimizer's default" if is_inherited else ""
+    rises = rate_sets_ratio(live) and not is_inherited and peak > rate
+    hint = " For another ratio, give it an lr_scale in the place of an lr." if rises else ""
     messages.announce(
         f"Group {group.name} was added at step {position[UPDATES]}, and follows {follows} at a ratio of "
-        f"{plan.ratios[index]:.4g}{why}. Its rate is {rate:.4g} now, and peaks at {peak:.4g}."
+        f"{plan.ratios[index]:.4g}{why}. Its rate is {rate:.4g} now, and peaks at {peak:.4g}.{hint}"
     )
 
 
@@ -367,6 +369,16 @@ class Attachment:
 
 
 _attachments: WeakKeyDictionary[Optimizer, Attachment] = WeakKeyDictionary()
+
+
+def is_an_unscheduled_twin(other: Optimizer, optimizer: Optimizer) -> bool:
+    """Whether it trains another copy of that optimizer's model, and has no scheduler."""
+
+    def shapes(holder: Optimizer) -> list[Any]:
+        return [is_lazy(each) or each.shape for group in holder.param_groups for each in group["params"]]
+
+    is_scheduled = "initial_lr" in other.param_groups[0] or parameter_ids(other) & parameter_ids(*_attachments)
+    return shapes(other) == shapes(optimizer) and not is_scheduled
 
 
 def _constructed_groups(optimizer: Optimizer) -> list[dict[str, Any]]:

@@ -1,7 +1,6 @@
 """The groups as constructed and the schedule both ask for values. This refuses them where they clearly disagree."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from lightning_sched.config.errors import ConfigError, Messages
 from lightning_sched.config.readers import leaves
@@ -28,14 +27,19 @@ def check_ratios(
     _refuse_another_groups_decay(plan)
 
 
+def multiplies_two_rates(plan: Plan) -> bool:
+    return plan.base_rate < _LOW_RATE and 0 < main_peak(plan) < plan.base_rate * _LOW_RATE
+
+
 def _refuse_a_wrong_base(snapshot: Snapshot, plan: Plan) -> None:
     top = snapshot.top_rate
     if _scales_another_rate(snapshot, plan):
         problem = f"an lr_scale would multiply another group's rate, {top:g}, and not the optimizer's"
         raise ConfigError(f"{problem}, {snapshot.default_rate:g}. Give that group an lr_scale too", "relative")
-    if top < _LOW_RATE and snapshot.has_the_users_rate and rate_meant(replace(plan, base_rate=1.0), [top]):
-        problem = f"peaks at the optimizer's own rate, and would multiply that to {top * top:.3g}"
-        raise ConfigError(f"{problem}. Leave relative=True out, or let the schedule peak at 1", plan.key)
+    if multiplies_two_rates(plan):
+        problem = f"peaks at a rate, and would multiply that by the optimizer's {plan.base_rate:g}"
+        fix = "Leave relative=True out, or let the schedule peak at 1"
+        raise ConfigError(f"{problem}, to {main_peak(plan):.3g}. {fix}", plan.key)
 
 
 def _check_for_a_factor(snapshot: Snapshot, plan: Plan, messages: Messages) -> None:

@@ -49,18 +49,18 @@ class _OwnGroup:
     is_watched: bool = False
 
 
-class _Lookout:
+class Lookout:
     """During a run's first updates, shows `on_step` each optimizer of the process, at its first step."""
 
     # They share one hook. A dropped run cannot remove its own, since torch may be going through the hooks just then.
-    _active: ClassVar[weakref.WeakSet["_Lookout"]] = weakref.WeakSet()
+    _active: ClassVar[weakref.WeakSet["Lookout"]] = weakref.WeakSet()
     _shared_hook: ClassVar[Any] = None
 
     def __init__(self, on_step: Callable[[Optimizer], list[Any]]) -> None:
         self._on_step, self._seen, self._steps = weakref.WeakMethod(on_step), weakref.WeakSet[Optimizer](), set[int]()
         self._hooks: list[Any] = []  # those that `on_step` has registered
         self._active.add(self)
-        _Lookout._shared_hook = _Lookout._shared_hook or register_optimizer_step_pre_hook(self._before_any_step)
+        Lookout._shared_hook = Lookout._shared_hook or register_optimizer_step_pre_hook(self._before_any_step)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
@@ -78,13 +78,13 @@ class _Lookout:
 
     def _stop(self) -> None:
         self._active.discard(self)
-        if _Lookout._shared_hook and not self._active:
-            _Lookout._shared_hook.remove()
-            _Lookout._shared_hook = None
+        if Lookout._shared_hook and not self._active:
+            Lookout._shared_hook.remove()
+            Lookout._shared_hook = None
 
     @staticmethod
     def _before_any_step(optimizer: Optimizer, *_: Any) -> None:
-        for lookout in () if is_dynamo_compiling() else list(_Lookout._active):
+        for lookout in () if is_dynamo_compiling() else list(Lookout._active):
             if optimizer not in lookout._seen and (on_step := lookout._on_step()):
                 lookout._seen.add(optimizer)
                 lookout._hooks += on_step(optimizer)
@@ -102,7 +102,7 @@ class Wrapper:
         self._with_the_same_list: list[int] = []
         self.is_scheduled = True  # until it is handed over
         self._constructed_rates = live_rates(wrapper)
-        self.lookout: _Lookout | None = None
+        self.lookout: Lookout | None = None
         self.search_all_attributes()
 
     def search_all_attributes(self) -> None:
@@ -150,7 +150,7 @@ class Wrapper:
         """Return the hooks for a run that takes charge."""
         for group in filter(None, self._others.values()):
             group.is_watched = False
-        self.lookout = _Lookout(self._watch_if_hidden)
+        self.lookout = Lookout(self._watch_if_hidden)
         return [self.lookout, *self._new_hooks()]
 
     def follow(self, step: int) -> list[Any]:

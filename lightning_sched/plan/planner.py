@@ -12,7 +12,7 @@ from lightning_sched.plan.options import Options
 from lightning_sched.plan.plan import BETAS, GroupPlan, Plan, sampled_rates
 from lightning_sched.plan.state import OptimizerState, RealEpoch
 from lightning_sched.schedules.base import LrSchedulerConfig
-from lightning_sched.schedules.checks import check_peak, check_schedule
+from lightning_sched.schedules.checks import check_ends, check_peak, check_schedule
 from lightning_sched.schedules.combinators import Cooldown, Repeat, Sequential, Warmup
 from lightning_sched.schedules.durations import UPDATES, Amount, MissingLength, Phase, Position, name_of, split
 from lightning_sched.schedules.planned import PlannedSchedule
@@ -209,6 +209,7 @@ def check_plan(plan: Plan, knows_base_rate: bool = True) -> list[str]:
     if plan.cooldown:
         return []
     warnings = check_schedule(plan.main.resolved, plan.base_rate if knows_base_rate else None)
+    warnings += check_ends(plan.main.resolved)  # a group's own warmup may well fall, as that of YOLO's biases
     for schedule in plan.group_schedules.values():
         warnings += check_schedule(schedule.resolved)
     for group in plan.groups:

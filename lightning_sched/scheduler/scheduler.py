@@ -27,6 +27,10 @@ from lightning_sched.schedules.combinators import CooldownShape
 from lightning_sched.schedules.durations import Clock
 
 _COMPARISONS = 4  # at the first calls of `step`
+_NO_ARGUMENT = (
+    "step() counts one update, and takes neither an epoch nor a metric. Give a plateau its metric with observe(value), "
+    "and go on at update N with load_state_dict({}, step=N)"
+)
 _OTHER_MODELS = "If they train different models, pass each its own process_group="
 _SUPERSEDED = "a newer Scheduler or ScheduleCallback has taken over this optimizer; use only that one"
 
@@ -128,13 +132,16 @@ class Scheduler(LRScheduler):
             engine.first.attachment.hooks.append(self._left_out)
         messages.inform(engine.group_table())
 
-    def step(self, *, tokens: Any = None, samples: Any = None) -> None:  # type: ignore[override]
+    def step(self, epoch: int | None = None, *, tokens: Any = None, samples: Any = None) -> None:
         """Count one update, and set the rates of the next. With a time clock or `control`, call it on every rank.
 
         Args:
+            epoch: torch's argument, which is refused.
             tokens: The tokens of this update, summed over all ranks. Needed if a schedule or the budget is in tokens.
             samples: The samples of this update, in the same way.
         """
+        if epoch is not None:
+            raise ConfigError(_NO_ARGUMENT)
         if is_dynamo_compiling():
             call_uncompiled(lambda: self.step(tokens=tokens, samples=samples))
             return

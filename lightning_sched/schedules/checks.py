@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import takewhile
 
 from lightning_sched.config.errors import ConfigError, Key, Phrase, about
 from lightning_sched.schedules.base import Constant, LrSchedulerConfig
@@ -17,6 +18,7 @@ _ABSOLUTE_BELOW = 0.1  # a factor that never reaches this is taken to be a rate,
 _IMPLAUSIBLE = 100  # LARS and linear probes have rates of up to about 30
 _MISSING_MINUS = "is the minus sign of an exponent missing, as in 1e3 for 1e-3?"
 _NEGLIGIBLE = 1e-8  # of the peak
+_MOST_EPOCHS, _FEWEST_UPDATES_IN_AN_EPOCH = 500, 20  # of a run whose milestones may be meant as epochs
 _ENDLESS_HORIZON = 10_000  # the updates that are checked in a run of unknown length
 
 
@@ -38,6 +40,16 @@ def check_schedule(resolved: ResolvedSchedule, scale: float | None = 1.0) -> lis
 
 def check_peak(rate: float, key: Key) -> list[str]:
     return [about(key, f"the rate reaches {rate:g}; {_MISSING_MINUS}")] if rate >= _IMPLAUSIBLE else []
+
+
+def check_ends(resolved: ResolvedSchedule) -> Iterator[str]:
+    """Other libraries give the start of a warmup and the end of a cooldown as factors of the peak."""
+    wrappers = list(takewhile(lambda node: isinstance(node[0], Warmup | Cooldown), resolved.nodes))
+    peak = max(_written_rates(resolved.nodes[len(wrappers)][0]).values(), default=math.inf)
+    for schedule, phase in wrappers:
+        for name, rate in _written_rates(schedule).items():
+            if rate > peak:
+                yield about(_key(phase, name), f"{rate:g} lies above the peak of {peak:g}; it is a rate, and no factor")
 
 
 def _key(phase: Phase, *field: object) -> Key:
@@ -109,6 +121,11 @@ def _check_milestones(schedule: MultiStep | Piecewise, phase: Phase, reach: int)
             yield Phrase(place, f" is never reached, since this schedule ends at {phase._place(phase._start + reach)}")
         elif not is_points and -phase._warmed < step <= 0:
             yield Phrase(place, " lies within the warmup, so the rate before it is never reached")
+    last = schedule.milestones[-1] if len(schedule.milestones) > 1 else None
+    is_early = isinstance(last, int) and 0 < last <= min(_MOST_EPOCHS, reach // _FEWEST_UPDATES_IN_AN_EPOCH)
+    if is_early and isinstance(schedule, MultiStep) and schedule.gamma < 1 and steps[-1] > 0:
+        problem = f"the last drop is at step {last} of {phase._stop}"
+        yield about(_key(phase, "milestones"), f'{problem}. If they were meant as epochs, write "{last}ep"')
 
 
 def _check_values(resolved: ResolvedSchedule, scale: float | None) -> Iterator[str]:

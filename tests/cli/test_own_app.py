@@ -138,6 +138,11 @@ def test_groups_do_not_keep_an_unfrozen_layer_from_training(wrapper):
     assert min(each["step"] for each in state["state"].values()) < saved()["global_step"]
 
 
+def test_a_presets_floor_does_not_lie_above_the_apps_rate():
+    with pytest.raises(Exception, match="is 1e-05 by default"):
+        train("schedule=cyclic model.optimizer.lr=1e-5")
+
+
 def test_muon_takes_the_hidden_matrices():
     train("optimizer=muon")
     rules = {group["rule"]: group["parameter_names"] for group in groups_by_name().values()}

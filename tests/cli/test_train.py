@@ -214,7 +214,9 @@ def test_the_default_rate_does_not_replace_the_models():
     Path("mine.py").write_text(WITH_A_RATE)
     line = "train hydra.run.dir=run trainer.max_steps=1 schedule=constant model._target_=mine.Rated model.lr=0.05"
     assert "model.lr: the schedule overwrites it; set lr=" in command(line, check=False).stderr
-    for fix, rate in [("lr=1 callback.relative=true", 0.05), ("lr=1e-3", 1e-3), ("schedule.lr=0.02", 0.02)]:
+    assert "model.lr: the schedule overwrites it" in command(f"{line} lr=0.1", check=False).stderr
+    fixes = {"lr=1 callback.relative=true": 0.05, "lr=1e-3 model.lr=${lr}": 1e-3, "schedule.lr=0.05": 0.05}
+    for fix, rate in fixes.items():
         command(f"{line} {fix}")
         command("resume run trainer.max_steps=2")
         assert logged_rates() == [rate] * 2
@@ -255,6 +257,23 @@ def test_nor_do_the_rates_of_a_preset_without_a_single_peak(preset):
     assert "the optimizer's rate of 0.05" in train(line, check=False).stderr
     train(f"{line} schedule.{'lrs.0' if preset == 'piecewise' else 'schedulers.0.initial_lr'}=0.001")
     assert logged_rates()
+
+
+def test_a_resume_does_not_multiply_two_rates():
+    Path("mine.py").write_text(WITH_A_RATE)
+    line = "schedule=constant model._target_=mine.Rated model.lr=0.005 lr=1 callback.relative=true"
+    command(f"train hydra.run.dir=run trainer.max_steps=1 {line}")
+    assert "to 2.5e-06" in command("resume run trainer.max_steps=2 lr=5e-4", check=False).stderr
+    command("resume run trainer.max_steps=2 lr=0.1")
+    assert logged_rates() == close([5e-3, 5e-4])
+
+
+@pytest.mark.parametrize(("preset", "key"), [("cyclic", "scheduler.initial_lr"), ("anneal", "end")])
+def test_a_presets_floor_does_not_lie_above_the_peak(preset, key):
+    line = f"schedule={preset} lr=5e-6 trainer.max_steps=10"
+    assert f"schedule.{key}: is 1e-05 by default" in train(line, check=False).stderr
+    train(f"{line} schedule.{key}=1e-7")
+    assert max(logged_rates()) == close(5e-6)
 
 
 def test_the_default_peak_does_not_multiply_the_optimizers_rate():

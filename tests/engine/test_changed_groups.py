@@ -125,7 +125,7 @@ def test_a_group_that_joins_in_the_warmup_peaks_at_its_own_rate(caplog):
     assert model.moves["backbone.weight"] == pytest.approx([1e-6 * min(t + 1, 100) for t in range(101)])
     assert messages(caplog) == [
         "Group group1 was added at step 0, and follows the schedule at a ratio of 0.1. Its rate is 1e-06 now, and "
-        "peaks at 0.0001."
+        "peaks at 0.0001. For another ratio, give it an lr_scale in the place of an lr."
     ]
 
 

@@ -164,9 +164,9 @@ def test_beside_a_high_rate_only_a_function_is_suspect(run, monkeypatch):
     assert run(one_group(), Cosine(1))["w"] == close(cosine(1, 4))
 
 
-def test_a_low_rate_is_not_squared(run):
-    with pytest.raises(ConfigError, match=r"would multiply that to 1e-06\. Leave relative=True out"):
-        run(one_group(), Warmup(Cosine(1e-3), 2), relative=True)
+def test_two_low_rates_are_not_multiplied(run):
+    with pytest.raises(ConfigError, match=r"by the optimizer's 0.001, to 3e-07\. Leave relative=True out"):
+        run(one_group(), Warmup(Cosine(3e-4), 2), relative=True)
     assert run(one_group(lr=0.5), 0.5, relative=True)["w"] == close([0.25] * 4)
 
 

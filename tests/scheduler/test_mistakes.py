@@ -1,5 +1,6 @@
 """Loops that break the contract of `Scheduler.step()`, and loops that only look as if they did."""
 
+import copy
 import gc
 import itertools
 import sys
@@ -95,7 +96,7 @@ def test_a_loop_that_steps_another_optimizer_is_refused(after):
 
 
 @pytest.mark.parametrize(("updates", "saves", "notices"), [(4, False, 1), (4, True, 0), (0, False, 0), (64, False, 0)])
-def test_a_scheduler_that_is_dropped_before_its_end_gives_a_notice(updates, saves, notices):
+def test_a_scheduler_that_is_dropped_before_its_end_gives_a_notice(updates, saves, notices, caplog):
     parts = build(Warmup(Cosine(0.1), "10%"), total_steps=64)
     gc.collect()
     loop(*parts, updates)
@@ -105,6 +106,7 @@ def test_a_scheduler_that_is_dropped_before_its_end_gives_a_notice(updates, save
         warnings.simplefilter("always", ScheduleWarning)
         del parts
     assert ["ended after 4 of its 64 updates" in str(each.message) for each in caught] == [True] * notices
+    assert ("was left at 4 of its 64 updates" in caplog.text) == saves
 
 
 def test_so_does_one_that_falls_short_of_its_budget_or_its_cooldown():
@@ -127,6 +129,25 @@ def test_a_loop_that_leaves_less_than_an_update_of_its_budget_gets_none():
         warnings.simplefilter("always", ScheduleWarning)
         del scheduler
     assert not caught
+
+
+@pytest.mark.parametrize("is_copied", [False, True])
+def test_a_scheduler_of_another_copy_of_the_model_is_refused(is_copied):
+    stale, model = build(total_steps=100)[2], Weights().float()
+    with pytest.raises(ConfigError, match="trains another copy of the model"):
+        loop(model, torch.optim.SGD(model.parameters()), copy.deepcopy(stale) if is_copied else stale, 32)
+
+
+def test_but_not_one_that_waits_for_its_turn_or_previews(global_hooks):
+    (model, optimizer, first), waiting = build(total_steps=40), build(total_steps=40)[2]
+    with pytest.warns(ScheduleWarning, match="made no update"):
+        moves = [(*loop(model, optimizer, first, 1)["w"], waiting.step())[0] for _ in range(40)]
+    assert (moves, global_hooks) == (pytest.approx(cosine(0.1, 40), abs=1e-6), {})
+
+
+def test_torchs_argument_is_refused_with_ours():
+    with pytest.raises(ConfigError, match=r"observe\(value\)"):
+        build()[2].step(0.25)
 
 
 def test_a_scheduler_whose_process_ends_early_gives_a_notice():

@@ -17,6 +17,7 @@ from lightning_sched import (
     OneCycle,
     Piecewise,
     Repeat,
+    ScheduleWarning,
     Sequential,
     Step,
     Warmup,
@@ -36,6 +37,7 @@ from support.harness import fit
         (Sequential([0.1, 0.01], [200]), "schedule.schedulers.1", "never reached; it would start at step 200"),
         (Sequential([0.1, 0.2, 0.3], [50, "10%"]), "schedule.schedulers.1", "never reached"),
         (MultiStep(0.1, [50, 150]), "schedule.milestones.1", "step 150 is never reached"),
+        (MultiStep(0.1, [2, 4]), "schedule.milestones", 'step 4 of 100. If they were meant as epochs, write "4ep"'),
         (Cooldown(Warmup(0.1, 10), "100%"), "schedule.num_iters", "starts at step 0"),
         (Warmup(MultiStep(0.1, [5, 50]), 10), "schedule.scheduler.milestones.0", "step 5 lies within the warmup"),
         (Composed([Exponential(0.1, 0.5), Linear(0.5, 1.0)]), "schedule.schedulers.0", "from step 27 for the rest"),
@@ -70,6 +72,8 @@ def test_one_warning_names_key_and_step(schedule, key, words):
         OneCycle(0.1),
         Noam(2.0, "10%"),
         Warmup(MultiStep(0.1, ["30%", "60%"]), "5%"),
+        MultiStep(0.1, ["1%", "2%"]),
+        MultiStep(0.01, [4], gamma=10),
         Piecewise([0, "10%", "100%"], [0, 0.1, 0]),
         Composed([Linear(0.001, 1.0, "10%"), Cosine(1e-3)]),
         Composed([0.1, Cosine(1e-3)]),
@@ -93,6 +97,18 @@ def test_ordinary_recipes_get_no_warning(schedule, total):
 def test_errors(schedule, message):
     with pytest.raises(ConfigError, match=re.escape(message)):
         check_schedule(ResolvedSchedule(schedule, 10**6))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "key"),
+    [
+        (Cooldown(Warmup(Cosine(3e-4), 2, 0.01), 2), "scheduler.initial_lr: 0.01"),
+        (Cooldown(3e-4, 2, 0.1), "final_lr: 0.1"),
+    ],
+)
+def test_a_factor_in_the_place_of_an_end_gets_a_notice(schedule, key):
+    with pytest.warns(ScheduleWarning, match=f"schedule.{key} lies above the peak of 0.0003"):
+        fit(schedule, max_steps=8)
 
 
 def test_a_run_of_unknown_length_is_checked_as_far_as_it_can_be():
