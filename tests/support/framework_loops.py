@@ -11,6 +11,7 @@ from unittest.mock import patch
 import torch
 import torch.distributed.checkpoint as dcp
 from accelerate import Accelerator
+from accelerate.state import GradientState
 from lightning.fabric import Fabric
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -46,6 +47,7 @@ def in_fabric(model, optimizer, path, resumes, fabric=None):
 
 
 def in_accelerate(model, optimizer, path, resumes):
+    GradientState._reset_state()  # a Trainer that has stopped in its last batch would make every batch an update
     accelerator = Accelerator(cpu=True, gradient_accumulation_steps=ACCUMULATION)
     # It may be given the optimizer before `prepare` or after it.
     scheduler = schedule(optimizer, model) if resumes else None
