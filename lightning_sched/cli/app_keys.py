@@ -82,7 +82,8 @@ class AppKeys:
 
     def schedule(self, peak: float | None = None) -> LrSchedulerConfig:
         selected = self._selected if peak is None else with_peak(self._selected, peak)
-        refuse_a_peak_at_the_floor(selected, self._preset, self.typed_keys)
+        if self._rate_key in (None, "lr"):
+            refuse_a_peak_at_the_floor(selected, self._preset)
         return wrap_schedule(selected, self._config)[0]
 
     def _without_leftovers(self, node: Any) -> Any:

@@ -19,6 +19,7 @@ from lightning_sched.cli.selection import (
     peak_key_in,
     peak_of,
     rate_beside_the_optimizer,
+    rate_key,
     refuse_a_peak_at_the_floor,
     refuse_two_peaks,
     select_groups,
@@ -51,7 +52,6 @@ _KEYS = (
     "logger ckpt_path checkpoint_every keep_checkpoints seed imports"
 )
 
-OVERWRITTEN = "the schedule overwrites it; set lr= in its place or to the same rate, or lr=1 callback.relative=true"
 _PRESETS_PEAK = 1e-3
 _WITHOUT_A_SINGLE_PEAK = ("composed", "piecewise", "sequential")
 _MODEL_RATES = [f"model.{name}" for name in RATE_NAMES]
@@ -72,13 +72,20 @@ class Job:
         import_modules(config["imports"])
         refuse_two_peaks(config, given)
         config = with_wsd_unwrapped(config, given) if preset == "wsd" else config
-        is_rate_open = not _gives_the_rate(config, given)
+        is_rate_open = not _gives_the_rate(config, given, preset)
         has_the_default = is_rate_open and config["lr"] is None and _has_the_presets_peak(config["schedule"], preset)
-        if has_the_default:
-            config = config | {"lr": rate_beside_the_optimizer(config)}
+        files_rate = rate_beside_the_optimizer(config) if has_the_default else None
+        if files_rate is not None and preset not in _WITHOUT_A_SINGLE_PEAK:
+            config = config | {"lr": files_rate}
         self.config, self.given = config, given
         self._selected, file_groups = select_schedule(config, given)
-        refuse_a_peak_at_the_floor(self._selected, preset, given)
+        if config["lr"] is not None:
+            refuse_a_peak_at_the_floor(self._selected, preset)
+        self.to_set_the_rate = "set lr=, or lr=1 callback.relative=true"
+        if preset in _WITHOUT_A_SINGLE_PEAK:
+            self.to_set_the_rate = f"set the rates of {preset}, such as {rate_key(self._selected)}"
+            if files_rate not in (None, _PRESETS_PEAK):
+                raise ConfigError(f"the schedule overwrites its rate; {self.to_set_the_rate}", "optimizer_file")
         self.schedule, wrappers = wrap_schedule(self._selected, config)
         self.terms = CommandTerms(wrappers)
         self.optimizer = select_optimizer(config, given)
@@ -102,7 +109,6 @@ class Job:
         keeps_saved_rates = self.options.on_resume == "checkpoint" or self.options.cooldown_from_checkpoint
         is_untyped = has_the_default and preset is not None and config["lr"] is None
         self.default_peak = _PRESETS_PEAK if is_untyped and not (self.ckpt_path and keeps_saved_rates) else None
-        self.model_rates: dict[str, Any] = {}  # those that are typed, and are not the peak
         self._refuse_unused_rates(is_rate_open)
         with within("checkpoint_every"):
             self.checkpoint_every: int = read_positive_count(config["checkpoint_every"])
@@ -119,16 +125,16 @@ class Job:
                 problem = "multiplies the optimizer's own rate, and ours have none; set lr="
                 raise ConfigError(problem, "callback.relative")
             if self.default_peak:
-                problem = f"would multiply the optimizer's rate by the default peak of {self.default_peak:g}; add lr=1"
-                raise ConfigError(problem, "callback.relative")
+                problem = f"would multiply the optimizer's rate by the default peak of {self.default_peak:g}"
+                fix = "add lr=1" if peak_of(self._selected) else self.to_set_the_rate
+                raise ConfigError(f"{problem}; {fix}", "callback.relative")
             return
-        others = {key: rate for key, rate in leaves(self.config) if key in _MODEL_RATES and rate not in (None, peak)}
-        self.model_rates = {key: rate for key, rate in others.items() if peak and key in self.given}
-        unused = list(self.model_rates) if is_rate_open else []
+        others = [key for key, rate in leaves(self.config) if key in _MODEL_RATES and rate not in (None, peak)]
+        unused = [key for key in others if is_rate_open and peak is not None and key in self.given]
         if has_own_rate and "optimizer.lr" in self.given:
             unused.append("optimizer.lr")
         if unused:
-            raise ConfigError(OVERWRITTEN, unused[0])
+            raise ConfigError(f"the schedule overwrites it; {self.to_set_the_rate}", unused[0])
 
     def resolved(self) -> dict[str, Any]:
         """Return the config with its files read and its defaults filled in. A `Job` made from it is the same job."""
@@ -140,11 +146,13 @@ class Job:
         return self.config | resolved | {"schedule_file": None, "optimizer_file": None}
 
 
-def _gives_the_rate(config: Mapping[str, Any], given: Collection[str]) -> bool:
-    """Whether a file or one of the `given` keys sets the rate. Where there is no single peak, most fields may."""
+def _gives_the_rate(config: Mapping[str, Any], given: Collection[str], preset: str | None) -> bool:
+    """Whether one of the `given` keys sets the rate, or the schedule has no default peak."""
     peak = peak_key_in(config["schedule"])
-    typed = [key for key in given if key.startswith("schedule.") and key != "schedule.milestones"]
-    sets_the_peak = any(peak is None or f"{peak}.".startswith(f"{key}.") for key in typed)
+    if preset in _WITHOUT_A_SINGLE_PEAK:
+        sets_the_peak = any(key.startswith("schedule.") and key != "schedule.milestones" for key in given)
+    else:
+        sets_the_peak = peak is None or any(f"{peak}.".startswith(f"{key}.") for key in given if key != "schedule")
     return "lr" in given or sets_the_peak or config["schedule_file"] is not None
 
 

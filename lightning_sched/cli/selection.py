@@ -89,10 +89,11 @@ def refuse_two_peaks(config: Mapping[str, Any], given: Collection[str]) -> None:
         raise ConfigError(f"sets {key}, which is given too; keep one of the two", "lr")
 
 
-def refuse_a_peak_at_the_floor(schedule: LrSchedulerConfig, preset: str | None, given: Collection[str]) -> None:
+def refuse_a_peak_at_the_floor(schedule: LrSchedulerConfig, preset: str | None) -> None:
+    """Call it for a schedule that has been given its peak by `lr`, or by an app's optimizer."""
     key, peak = _FLOOR_KEYS.get(preset or ""), peak_of(schedule) or math.inf
-    if key and key not in given and peak <= _FLOOR and (key, _FLOOR) in leaves(to_data(schedule), "schedule"):
-        raise ConfigError(f"is {_FLOOR:g} by default, which is not below the peak of {peak:g}; set it lower", key)
+    if key and peak <= _FLOOR and (key, _FLOOR) in leaves(to_data(schedule), "schedule"):
+        raise ConfigError(f"is {_FLOOR:g}, which is not below the peak of {peak:g}; set it lower", key)
 
 
 def _with_lr(node: Any, lr: float) -> Any:
@@ -168,15 +169,15 @@ def with_peak(schedule: LrSchedulerConfig, lr: float, key: str = "schedule") -> 
         return schedule.with_scheduler(with_peak(child, lr, f"{key}.scheduler"))
     field = schedule._peak_field
     if field is None:
-        raise ConfigError(f"{schedule._tag} has no single rate; set {_rate_key(schedule, key)} instead", "lr")
+        raise ConfigError(f"{schedule._tag} has no single rate; set {rate_key(schedule, key)} instead", "lr")
     with within(key):
         changed: LrSchedulerConfig = getattr(schedule, f"with_{field}")(lr)
     return changed
 
 
-def _rate_key(schedule: LrSchedulerConfig, key: str) -> str:
+def rate_key(schedule: LrSchedulerConfig, key: str = "schedule") -> str:
     if children := getattr(schedule, "schedulers", None):
-        return _rate_key(children[-1], f"{key}.schedulers.{len(children) - 1}")
+        return rate_key(children[-1], f"{key}.schedulers.{len(children) - 1}")
     fields = field_names(type(schedule))
     return f"{key}.{schedule._peak_field or ('lrs' if 'lrs' in fields else fields[0])}"
 

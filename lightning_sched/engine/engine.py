@@ -18,7 +18,7 @@ from lightning_sched.engine.groups import GROUP_COLUMNS, Attachment, Snapshot
 from lightning_sched.engine.meter import Meter
 from lightning_sched.engine.monitor import Monitor
 from lightning_sched.engine.optimizers import check_optimizer, frozen_of, join_through_wrappers, second_scheduler_error
-from lightning_sched.engine.ranks import Post, Ranks
+from lightning_sched.engine.ranks import Ranks
 from lightning_sched.engine.ratios import check_ratios, multiplies_two_rates
 from lightning_sched.plan.edits import Request, with_edit
 from lightning_sched.plan.options import Options
@@ -101,7 +101,7 @@ class Engine:
         self._latest: list[tuple[Edit, Request]] = []  # the edits of one step
         self._reader: RequestReader | None = None
         self.compares_edits = True  # with those of the other ranks, if they are known to be in step
-        self._to_compare: list[tuple[int, Post]] = []  # the edits from code, each with its step
+        self._to_compare: list[tuple[int, Request]] = []  # the edits from code, each with its step
         self.resumed_at: int | None = None
         self.has_stopped = False  # whether `should_stop` has stopped the loop
 
@@ -222,7 +222,7 @@ class Engine:
             self.apply_edit(self._postponed.pop(0))
         # Two updates later, every rank has been through the code that made the edit.
         if self._to_compare and self._to_compare[0][0] + 2 <= self.first.step:
-            self._compare(*self._to_compare.pop(0))
+            self._compare(self._to_compare.pop(0))
         if self._reader:
             self._reader.after_update(self, takes_requests=not (is_the_last or self.is_over))
 
@@ -389,8 +389,8 @@ class Engine:
         """Make an edit on all optimizers, or on none. If it `is_too_late` for this update, it waits for the next."""
         self.check_edit(request)
         if self.compares_edits:
-            step = self.first.step + is_too_late
-            self._to_compare.append((step, self.ranks.post((step, request))))
+            self._to_compare.append((self.first.step + is_too_late, request))
+            self.ranks.sign(self._to_compare[-1])
         if is_too_late:
             self._postponed.append(request)
         else:
@@ -496,9 +496,9 @@ class Engine:
             controller.count(clocks)
         self.meter = Meter(self.ranks, clocks, uncounted) if clocks else None
 
-    def _compare(self, step: int, edit: Post) -> None:
-        if not self.ranks.have_all_posted(edit):
-            problem = f"not every rank has been steered in the same way at step {step}"
+    def _compare(self, edit: tuple[int, Request]) -> None:
+        if not self.ranks.have_all_signed(edit):
+            problem = f"not every rank has been steered in the same way at step {edit[0]}"
             raise ConfigError(f"{problem}, so their weights drift apart; call scale and cool_down on every rank")
 
     def _consume(self, totals: Mapping[Clock, int | None]) -> None:

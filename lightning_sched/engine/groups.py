@@ -50,8 +50,9 @@ class Snapshot:
         self.defaults = {key: value for each in stack for key, value in getattr(each, "defaults", {}).items()}
         self.default_rate = math.nan if self.defaults.get("lr") is None else float(self.defaults["lr"])
         # Some libraries' optimizers keep their own rate under the key with which a scheduler marks the groups.
-        is_a_rate = any(group.get("initial_lr") == rate for group, rate in zip(self.groups, self.rates))
-        self.has_own_mark = not is_plain(self.reached[-1]) and ("initial_lr" in self.defaults or is_a_rate)
+        first_rates = _attachments[optimizer].rates if optimizer in _attachments else self.rates
+        are_the_rates = all(group.get("initial_lr") == rate for group, rate in zip(self.groups, first_rates))
+        self.has_own_mark = not is_plain(self.reached[-1]) and ("initial_lr" in self.defaults or are_the_rates)
         self.found_rate: float | None = None  # what a learning-rate finder has picked
         self.has_been_scheduled = optimizer in _attachments
         self.is_finetuned = False  # whether a finetuning callback adds groups

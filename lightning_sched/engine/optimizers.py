@@ -24,6 +24,7 @@ from lightning_sched.schedules.base import LrSchedulerConfig
 from lightning_sched.schedules.durations import UPDATES
 
 _FINDS_ITS_OWN_STEP = re.compile(r"Prodigy|D_?Adapt")
+_HAS_FIXED_GROUPS = re.compile(r"LBFGS|AdaBound")
 _LOWEST_MULTIPLIER = 0.1
 _NEED_WHOLE_TENSORS = ("Adafactor", "Lamb", "Muon")  # of other libraries. Ours refuse flat pieces by themselves
 _KEEPS_SMALL_UPDATES = re.compile(r"kahan|stochastic|compensat|master", re.IGNORECASE)
@@ -63,11 +64,12 @@ def unwrapped(optimizer: Optimizer) -> list[Optimizer]:
 def with_frozen(optimizer: Any, members: Sequence[Member]) -> Any:
     """Let another library's optimizer, or the one that it wraps, take in the frozen `members` that we have left out."""
     inner: Any = [optimizer, *inner_optimizers(optimizer)][-1]
-    # torch's `add_param_group` extends neither a wrapper's own state, nor a list such as AdaBound's `base_lrs`.
-    keeps_more = inner is not optimizer or any(isinstance(x, list) and x for x in attributes_of(inner).values())
-    can_grow = inner.param_groups is optimizer.param_groups and (_adds_groups(optimizer) or not keeps_more)
-    inner.frozen = FrozenParameters(members, refused_by=None if can_grow else type(optimizer).__name__)
-    inner.frozen.watch(inner)
+    holder = inner if inner.param_groups is optimizer.param_groups else optimizer
+    # torch's `add_param_group` does not extend what a wrapper keeps for each parameter.
+    is_reached = inner is optimizer or (holder is inner and _adds_groups(optimizer))
+    can_grow = is_reached and not _is_named(inner, _HAS_FIXED_GROUPS)
+    holder.frozen = FrozenParameters(members, refused_by=None if can_grow else type(optimizer).__name__)
+    holder.frozen.watch(holder)
     return optimizer
 
 
@@ -227,7 +229,7 @@ def second_scheduler_error(messages: Messages, name: str | None = None) -> Confi
 def check_rates(optimizer: Optimizer, plan: Plan) -> Iterator[str]:
     """Warnings for a plan whose rates are too small for this optimizer."""
     stepping = [optimizer, *inner_optimizers(optimizer)]
-    for each in filter(_finds_its_own_step, stepping):
+    for each in (each for each in stepping if _is_named(each, _FINDS_ITS_OWN_STEP)):
         if 0 < (peak := _peak_of(each, optimizer, plan)) < _LOWEST_MULTIPLIER:
             yield (
                 f"{type(each).__name__} finds its own step size and multiplies it by the rate, so it expects a "
@@ -252,8 +254,8 @@ def _check_adafactors_cap(optimizer: Optimizer, plan: Plan) -> Iterator[str]:
             return
 
 
-def _finds_its_own_step(optimizer: Optimizer) -> bool:
-    return any(_FINDS_ITS_OWN_STEP.search(cls.__name__) for cls in type(optimizer).__mro__)
+def _is_named(optimizer: Optimizer, pattern: re.Pattern[str]) -> bool:
+    return any(pattern.search(cls.__name__) for cls in type(optimizer).__mro__)
 
 
 def _peak_of(inner: Optimizer, optimizer: Optimizer, plan: Plan) -> float:

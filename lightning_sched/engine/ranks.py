@@ -5,20 +5,13 @@ import pickle
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 
 _SECONDS_OF_LAG = 60
-
-
-class Post(NamedTuple):
-    """The keys of two counters in the ranks' store."""
-
-    alike: str  # of the ranks that have posted this value
-    posts: str  # of those that have posted any
 
 
 class Ranks:
@@ -49,26 +42,16 @@ class Ranks:
     def agree(self, value: object) -> bool:
         return not self.sum([float(self.broadcast(value) != value)])[0]
 
-    def post(self, topic: object, value: object = None) -> Post:
-        """Leave a value for the other ranks. It does not wait, so it does no harm if they never call it."""
-        if not (store := self._store):
-            return Post("", "")
-        turn = f"{_digest(topic)}/turn {store.add(f'{_digest(topic)}/{dist.get_rank()}', 1)}"
-        post = Post(f"{turn}/{_digest(value)}", turn)
-        for key in post:
-            store.add(key, 1)
-        return post
+    def sign(self, deed: object) -> None:
+        """Note that this rank has done something. It does not wait, and other ranks need not call it."""
+        if self._store and self._store.add(f"{_digest(deed)}/{dist.get_rank()}", 1) == 1:  # each rank counts once
+            self._store.add(_digest(deed), 1)
 
-    def posts_agree(self, post: Post) -> bool:
-        """Whether all that have posted so far have posted the same."""
-        posts, alike = (self._store.add(key, 0) for key in reversed(post))
-        return bool(alike >= posts)
-
-    def have_all_posted(self, post: Post) -> bool:
+    def have_all_signed(self, deed: object) -> bool:
         """Gradients keep most ranks in step. One that lags anyway is given some time."""
         deadline = time.monotonic() + _SECONDS_OF_LAG
         with suppress(dist.DistError):  # the first rank has finished its run, and closed the store
-            while self._store and self._store.add(post.alike, 0) < self.size:
+            while self._store and self._store.add(_digest(deed), 0) < self.size:
                 if time.monotonic() > deadline:
                     return False
                 time.sleep(0.01)
@@ -101,6 +84,20 @@ class GroupRanks(Ranks):
         data = pickle.dumps(value) if self.is_first else b""
         (size,) = self.sum([len(data)])
         return pickle.loads(bytes(self.sum(list(data.ljust(size, b"\0")))))
+
+    def post(self, topic: object, value: object) -> tuple[str, str]:
+        """Leave a value for `posts_agree`. Neither waits, so it does no harm if other ranks call neither."""
+        store = self._store
+        turn = store.add(f"{_digest(topic)}/{dist.get_rank()}", 1)
+        keys = f"{_digest(topic)}/turn {turn}/{_digest(value)}", f"{_digest(topic)}/turn {turn}"
+        for key in keys:
+            store.add(key, 1)
+        return keys
+
+    def posts_agree(self, keys: tuple[str, str]) -> bool:
+        """Whether all that have posted so far have posted the same."""
+        posts, alike = (self._store.add(key, 0) for key in reversed(keys))
+        return bool(alike >= posts)
 
 
 def _digest(value: object) -> str:

@@ -1,6 +1,7 @@
 """The groups as constructed and the schedule both ask for values. This refuses them where they clearly disagree."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from lightning_sched.config.errors import ConfigError, Messages
 from lightning_sched.config.readers import leaves
@@ -9,6 +10,7 @@ from lightning_sched.engine.optimizers import is_plain, was_given_a_rate
 from lightning_sched.optim import keys
 from lightning_sched.plan.plan import Plan, main_peak, rate_meant
 from lightning_sched.plan.state import as_data
+from lightning_sched.schedules.checks import written_rates
 from lightning_sched.schedules.combinators import Warmup
 
 _TOLERANCE = 0.01
@@ -28,7 +30,13 @@ def check_ratios(
 
 
 def multiplies_two_rates(plan: Plan) -> bool:
-    return plan.base_rate < _LOW_RATE and 0 < main_peak(plan) < plan.base_rate * _LOW_RATE
+    """A short run may end before its factor has risen, so this goes by the numbers that the schedule is written in."""
+    if plan.base_rate >= _LOW_RATE:
+        return False
+    resolved, alone = plan.main.resolved, replace(plan, base_rate=1.0)
+    written = max((rate for each, _ in resolved.nodes for rate in written_rates(each).values()), default=0)
+    is_low = not resolved.holds_callable and written > 0 and max(written, main_peak(alone)) < _LOW_RATE
+    return is_low or bool(rate_meant(alone, [plan.base_rate]))
 
 
 def _refuse_a_wrong_base(snapshot: Snapshot, plan: Plan) -> None:

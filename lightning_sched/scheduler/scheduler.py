@@ -141,7 +141,7 @@ class Scheduler(LRScheduler):
             samples: The samples of this update, in the same way.
         """
         if epoch is not None:
-            raise ConfigError(_NO_ARGUMENT)
+            raise TypeError(_NO_ARGUMENT)
         if is_dynamo_compiling():
             call_uncompiled(lambda: self.step(tokens=tokens, samples=samples))
             return
@@ -279,7 +279,7 @@ class Scheduler(LRScheduler):
     def _compare_ranks(self, totals: dict[Clock, int | None]) -> None:
         """The gradients of an update bring the ranks together, so by the next call all have posted their plans."""
         engine, self._comparisons_left = self._engine, self._comparisons_left - 1
-        ranks, names = engine.ranks, engine.first.snapshot.names
+        ranks, names = cast(GroupRanks, engine.ranks), engine.first.snapshot.names
         if self._posted is None:
             counts = [totals.get(clock) for clock in sorted(engine.first.plan.counted_clocks)]
             self._posted = ranks.post(names, engine.summary()), ranks.post((names, "counts"), counts)

@@ -42,7 +42,6 @@ _USED_UP = (
     "To go on with a run, give the length of the whole run, with what is done"
 )
 _GO_ON = "The loop should go on until scheduler.finished is true."
-_SAVED = "If it is not to be resumed, check that total_steps counts updates, and not batches."
 _WHAT_COUNTS = (
     "Unless the loop was stopped early on purpose, check that total_steps counts updates, and not batches, and that "
     "step() is also called for one that a gradient scaler skips."
@@ -133,12 +132,11 @@ class Updates:
         self._lookout: Lookout | None = None  # for the optimizer that the loop steps in the place of ours
         self._has_seen_a_twin = False
         self._has_counted_ahead = False  # an update whose call of `Scheduler.step` may still come after the resume
-        self.saved_at: int | None = None  # a run that ends there may be meant to go on
-        self._quiet_at = engine.first.step  # nothing is said of one that ends there
+        self.saved_at = engine.first.step  # a run that ends there may be meant to go on
         own = parameter_ids(engine.first.optimizer)
         for earlier in _alive:  # each stage of a run may have an optimizer of its own
             if not own.isdisjoint(parameter_ids(earlier._engine.first.optimizer)):
-                earlier._quiet_at = earlier._engine.first.step
+                earlier.saved_at = earlier._engine.first.step
         self._attach()
 
     def __del__(self) -> None:
@@ -148,16 +146,11 @@ class Updates:
         controller = self._engine.first
         step, plan = controller.step, controller.plan
         is_ours = not controller.attachment.is_superseded and sys.exc_info()[1] is None
-        has_trained = self._order is None and step != self._quiet_at and self.is_awaited
+        has_trained = self._order is None and step != self.saved_at and self.is_awaited
         reached = controller.position[plan.limit.clock] if plan.limit else 0
         is_short = plan.limit and plan.limit.size - reached > reached / max(step, 1)  # by more than one update
-        has_an_end = plan.cooldown or {"total_steps", "budget"} & {*plan.lengths_used}
-        if not (is_ours and has_trained and is_short and has_an_end):
-            return
-        if step != self.saved_at:
+        if is_ours and has_trained and is_short and (plan.cooldown or {"total_steps", "budget"} & {*plan.lengths_used}):
             self._engine.finish(fix=_GO_ON if plan.cooldown or plan.budget else _WHAT_COUNTS)
-        elif controller.is_in_charge and not (plan.cooldown or plan.budget or controller.has_its_last_values):
-            self._engine.messages.announce(f"The schedule was left at {step} of its {plan.end} updates. {_SAVED}")
 
     @property
     def is_behind(self) -> bool:
@@ -218,7 +211,7 @@ class Updates:
         self.goes_past_the_end = self._began_past_the_end = False
         self._owed_calls, self._pieces.all_groups = 0, self._engine.first.optimizer.param_groups
         self._order, self._has_counted_ahead = Order(self._engine.first.optimizer), has_counted_ahead
-        self._quiet_at = self._engine.first.step
+        self.saved_at = self._engine.first.step
         self._pace.was_ever_called = True
         self._pace.restart()
 
@@ -230,7 +223,7 @@ class Updates:
         return {name: value for name, value in vars(self).items() if name != "_hooks"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _quiet_at=state["_engine"].first.step)
+        vars(self).update(state, saved_at=state["_engine"].first.step)
         self._attach()  # an optimizer loses its hooks when it is copied or pickled
 
     def _attach(self) -> None:
@@ -374,4 +367,4 @@ def _warn_of_unfinished_runs() -> None:
     for updates in list(_alive):
         if not has_failed:
             updates.warn_if_unfinished()
-        updates._quiet_at = updates._engine.first.step
+        updates.saved_at = updates._engine.first.step

@@ -45,10 +45,10 @@ def check_peak(rate: float, key: Key) -> list[str]:
 def check_ends(resolved: ResolvedSchedule) -> Iterator[str]:
     """Other libraries give the start of a warmup and the end of a cooldown as factors of the peak."""
     wrappers = list(takewhile(lambda node: isinstance(node[0], Warmup | Cooldown), resolved.nodes))
-    peak = max(_written_rates(resolved.nodes[len(wrappers)][0]).values(), default=math.inf)
+    peak = max(written_rates(resolved.nodes[len(wrappers)][0]).values(), default=math.inf)
     for schedule, phase in wrappers:
-        for name, rate in _written_rates(schedule).items():
-            if rate > peak:
+        for name, rate in written_rates(schedule).items():
+            if rate > peak and not _growing(resolved):
                 yield about(_key(phase, name), f"{rate:g} lies above the peak of {peak:g}; it is a rate, and no factor")
 
 
@@ -125,7 +125,8 @@ def _check_milestones(schedule: MultiStep | Piecewise, phase: Phase, reach: int)
     is_early = isinstance(last, int) and 0 < last <= min(_MOST_EPOCHS, reach // _FEWEST_UPDATES_IN_AN_EPOCH)
     if is_early and isinstance(schedule, MultiStep) and schedule.gamma < 1 and steps[-1] > 0:
         problem = f"the last drop is at step {last} of {phase._stop}"
-        yield about(_key(phase, "milestones"), f'{problem}. If they were meant as epochs, write "{last}ep"')
+        epochs = [f"{each}ep" if isinstance(each, int) else each for each in schedule.milestones]
+        yield about(_key(phase, "milestones"), f"{problem}. If they were meant as epochs, write {epochs}")
 
 
 def _check_values(resolved: ResolvedSchedule, scale: float | None) -> Iterator[str]:
@@ -209,7 +210,7 @@ def _growing(resolved: ResolvedSchedule) -> Key | None:
     return None
 
 
-def _written_rates(schedule: LrSchedulerConfig) -> dict[str, float]:
+def written_rates(schedule: LrSchedulerConfig) -> dict[str, float]:
     """The rates that stand in a schedule's own fields."""
     if isinstance(schedule, Piecewise):
         return {f"lrs.{index}": lr for index, lr in enumerate(schedule.lrs)}
@@ -219,7 +220,7 @@ def _written_rates(schedule: LrSchedulerConfig) -> dict[str, float]:
 
 
 def _blame_for_size(resolved: ResolvedSchedule, step: int) -> Key:
-    written = {_key(phase, name): rate for each, phase in resolved.nodes for name, rate in _written_rates(each).items()}
+    written = {_key(phase, name): rate for each, phase in resolved.nodes for name, rate in written_rates(each).items()}
     too_large = next((key for key, rate in written.items() if rate >= _IMPLAUSIBLE), None)
     return too_large or _growing(resolved) or _key(_in_use(resolved, step)[-1][1])
 
@@ -231,7 +232,7 @@ def _check_product(schedule: Composed, phase: Phase) -> Iterator[str]:
     peaks = []
     for child, inner in schedule._parts(phase):
         at = LearningRate(child.curve(inner)).at
-        peaks.append(max([*_written_rates(child).values(), *(at((reach - 1) * i // 16) for i in range(17))]))
+        peaks.append(max([*written_rates(child).values(), *(at((reach - 1) * i // 16) for i in range(17))]))
     small = [peak for peak in peaks if 0 < peak < _ABSOLUTE_BELOW]
     if len(small) > 1:
         yield about(

@@ -139,7 +139,7 @@ def test_groups_do_not_keep_an_unfrozen_layer_from_training(wrapper):
 
 
 def test_a_presets_floor_does_not_lie_above_the_apps_rate():
-    with pytest.raises(Exception, match="is 1e-05 by default"):
+    with pytest.raises(Exception, match="is 1e-05, which is not below"):
         train("schedule=cyclic model.optimizer.lr=1e-5")
 
 

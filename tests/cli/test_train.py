@@ -214,9 +214,7 @@ def test_the_default_rate_does_not_replace_the_models():
     Path("mine.py").write_text(WITH_A_RATE)
     line = "train hydra.run.dir=run trainer.max_steps=1 schedule=constant model._target_=mine.Rated model.lr=0.05"
     assert "model.lr: the schedule overwrites it; set lr=" in command(line, check=False).stderr
-    assert "model.lr: the schedule overwrites it" in command(f"{line} lr=0.1", check=False).stderr
-    fixes = {"lr=1 callback.relative=true": 0.05, "lr=1e-3 model.lr=${lr}": 1e-3, "schedule.lr=0.05": 0.05}
-    for fix, rate in fixes.items():
+    for fix, rate in [("lr=1 callback.relative=true", 0.05), ("lr=1e-3", 1e-3), ("schedule.lr=0.02", 0.02)]:
         command(f"{line} {fix}")
         command("resume run trainer.max_steps=2")
         assert logged_rates() == [rate] * 2
@@ -254,9 +252,11 @@ def test_nor_that_in_an_optimizers_file():
 def test_nor_do_the_rates_of_a_preset_without_a_single_peak(preset):
     line = f"schedule={preset} trainer.max_steps=10 optimizer._target_=mine.sgd"
     Path("mine.py").write_text("import torch\ndef sgd(params):\n    return torch.optim.SGD(params, lr=0.05)")
-    assert "the optimizer's rate of 0.05" in train(line, check=False).stderr
+    assert f"the optimizer's rate of 0.05; set the rates of {preset}" in train(line, check=False).stderr
     train(f"{line} schedule.{'lrs.0' if preset == 'piecewise' else 'schedulers.0.initial_lr'}=0.001")
-    assert logged_rates()
+    assert max(logged_rates()) == pytest.approx(1e-3, rel=0.05)
+    Path("burn.yaml").write_text("{learning_rate: 0.05, optimizer: {type: adam}}")
+    assert "overwrites its rate" in train(f"schedule={preset} optimizer_file=burn.yaml", check=False).stderr
 
 
 def test_a_resume_does_not_multiply_two_rates():
@@ -271,7 +271,7 @@ def test_a_resume_does_not_multiply_two_rates():
 @pytest.mark.parametrize(("preset", "key"), [("cyclic", "scheduler.initial_lr"), ("anneal", "end")])
 def test_a_presets_floor_does_not_lie_above_the_peak(preset, key):
     line = f"schedule={preset} lr=5e-6 trainer.max_steps=10"
-    assert f"schedule.{key}: is 1e-05 by default" in train(line, check=False).stderr
+    assert f"schedule.{key}: is 1e-05, which is not below" in train(line, check=False).stderr
     train(f"{line} schedule.{key}=1e-7")
     assert max(logged_rates()) == close(5e-6)
 
@@ -292,6 +292,10 @@ class Decoupled(torch.optim.SGD):
         super().__init__(params)
         for group in self.param_groups:
             group["initial_lr"] = group["lr"]
+    def step(self, closure):
+        loss = super().step(closure)
+        assert all(group["initial_lr"] == 0.001 for group in self.param_groups)
+        return loss
 
 def trac(params):
     from pytorch_optimizer import TRAC

@@ -170,6 +170,12 @@ def test_two_low_rates_are_not_multiplied(run):
     assert run(one_group(lr=0.5), 0.5, relative=True)["w"] == close([0.25] * 4)
 
 
+@pytest.mark.filterwarnings("ignore:.*the whole run is warmup")
+@pytest.mark.parametrize("schedule", [Warmup(1.0, 5000), Linear(2e-4, 1.0, 4999), lambda t: (t + 1) / 5000])
+def test_nor_is_a_factor_refused_that_a_short_run_never_reaches(run, schedule):
+    assert run(one_group(lr=5e-3), schedule, relative=True)["w"] == close([1e-6, 2e-6, 3e-6, 4e-6])
+
+
 def test_a_relative_schedule_may_peak_anywhere(run):
     assert run(lora_plus(), 1 / 16, relative=True)["v"] == close([1e-3] * 4)
 

@@ -96,7 +96,7 @@ def test_a_loop_that_steps_another_optimizer_is_refused(after):
 
 
 @pytest.mark.parametrize(("updates", "saves", "notices"), [(4, False, 1), (4, True, 0), (0, False, 0), (64, False, 0)])
-def test_a_scheduler_that_is_dropped_before_its_end_gives_a_notice(updates, saves, notices, caplog):
+def test_a_scheduler_that_is_dropped_before_its_end_gives_a_notice(updates, saves, notices):
     parts = build(Warmup(Cosine(0.1), "10%"), total_steps=64)
     gc.collect()
     loop(*parts, updates)
@@ -106,7 +106,6 @@ def test_a_scheduler_that_is_dropped_before_its_end_gives_a_notice(updates, save
         warnings.simplefilter("always", ScheduleWarning)
         del parts
     assert ["ended after 4 of its 64 updates" in str(each.message) for each in caught] == [True] * notices
-    assert ("was left at 4 of its 64 updates" in caplog.text) == saves
 
 
 def test_so_does_one_that_falls_short_of_its_budget_or_its_cooldown():
@@ -146,7 +145,7 @@ def test_but_not_one_that_waits_for_its_turn_or_previews(global_hooks):
 
 
 def test_torchs_argument_is_refused_with_ours():
-    with pytest.raises(ConfigError, match=r"observe\(value\)"):
+    with pytest.raises(TypeError, match=r"observe\(value\)"):
         build()[2].step(0.25)
 
 

@@ -163,13 +163,13 @@ def unfrozen_too_early():
     ls.Scheduler(torch.optim.SGD(model.parameters()), 0.1, module=DistributedDataParallel(model).requires_grad_())
 
 
-def steered(ranks):
+def steered(ranks, factor):
     model = DistributedDataParallel(Weights())
     optimizer = torch.optim.SGD(model.parameters())
     scheduler = ls.Scheduler(optimizer, 0.1, module=model)
     for step in range(8):
         if step == 6 and torch.distributed.get_rank() in ranks:
-            scheduler.scale(0.5)
+            scheduler.scale(factor)
         model(None).backward()
         optimizer.step(), scheduler.step()
     return scheduler.metrics["lr"]
@@ -177,7 +177,7 @@ def steered(ranks):
 
 @patch("lightning_sched.engine.ranks._SECONDS_OF_LAG", 0)
 def steered_on_one_rank():
-    steered([0])
+    steered([0], 0.25)
 
 
 def prepared_by_mistake():
@@ -192,7 +192,7 @@ if __name__ == "__main__":
     fabric = Fabric(accelerator="cpu", devices=2, strategy="ddp")
     fabric.launch()
     os.environ["RANK"] = str(fabric.global_rank)  # for Accelerate
-    report = {"plateau": plateau(fabric.global_rank), "zero": zero(), "steered": steered([0, 1])}
+    report = {"plateau": plateau(fabric.global_rank), "zero": zero(), "steered": steered([0, 1], 0.5)}
     wraps = [DistributedDataParallel, fabric.setup_module]
     wraps.append(lambda model: torch.compile(DistributedDataParallel(model), backend="eager"))
     report["unfreezing"] = [unfreezing(fabric.global_rank, wrap) for wrap in wraps]

@@ -201,8 +201,7 @@ def fit(schedule, model=None, data=8, validate=False, ckpt=None, save=False, cal
 
 
 def messages(caplog):
-    ours = (record.getMessage() for record in caplog.records if record.name == "lightning_sched")
-    return [each for each in ours if "was left at" not in each]  # an earlier test's Scheduler may be freed at any time
+    return [record.getMessage() for record in caplog.records if record.name == "lightning_sched"]
 
 
 def column(path, name):

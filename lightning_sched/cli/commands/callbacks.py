@@ -24,7 +24,6 @@ from lightning_sched import integrations
 from lightning_sched.callback import internals
 from lightning_sched.callback.hooks import EitherCallback, ScheduleCallback
 from lightning_sched.callback.internals import Interruption
-from lightning_sched.cli.job import OVERWRITTEN
 from lightning_sched.cli.runs.folder import RunFolder
 from lightning_sched.cli.runs.metrics import MetricsFile
 from lightning_sched.cli.runs.start import Start
@@ -57,23 +56,17 @@ class ValidateAtEnd(EitherCallback):
 
 
 class RefuseLostRate(EitherCallback):
-    """An optimizer's rate must not give way to a peak that nobody has typed, nor be typed to no effect."""
+    """The rate that an optimizer was given must not give way to a peak that nobody has typed."""
 
-    def __init__(self, default_peak: float | None, model_rates: Mapping[str, Any]) -> None:
-        self._peak, self._model_rates = default_peak, model_rates  # only the first rank knows them
+    def __init__(self, default_peak: float | None, fix: str) -> None:
+        self._peak, self._fix = default_peak, fix  # only the first rank knows them
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if problem := trainer.strategy.broadcast(self._problem(trainer)):
-            raise ConfigError(problem)
-
-    def _problem(self, trainer: Trainer) -> str | None:
-        snapshots = [each.snapshot for each in _controllers(trainer)]
-        rates = [each.top_rate for each in snapshots if each.has_the_users_rate]
-        if lost := [rate for rate in rates if self._peak and not math.isclose(rate, self._peak, rel_tol=1e-6)]:
-            problem = f"the schedule's default peak would replace the optimizer's rate of {max(lost):g}"
-            return f"{problem}; set lr=, or lr=1 callback.relative=true"
-        every = {rate for each in snapshots for rate in each.deciding_rates}  # beside another, it would set a ratio
-        return next((f"{key}: {OVERWRITTEN}" for key, rate in self._model_rates.items() if list(every) == [rate]), None)
+        rates = [each.snapshot.top_rate for each in _controllers(trainer) if each.snapshot.has_the_users_rate]
+        lost = [rate for rate in rates if self._peak and not math.isclose(rate, self._peak, rel_tol=1e-6)]
+        if rate := trainer.strategy.broadcast(max(lost, default=None)):
+            problem = f"the schedule's default peak would replace the optimizer's rate of {rate:g}"
+            raise ConfigError(f"{problem}; {self._fix}")
 
 
 class WriteToFolder(EitherCallback):

@@ -169,7 +169,7 @@ def _make_trainer(job: Job, start: Start, pl: ModuleType) -> Any:
     periods = job.checkpoint_every, job.keep_checkpoints
     saver = KeepLatest(folder, *periods, metrics if into_the_folder else None) if saves else None
     ours = [WriteToFolder(start, metrics), ValidateAtEnd(), StopIfDiverged(folder), StopOnSignal(saver)]
-    ours += [RefuseLostRate(job.default_peak, job.model_rates), CompareSettings(job.resolved())]
+    ours += [RefuseLostRate(job.default_peak, job.to_set_the_rate), CompareSettings(job.resolved())]
     ours += [saver] if saver else []
     arguments["callbacks"] = [_make_schedule_callback(job, start), *arguments.get("callbacks", []), *ours]
     has_bar = any(isinstance(callback, pl.callbacks.ProgressBar) for callback in arguments["callbacks"])

@@ -98,8 +98,8 @@ def _refuse_an_unused_schedule(job: Job) -> None:
         fix = "To go on otherwise, name a checkpoint from before it with ckpt_path="
         raise ConfigError(f"has no effect, since the run cools down from its checkpoint's rate. {fix}", typed[0])
     if job.default_peak and plan and (peak := peak_of(plan.schedule)) not in (None, job.default_peak):
-        problem = f"would replace the run's peak of {peak:g} by the default of {job.default_peak:g}; set lr="
-        raise ConfigError(problem, "schedule")
+        problem = f"would replace the run's peak of {peak:g} by the default of {job.default_peak:g}"
+        raise ConfigError(f"{problem}; {'set lr=' if peak_of(job.schedule) else job.to_set_the_rate}", "schedule")
 
 
 def _refuse_early(job: Job) -> None:

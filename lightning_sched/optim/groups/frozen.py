@@ -183,6 +183,7 @@ def _add(optimizer: Optimizer, group: dict[str, Any]) -> None:
     if not (could_be_scheduled and any("initial_lr" in each for each in following)):
         for first in [each for each in following if each.get(keys.PEAK) == group.get(keys.PEAK)][:1]:
             group["lr"] = first["lr"] / first.get(keys.LR_SCALE, 1) * group[keys.LR_SCALE]
+            group |= {"initial_lr": first["initial_lr"]} if "initial_lr" in first else {}
         optimizer.add_param_group(group)
         return
     settings = group.keys() - _NOT_SETTINGS
