@@ -150,7 +150,7 @@ def _gives_the_rate(config: Mapping[str, Any], given: Collection[str], preset: s
     """Whether one of the `given` keys sets the rate, or the schedule has no default peak."""
     peak = peak_key_in(config["schedule"])
     if preset in _WITHOUT_A_SINGLE_PEAK:
-        sets_the_peak = any(key.startswith("schedule.") and key != "schedule.milestones" for key in given)
+        sets_the_peak = any(key.startswith("schedule.") and "milestones" not in key for key in given)
     else:
         sets_the_peak = peak is None or any(f"{peak}.".startswith(f"{key}.") for key in given if key != "schedule")
     return "lr" in given or sets_the_peak or config["schedule_file"] is not None
