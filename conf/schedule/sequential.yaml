@@ -6,7 +6,7 @@ defaults:
 schedulers:
   - type: linear
     initial_lr: 1.0e-5
-    final_lr: 1.0e-3
+    final_lr: ${oc.select:..1.initial_lr,1.0e-3}
     num_iters: null
   - type: cosine
     initial_lr: 1.0e-3

@@ -149,13 +149,13 @@ class FitStart:
             optimizer, attachment = snapshot.optimizer, self.engine.attachments[index]
             snapshot.is_finetuned = self._is_finetuned
             snapshot.follows_added_groups = internals.find_callback(self._trainer, "BackboneFinetuning") is not None
-            if frozen := frozen_of(snapshot.reached[-1]):
-                frozen.are_left_out = self._is_finetuned
+            for waiting in filter(None, map(frozen_of, snapshot.reached)):
+                waiting.are_left_out = self._is_finetuned
             attachment.take(snapshot)
             for group in optimizer.param_groups:  # a finder steps it without any callback, so it needs some rate
                 group["lr"] = 0.0 if math.isnan(group["lr"]) else group["lr"]
             self._early_rates[index] = live_rates(optimizer)
-            if (saved := self._saved(index)) and frozen and frozen.wrapper:
+            if (saved := self._saved(index)) and (frozen := frozen_of(snapshot.reached[-1])) and frozen.wrapper:
                 loading.join_as_saved(snapshot, saved)  # that wrapper may count the parameters before any hook runs
             for each in filter(takes_load_hooks, snapshot.sharing_its_groups):
                 match = partial(self._match, index)

@@ -5,7 +5,6 @@ files are looked at only to refuse a setting that would be lost.
 """
 
 from collections.abc import Mapping
-from importlib import resources
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
@@ -22,6 +21,7 @@ from lightning_sched.cli.selection import (
     peak_key_in,
     peak_of,
     rate_beside_the_optimizer,
+    read_preset,
     refuse_a_peak_at_the_floor,
     refuse_two_peaks,
     select_groups,
@@ -83,7 +83,7 @@ class AppKeys:
     def schedule(self, peak: float | None = None) -> LrSchedulerConfig:
         selected = self._selected if peak is None else with_peak(self._selected, peak)
         if self._rate_key in (None, "lr"):
-            refuse_a_peak_at_the_floor(selected, self._preset)
+            refuse_a_peak_at_the_floor(selected, self._preset, self.typed_keys)
         return wrap_schedule(selected, self._config)[0]
 
     def _without_leftovers(self, node: Any) -> Any:
@@ -101,7 +101,7 @@ class AppKeys:
         for key in set(WRAPPERS).intersection(self.typed_keys).difference(given):
             raise ConfigError(f"is not set, so wsd keeps its own; to have none, write {key}=0", key)
         with_a_length = [key for key in given if "num_iters" in fields_of(self._config[key])]
-        preset = OmegaConf.create(resources.files("lightning_sched.conf").joinpath("schedule/wsd.yaml").read_text())
+        preset = read_preset("wsd")
         for key in with_a_length:
             if (fields := fields_of(self._config[key])).keys() == {"num_iters"}:
                 self._config[key] = fields["num_iters"]  # so that a length of 0 removes that part

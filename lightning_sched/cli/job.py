@@ -20,6 +20,7 @@ from lightning_sched.cli.selection import (
     peak_of,
     rate_beside_the_optimizer,
     rate_key,
+    read_preset,
     refuse_a_peak_at_the_floor,
     refuse_two_peaks,
     select_groups,
@@ -79,8 +80,6 @@ class Job:
             config = config | {"lr": files_rate}
         self.config, self.given = config, given
         self._selected, file_groups = select_schedule(config, given)
-        if config["lr"] is not None:
-            refuse_a_peak_at_the_floor(self._selected, preset)
         self.to_set_the_rate = "set lr=, or lr=1 callback.relative=true"
         if preset in _WITHOUT_A_SINGLE_PEAK:
             self.to_set_the_rate = f"set the rates of {preset}, such as {rate_key(self._selected)}"
@@ -107,8 +106,11 @@ class Job:
         if self.options.cooldown_from_checkpoint and not self.ckpt_path:
             raise ConfigError("needs a ckpt_path to cool down from", "callback.cooldown_from_checkpoint")
         keeps_saved_rates = self.options.on_resume == "checkpoint" or self.options.cooldown_from_checkpoint
+        is_used = not (self.ckpt_path and keeps_saved_rates)
+        if is_used and config["lr"] is not None:
+            refuse_a_peak_at_the_floor(self._selected, preset, given)
         is_untyped = has_the_default and preset is not None and config["lr"] is None
-        self.default_peak = _PRESETS_PEAK if is_untyped and not (self.ckpt_path and keeps_saved_rates) else None
+        self.default_peak = _PRESETS_PEAK if is_untyped and is_used else None
         self._refuse_unused_rates(is_rate_open)
         with within("checkpoint_every"):
             self.checkpoint_every: int = read_positive_count(config["checkpoint_every"])
@@ -158,8 +160,9 @@ def _gives_the_rate(config: Mapping[str, Any], given: Collection[str], preset: s
 
 def _has_the_presets_peak(schedule: Any, preset: str | None) -> bool:
     values = dict(leaves(schedule, "schedule"))
-    peaks = values.values() if preset in _WITHOUT_A_SINGLE_PEAK else [values.get(peak_key_in(schedule) or "")]
-    return _PRESETS_PEAK in peaks
+    if preset in _WITHOUT_A_SINGLE_PEAK:
+        return all(values.get(key) == own for key, own in leaves(read_preset(preset), "schedule") if type(own) is float)
+    return values.get(peak_key_in(schedule) or "") == _PRESETS_PEAK
 
 
 def refuse_missing_module(name: str, *key: str) -> None:

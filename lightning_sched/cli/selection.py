@@ -5,8 +5,11 @@ import math
 from collections.abc import Collection, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
+from importlib import resources
 from pathlib import Path
 from typing import Any
+
+from omegaconf import OmegaConf
 
 from lightning_sched.cli.schemas import UNSET
 from lightning_sched.cli.settings import read_target
@@ -73,6 +76,11 @@ def select_schedule(
             return LrSchedulerConfig.parse(per_group.base), per_group.groups
 
 
+def read_preset(name: str) -> Any:
+    text = resources.files("lightning_sched.conf").joinpath(f"schedule/{name}.yaml").read_text()
+    return OmegaConf.to_container(OmegaConf.create(text))
+
+
 def peak_key_in(node: Any, key: str = "schedule") -> str | None:
     """The key of the value that `lr=` would replace, in a schedule that is not parsed yet."""
     if not isinstance(node, Mapping):
@@ -89,10 +97,10 @@ def refuse_two_peaks(config: Mapping[str, Any], given: Collection[str]) -> None:
         raise ConfigError(f"sets {key}, which is given too; keep one of the two", "lr")
 
 
-def refuse_a_peak_at_the_floor(schedule: LrSchedulerConfig, preset: str | None) -> None:
+def refuse_a_peak_at_the_floor(schedule: LrSchedulerConfig, preset: str | None, given: Collection[str]) -> None:
     """Call it for a schedule that has been given its peak by `lr`, or by an app's optimizer."""
     key, peak = _FLOOR_KEYS.get(preset or ""), peak_of(schedule) or math.inf
-    if key and peak <= _FLOOR and (key, _FLOOR) in leaves(to_data(schedule), "schedule"):
+    if key and key not in given and peak <= _FLOOR and (key, _FLOOR) in leaves(to_data(schedule), "schedule"):
         raise ConfigError(f"is {_FLOOR:g}, which is not below the peak of {peak:g}; set it lower", key)
 
 

@@ -136,7 +136,7 @@ class Engine:
                 news.append(with_details(f"{self.messages.owner} resumes{which} at step {point.step}:", lines))
         self.resumed_at = self.first.step
         self._latest = [each for each in self._latest if each[0] in self.first.plan.edits]
-        self._postponed.clear()
+        self._postponed, self._to_compare = [], []
         self.stop_watching()
         self._start_counting(counted, state.uncounted)
         return news

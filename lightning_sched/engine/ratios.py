@@ -44,7 +44,7 @@ def _refuse_a_wrong_base(snapshot: Snapshot, plan: Plan) -> None:
     if _scales_another_rate(snapshot, plan):
         problem = f"an lr_scale would multiply another group's rate, {top:g}, and not the optimizer's"
         raise ConfigError(f"{problem}, {snapshot.default_rate:g}. Give that group an lr_scale too", "relative")
-    if multiplies_two_rates(plan):
+    if any(multiplies_two_rates(replace(plan, base_rate=rate)) for rate in {plan.base_rate, top}):  # a finder's too
         problem = f"peaks at a rate, and would multiply that by the optimizer's {plan.base_rate:g}"
         fix = "Leave relative=True out, or let the schedule peak at 1"
         raise ConfigError(f"{problem}, to {main_peak(plan):.3g}. {fix}", plan.key)

@@ -259,6 +259,20 @@ def test_nor_do_the_rates_of_a_preset_without_a_single_peak(preset):
     assert "overwrites its rate" in train(f"schedule={preset} optimizer_file=burn.yaml", check=False).stderr
 
 
+def test_but_rates_from_a_file_are_the_users_own():
+    Path("mine.py").write_text(WITH_A_RATE)
+    Path("own/experiment").mkdir(parents=True)
+    Path("own/experiment/up.yaml").write_text("# @package _global_\nschedule: {lrs: [0.001, 0.05], milestones: [0, 1]}")
+    line = "schedule=piecewise --config-dir own +experiment=up model._target_=mine.Rated model.lr=0.05"
+    command(f"train hydra.run.dir=run trainer.max_steps=2 {line}")
+    assert logged_rates() == [0.001, 0.05]
+
+
+def test_the_warmup_of_sequential_ends_at_its_peak():
+    train("schedule=sequential schedule.schedulers.1.initial_lr=1e-4 schedule.milestones=[2] trainer.max_steps=4")
+    assert logged_rates() == close([1e-5, 5.5e-5, 1e-4, 5e-5])
+
+
 def test_a_resume_does_not_multiply_two_rates():
     Path("mine.py").write_text(WITH_A_RATE)
     line = "schedule=constant model._target_=mine.Rated model.lr=0.005 lr=1 callback.relative=true"
