@@ -136,8 +136,8 @@ def refuse_hindered_cooldown(
     needed = cooldown.end - controller.position[cooldown.clock]
     if needed <= 0:
         return
+    _refuse_by_updates(trainer, controller, cooldown, remaining, key)
     if cooldown.clock == UPDATES:
-        _refuse_by_updates(trainer, controller, cooldown, remaining, key)
         return
     _refuse_least_length(trainer, key)
     timer = internals.find_timer(trainer)
@@ -160,7 +160,8 @@ def _refuse_by_updates(
         math.inf if trainer.max_steps == -1 else math.ceil((trainer.max_steps - trainer.global_step) * per_global_step),
     )
     controller.refuse_a_cut_cooldown(cooldown, allowed, "max_steps or max_epochs", key)
-
+    if cooldown.clock != UPDATES:
+        return
     needed = cooldown.end - controller.step
     epochs_owed = (trainer.min_epochs or 0) - internals.epochs_done(trainer)
     owed = remaining.updates_in(epochs_owed) if epochs_owed > 0 else 0

@@ -68,8 +68,9 @@ from lightning_sched.plan.state import (
     on_every_clock,
     position_at,
     scale_of,
+    updates_until,
 )
-from lightning_sched.schedules.durations import TIME, UPDATES, Clock, Position, name_of
+from lightning_sched.schedules.durations import TIME, UPDATES, Amount, Clock, Position, name_of
 from lightning_sched.schedules.resolved import rises_up_to
 
 _MOST_EMPTY_FIRST_UPDATES, _MOST_EMPTY_UPDATES = 10, 100
@@ -206,7 +207,7 @@ class Controller:
             self._attributes.put_back()
 
     def after_update(self) -> None:
-        """Raise if the update may have had a rate that is not ours. It is too late to put that back."""
+        """Raise if the update may have had a value that is not ours. It is too late to put that back."""
         if not self._has_searched and self._wrapper:
             self._has_searched = self._has_extras = True
             self._wrapper.search_all_attributes()
@@ -215,8 +216,9 @@ class Controller:
         may_differ = self._has_extras or [group["lr"] for group in self.optimizer.param_groups] != self._rates
         if may_differ and self.is_in_charge and not self.is_intact():
             for index, key in self.overwritten():
-                if key == "lr":
-                    raise ConfigError(f"{self._describe(index, key)} {_FIX}")
+                raise ConfigError(f"{self._describe(index, key)} {_FIX}")
+        if self._attributes and self.is_in_charge:
+            self._attributes.refuse_a_steady_writer()
 
     def count(self, clocks: Collection[Clock]) -> None:
         """From now on, count on these clocks and on no others."""
@@ -298,8 +300,11 @@ class Controller:
 
     def refuse_a_cut_cooldown(self, cooldown: Transition, allowed: float, limits: str, key: str) -> None:
         """The Trainer's `limits` allow so many more updates."""
-        if cooldown.clock == UPDATES and (needed := cooldown.end - self.step) > (allowed := max(allowed, 0)):
-            problem = f"the cooldown needs {needed} more updates, but the Trainer's {limits} allow {allowed}"
+        fewest, _ = updates_until(Amount(cooldown.end, cooldown.clock), self.step, self.consumed)
+        is_known = cooldown.clock == UPDATES or cooldown.start == self.position[cooldown.clock]  # a guess ends no run
+        if is_known and fewest > (allowed := max(allowed, 0)):
+            needed = f"{fewest} more updates{'' if cooldown.clock == UPDATES else ' at the least'}"
+            problem = f"the cooldown needs {needed}, but the Trainer's {limits} allow {allowed}"
             raise ConfigError(f"{problem}; shorten it, or raise them", key)
 
     def check_at_the_end(self) -> None:

@@ -61,7 +61,7 @@ class Snapshot:
         self.run_optimizers: Sequence[Optimizer] = [optimizer]
         named = [] if module is None else list(module.named_parameters())
         self._first_parameters, self._checks = {id(each) for _, each in named}, 0
-        self._versions: dict[str, int] = {}  # of later parameters. They change if an optimizer of their own trains them
+        self._versions: dict[str, int] = {}  # of the parameters that it lacks. They change if another trains them
         self.frozen = {keys.readable_name(name) for name, each in named if not each.requires_grad}
         self.unfreezes_at_a_resume = True  # those, if the saved run had. An added group's are unfrozen in any case
 
@@ -80,8 +80,11 @@ class Snapshot:
 
     @property
     def seems_loaded(self) -> bool:
-        """Whether it has rates that nobody here has written. In a trained optimizer, those come from a load."""
-        return not self.has_been_scheduled and self.default_rate not in self.rates
+        """Whether it has rates that nobody here has written. In a trained optimizer, those come from a load.
+
+        A group inherits the very object that is its optimizer's rate, while a file gives another of that value.
+        """
+        return not self.has_been_scheduled and all(each["lr"] is not self.defaults.get("lr") for each in self.groups)
 
     @property
     def has_a_scheduler(self) -> bool:
@@ -137,11 +140,22 @@ class Snapshot:
                 "model no longer has. Replace or load parameters before the optimizer is built"
             )
         unfrozen = [name for name in lost if keys.readable_name(name) in self.frozen and not self.is_finetuned]
-        versions, self._versions = self._versions, {name: named[name]._version for name in new}
-        if late := unfrozen or [name for name in new if versions.get(name) == self._versions[name]]:
+        versions, self._versions = self._versions, {name: named[name]._version for name in lost}
+        unmoved = [name for name in lost if versions.get(name) == self._versions[name]]
+        if unmoved and not any(each.requires_grad for group in self.optimizer.param_groups for each in group["params"]):
+            problem = f"nothing trains: the optimizer's parameters are all frozen, and it lacks {printable(unmoved[0])}"
+            raise ConfigError(f"{problem}. Add adapters and other layers before the optimizer is built")
+        if late := unfrozen or [name for name in unmoved if name in new]:
             news = "is unfrozen now" if unfrozen else "has joined the model"
             problem = f"{printable(late[0])} {news}, but you have given it to no optimizer that we know"
             messages.warn(f"{problem}. If nothing else trains it, call optimizer.add_param_group.", "unfrozen")
+
+    def is_replaced_by(self, other: Optimizer) -> bool:
+        """Whether that one has no scheduler, and trains a copy of the model or what has been added to it since."""
+        held, named = parameter_ids(other), () if self.module is None else self.module.parameters()
+        if "initial_lr" in other.param_groups[0] or held & parameter_ids(*_attachments):
+            return False
+        return _shapes(other) == _shapes(self.optimizer) or bool(held & set(map(id, named)) - self._first_parameters)
 
     @property
     def own_rate(self) -> float:
@@ -182,6 +196,10 @@ class Snapshot:
             follows = ("own schedule" if own.schedule else "schedule") + ("" if ratio == 1 else f" x {ratio:.4g}")
             decay = float(group.get("weight_decay") or 0)
             yield own.name, kind, f"{size:,}", follows, f"{rate:.4g}", f"{peak:.4g}", f"{decay:g}"
+
+
+def _shapes(optimizer: Optimizer) -> list[Any]:
+    return [is_lazy(each) or each.shape for group in optimizer.param_groups for each in group["params"]]
 
 
 def rate_sets_ratio(group: Group) -> bool:
@@ -370,16 +388,6 @@ class Attachment:
 
 
 _attachments: WeakKeyDictionary[Optimizer, Attachment] = WeakKeyDictionary()
-
-
-def is_an_unscheduled_twin(other: Optimizer, optimizer: Optimizer) -> bool:
-    """Whether it trains another copy of that optimizer's model, and has no scheduler."""
-
-    def shapes(holder: Optimizer) -> list[Any]:
-        return [is_lazy(each) or each.shape for group in holder.param_groups for each in group["params"]]
-
-    is_scheduled = "initial_lr" in other.param_groups[0] or parameter_ids(other) & parameter_ids(*_attachments)
-    return shapes(other) == shapes(optimizer) and not is_scheduled
 
 
 def _constructed_groups(optimizer: Optimizer) -> list[dict[str, Any]]:

@@ -17,7 +17,7 @@ from lightning_sched.schedules.combinators import Cooldown, Repeat, Sequential, 
 from lightning_sched.schedules.durations import UPDATES, Amount, MissingLength, Phase, Position, name_of, split
 from lightning_sched.schedules.planned import PlannedSchedule
 from lightning_sched.schedules.resolved import LENGTHS, sample_steps
-from lightning_sched.schedules.shapes import MultiStep, Noam, OneCycle, Piecewise, Step
+from lightning_sched.schedules.shapes import Linear, MultiStep, Noam, OneCycle, Piecewise, Step
 
 Lengths = Mapping[str, Any]  # the fields of `RunLength`, and a `time_limit` that can serve as a budget
 
@@ -310,8 +310,10 @@ def with_finished_warmups(new: Plan, old: Plan, position: Position) -> tuple[Pla
                 is_unedited = _field_at(earlier.get(planned.key), path, duration) == duration
                 is_finished = planned.key in earlier and old_length.clock == length.clock and here >= old_start + size
                 kept = Amount(min(size, here - start), length.clock)
+                could_pass_the_next = "milestones" in path and kept.size > length.size
                 # A warmup in epochs stays finished, since its schedule keeps its place in them.
-                if is_unedited and is_finished and split(duration)[1] != "ep" and 0 <= kept.size != length.size:
+                is_moved = split(duration)[1] != "ep" and 0 <= kept.size != length.size
+                if is_unedited and is_finished and is_moved and not could_pass_the_next:
                     finished.setdefault(planned.key, {})[path] = kept.as_duration()
                     key = Key((*planned.path, *path.split(".")))
                     lines += [] if path in known else [about(key, f"the warmup is over, and keeps its {kept}")]
@@ -327,6 +329,18 @@ def _warmups(planned: PlannedSchedule) -> Iterator[tuple[str, Any, int, Amount]]
         if name := _WARMUP_FIELDS.get(type(schedule)):
             length = Amount(phase._updates(getattr(schedule, name), name), planned.clock)
             yield str(Key((*phase._key[depth:], name))), getattr(schedule, name), phase._start, length
+        elif isinstance(schedule, Sequential | Piecewise) and phase._start == 0 and (top := _top_of(schedule)) >= 0:
+            length = Amount(phase._milestones(schedule.milestones)[top], planned.clock)
+            yield str(Key((*phase._key[depth:], "milestones", top))), schedule.milestones[top], 0, length
+
+
+def _top_of(schedule: Sequential | Piecewise) -> int:
+    """The index of the milestone at which a rising line at the start ends, or -1."""
+    if isinstance(schedule, Piecewise):
+        return 1 if len(schedule.lrs) > 2 and schedule.lrs[0] < schedule.lrs[1] >= max(schedule.lrs) else -1
+    first = schedule.schedulers[0]
+    rises = isinstance(first, Linear) and first.initial_lr < first.final_lr and first.num_iters is None
+    return 0 if rises and schedule.milestones else -1
 
 
 def _field_at(node: Any, path: str, unknown: Any) -> Any:

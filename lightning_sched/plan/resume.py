@@ -21,6 +21,7 @@ from lightning_sched.plan.state import (
     on_every_clock,
     position_at,
     scale_of,
+    updates_until,
 )
 from lightning_sched.schedules.base import LrSchedulerConfig
 from lightning_sched.schedules.durations import UPDATES, Amount, Position, name_of, split
@@ -83,7 +84,7 @@ def reconcile(
     before = _rates_before(point, plan)
     transition, notes = _choose_transition(point, plan, options, before, scale_of(plateau), rates_changed=bool(moves))
     plan = replace(plan, transition=transition)
-    _refuse_a_ramp_past_the_end(plan, point.position)
+    _refuse_a_ramp_past_the_end(plan, point)
     if lines or warmup_notes or notes:
         multiplier, after = plan.multiplier_at(point.position), plan.rates_at(point.position, scale_of(plateau))
         notes += [f"the run's edits go on multiplying all rates, now by {multiplier:g}"] if multiplier != 1 else []
@@ -184,11 +185,13 @@ def _choose_transition(
     return None, ["leaving the checkpoint's cooldown for the schedule"] if was_cooling else []
 
 
-def _refuse_a_ramp_past_the_end(plan: Plan, position: Position) -> None:
-    ramp, total = plan.transition, plan.run.total
-    if plan.cooldown or not (ramp and total and ramp.clock == total.clock):
+def _refuse_a_ramp_past_the_end(plan: Plan, point: ResumePoint) -> None:
+    ramp, total, position = plan.transition, plan.run.total, point.position
+    if plan.cooldown or not (ramp and total and position[total.clock] < total.size):
         return
-    if position[ramp.clock] < total.size < ramp.end:
+    needed, _ = updates_until(Amount(ramp.end, ramp.clock), point.step, point.consumed)
+    _, left = updates_until(total, point.step, point.consumed)
+    if total.size < ramp.end if ramp.clock == total.clock else ramp.start == position[ramp.clock] and needed > left:
         problem = f"would last until {ramp.end_place}, past the end of the run at {total.as_place()}"
         raise ConfigError(f"{problem}; shorten it, or make the run longer", "resume_ramp")
 

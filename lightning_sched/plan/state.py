@@ -3,6 +3,7 @@
 The field names of these records, and of those within them, are the format's keys.
 """
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, is_dataclass, replace
@@ -33,6 +34,17 @@ class Consumed:
 
 
 Counts = Mapping[Clock, Consumed]
+
+
+def updates_until(end: Amount, step: int, consumed: Counts) -> tuple[float, float]:
+    """The fewest and the most updates that lead there. On another clock, the pace may change by half."""
+    if end.clock == UPDATES:
+        return end.size - step, end.size - step
+    count = consumed.get(end.clock)
+    if not (count and count.amount and step > count.since):
+        return 0, math.inf
+    at_this_pace = (end.size - count.amount) * (step - count.since) / count.amount
+    return math.floor(at_this_pace / 1.5), math.ceil(at_this_pace * 1.5)
 
 
 def position_at(step: int, counts: Counts) -> dict[Clock, int]:

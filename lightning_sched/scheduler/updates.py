@@ -13,7 +13,6 @@ from lightning_sched import integrations
 from lightning_sched.config.errors import ConfigError, Messages
 from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.engine import Engine
-from lightning_sched.engine.groups import is_an_unscheduled_twin
 from lightning_sched.engine.optimizers import StepHooks, fires_step_hooks, parameter_ids
 from lightning_sched.engine.state_dicts import Loader
 from lightning_sched.engine.weights import WeightCheck, gradients_of, has_overflowed
@@ -21,7 +20,8 @@ from lightning_sched.engine.wrappers import Lookout
 from lightning_sched.optim.groups.frozen import is_dummy_step
 from lightning_sched.plan.plan import Values
 from lightning_sched.scheduler.mistakes import RULE, Order
-from lightning_sched.schedules.durations import TIME
+from lightning_sched.schedules.combinators import Repeat
+from lightning_sched.schedules.durations import TIME, UPDATES
 
 # A gradient scaler skips updates too, up to about twenty in a row, so a mismatch has to last this long.
 _WINDOW = 32
@@ -60,6 +60,7 @@ class Pace:
         self._lapses = 0  # the updates that had no call, after the first call
         self._found_inf: Any = None  # a scaler's verdict on the last update, which a fused optimizer skips by itself
         self.has_started_well = False
+        self.needs_the_calls = False  # for their counts of tokens or samples
 
     def count_call(self) -> None:
         self.was_ever_called = True
@@ -90,6 +91,8 @@ class Pace:
         usual, seen = median(gaps), f"Scheduler.step() was called {sum(gaps)} times in {len(gaps)} updates"
         if self.is_active and not self.has_started_well and (usual < 1 or usual >= 2 or self._lapses > 1):
             raise ConfigError(f"{seen}, {self._why_ahead(usual) if usual >= 2 else _BEHIND}")
+        if self.is_active and usual < 1 and self.needs_the_calls:
+            raise ConfigError(f"{seen}, so the run does not use up its budget. {RULE} To stop, call release().")
         if self.is_active and usual >= 2:  # each call counts, as the loop has asked
             self._messages.warn(f"{seen}, {self._why_ahead(usual)}", "pace")
         self.has_started_well = True
@@ -130,7 +133,7 @@ class Updates:
         self._order: Order | None = Order(engine.first.optimizer)
         self._weights = WeightCheck()
         self._lookout: Lookout | None = None  # for the optimizer that the loop steps in the place of ours
-        self._has_seen_a_twin = False
+        self._is_replaced = False
         self._has_counted_ahead = False  # an update whose call of `Scheduler.step` may still come after the resume
         self.saved_at = engine.first.step  # a run that ends there may be meant to go on
         own = parameter_ids(engine.first.optimizer)
@@ -196,13 +199,13 @@ class Updates:
             if self._order:
                 self._order.note_call()
             if self._pace.calls == _WINDOW - 2:  # a preview steps no optimizer at all
-                self._lookout = Lookout(self._note_a_twin)
+                self._lookout = Lookout(self._note_another)
                 controller.attachment.hooks.append(self._lookout)
-            elif self._pace.calls == _WINDOW - 1 and self._has_seen_a_twin:
-                raise ConfigError(f"the loop trains another copy of the model, without a schedule. {_SAME_OPTIMIZER}")
+            elif self._pace.calls == _WINDOW - 1 and self._is_replaced:
+                raise ConfigError(f"the loop steps another optimizer, which has no schedule. {_SAME_OPTIMIZER}")
 
-    def _note_a_twin(self, other: Optimizer) -> list[Any]:
-        self._has_seen_a_twin |= is_an_unscheduled_twin(other, self._engine.first.optimizer)
+    def _note_another(self, other: Optimizer) -> list[Any]:
+        self._is_replaced |= self._engine.first.snapshot.is_replaced_by(other)
         return []
 
     def restart(self, has_counted_ahead: bool) -> None:
@@ -349,7 +352,10 @@ class Updates:
             return
         if self._pace.has_started_well:
             engine.messages.warn(f"Scheduler.step() was not called after update {controller.step}. {_COUNTED}", "lapse")
-        if controller.would_rise_again():
+        limit, nodes = controller.plan.limit, controller.plan.main.resolved.nodes
+        self._pace.needs_the_calls = limit is not None and limit.clock not in (UPDATES, TIME)
+        passes_a_restart = self._owed_calls and any(isinstance(each, Repeat) for each, _ in nodes)
+        if not passes_a_restart and controller.would_rise_again():
             return  # loops stop calling at the bottom of a cosine, in order to stay there
         self._owed_calls += 1
         engine.count_update(0)

@@ -241,8 +241,18 @@ def test_what_only_the_end_of_the_run_shows(schedule, budget, message):
 
 def test_a_ramp_that_outlasts_the_budget():
     fit(in_tokens(0.1), save=True)
-    with pytest.warns(ScheduleWarning, match="the ramp lasts until step 1005"):
+    with pytest.raises(ConfigError, match="would last until step 1005, past the end of the run at 100 tokens"):
         fit(in_tokens(0.2, resume_ramp=1000), ckpt=5)
+    with pytest.warns(ScheduleWarning, match="the ramp lasts until step 11"):  # it might have fitted, at another pace
+        fit(in_tokens(0.2, resume_ramp=6), ckpt=5)
+
+
+def test_a_cooldown_in_tokens_must_fit_the_updates_that_are_left():
+    fit(in_tokens(0.1), save=True)
+    with pytest.raises(ConfigError, match=r"needs 20 more updates at the least, but .* allow 4"):
+        fit(in_tokens(0.1, cooldown_from_checkpoint="300tok"), ckpt=5, max_steps=9)
+    cooled = fit(in_tokens(0.1, cooldown_from_checkpoint="40tok"), ckpt=5, max_steps=9)
+    assert cooled.rates == close([0.1, 0.075, 0.05, 0.025])
 
 
 def test_a_changed_budget_is_a_change_even_for_a_constant():

@@ -67,6 +67,15 @@ def test_only_a_warmup_that_is_finished_and_not_edited_is_kept(old, new, step, e
     assert resumed(old, new or old, step)[1] == close([expected])
 
 
+@pytest.mark.parametrize(
+    "schedule",
+    [ls.Sequential([ls.Linear(0.0, 1.0), ls.Linear(1.0, 0.0)], ["10%"]), ls.Piecewise([0, "10%", "100%"], [0, 1, 0])],
+)
+def test_so_is_one_that_is_written_as_a_rising_line(schedule):
+    assert resumed(schedule, schedule, 40) == (close([1 - 30 / 90]), close([1 - 30 / 990]))
+    assert resumed(schedule, schedule, 5)[1] == close([5 / 100])
+
+
 def resumed(old, new, step, total=1000, **options):
     """A `Scheduler` that has gone on at `step` from a run of 100 updates."""
     first = ls.Scheduler(torch.optim.SGD([torch.zeros(1)]), old, total_steps=100)

@@ -9,11 +9,14 @@ import shutil
 import signal
 import subprocess
 import time
+from contextlib import suppress
 from pathlib import Path
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
 
+from lightning_sched.cli.commands.rank import rank_command
 from lightning_sched.cli.runs.folder import RunFolder
 from lightning_sched.plan.requests import RequestFolder
 
@@ -225,9 +228,32 @@ def test_a_rank_that_is_starting_ends_with_the_first():
         while not Path(f"/proc/{first.pid}/task/{first.pid}/children").read_text():
             time.sleep(0.02)
         first.send_signal(signal.SIGTERM)
-        first.wait()
-        first.communicate(timeout=120)  # the pipe closes when the other rank has ended too
+        first.communicate(timeout=120)  # it reaps the first rank only when the other has closed the pipe too
     assert not Path("run/metrics.csv").exists()
+
+
+@pytest.mark.parametrize(("backend", "fails", "destroyed"), [("nccl", False, 1), ("nccl", True, 0), ("gloo", True, 1)])
+def test_a_process_group_is_not_destroyed_where_that_could_hide_an_error(backend, fails, destroyed):
+    job = Mock(given=[], resolved=dict)
+    with patch("lightning_sched.cli.commands.rank.dist") as dist, suppress(KeyError):
+        dist.is_initialized.side_effect, dist.get_backend.return_value = [False, True], backend
+        with rank_command(job, RunFolder("run")):
+            if fails:
+                raise KeyError
+    assert dist.destroy_process_group.call_count == destroyed
+
+
+def test_a_new_file_is_on_the_disk_before_it_replaces_another(monkeypatch):
+    synced, placed, replace = set(), {}, os.replace
+
+    def place(source, target):
+        placed[Path(target).name] = Path(source).stat().st_ino in synced
+        replace(source, target)
+
+    monkeypatch.setattr(os, "fsync", lambda file: synced.add(os.fstat(file.fileno()).st_ino))
+    monkeypatch.setattr(os, "replace", place)
+    train("trainer.max_steps=2 checkpoint_every=1")
+    assert (placed["last.ckpt"], placed["config.yaml"]) == (True, True)
 
 
 def test_a_planned_cooldown_keeps_its_start_from_which_the_run_can_be_extended():

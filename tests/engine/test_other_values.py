@@ -278,3 +278,27 @@ def test_a_tensor_is_filled_in_inference_mode_too():
     with torch.inference_mode():  # as around a teacher's update
         scheduler.step()
     assert model.momentum.item() == 0.75
+
+
+@pytest.mark.filterwarnings("ignore:.*something else has set it")
+def test_a_value_that_each_batch_overwrites_is_refused():
+    class Overwrites(WithValues):
+        def loss(self):
+            self.temperature = 7
+            return super().loss()
+
+    with pytest.raises(ConfigError, match=r"values\.temperature: something else sets it in each batch, now to 7"):
+        fit(ScheduleCallback(0.1, values={"temperature": 1}), Overwrites(), max_steps=3)
+    optimizer = torch.optim.SGD((model := Overwrites()).parameters())
+    scheduler = Scheduler(optimizer, 0.1, module=model, values={"temperature": 1})
+    with pytest.raises(ConfigError, match="sets it in each batch"):
+        [(model.loss().backward(), optimizer.step(), scheduler.step()) for _ in range(3)]
+
+
+def test_so_is_a_hyperparameter_that_is_written_too_late_to_be_put_back():
+    class Overwrites(Probe):
+        def on_before_optimizer_step(self, optimizer):
+            optimizer.param_groups[0]["momentum"] = 0.5
+
+    with pytest.raises(ConfigError, match=r"At step 0 .* momentum of group group0: 0\.8 became 0\.5"):
+        fit(ScheduleCallback(0.1, hyperparameters={"momentum": 0.8}), Overwrites(), max_steps=2)

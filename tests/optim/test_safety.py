@@ -12,6 +12,7 @@ from torch import nn
 import lightning_sched as ls
 from lightning_sched import AdamWConfig, ConfigError
 from lightning_sched.optim.step.half import noise_for
+from lightning_sched.optim.step.kernel import back_end
 
 from support.harness import needs
 from support.optimizers import ALL, name
@@ -293,3 +294,9 @@ def test_parameters_that_are_swapped_out_of_the_groups_are_freed():
     assert old[0]() is None
     optimizer.step()
     assert old[1]() is None
+
+
+def test_a_kernel_is_refused_on_mps_and_never_chosen_there():
+    assert back_end("mps", is_required=False) is None
+    with pytest.raises(ConfigError, match="no kernel for mps"):
+        back_end("mps", is_required=True)

@@ -5,12 +5,13 @@ import gc
 import itertools
 import sys
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import schedulefree
 import torch
 
-from lightning_sched import ConfigError, Cosine, Linear, Scheduler, ScheduleWarning, Step, Warmup
+from lightning_sched import ConfigError, Cosine, Linear, Repeat, Scheduler, ScheduleWarning, Step, Warmup
 
 from support.commands import run
 from support.harness import close, cosine
@@ -133,8 +134,50 @@ def test_a_loop_that_leaves_less_than_an_update_of_its_budget_gets_none():
 @pytest.mark.parametrize("is_copied", [False, True])
 def test_a_scheduler_of_another_copy_of_the_model_is_refused(is_copied):
     stale, model = build(total_steps=100)[2], Weights().float()
-    with pytest.raises(ConfigError, match="trains another copy of the model"):
+    with pytest.raises(ConfigError, match="steps another optimizer"):
         loop(model, torch.optim.SGD(model.parameters()), copy.deepcopy(stale) if is_copied else stale, 32)
+
+
+def with_an_adapter():
+    model = Weights()
+    optimizer = torch.optim.SGD(model.parameters())
+    scheduler = Scheduler(optimizer, Cosine(0.1), total_steps=100, module=model.requires_grad_(False))
+    model.adapter = torch.nn.Parameter(torch.zeros(1, 1))
+    return model, optimizer, scheduler
+
+
+def test_so_is_one_from_before_the_adapters():
+    model, _, scheduler = with_an_adapter()
+    with pytest.raises(ConfigError, match="steps another optimizer"):
+        loop(model, torch.optim.SGD([model.adapter]), scheduler, 32)
+    with pytest.raises(ConfigError, match=r"nothing trains: .* it lacks adapter"):
+        loop(*with_an_adapter(), 2)
+
+
+@pytest.mark.parametrize("is_from_a_file", [False, True])
+def test_a_trained_optimizer_is_refused_even_if_it_was_saved_at_its_peak(is_from_a_file):
+    model = Weights()
+    first, second = (torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5) for _ in range(2))
+    update(model, first), load([second], save(first))
+    optimizer = second if is_from_a_file else first  # which has only made a trial step
+    with pytest.raises(ConfigError, match="step=N") if is_from_a_file else nullcontext():
+        assert loop(model, optimizer, Scheduler(optimizer, Warmup(0.1, 2)), 1)["w"] == close([0.05 * 1.5])
+
+
+def test_a_budget_in_tokens_needs_the_calls_to_go_on():
+    model, optimizer, scheduler = build(total_steps=None, budget="1000 tokens")
+    for _ in range(40):
+        update(model, optimizer), scheduler.step(tokens=1)
+    with pytest.warns(ScheduleWarning, match="not called"), pytest.raises(ConfigError, match="not use up its budget"):
+        [update(model, optimizer) for _ in range(32)]
+
+
+def test_updates_without_a_call_are_counted_through_a_restart():
+    model, optimizer, scheduler = build(Repeat(Linear(0.4, 0.0), 4), total_steps=None)
+    loop(model, optimizer, scheduler, 40)
+    with pytest.warns(ScheduleWarning, match="not called"):
+        moves = [update(model, optimizer)["w"] for _ in range(8)]
+    assert moves == pytest.approx([0.4, 0.3, 0.2, 0.1] * 2, abs=1e-5)
 
 
 def test_but_not_one_that_waits_for_its_turn_or_previews(global_hooks):

@@ -18,7 +18,7 @@ import sys
 import tempfile
 import threading
 import traceback
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 WITH_TORCH = ("lightning.pytorch", "pytorch_lightning", "torch._dynamo", "lightning_sched.cli.commands.fit", "pytest")
@@ -49,6 +49,7 @@ class Fork:
             "arguments": [os.fsencode(str(each)).hex() for each in line[1:]],
             "env": dict(env or os.environ),
             "cwd": str(cwd or Path.cwd()),
+            "parent": os.getpid(),
         }
         streams = [each.fileno() if each else number for number, each in ((1, stdout), (2, stderr))]
         socket.send_fds(self._socket, [b"."], streams)
@@ -122,11 +123,21 @@ def _supervise(connection, address):
     for number, stream in enumerate([os.open(os.devnull, os.O_RDONLY), *streams]):
         os.dup2(stream, number)
     _take_on(job["env"], job["cwd"], address)
+    os.getppid = partial(_if_alive, job["parent"])
     status = _execute([os.fsdecode(bytes.fromhex(each)) for each in job["arguments"]])
     atexit._run_exitfuncs()
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)
+
+
+def _if_alive(parent):
+    """What `getppid` would give, if the process that has asked for this one had started it."""
+    try:
+        os.kill(parent, 0)
+    except OSError:
+        return 1
+    return parent
 
 
 def _take_on(environment, folder, address):

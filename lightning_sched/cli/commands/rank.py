@@ -9,7 +9,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -52,15 +52,13 @@ def rank_command(job: Job, folder: RunFolder) -> Iterator[list[str]]:
 
 def _end_with(parent: int) -> None:
     """A rank that outlived the first one would wait at its address, and join the next run there."""
-    with suppress(OSError):
-        while True:
-            os.kill(parent, 0)  # which only asks whether it is there
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+    while os.getppid() == parent:
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
     os._exit(1)
 
 
 if __name__ == "__main__":
-    if os.name == "posix":  # on Windows, `os.kill` has no signal that only asks
+    if os.name == "posix":  # on Windows, an orphan keeps its parent's id
         threading.Thread(target=_end_with, args=[int(sys.argv[3])], daemon=True).start()
     search_the_current_folder()
     try:
