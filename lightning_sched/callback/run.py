@@ -285,6 +285,7 @@ class Run:
 
     def _count_manual_updates(self) -> Sequence[int]:
         trainer, updated = self._trainer, []
+        self.engine.first.check_attributes()
         is_uneven = trainer.max_steps != -1 and trainer.global_step - self._global_step != len(trainer.optimizers)
         for index, counter in self._manual.items():
             updates = counter.end_batch()

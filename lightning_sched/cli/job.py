@@ -161,7 +161,9 @@ def _gives_the_rate(config: Mapping[str, Any], given: Collection[str], preset: s
 def _has_the_presets_peak(schedule: Any, preset: str | None) -> bool:
     values = dict(leaves(schedule, "schedule"))
     if preset in _WITHOUT_A_SINGLE_PEAK:
-        return all(values.get(key) == own for key, own in leaves(read_preset(preset), "schedule") if type(own) is float)
+        own = {key: value for key, value in leaves(read_preset(preset), "schedule") if type(value) is float}
+        is_kept = all(values.get(key) == value for key, value in own.items() if value == _PRESETS_PEAK)
+        return is_kept and max(each for each in values.values() if type(each) is float) == max(own.values())
     return values.get(peak_key_in(schedule) or "") == _PRESETS_PEAK
 
 

@@ -182,7 +182,7 @@ class Controller:
             self.before_update()  # which reads the rates, for the logs
         elif not self.is_intact():
             if isinstance(self.optimizer, LBFGS) or self.snapshot.wraps_others:  # it may have read its rate already
-                self.after_update()
+                self.after_update(ends_the_batch=False)
             self.before_update()
 
     def write(self) -> None:
@@ -206,7 +206,7 @@ class Controller:
         if self._attributes and self.released_at is None:
             self._attributes.put_back()
 
-    def after_update(self) -> None:
+    def after_update(self, ends_the_batch: bool = True) -> None:
         """Raise if the update may have had a value that is not ours. It is too late to put that back."""
         if not self._has_searched and self._wrapper:
             self._has_searched = self._has_extras = True
@@ -217,6 +217,10 @@ class Controller:
         if may_differ and self.is_in_charge and not self.is_intact():
             for index, key in self.overwritten():
                 raise ConfigError(f"{self._describe(index, key)} {_FIX}")
+        if self._attributes and ends_the_batch:
+            self.check_attributes()
+
+    def check_attributes(self) -> None:
         if self._attributes and self.is_in_charge:
             self._attributes.refuse_a_steady_writer()
 
@@ -300,10 +304,11 @@ class Controller:
 
     def refuse_a_cut_cooldown(self, cooldown: Transition, allowed: float, limits: str, key: str) -> None:
         """The Trainer's `limits` allow so many more updates."""
-        fewest, _ = updates_until(Amount(cooldown.end, cooldown.clock), self.step, self.consumed)
+        end = Amount(cooldown.end, cooldown.clock)
+        fewest, _ = updates_until(end, self.step, self.consumed, is_a_resume=not cooldown.is_an_edit)
         is_known = cooldown.clock == UPDATES or cooldown.start == self.position[cooldown.clock]  # a guess ends no run
         if is_known and fewest > (allowed := max(allowed, 0)):
-            needed = f"{fewest} more updates{'' if cooldown.clock == UPDATES else ' at the least'}"
+            needed = f"{fewest} more updates{'' if cooldown.clock == UPDATES else ' even at a faster pace'}"
             problem = f"the cooldown needs {needed}, but the Trainer's {limits} allow {allowed}"
             raise ConfigError(f"{problem}; shorten it, or raise them", key)
 

@@ -24,6 +24,8 @@ from lightning_sched.engine.optimizers import (
     is_plain,
     live_rates,
     parameter_ids,
+    states_of,
+    updates_made,
     was_given_a_rate,
 )
 from lightning_sched.engine.wrappers import Wrapper
@@ -34,6 +36,7 @@ from lightning_sched.plan.plan import GroupPlan, Plan, numbered, peak_rates
 from lightning_sched.plan.state import OptimizerState
 from lightning_sched.schedules.durations import UPDATES, Position
 
+_MOST_TRIAL_STEPS = 10
 GROUP_COLUMNS: Sequence[str] = ("group", "optimizer", "parameters", "follows", "first rate", "peak", "decay")
 
 
@@ -61,7 +64,7 @@ class Snapshot:
         self.run_optimizers: Sequence[Optimizer] = [optimizer]
         named = [] if module is None else list(module.named_parameters())
         self._first_parameters, self._checks = {id(each) for _, each in named}, 0
-        self._versions: dict[str, int] = {}  # of the parameters that it lacks. They change if another trains them
+        self._marks: dict[str, Any] = {}  # of parameters that it lacks. They change if another optimizer trains them
         self.frozen = {keys.readable_name(name) for name, each in named if not each.requires_grad}
         self.unfreezes_at_a_resume = True  # those, if the saved run had. An added group's are unfrozen in any case
 
@@ -82,9 +85,13 @@ class Snapshot:
     def seems_loaded(self) -> bool:
         """Whether it has rates that nobody here has written. In a trained optimizer, those come from a load.
 
-        A group inherits the very object that is its optimizer's rate, while a file gives another of that value.
+        A group inherits the very object that is its optimizer's rate, while a file gives another of that value. So does
+        a rate that is written out for the group, which is why that says nothing after a few trial steps.
         """
-        return not self.has_been_scheduled and all(each["lr"] is not self.defaults.get("lr") for each in self.groups)
+        inner, default = self.reached[-1], self.defaults.get("lr")
+        if updates_made(inner) <= _MOST_TRIAL_STEPS and any("step" in each for each in states_of(inner)):
+            return not self.has_been_scheduled and self.default_rate not in self.rates
+        return not self.has_been_scheduled and all(each["lr"] is not default for each in self.groups)
 
     @property
     def has_a_scheduler(self) -> bool:
@@ -140,10 +147,12 @@ class Snapshot:
                 "model no longer has. Replace or load parameters before the optimizer is built"
             )
         unfrozen = [name for name in lost if keys.readable_name(name) in self.frozen and not self.is_finetuned]
-        versions, self._versions = self._versions, {name: named[name]._version for name in lost}
-        unmoved = [name for name in lost if versions.get(name) == self._versions[name]]
-        if unmoved and not any(each.requires_grad for group in self.optimizer.param_groups for each in group["params"]):
-            problem = f"nothing trains: the optimizer's parameters are all frozen, and it lacks {printable(unmoved[0])}"
+        given = (each for each in (*outside, *named.values()) if id(each) in held)
+        are_frozen = not any(each.requires_grad or each.grad is not None for each in given)  # and not just toggled
+        marks, self._marks = self._marks, {name: _mark(named[name]) for name in (lost if are_frozen else new)}
+        unmoved = [name for name in self._marks if marks.get(name) == self._marks[name]]
+        if are_frozen and unmoved == lost:
+            problem = f"nothing trains: the optimizer's parameters are all frozen, and it lacks {printable(lost[0])}"
             raise ConfigError(f"{problem}. Add adapters and other layers before the optimizer is built")
         if late := unfrozen or [name for name in unmoved if name in new]:
             news = "is unfrozen now" if unfrozen else "has joined the model"
@@ -196,6 +205,11 @@ class Snapshot:
             follows = ("own schedule" if own.schedule else "schedule") + ("" if ratio == 1 else f" x {ratio:.4g}")
             decay = float(group.get("weight_decay") or 0)
             yield own.name, kind, f"{size:,}", follows, f"{rate:.4g}", f"{peak:.4g}", f"{decay:g}"
+
+
+def _mark(tensor: Tensor) -> tuple[int, float]:
+    """A fused step, or a write through `.data`, leaves the version as it is."""
+    return tensor._version, integrations.local_part(tensor).detach().flatten()[:256].float().sum().item()
 
 
 def _shapes(optimizer: Optimizer) -> list[Any]:

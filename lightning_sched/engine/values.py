@@ -18,7 +18,7 @@ from lightning_sched.plan.planner import check_beta
 from lightning_sched.schedules.durations import Position
 from lightning_sched.schedules.planned import PlannedSchedule
 
-_MOST_SPOILED_UPDATES = 3
+_MOST_SPOILED_BATCHES = 3
 OwnTensors = dict[tuple[int, str], Tensor]  # the settings that are filled in place, by their group's index and name
 
 
@@ -65,7 +65,7 @@ class AttributeWriter:
         self._module, self._messages = module, messages
         self.written: list[tuple[str, float]] = []
         self._numbers: dict[str, Any] = {}  # as they were read back
-        self._spoiled_updates = 0  # in a row
+        self._spoiled_batches = 0  # in a row
 
     def check(self, paths: Collection[str]) -> None:
         """Raise `ConfigError` for an attribute that cannot be scheduled."""
@@ -104,13 +104,13 @@ class AttributeWriter:
                 self._set(path, value)
 
     def refuse_a_steady_writer(self) -> None:
-        """Call it after an update. What has been written within its batch could not be put back."""
+        """Call it after a batch. What has been written within that could not be put back."""
         now = {path: self._read(path) for path in self._numbers}
         changed = [
             path for path, value in now.items() if not isinstance(value, Tensor) and value != self._numbers[path]
         ]
-        self._spoiled_updates = self._spoiled_updates + 1 if changed else 0
-        if self._spoiled_updates >= _MOST_SPOILED_UPDATES:
+        self._spoiled_batches = self._spoiled_batches + 1 if changed else 0
+        if self._spoiled_batches >= _MOST_SPOILED_BATCHES:
             problem = f"something else sets it in each batch, now to {shown(now[changed[0]])}"
             raise ConfigError(f"{problem}; remove that code, or call release() first", "values", changed[0])
 

@@ -337,7 +337,8 @@ def _warmups(planned: PlannedSchedule) -> Iterator[tuple[str, Any, int, Amount]]
 def _top_of(schedule: Sequential | Piecewise) -> int:
     """The index of the milestone at which a rising line at the start ends, or -1."""
     if isinstance(schedule, Piecewise):
-        return 1 if len(schedule.lrs) > 2 and schedule.lrs[0] < schedule.lrs[1] >= max(schedule.lrs) else -1
+        rises = len(schedule.lrs) > 2 and schedule.lrs[0] < schedule.lrs[1] == max(schedule.lrs)
+        return 1 if rises and not split(schedule.milestones[0])[0] else -1
     first = schedule.schedulers[0]
     rises = isinstance(first, Linear) and first.initial_lr < first.final_lr and first.num_iters is None
     return 0 if rises and schedule.milestones else -1

@@ -249,8 +249,8 @@ def test_a_ramp_that_outlasts_the_budget():
 
 def test_a_cooldown_in_tokens_must_fit_the_updates_that_are_left():
     fit(in_tokens(0.1), save=True)
-    with pytest.raises(ConfigError, match=r"needs 20 more updates at the least, but .* allow 4"):
-        fit(in_tokens(0.1, cooldown_from_checkpoint="300tok"), ckpt=5, max_steps=9)
+    with pytest.raises(ConfigError, match=r"needs 30 more updates even at a faster pace, but .* allow 4"):
+        fit(in_tokens(0.1, cooldown_from_checkpoint="3000tok"), ckpt=5, max_steps=9)
     cooled = fit(in_tokens(0.1, cooldown_from_checkpoint="40tok"), ckpt=5, max_steps=9)
     assert cooled.rates == close([0.1, 0.075, 0.05, 0.025])
 

@@ -76,6 +76,12 @@ def test_so_is_one_that_is_written_as_a_rising_line(schedule):
     assert resumed(schedule, schedule, 5)[1] == close([5 / 100])
 
 
+def test_but_not_a_rise_that_starts_late():
+    schedule = ls.Piecewise(["20%", "30%", "100%"], [0.5, 1, 1])
+    with pytest.warns(ScheduleWarning, match="enters a phase again"):
+        assert resumed(schedule, schedule, 40)[1] == [0.5]
+
+
 def resumed(old, new, step, total=1000, **options):
     """A `Scheduler` that has gone on at `step` from a run of 100 updates."""
     first = ls.Scheduler(torch.optim.SGD([torch.zeros(1)]), old, total_steps=100)

@@ -164,6 +164,25 @@ def test_a_trained_optimizer_is_refused_even_if_it_was_saved_at_its_peak(is_from
         assert loop(model, optimizer, Scheduler(optimizer, Warmup(0.1, 2)), 1)["w"] == close([0.05 * 1.5])
 
 
+def test_but_not_one_with_rates_of_its_groups_that_has_made_trial_steps():
+    model = Weights("wv")
+    optimizer = torch.optim.Adam(
+        [{"params": [each], "lr": 0.1 * 0.5**i} for i, each in enumerate(model.parameters())], lr=0.1
+    )
+    update(model, optimizer), update(model, optimizer)
+    assert loop(model, optimizer, Scheduler(optimizer, 0.2), 1)["v"] == pytest.approx([0.1])
+
+
+def test_nor_one_that_steps_copies_of_the_weights():
+    model, copied = Weights(), torch.zeros(1, dtype=torch.float64)
+    scheduler = Scheduler(optimizer := torch.optim.SGD([copied]), 0.1, module=model)
+    for _ in range(3):
+        model.zero_grad(), model().backward()
+        copied.grad = model.w.grad
+        optimizer.step(), model.w.data.copy_(copied), scheduler.step()
+    assert model.read() == close({"w": -0.3})
+
+
 def test_a_budget_in_tokens_needs_the_calls_to_go_on():
     model, optimizer, scheduler = build(total_steps=None, budget="1000 tokens")
     for _ in range(40):
