@@ -207,7 +207,8 @@ class Fits:
         `state_dict` is not told the Trainer, so it may have given another's.
         """
         if fit := self._running.get(trainer):
-            interruption, state = fit.interruption(), None if fit is self._latest else fit.state()
+            is_there = fit is self._latest and "format" in checkpoint["callbacks"].get(key, ())
+            interruption, state = fit.interruption(), None if is_there else fit.state()
         elif (last := _last_fits.get(trainer)) and not self._is_unclaimed:
             interruption, state = last.outcome.interruption, last.outcome.state
         else:

@@ -137,7 +137,8 @@ class Snapshot:
         if integrations.is_sharding_wrapper(self.holder) or integrations.steps_copies(self.optimizer):
             return
         known = set(map(id, named.values()))
-        outside = [each for group in self.optimizer.param_groups for each in group["params"] if id(each) not in known]
+        own = [each for group in self.optimizer.param_groups for each in group["params"]]
+        outside = [each for each in own if id(each) not in known]
         new = [name for name in lost if id(named[name]) not in self._first_parameters]
         is_replaced = new and any(id(each) in self._first_parameters for each in outside)
         # One that was replaced before this snapshot shows only by having no gradient from the start.
@@ -147,8 +148,8 @@ class Snapshot:
                 "model no longer has. Replace or load parameters before the optimizer is built"
             )
         unfrozen = [name for name in lost if keys.readable_name(name) in self.frozen and not self.is_finetuned]
-        given = (each for each in (*outside, *named.values()) if id(each) in held)
-        are_frozen = not any(each.requires_grad or each.grad is not None for each in given)  # and not just toggled
+        is_alone = known.isdisjoint(held - parameter_ids(self.optimizer))
+        are_frozen = is_alone and not any(each.requires_grad or each.grad is not None for each in own)
         marks, self._marks = self._marks, {name: _mark(named[name]) for name in (lost if are_frozen else new)}
         unmoved = [name for name in self._marks if marks.get(name) == self._marks[name]]
         if are_frozen and unmoved == lost:

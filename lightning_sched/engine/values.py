@@ -65,7 +65,7 @@ class AttributeWriter:
         self._module, self._messages = module, messages
         self.written: list[tuple[str, float]] = []
         self._numbers: dict[str, Any] = {}  # as they were read back
-        self._spoiled_batches = 0  # in a row
+        self._is_the_first_batch, self._spoiled_batches = True, 0  # in a row
 
     def check(self, paths: Collection[str]) -> None:
         """Raise `ConfigError` for an attribute that cannot be scheduled."""
@@ -105,14 +105,20 @@ class AttributeWriter:
 
     def refuse_a_steady_writer(self) -> None:
         """Call it after a batch. What has been written within that could not be put back."""
-        now = {path: self._read(path) for path in self._numbers}
-        changed = [
-            path for path, value in now.items() if not isinstance(value, Tensor) and value != self._numbers[path]
-        ]
+        now = {path: self._read(path) for path, _ in self.written}
+        changed = [path for path, value in self.written if self._is_changed(now[path], self._numbers.get(path, value))]
+        self._is_the_first_batch = False
         self._spoiled_batches = self._spoiled_batches + 1 if changed else 0
         if self._spoiled_batches >= _MOST_SPOILED_BATCHES:
             problem = f"something else sets it in each batch, now to {shown(now[changed[0]])}"
             raise ConfigError(f"{problem}; remove that code, or call release() first", "values", changed[0])
+
+    def _is_changed(self, now: Any, written: Any) -> bool:
+        """Reading a tensor waits for its device, so only a writer from the start shows. A trained one moves anyway."""
+        if not isinstance(now, Tensor):
+            return bool(now != written)
+        is_read = (self._is_the_first_batch or self._spoiled_batches > 0) and not now.requires_grad
+        return is_read and bool((now != written).any())
 
     def present(self, paths: Collection[str]) -> dict[str, float]:
         """What these attributes hold now, if that is one number."""

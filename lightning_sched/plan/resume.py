@@ -189,9 +189,13 @@ def _refuse_a_ramp_past_the_end(plan: Plan, point: ResumePoint) -> None:
     ramp, total, position = plan.transition, plan.run.total, point.position
     if plan.cooldown or not (ramp and total and position[total.clock] < total.size):
         return
-    needed, _ = updates_until(Amount(ramp.end, ramp.clock), point.step, point.consumed, is_a_resume=True)
-    _, left = updates_until(total, point.step, point.consumed, is_a_resume=True)
-    if total.size < ramp.end if ramp.clock == total.clock else ramp.start == position[ramp.clock] and needed > left:
+    if ramp.clock == total.clock:
+        is_too_long = total.size < ramp.end
+    else:  # only a new ramp is refused on a guess
+        needed, _ = updates_until(Amount(ramp.end, ramp.clock), point.step, point.consumed, is_a_resume=True)
+        _, left = updates_until(total, point.step, point.consumed, is_a_resume=True)
+        is_too_long = ramp.start == position[ramp.clock] and needed > left
+    if is_too_long:
         problem = f"would last until {ramp.end_place}, past the end of the run at {total.as_place()}"
         raise ConfigError(f"{problem}; shorten it, or make the run longer", "resume_ramp")
 

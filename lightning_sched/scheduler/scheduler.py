@@ -111,6 +111,7 @@ class Scheduler(LRScheduler):
         holder = next(filter(integrations.is_sharding_wrapper, wrappers), None)
         engine = Engine(messages, arguments.shared(), arguments.schedule, [optimizer], arguments.module, ranks, holder)
         join_through_wrappers([*wrappers, *engine.snapshots[0].sharing_its_groups])
+        engine.compares_edits = False  # without DDP, a loop's ranks may be idle, or have models of their own
         engine.snapshots[0].unfreezes_at_a_resume = False  # a loop skips none of its own code when it resumes
         with naming_the_argument("Scheduler"):
             engine.start(no_lengths)
@@ -295,7 +296,6 @@ class Scheduler(LRScheduler):
         return self._engine
 
     def _edit(self, request: Request) -> None:
-        # Without DDP, a loop's ranks may be idle, or have models of their own.
         self._engine.compares_edits = bool(self._left_out and self._left_out.keeps_in_step(self._engine.ranks.size))
         self._current_engine().edit(request, is_too_late=not self._updates.is_awaited)
         if self._updates.is_awaited:

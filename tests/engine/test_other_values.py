@@ -295,6 +295,18 @@ def test_a_value_that_each_batch_overwrites_is_refused():
         [(model.loss().backward(), optimizer.step(), scheduler.step()) for _ in range(3)]
 
 
+def test_also_if_it_is_a_tensor():
+    class Overwrites(WithValues):
+        def loss(self):
+            self.momentum.fill_(7)
+            return super().loss()
+
+    with pytest.raises(ConfigError, match=r"values\.momentum: something else sets it in each batch"):
+        fit(ScheduleCallback(0.1, values={"momentum": 0.9}), Overwrites(), max_steps=3)
+    fit(ScheduleCallback(0.1, values={"momentum": Linear(0.1, 0.9)}), model := WithValues().float(), max_steps=4)
+    assert [each[2] for each in model.seen] == pytest.approx([0.1, 0.3, 0.5, 0.7])
+
+
 def test_so_is_a_hyperparameter_that_is_written_too_late_to_be_put_back():
     class Overwrites(Probe):
         def on_before_optimizer_step(self, optimizer):

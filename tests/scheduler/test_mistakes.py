@@ -183,6 +183,19 @@ def test_nor_one_that_steps_copies_of_the_weights():
     assert model.read() == close({"w": -0.3})
 
 
+def test_nor_one_that_is_frozen_while_another_trains():
+    model = Weights("wvu")  # nothing is to train u, as in a perceptual loss
+    optimizers = [torch.optim.SGD([each]) for each in (model.w, model.v)]
+    schedulers = [Scheduler(each, 0.1, module=model) for each in optimizers]
+    model.v.requires_grad_(False)
+    for _ in range(3):
+        update(model, optimizers[0])
+        model.w.requires_grad_(False)
+        update(model, optimizers[1])
+        model.w.requires_grad_(), [each.step() for each in schedulers]
+    assert model.read() == close({"w": -0.3, "v": 0, "u": 0})
+
+
 def test_a_budget_in_tokens_needs_the_calls_to_go_on():
     model, optimizer, scheduler = build(total_steps=None, budget="1000 tokens")
     for _ in range(40):
