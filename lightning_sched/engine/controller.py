@@ -304,8 +304,7 @@ class Controller:
 
     def refuse_a_cut_cooldown(self, cooldown: Transition, allowed: float, limits: str, key: str) -> None:
         """The Trainer's `limits` allow so many more updates."""
-        end = Amount(cooldown.end, cooldown.clock)
-        fewest, _ = updates_until(end, self.step, self.consumed, is_a_resume=not cooldown.is_an_edit)
+        fewest, _ = updates_until(Amount(cooldown.end, cooldown.clock), self.step, self.consumed)
         is_known = cooldown.clock == UPDATES or cooldown.start == self.position[cooldown.clock]  # a guess ends no run
         if is_known and fewest > (allowed := max(allowed, 0)):
             needed = f"{fewest} more updates{'' if cooldown.clock == UPDATES else ' even at a faster pace'}"
@@ -474,10 +473,11 @@ class Controller:
         self._scales, self.attachment.last_hyperparameters = _scales_of(self._constructed), ()
 
     def _audit(self) -> None:
-        """Look at the parameters after the first two updates, and then now and again."""
+        """Look at the parameters after the first two updates, and then now and again, or for as long as none trains."""
         self.next_audit = self.step + (_UPDATES_BETWEEN_AUDITS if self.next_audit else 1)
         if self.is_in_charge:
             self.snapshot.check_parameters(self._messages)
+            self.next_audit = self.step + 1 if self.snapshot.idle_updates else self.next_audit
 
     def _set_plan(self, plan: Plan) -> None:
         self.plan, self.attachment.ratios, self._has_extras = plan, [group.ratio for group in plan.groups], True

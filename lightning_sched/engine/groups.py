@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
@@ -24,8 +25,6 @@ from lightning_sched.engine.optimizers import (
     is_plain,
     live_rates,
     parameter_ids,
-    states_of,
-    updates_made,
     was_given_a_rate,
 )
 from lightning_sched.engine.wrappers import Wrapper
@@ -36,7 +35,7 @@ from lightning_sched.plan.plan import GroupPlan, Plan, numbered, peak_rates
 from lightning_sched.plan.state import OptimizerState
 from lightning_sched.schedules.durations import UPDATES, Position
 
-_MOST_TRIAL_STEPS = 10
+_MOST_IDLE_UPDATES = 32  # an optimizer that we do not know may accumulate for so long
 GROUP_COLUMNS: Sequence[str] = ("group", "optimizer", "parameters", "follows", "first rate", "peak", "decay")
 
 
@@ -65,6 +64,7 @@ class Snapshot:
         named = [] if module is None else list(module.named_parameters())
         self._first_parameters, self._checks = {id(each) for _, each in named}, 0
         self._marks: dict[str, Any] = {}  # of parameters that it lacks. They change if another optimizer trains them
+        self.idle_updates = 0  # in a row, in which nothing has trained
         self.frozen = {keys.readable_name(name) for name, each in named if not each.requires_grad}
         self.unfreezes_at_a_resume = True  # those, if the saved run had. An added group's are unfrozen in any case
 
@@ -83,15 +83,13 @@ class Snapshot:
 
     @property
     def seems_loaded(self) -> bool:
-        """Whether it has rates that nobody here has written. In a trained optimizer, those come from a load.
+        """Whether it has settings that nobody here has written. In a trained optimizer, those come from a load.
 
-        A group inherits the very object that is its optimizer's rate, while a file gives another of that value. So does
-        a rate that is written out for the group, which is why that says nothing after a few trial steps.
+        A group inherits the very objects that are its optimizer's defaults, while a file gives equal ones.
         """
-        inner, default = self.reached[-1], self.defaults.get("lr")
-        if updates_made(inner) <= _MOST_TRIAL_STEPS and any("step" in each for each in states_of(inner)):
-            return not self.has_been_scheduled and self.default_rate not in self.rates
-        return not self.has_been_scheduled and all(each["lr"] is not default for each in self.groups)
+        defaults = [(key, value) for key, value in self.defaults.items() if isinstance(value, float | tuple | Tensor)]
+        inherits = any(group.get(key) is value for group in self.groups for key, value in defaults)
+        return not self.has_been_scheduled and not (inherits and self.default_rate in self.rates)
 
     @property
     def has_a_scheduler(self) -> bool:
@@ -131,6 +129,7 @@ class Snapshot:
         if self.module is None:
             return
         named, self._checks = dict(self.module.named_parameters()), self._checks + 1
+        idle_before, self.idle_updates = self.idle_updates, 0
         held = parameter_ids(*self.run_optimizers, *_attachments)
         if not (lost := [name for name, each in named.items() if id(each) not in held and each.grad is not None]):
             return
@@ -152,7 +151,8 @@ class Snapshot:
         are_frozen = is_alone and not any(each.requires_grad or each.grad is not None for each in own)
         marks, self._marks = self._marks, {name: _mark(named[name]) for name in (lost if are_frozen else new)}
         unmoved = [name for name in self._marks if marks.get(name) == self._marks[name]]
-        if are_frozen and unmoved == lost:
+        self.idle_updates = idle_before + 1 if are_frozen and unmoved == lost else 0
+        if self.idle_updates == _MOST_IDLE_UPDATES:
             problem = f"nothing trains: the optimizer's parameters are all frozen, and it lacks {printable(lost[0])}"
             raise ConfigError(f"{problem}. Add adapters and other layers before the optimizer is built")
         if late := unfrozen or [name for name in unmoved if name in new]:
@@ -210,7 +210,8 @@ class Snapshot:
 
 def _mark(tensor: Tensor) -> tuple[int, float]:
     """A fused step, or a write through `.data`, leaves the version as it is."""
-    return tensor._version, integrations.local_part(tensor).detach().flatten()[:256].float().sum().item()
+    first = torch.zeros(0) if tensor.is_sparse else integrations.local_part(tensor).detach().flatten()[:256]
+    return tensor._version, first.abs().float().sum().item()
 
 
 def _shapes(optimizer: Optimizer) -> list[Any]:

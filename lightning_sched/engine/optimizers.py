@@ -126,13 +126,9 @@ def was_given_a_rate(optimizer: Optimizer) -> bool:
     return all(own is None or rate is not own.default for own in arguments)
 
 
-def states_of(optimizer: Optimizer) -> list[Mapping[str, Any]]:
-    return [state for state in getattr(optimizer, "state", {}).values() if isinstance(state, Mapping)]
-
-
 def updates_made(optimizer: Optimizer) -> int:
     """The count of steps in the optimizer's state. Where that has none, moments that are not 0 stand for one."""
-    states = states_of(optimizer)
+    states = [state for state in getattr(optimizer, "state", {}).values() if isinstance(state, Mapping)]
     if steps := [state["step"] for state in states if state.get("step") is not None]:
         return max(int(torch.as_tensor(step).max()) for step in steps)
     moments = (each for state in states for each in state.values() if isinstance(each, Tensor))

@@ -192,8 +192,8 @@ def _refuse_a_ramp_past_the_end(plan: Plan, point: ResumePoint) -> None:
     if ramp.clock == total.clock:
         is_too_long = total.size < ramp.end
     else:  # only a new ramp is refused on a guess
-        needed, _ = updates_until(Amount(ramp.end, ramp.clock), point.step, point.consumed, is_a_resume=True)
-        _, left = updates_until(total, point.step, point.consumed, is_a_resume=True)
+        needed, _ = updates_until(Amount(ramp.end, ramp.clock), point.step, point.consumed)
+        _, left = updates_until(total, point.step, point.consumed)
         is_too_long = ramp.start == position[ramp.clock] and needed > left
     if is_too_long:
         problem = f"would last until {ramp.end_place}, past the end of the run at {total.as_place()}"

@@ -34,18 +34,18 @@ class Consumed:
 
 
 Counts = Mapping[Clock, Consumed]
+_MOST_CHANGE_OF_PACE = 10
 
 
-def updates_until(end: Amount, step: int, consumed: Counts, is_a_resume: bool) -> tuple[float, float]:
-    """The fewest and the most updates that lead there. A resume may have another batch size, or other devices."""
+def updates_until(end: Amount, step: int, consumed: Counts) -> tuple[float, float]:
+    """The fewest and the most updates that lead there. The pace may change, as with another batch size."""
     if end.clock == UPDATES:
         return end.size - step, end.size - step
     count = consumed.get(end.clock)
     if not (count and count.amount and step > count.since):
         return 0, math.inf
-    leeway = 10 if is_a_resume else 1.5
     at_this_pace = (end.size - count.amount) * (step - count.since) / count.amount
-    return math.floor(at_this_pace / leeway), math.ceil(at_this_pace * leeway)
+    return math.floor(at_this_pace / _MOST_CHANGE_OF_PACE), math.ceil(at_this_pace * _MOST_CHANGE_OF_PACE)
 
 
 def position_at(step: int, counts: Counts) -> dict[Clock, int]:

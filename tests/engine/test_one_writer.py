@@ -68,6 +68,18 @@ def test_a_torch_scheduler_that_joins_a_fit_is_refused_before_the_next_update():
     assert model.rates == close([0.1, 0.1])
 
 
+@pytest.mark.parametrize("make", [torch.optim.AdamW, ls.AdamWConfig().init])
+def test_an_optimizer_that_is_loaded_at_its_own_rate_does_not_start_over(make):
+    update(model := Weights(), trained := make(model.parameters(), lr=0.1))
+
+    def loaded(module):
+        load([optimizer := make(module.parameters(), lr=0.1)], save(trained))
+        return optimizer
+
+    with pytest.raises(ConfigError, match="loaded by hand"):
+        fit(0.1, Probe(loaded), max_steps=1)
+
+
 class Decoupled(SGD):
     """Like Composer's and flashoptim's optimizers, it scales its decay by `lr / initial_lr`."""
 

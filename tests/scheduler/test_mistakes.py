@@ -150,8 +150,8 @@ def test_so_is_one_from_before_the_adapters():
     model, _, scheduler = with_an_adapter()
     with pytest.raises(ConfigError, match="steps another optimizer"):
         loop(model, torch.optim.SGD([model.adapter]), scheduler, 32)
-    with pytest.raises(ConfigError, match=r"nothing trains: .* it lacks adapter"):
-        loop(*with_an_adapter(), 2)
+    with pytest.warns(ScheduleWarning), pytest.raises(ConfigError, match=r"nothing trains: .* it lacks adapter"):
+        loop(*with_an_adapter(), 33)
 
 
 @pytest.mark.parametrize("is_from_a_file", [False, True])
@@ -164,7 +164,14 @@ def test_a_trained_optimizer_is_refused_even_if_it_was_saved_at_its_peak(is_from
         assert loop(model, optimizer, Scheduler(optimizer, Warmup(0.1, 2)), 1)["w"] == close([0.05 * 1.5])
 
 
-def test_but_not_one_with_rates_of_its_groups_that_has_made_trial_steps():
+def test_but_not_sgd_after_a_trial_step_with_its_rate_written_out():
+    model = Weights()
+    optimizer = torch.optim.SGD([{"params": [model.w], "lr": float("0.1")}], lr=0.1, momentum=0.5)
+    update(model, optimizer)
+    assert loop(model, optimizer, Scheduler(optimizer, 0.2), 1)["w"] == close([0.2 * 1.5])
+
+
+def test_nor_adam_with_a_rate_for_each_layer():
     model = Weights("wv")
     optimizer = torch.optim.Adam(
         [{"params": [each], "lr": 0.1 * 0.5**i} for i, each in enumerate(model.parameters())], lr=0.1
@@ -176,11 +183,11 @@ def test_but_not_one_with_rates_of_its_groups_that_has_made_trial_steps():
 def test_nor_one_that_steps_copies_of_the_weights():
     model, copied = Weights(), torch.zeros(1, dtype=torch.float64)
     scheduler = Scheduler(optimizer := torch.optim.SGD([copied]), 0.1, module=model)
-    for _ in range(3):
+    for _ in range(40):
         model.zero_grad(), model().backward()
         copied.grad = model.w.grad
         optimizer.step(), model.w.data.copy_(copied), scheduler.step()
-    assert model.read() == close({"w": -0.3})
+    assert model.read() == close({"w": -4})
 
 
 def test_nor_one_that_is_frozen_while_another_trains():
@@ -188,12 +195,12 @@ def test_nor_one_that_is_frozen_while_another_trains():
     optimizers = [torch.optim.SGD([each]) for each in (model.w, model.v)]
     schedulers = [Scheduler(each, 0.1, module=model) for each in optimizers]
     model.v.requires_grad_(False)
-    for _ in range(3):
+    for _ in range(40):
         update(model, optimizers[0])
         model.w.requires_grad_(False)
         update(model, optimizers[1])
         model.w.requires_grad_(), [each.step() for each in schedulers]
-    assert model.read() == close({"w": -0.3, "v": 0, "u": 0})
+    assert model.read() == close({"w": -4, "v": 0, "u": 0})
 
 
 def test_a_budget_in_tokens_needs_the_calls_to_go_on():
