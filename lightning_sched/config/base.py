@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import copy
 import dataclasses
 import re
@@ -313,7 +314,8 @@ def allow_in_checkpoints() -> None:
 
 @cache
 def _add_safe_global() -> None:
-    sys.modules["torch.serialization"].add_safe_globals([_unpickle])
+    # A group's schedule is saved through `encode`, which torch allows by itself in versions after 2.4.
+    sys.modules["torch.serialization"].add_safe_globals([_unpickle, codecs.encode])
 
 
 def _unpickle(family: str, tag: str, fields: dict[str, Any], module: str | None = None) -> Config:

@@ -244,14 +244,14 @@ def test_a_process_group_is_not_destroyed_where_that_could_hide_an_error(backend
 
 
 def test_a_new_file_is_on_the_disk_before_it_replaces_another(monkeypatch):
-    synced, placed, replace = set(), {}, os.replace
+    synced, placed, replace = set(), {}, Path.replace
 
     def place(source, target):
         placed[Path(target).name] = Path(source).stat().st_ino in synced
         replace(source, target)
 
     monkeypatch.setattr(os, "fsync", lambda file: synced.add(os.fstat(file.fileno()).st_ino))
-    monkeypatch.setattr(os, "replace", place)
+    monkeypatch.setattr(Path, "replace", place)
     train("trainer.max_steps=2 checkpoint_every=1")
     assert (placed["last.ckpt"], placed["config.yaml"]) == (True, True)
 
