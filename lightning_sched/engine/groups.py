@@ -10,7 +10,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
@@ -210,7 +209,9 @@ class Snapshot:
 
 def _mark(tensor: Tensor) -> tuple[int, float]:
     """A fused step, or a write through `.data`, leaves the version as it is."""
-    first = torch.zeros(0) if tensor.is_sparse else integrations.local_part(tensor).detach().flatten()[:256]
+    if tensor.is_sparse:
+        return tensor._version, 0.0
+    first = integrations.local_part(tensor).detach().flatten()[:256]
     return tensor._version, first.abs().float().sum().item()
 
 

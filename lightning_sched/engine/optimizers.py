@@ -229,8 +229,8 @@ def second_scheduler_error(messages: Messages, name: str | None = None) -> Confi
 def check_rates(optimizer: Optimizer, plan: Plan) -> Iterator[str]:
     """Warnings for a plan whose rates are too small for this optimizer."""
     stepping = [optimizer, *inner_optimizers(optimizer)]
-    for each in (each for each in stepping if _is_named(each, _FINDS_ITS_OWN_STEP)):
-        if 0 < (peak := _peak_of(each, optimizer, plan)) < _LOWEST_MULTIPLIER:
+    for each in stepping:
+        if _is_named(each, _FINDS_ITS_OWN_STEP) and 0 < (peak := _peak_of(each, optimizer, plan)) < _LOWEST_MULTIPLIER:
             yield (
                 f"{type(each).__name__} finds its own step size and multiplies it by the rate, so it expects a "
                 f"schedule with a peak near 1. This one peaks at {peak:.3g}, and the weights will barely move."
