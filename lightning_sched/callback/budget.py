@@ -131,9 +131,9 @@ def announce_if_out_of_time(trainer: Trainer) -> None:
 
 
 def refuse_hindered_cooldown(
-    trainer: Trainer, controller: Controller, cooldown: Transition, remaining: RemainingRun, key: str
+    trainer: Trainer, controller: Controller, cooldown: Transition, remaining: RemainingRun
 ) -> None:
-    needed = cooldown.end - controller.position[cooldown.clock]
+    needed, key = cooldown.end - controller.position[cooldown.clock], "cooldown" if cooldown.is_an_edit else _KEY
     if needed <= 0:
         return
     _refuse_by_updates(trainer, controller, cooldown, remaining, key)

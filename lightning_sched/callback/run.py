@@ -308,11 +308,11 @@ class Run:
 
     def _check_cooldown(self, controller: Controller, cooldown: Transition) -> None:
         trainer, batch = self._trainer, self._next_batch  # the first that has yet to make its update
-        if trainer.should_stop and not self.engine.has_stopped:
+        if trainer.should_stop and not self.engine.has_stopped and cooldown is not controller.plan.cooldown:
             raise ConfigError("the Trainer has been told to stop, so no update is left for a cooldown", "cooldown")
         if batch is not None and self._has_updated_in_this_batch():
             batch = None if internals.is_last_batch(trainer) else batch + 1
-        budget.refuse_hindered_cooldown(trainer, controller, cooldown, self._length.remaining(batch), "cooldown")
+        budget.refuse_hindered_cooldown(trainer, controller, cooldown, self._length.remaining(batch))
 
 
 class _Patch:

@@ -25,13 +25,7 @@ from lightning_sched.engine import loading
 from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.engine import DeriveLengths, Engine
 from lightning_sched.engine.groups import Snapshot
-from lightning_sched.engine.optimizers import (
-    frozen_of,
-    live_rates,
-    second_scheduler_error,
-    takes_load_hooks,
-    updates_made,
-)
+from lightning_sched.engine.optimizers import frozen_of, live_rates, second_scheduler_error, takes_load_hooks
 from lightning_sched.engine.ranks import GroupRanks, Ranks
 from lightning_sched.optim.keys import COMPENSATION
 from lightning_sched.plan.options import Options
@@ -69,7 +63,7 @@ def refuse_other_schedulers(trainer: Trainer, optimizer: Optimizer, messages: Me
 
 def refuse_if_trained(snapshot: Snapshot) -> None:
     """Call it for an optimizer that has unexpected rates before its schedule's first update."""
-    if not snapshot.has_been_scheduled and updates_made(snapshot.reached[-1]):
+    if not snapshot.has_been_scheduled and snapshot.is_trained:
         raise ConfigError(
             "the optimizer has been loaded by hand or stepped already, and its schedule would start over. To resume, "
             "pass ckpt_path. To keep only the moments, build a new optimizer, and load them in on_train_start, with "
@@ -303,8 +297,7 @@ class FitStart:
     def _fit_the_limits(self, controller: Controller, remaining: RemainingRun, time_limit: str | None) -> None:
         plan, options = controller.plan, self._options
         if plan.cooldown:
-            key = "cooldown" if plan.cooldown.is_an_edit else _COOLDOWN
-            budget.refuse_hindered_cooldown(self._trainer, controller, plan.cooldown, remaining, key)
+            budget.refuse_hindered_cooldown(self._trainer, controller, plan.cooldown, remaining)
         if plan.budget or options.budget:
             budget.prepare_limits(self._trainer, controller, options.budget, remaining)
         if options.on_resume == "checkpoint" and time_limit and plan.budget not in (None, time_limit):

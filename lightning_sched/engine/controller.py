@@ -1,5 +1,6 @@
 """`Controller`: the one owner of an optimizer's progress and plan, and the one writer of its values."""
 
+from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -53,6 +54,7 @@ from lightning_sched.plan.resume import (
     main_rate_of,
     ratio_changes,
     reconcile,
+    refuse_a_ramp_past_the_end,
     stay_released,
     with_past_warmups,
     with_saved_scales,
@@ -75,6 +77,7 @@ from lightning_sched.schedules.resolved import rises_up_to
 
 _MOST_EMPTY_FIRST_UPDATES, _MOST_EMPTY_UPDATES = 10, 100
 _UPDATES_BETWEEN_AUDITS = 100
+UPDATES_FOR_A_PACE = 5  # of which the first is left out, since it may compile the model
 _FIX = (
     "Remove the code that sets it, or call release() first. To change one group's rate, use its lr_scale or "
     "ParamGroup(schedule=...)."
@@ -101,6 +104,7 @@ class Controller:
         self._replaced_plan: Plan | None = None  # by a resume, or by a new length
         self._attributes: AttributeWriter | None = None
         self._consumed_before: Counts | None = None  # the counts before the last update
+        self._recent: deque[Position] = deque(maxlen=UPDATES_FOR_A_PACE)  # after each of the last updates
         self.next_audit = 0  # the step at which the parameters are looked at
         self._empty_updates = 0  # the updates in a row that counted 0
         self._rises_until = 0  # the main schedule is known to rise up to this step
@@ -227,11 +231,14 @@ class Controller:
     def count(self, clocks: Collection[Clock]) -> None:
         """From now on, count on these clocks and on no others."""
         self.consumed, self._has_extras = counting(self.consumed, clocks, self.step), True
+        self._recent.clear()
 
     def consume(self, amounts: Mapping[Clock, int]) -> None:
         """Add what the last update has consumed over all ranks."""
         self._consumed_before = counting(self.consumed, amounts, self.step - 1)
         self.consumed, self._has_extras = added_up(self.consumed, amounts, self.step - 1), True
+        if not self._recent or self._recent[-1][UPDATES] < self.step:  # a batch may step only another optimizer
+            self._recent.append(self.position)
         empty = [clock for clock in self.plan.counted_clocks if clock != TIME and amounts[clock] == 0]
         self._empty_updates = self._empty_updates + 1 if empty else 0
         if self._empty_updates == _MOST_EMPTY_FIRST_UPDATES and not self.consumed[empty[0]].amount:
@@ -240,6 +247,9 @@ class Controller:
         if self._empty_updates == _MOST_EMPTY_UPDATES:
             problem = f"The last {_MOST_EMPTY_UPDATES} updates had 0 {empty[0]}, so the schedule stands still"
             self._messages.warn(f"{problem}. Is the count right?")
+
+    def correct_counts(self, differences: Mapping[Clock, int]) -> None:
+        self.consumed = {**self.consumed, **added_up(self.consumed, differences, self.step)}
 
     @property
     def fills_other_values_on_cuda(self) -> bool:
@@ -302,12 +312,15 @@ class Controller:
         limit = self.plan.limit
         return limit is not None and self.position[limit.clock] > share * limit.size
 
+    def refuse_a_cut_ramp(self) -> None:
+        refuse_a_ramp_past_the_end(self.plan, self.position, self._recent)
+
     def refuse_a_cut_cooldown(self, cooldown: Transition, allowed: float, limits: str, key: str) -> None:
-        """The Trainer's `limits` allow so many more updates."""
-        fewest, _ = updates_until(Amount(cooldown.end, cooldown.clock), self.step, self.consumed)
-        is_known = cooldown.clock == UPDATES or cooldown.start == self.position[cooldown.clock]  # a guess ends no run
-        if is_known and fewest > (allowed := max(allowed, 0)):
-            needed = f"{fewest} more updates{'' if cooldown.clock == UPDATES else ' even at a faster pace'}"
+        """The Trainer's `limits` allow so many more updates. In another unit, the best recent pace counts."""
+        counts = updates_until([Amount(cooldown.end, cooldown.clock)], on_every_clock(self.position), self._recent)
+        (fewest,) = [cooldown.end - self.step] if cooldown.clock == UPDATES else min(counts, default=[0])
+        if fewest > (allowed := max(allowed, 0)):
+            needed = f"{fewest} more updates{'' if cooldown.clock == UPDATES else ' at this pace'}"
             problem = f"the cooldown needs {needed}, but the Trainer's {limits} allow {allowed}"
             raise ConfigError(f"{problem}; shorten it, or raise them", key)
 
@@ -317,6 +330,8 @@ class Controller:
             last = position_at(self.step - 1, self._consumed_before)
             for warning in (*check_other_clocks(self.plan, last), *check_last_update(self.plan, last)):
                 self._messages.warn(warning)
+            if (ramp := self.plan.transition) and not ramp.is_over(self.position):
+                self._messages.warn(f"The ramp did not finish: the run has ended before {ramp.end_place}.")
 
     def state(self) -> OptimizerState:
         """Return what a checkpoint keeps. This changes nothing."""

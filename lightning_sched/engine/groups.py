@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
-from torch.optim import Optimizer
+from torch.optim import SGD, Optimizer
 
 from lightning_sched import integrations
 from lightning_sched.config.errors import ConfigError, Messages, printable, within
@@ -24,6 +24,7 @@ from lightning_sched.engine.optimizers import (
     is_plain,
     live_rates,
     parameter_ids,
+    updates_made,
     was_given_a_rate,
 )
 from lightning_sched.engine.wrappers import Wrapper
@@ -56,6 +57,7 @@ class Snapshot:
         self.has_own_mark = not is_plain(self.reached[-1]) and ("initial_lr" in self.defaults or are_the_rates)
         self.found_rate: float | None = None  # what a learning-rate finder has picked
         self.has_been_scheduled = optimizer in _attachments
+        self.was_loaded = _was_loaded(optimizer) and not self.has_been_scheduled
         self.is_finetuned = False  # whether a finetuning callback adds groups
         self.follows_added_groups = False  # whether it sets their rates for each epoch, which become their ratios
         self.added_at_peaks: set[int] = set()  # the groups that one has added while it was shown the peaks
@@ -88,7 +90,14 @@ class Snapshot:
         """
         defaults = [(key, value) for key, value in self.defaults.items() if isinstance(value, float | tuple | Tensor)]
         inherits = any(group.get(key) is value for group in self.groups for key, value in defaults)
-        return not self.has_been_scheduled and not (inherits and self.default_rate in self.rates)
+        return self.was_loaded or not (self.has_been_scheduled or (inherits and self.default_rate in self.rates))
+
+    @property
+    def is_trained(self) -> bool:
+        """torch's SGD keeps no state without momentum. There it shows only by a load that has replaced its rate."""
+        is_stateless = isinstance(self.optimizer, SGD) and not any(group["momentum"] for group in self.groups)
+        has_lost_its_rate = is_stateless and self.was_loaded and self.default_rate not in self.rates
+        return has_lost_its_rate or updates_made(self.reached[-1]) > 0
 
     @property
     def has_a_scheduler(self) -> bool:
@@ -205,6 +214,12 @@ class Snapshot:
             follows = ("own schedule" if own.schedule else "schedule") + ("" if ratio == 1 else f" x {ratio:.4g}")
             decay = float(group.get("weight_decay") or 0)
             yield own.name, kind, f"{size:,}", follows, f"{rate:.4g}", f"{peak:.4g}", f"{decay:g}"
+
+
+def _was_loaded(optimizer: Optimizer) -> bool:
+    """A load leaves `params` after the settings of a group, while the constructor adds the defaults after it."""
+    order, defaults = list(optimizer.param_groups[0]), getattr(optimizer, "defaults", {})
+    return "lr" in defaults and defaults.keys().isdisjoint(order[order.index("params") :])
 
 
 def _mark(tensor: Tensor) -> tuple[int, float]:

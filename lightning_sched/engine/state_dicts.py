@@ -15,6 +15,7 @@ from lightning_sched import integrations
 from lightning_sched.config.errors import ConfigError, shown, with_details, within
 from lightning_sched.config.readers import read_count
 from lightning_sched.engine import loading
+from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.engine import DeriveLengths, Engine
 from lightning_sched.engine.groups import parameter_names, plain_settings
 from lightning_sched.engine.optimizers import live_rates, loads_in_its_own_way, takes_load_hooks, updates_made
@@ -36,17 +37,21 @@ from lightning_sched.plan.state import (
     scale_of,
     write_state,
 )
-from lightning_sched.schedules.durations import TIME, UPDATES, MissingLength
+from lightning_sched.schedules.durations import TIME, UPDATES, Amount, Clock, MissingLength
 
 
 def saved_form(engine: Engine, has_updated: bool) -> dict[str, Any]:
     """The keys are fixed, since `torch.distributed.checkpoint` loads only those that a fresh state has too."""
     first, state = engine.first, engine.state()
     if has_updated:  # its tokens and samples are not known yet, so it is taken to be like the others
-        counts = {clock: each for clock, each in first.consumed.items() if clock != TIME}
-        means: Any = {clock: each.amount // max(first.step - each.since, 1) for clock, each in counts.items()}
-        state = replace(engine.state_after_update(is_counted=False, totals=means), awaits_step=True)
+        state = replace(engine.state_after_update(is_counted=False, totals=_mean_counts(first)), awaits_step=True)
     return {"format": FORMAT, "last_epoch": first.step + has_updated, "state": json.dumps(write_state(state))}
+
+
+def _mean_counts(controller: Controller) -> dict[Clock, int]:
+    """Of one update. They are the same once an update has been counted with them."""
+    counts = {clock: each for clock, each in controller.consumed.items() if clock != TIME}
+    return {clock: each.amount // max(controller.step - each.since, 1) for clock, each in counts.items()}
 
 
 def no_lengths(step: int) -> Lengths:
@@ -75,10 +80,11 @@ class Loader:
         self._has_resumed = self._has_lost_settings = False
         self._is_skipping = False  # whether `_point` is this run's own state at another step, and not a checkpoint
         self._may_count_epochs = False  # whether its step is another scheduler's `last_epoch`
-        self._was_trained = updates_made(self._snapshot.reached[-1]) > 0
+        self._was_trained = self._snapshot.is_trained
         self._announced: set[str] = set()
         self._warnings: list[str] = []  # they wait for the first update, since transformers swallows those of a load
         self._new_scales: dict[int, Any] = {}  # the `lr_scale`s that no update has used yet, by their group's index
+        self._guessed: Mapping[Clock, int] = {}  # the counts of an update that was saved before its call of `step`
         # Of the optimizer's load that is under way.
         self._gains_state = self._has_a_scheduler = False
 
@@ -125,7 +131,16 @@ class Loader:
         self._is_skipping, self._warnings = is_skipping, engine.check()
         self._may_count_epochs = step is None and "format" not in state_dict
         self._keep_or_announce(before.plan, unused)
-        return state.awaits_step and step is None
+        awaits_step = state.awaits_step and step is None
+        self._guessed = _mean_counts(engine.first) if awaits_step and not has_updated else {}
+        return awaits_step
+
+    def take_the_real_counts(self, counts: Mapping[Clock, int | None]) -> None:
+        """The loop has now made the call of `step` that the saved state was waiting for."""
+        real = {clock: count for clock in self._guessed if (count := counts.get(clock)) is not None}
+        self._engine.first.correct_counts({clock: count - self._guessed[clock] for clock, count in real.items()})
+        self._guessed = {}
+        self._engine.write()
 
     def finish(self, how_to_resume: str = "call load_state_dict before the first update") -> None:
         """Call it before the first update after a load, or after construction."""
@@ -146,7 +161,12 @@ class Loader:
             self._check_a_lone_load()
         if point and self._may_count_epochs:
             self._refuse_a_count_of_epochs(point)
-        self.is_pending, self._point, self._loaded, self._new_scales = False, None, [], {}
+        for clock in sorted(self._guessed.keys() & engine.first.plan.counted_clocks):
+            engine.messages.announce(
+                f"The state was saved before step() had given the {clock} of its last update, so that counts as the "
+                f"run's mean, {Amount(self._guessed[clock], clock)}. Save after step() to keep the real count."
+            )
+        self.is_pending, self._point, self._loaded, self._new_scales, self._guessed = False, None, [], {}, {}
         while self._warnings:
             engine.messages.warn(self._warnings.pop(0))
 
@@ -170,7 +190,7 @@ class Loader:
     def _check_a_lone_load(self) -> None:
         step, problem = self._engine.first.step, "the optimizer's state was loaded and the Scheduler's was not"
         has_new_rates = self._loaded_rates not in ([], self._snapshot.rates, list(self._engine.first.values.groups))
-        if step == 0 and (has_new_rates or updates_made(self._snapshot.reached[-1])):
+        if step == 0 and (has_new_rates or self._snapshot.is_trained):
             cause = problem if self._loaded else "the optimizer was loaded or stepped before it had this Scheduler"
             raise ConfigError(
                 f"{cause}, so a trained optimizer would start the schedule over. Load scheduler.state_dict() too, or "

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from lightning_sched.config.errors import ConfigError, Key, about
+from lightning_sched.config.errors import ConfigError, about
 from lightning_sched.plan.plan import Plan
 from lightning_sched.schedules.checks import check_schedule
 from lightning_sched.schedules.durations import UPDATES, Amount, Position
@@ -18,9 +18,7 @@ def check_other_clocks(plan: Plan, last: Position) -> Iterator[str]:
     """Return the warnings for a run whose last update is at `last`. Schedules on other clocks than its are skipped."""
     if plan.cooldown:
         return
-    ramp, rate_keys = plan.transition, {each.key for each in plan.rate_schedules}
-    if ramp and ramp.clock != plan.run.clock and ramp.clock in last and not ramp.is_over(last):
-        yield about(Key(("resume_ramp",)), f"the ramp lasts until {ramp.end_place}, past the end of the run")
+    rate_keys = {each.key for each in plan.rate_schedules}
     for schedule in plan.all_schedules:
         if schedule.clocks != {plan.run.clock} and schedule.clocks <= last.keys():
             yield from _check(schedule, last, is_a_rate=schedule.key in rate_keys)

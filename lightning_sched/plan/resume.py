@@ -84,7 +84,8 @@ def reconcile(
     before = _rates_before(point, plan)
     transition, notes = _choose_transition(point, plan, options, before, scale_of(plateau), rates_changed=bool(moves))
     plan = replace(plan, transition=transition)
-    _refuse_a_ramp_past_the_end(plan, point)
+    if plan.run.total and point.position[plan.run.total.clock] < plan.run.total.size:
+        refuse_a_ramp_past_the_end(plan, point.position)
     if lines or warmup_notes or notes:
         multiplier, after = plan.multiplier_at(point.position), plan.rates_at(point.position, scale_of(plateau))
         notes += [f"the run's edits go on multiplying all rates, now by {multiplier:g}"] if multiplier != 1 else []
@@ -185,17 +186,16 @@ def _choose_transition(
     return None, ["leaving the checkpoint's cooldown for the schedule"] if was_cooling else []
 
 
-def _refuse_a_ramp_past_the_end(plan: Plan, point: ResumePoint) -> None:
-    ramp, total, position = plan.transition, plan.run.total, point.position
-    if plan.cooldown or not (ramp and total and position[total.clock] < total.size):
+def refuse_a_ramp_past_the_end(plan: Plan, now: Position, recent: Sequence[Position] = ()) -> None:
+    """In another unit than the run, it must fit at the pace of one of the `recent` updates."""
+    ramp, total = plan.transition, plan.run.total
+    if plan.cooldown or not (ramp and total) or ramp.is_over(now):
         return
     if ramp.clock == total.clock:
-        is_too_long = total.size < ramp.end
-    else:  # only a new ramp is refused on a guess
-        needed, _ = updates_until(Amount(ramp.end, ramp.clock), point.step, point.consumed)
-        _, left = updates_until(total, point.step, point.consumed)
-        is_too_long = ramp.start == position[ramp.clock] and needed > left
-    if is_too_long:
+        fits = [ramp.end <= total.size]
+    else:
+        fits = [needed <= left for needed, left in updates_until([Amount(ramp.end, ramp.clock), total], now, recent)]
+    if fits and not any(fits):
         problem = f"would last until {ramp.end_place}, past the end of the run at {total.as_place()}"
         raise ConfigError(f"{problem}; shorten it, or make the run longer", "resume_ramp")
 

@@ -3,10 +3,10 @@
 The field names of these records, and of those within them, are the format's keys.
 """
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, is_dataclass, replace
+from itertools import pairwise
 from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
@@ -16,7 +16,7 @@ from lightning_sched.plan.guard import GuardProgress
 from lightning_sched.plan.plan import Plan
 from lightning_sched.plan.plateau import EpochValue, Plateau, PlateauProgress
 from lightning_sched.schedules.base import LrSchedulerConfig
-from lightning_sched.schedules.durations import UPDATES, Amount, Clock, Phase, Position
+from lightning_sched.schedules.durations import TIME, UPDATES, Amount, Clock, Phase, Position
 from lightning_sched.schedules.resolved import Curve, RunLength
 
 FORMAT = 3
@@ -34,18 +34,17 @@ class Consumed:
 
 
 Counts = Mapping[Clock, Consumed]
-_MOST_CHANGE_OF_PACE = 10
 
 
-def updates_until(end: Amount, step: int, consumed: Counts) -> tuple[float, float]:
-    """The fewest and the most updates that lead there. The pace may change, as with another batch size."""
-    if end.clock == UPDATES:
-        return end.size - step, end.size - step
-    count = consumed.get(end.clock)
-    if not (count and count.amount and step > count.since):
-        return 0, math.inf
-    at_this_pace = (end.size - count.amount) * (step - count.since) / count.amount
-    return math.floor(at_this_pace / _MOST_CHANGE_OF_PACE), math.ceil(at_this_pace * _MOST_CHANGE_OF_PACE)
+def updates_until(ends: Sequence[Amount], now: Position, recent: Sequence[Position]) -> Iterator[list[int]]:
+    """For the pace of each of the `recent` updates, the number of updates that lead to each of these ends."""
+    laps = list(pairwise(recent))
+    if laps and any(end.clock == TIME for end in ends):  # validations take time too, so the run's mean is a pace
+        laps.append(({}, now))
+    for first, last in laps:
+        updates, *amounts = (last.get(each, 0) - first.get(each, 0) for each in (UPDATES, *(e.clock for e in ends)))
+        if min(amounts) > 0:
+            yield [-((now[end.clock] - end.size) * updates // amount) for end, amount in zip(ends, amounts)]
 
 
 def position_at(step: int, counts: Counts) -> dict[Clock, int]:

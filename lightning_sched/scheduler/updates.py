@@ -199,7 +199,7 @@ class Updates:
             if self._order:
                 self._order.note_call()
             if self._pace.calls == _WINDOW - 2:  # a preview steps no optimizer at all
-                self._lookout = Lookout(self._note_another)
+                self._lookout, self._is_replaced = Lookout(self._note_another), False
                 controller.attachment.hooks.append(self._lookout)
             elif self._pace.calls == _WINDOW - 1 and self._is_replaced:
                 raise ConfigError(f"the loop steps another optimizer, which has no schedule. {_SAME_OPTIMIZER}")

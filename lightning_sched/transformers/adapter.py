@@ -134,6 +134,7 @@ class Attached(TrainerCallback):
         ranks = arguments.ranks_of(trainer)
         messages = Messages("attach", ranks.is_first)
         engine = Engine(messages, options.shared(), options.schedule, [optimizer], trainer.model, ranks)
+        engine.snapshots[0].was_loaded = False  # Accelerate loads an optimizer's own state back into it
         if math.isnan(engine.snapshots[0].top_rate):
             engine.snapshots[0].found_rate = trainer.args.learning_rate
         self._stated = replace(self._stated, steps_left=num_training_steps)

@@ -239,20 +239,64 @@ def test_what_only_the_end_of_the_run_shows(schedule, budget, message):
     assert [each.category for each in caught].count(ScheduleWarning) == 1
 
 
-def test_a_ramp_that_outlasts_the_budget():
+@pytest.mark.parametrize(("budget", "ramp", "made"), [(900, 1000, 5), (900, 86, 5), (80, 4, 3)])
+def test_a_ramp_that_outlasts_the_budget_is_refused_once_the_pace_is_known(budget, ramp, made):
     fit(in_tokens(0.1), save=True)
-    with pytest.raises(ConfigError, match="would last until step 1005, past the end of the run at 100 tokens"):
-        fit(in_tokens(0.2, resume_ramp=1000), ckpt=5)
-    with pytest.warns(ScheduleWarning, match="the ramp lasts until step 11"):  # it might have fitted, at another pace
-        fit(in_tokens(0.2, resume_ramp=6), ckpt=5)
+    with pytest.raises(ConfigError, match=f"would last until step {5 + ramp}, past the end of the run at {budget} tok"):
+        fit(in_tokens(0.2, f"{budget}tok", resume_ramp=ramp), model := Probe(), ckpt=5)
+    assert len(model.rates) == made
 
 
-def test_a_cooldown_in_tokens_must_fit_the_updates_that_are_left():
+@pytest.mark.parametrize(("size", "updates"), [(10, 15), (1, 150), (20, 8)])
+def test_but_not_one_that_ends_with_it_at_a_new_batch_size(size, updates):
     fit(in_tokens(0.1), save=True)
-    with pytest.raises(ConfigError, match=r"needs 30 more updates even at a faster pace, but .* allow 4"):
-        fit(in_tokens(0.1, cooldown_from_checkpoint="3000tok"), ckpt=5, max_steps=9)
-    cooled = fit(in_tokens(0.1, cooldown_from_checkpoint="40tok"), ckpt=5, max_steps=9)
-    assert cooled.rates == close([0.1, 0.075, 0.05, 0.025])
+    rates = fit(in_tokens(0.2, "200tok", size, resume_ramp=updates), ckpt=5).rates
+    assert rates == close([0.1 + 0.1 * t / updates for t in range(updates)])
+    with pytest.raises(ConfigError, match="resume_ramp: would last until"):
+        fit(in_tokens(0.2, "200tok", size, resume_ramp=updates + 1), ckpt=5)
+
+
+def test_a_ramp_in_time_is_judged_without_its_slow_first_update(clock):
+    def run(ramp):
+        slow_start = Takes(clock, lambda step: 10 if step == 5 else 1)
+        return fit(ScheduleCallback(0.2, resume_ramp=ramp), ckpt=5, max_steps=25, callbacks=[slow_start]).rates
+
+    fit(0.1, max_steps=5, save=True)
+    assert run("20s") == close([0.1, *(0.1 + t / 200 for t in range(10, 20)), *[0.2] * 9])
+    with pytest.raises(ConfigError, match="resume_ramp: would last until 40"):
+        run("40s")
+
+
+def test_a_ramp_that_a_later_pace_cuts_short_gets_a_notice_and_a_requeued_job_goes_on():
+    fit(in_tokens(0.1), save=True)
+    fit(in_tokens(0.2, "200tok", resume_ramp=15), ckpt=5, save=True)
+    with pytest.warns(ScheduleWarning, match="The ramp did not finish: the run has ended before step 20"):
+        rates = fit(in_tokens(0.2, "200tok", 20, resume_ramp=15), ckpt="8-v1.ckpt").rates
+    assert rates == close([0.1 + t / 150 for t in range(3, 9)])
+
+
+@pytest.mark.parametrize(("size", "updates"), [(10, 4), (5, 8), (2, 20)])
+def test_a_cooldown_in_tokens_must_fit_the_updates_that_are_left(size, updates):
+    def run(allowed, model=None):
+        callback = in_tokens(0.1, size=size, cooldown_from_checkpoint="40tok")
+        return fit(callback, model, ckpt=5, max_steps=5 + allowed).rates
+
+    fit(in_tokens(0.1), save=True)
+    assert run(updates) == line(range(updates), updates)
+    with pytest.raises(ConfigError, match=r"^cooldown_from_checkpoint: .* more updates at this pace, but .* allow"):
+        run(updates - 1, model := Probe())
+    assert len(model.rates) == min(updates - 1, 5)
+
+
+def test_a_stop_at_the_moment_of_that_check_is_no_error():
+    class Stops(L.Callback):
+        def on_before_backward(self, trainer, *_):
+            trainer.should_stop = trainer.global_step == 9
+
+    fit(in_tokens(0.1), save=True)
+    with pytest.warns(ScheduleWarning, match="did not finish"):
+        model = fit(in_tokens(0.1, cooldown_from_checkpoint="100tok"), ckpt=5, callbacks=[Stops()])
+    assert model.rates == line(range(5), 10)
 
 
 def test_a_changed_budget_is_a_change_even_for_a_constant():

@@ -17,14 +17,14 @@ from lightning_sched import ConfigError, Cosine, ScheduleCallback, ScheduleWarni
 from support.harness import Probe, Probing, close, cosine, fit, make_trainer, messages, needs
 
 
-def tunable():
+def tunable(rate=0.5):
     model = Probe(lambda module: SgdConfig().init(module, lr=module.lr))
-    model.lr = 0.5
+    model.lr = rate
     return model
 
 
-def find_and_fit(callback, with_tuner):
-    model, loader = tunable(), DataLoader(range(50))
+def find_and_fit(callback, with_tuner, rate=0.5):
+    model, loader = tunable(rate), DataLoader(range(50))
     finder = [] if with_tuner else [callbacks.LearningRateFinder(num_training_steps=20, early_stop_threshold=None)]
     trainer = make_trainer(callback, finder, max_steps=5, limit_val_batches=0)
     if with_tuner:
@@ -40,6 +40,12 @@ def test_lr_finds_result_is_used_or_refused(with_tuner):
     assert model.rates[-5:] == close([model.lr * share for share in (0.25, 0.5, 0.75, 1, 1)])
     with pytest.raises(ConfigError, match=r"unused.*relative=True"):
         find_and_fit(Cosine(0.1), with_tuner)
+
+
+@needs(lightning="2.5.3")
+def test_a_finders_rate_is_not_multiplied_by_the_constructed_one():
+    with pytest.raises(ConfigError, match="peaks at a rate, and would multiply that"):
+        find_and_fit(ScheduleCallback(Cosine(1e-3), relative=True), with_tuner=False, rate=1e-3)
 
 
 def test_a_finder_that_only_suggests_leaves_the_schedule_alone():

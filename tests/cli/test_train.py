@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from lightning_sched import Linear, OptimizerConfig, RmsPropConfig
 from lightning_sched.cli.job import Job
 
-from support.commands import COMMAND, TINY, command, start, train
+from support.commands import COMMAND, TINY, command, fork, start, train
 from support.harness import BURN, ROOT, close, column, cosine, first_rates, logged_rates
 
 
@@ -311,6 +311,11 @@ class Decoupled(torch.optim.SGD):
         assert all(group["initial_lr"] == 0.001 for group in self.param_groups)
         return loss
 
+def zero(params):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    return ZeroRedundancyOptimizer(params, torch.optim.SGD, lr=0.1)
+
 def trac(params):
     from pytorch_optimizer import TRAC
     return TRAC(torch.optim.SGD(params))
@@ -326,7 +331,22 @@ class Unfreezes(Net):
         return (self.w + self.v).sum()
     def train_dataloader(self):
         return [0, 1]
+
+class LeavesItOut(L.pytorch.callbacks.BaseFinetuning):
+    freeze_before_training = finetune_function = lambda *_: None
+
+class Finetuned(Unfreezes):
+    def configure_callbacks(self):
+        return LeavesItOut()
 """
+
+
+def test_a_finetuning_callback_says_what_trains_under_zero_too():
+    Path("mine.py").write_text(UNFREEZES)
+    line = "schedule=constant lr=0.1 model._target_=mine.Finetuned optimizer._target_=mine.zero trainer.max_steps=4"
+    fork(*COMMAND, "train", "hydra.run.dir=run", *line.split())
+    weights = torch.load("run/last.ckpt")["state_dict"]
+    assert [weights[name].item() for name in "wv"] == pytest.approx([-0.4, 0])
 
 
 @pytest.mark.parametrize("optimizer", ["torch.optim.LBFGS", "pytorch_optimizer.AdaBound", "mine.trac"])

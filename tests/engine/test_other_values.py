@@ -295,6 +295,15 @@ def test_a_value_that_each_batch_overwrites_is_refused():
         [(model.loss().backward(), optimizer.step(), scheduler.step()) for _ in range(3)]
 
 
+@pytest.mark.filterwarnings("ignore:.*something else has set it")
+def test_also_in_manual_optimization():
+    model = ManualProbe()
+    model.temperature, model.on_before_backward = 1.0, lambda _: setattr(model, "temperature", 7)
+    with pytest.raises(ConfigError, match="sets it in each batch"):
+        fit(ScheduleCallback(0.1, values={"temperature": 1}), model, max_epochs=1)
+    assert len(model.rates) == 3
+
+
 def test_also_if_it_is_a_tensor():
     class Overwrites(WithValues):
         def loss(self):

@@ -278,8 +278,9 @@ def test_it_joins_a_copy_of_the_optimizer_too_and_lbfgs_refuses_it():
     lbfgs = LBFGSConfig().init(model, lr=1)
     model.v.requires_grad_()
     assert update(model, optimizer) == close({"w": 0.2, "v": 0.1})
-    with pytest.raises(ConfigError, match="LBFGS cannot take in v"):
-        lbfgs.step(model)
+    for _ in range(2):  # a loop that catches the error must not go on without it
+        with pytest.raises(ConfigError, match="LBFGS cannot take in v"):
+            lbfgs.step(model)
 
 
 class LeavesTheBiasOut(BaseFinetuning):

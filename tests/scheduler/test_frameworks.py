@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from accelerate import Accelerator
 from torch.optim import SGD
 
 from lightning_sched import Cosine, Scheduler
@@ -14,6 +15,7 @@ from lightning_sched import Cosine, Scheduler
 from support import framework_loops
 from support.commands import fork
 from support.harness import close, cosine, messages, needs
+from support.loops import Weights, loop
 
 EXPECTED = {"whole": close(cosine(0.1, 8)), "resumed": close(cosine(0.1, 8, 3))}
 
@@ -25,6 +27,12 @@ def test_on_one_process(name, optimizer, caplog):
     assert not messages(caplog)
 
 
+def test_accelerates_own_load_is_not_taken_for_a_checkpoint():
+    model = Weights()
+    optimizer = Accelerator(cpu=True).prepare(SGD([{"params": [model.w], "lr": 0.5}]))
+    assert loop(model, optimizer, Scheduler(optimizer, 0.1), 2)["w"] == close([0.1, 0.1])
+
+
 def test_on_two_processes():
     output = fork(sys.executable, framework_loops.__file__).stderr
     for rank in (0, 1):
@@ -33,7 +41,10 @@ def test_on_two_processes():
         assert "once for each process, as after Accelerate's" in report.pop("prepared_by_mistake")
         assert "wrap the model again" in report.pop("unfrozen_too_early")
         assert report.pop("steered") == close(0.05)
-        assert ("on every rank" in report.pop("steered_on_one_rank", "")) == (rank == 0)
+        for name in ("steered_on_one_rank", "steered_twice_on_one_rank"):
+            assert ("on every rank" in report.pop(name, "")) == (rank == 0)
+        assert report.pop("joined") == close([0.1, 0.05][rank])
+        assert report.pop("rolled_back") == close(0.1)
         assert report.pop("zero") == close(cosine(0.01, 8, 3))
         assert report.pop("unfreezing") == [close([0, 0.2, 0, *[2, 0.2, 0.2] * 2])] * 3
         assert list(report.values()) == [EXPECTED] * 6

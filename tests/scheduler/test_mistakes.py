@@ -11,7 +11,7 @@ import pytest
 import schedulefree
 import torch
 
-from lightning_sched import ConfigError, Cosine, Linear, Repeat, Scheduler, ScheduleWarning, Step, Warmup
+from lightning_sched import AdamConfig, ConfigError, Cosine, Linear, Repeat, Scheduler, ScheduleWarning, Step, Warmup
 
 from support.commands import run
 from support.harness import close, cosine
@@ -162,6 +162,24 @@ def test_a_trained_optimizer_is_refused_even_if_it_was_saved_at_its_peak(is_from
     optimizer = second if is_from_a_file else first  # which has only made a trial step
     with pytest.raises(ConfigError, match="step=N") if is_from_a_file else nullcontext():
         assert loop(model, optimizer, Scheduler(optimizer, Warmup(0.1, 2)), 1)["w"] == close([0.05 * 1.5])
+
+
+@pytest.mark.parametrize("make", [torch.optim.Adam, lambda parameters, lr: AdamConfig().init(parameters, lr=lr)])
+def test_or_copied_in_memory(make):
+    model = Weights()
+    first, second = (make(model.parameters(), lr=0.1) for _ in range(2))
+    update(model, first), second.load_state_dict(first.state_dict())
+    with pytest.raises(ConfigError, match="step=N"):
+        loop(model, second, Scheduler(second, Warmup(0.1, 2)), 1)
+
+
+@pytest.mark.parametrize("options", [{"schedule": Linear(0.1, 0)}, {"schedule": Linear(1, 0), "relative": True}])
+def test_or_keeps_no_state(options):
+    model = Weights()
+    first, second = (torch.optim.SGD(model.parameters(), lr=0.1) for _ in range(2))
+    loop(model, first, Scheduler(first, total_steps=2, **options), 1), load([second], save(first))
+    with pytest.raises(ConfigError, match="step=N"):
+        loop(model, second, Scheduler(second, total_steps=2, **options), 1)
 
 
 def test_but_not_sgd_after_a_trial_step_with_its_rate_written_out():

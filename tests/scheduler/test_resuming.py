@@ -419,6 +419,17 @@ def test_a_state_from_between_the_update_and_the_call_resumes_exactly(budget, st
     assert run(first, 2) == close([0.1, 0.05])
 
 
+@pytest.mark.parametrize(("steps_after_the_load", "consumed"), [(True, 40), (False, 20)])
+def test_its_tokens_are_those_of_that_call_or_else_the_mean_with_a_message(steps_after_the_load, consumed, caplog):
+    first, second = (build(Linear(1, 0), budget="100 tokens") for _ in range(2))
+    update(*first[:2]), first[2].step(tokens=10), update(*first[:2])
+    load(second, save(*first))
+    if steps_after_the_load:
+        second[2].step(tokens=30)
+    assert update(*second[:2])["w"] == close(1 - consumed / 100)
+    assert any("counts as the run's mean, 10 tokens" in each for each in messages(caplog)) != steps_after_the_load
+
+
 @EITHER_ORDER
 def test_a_rollback_keeps_what_no_update_has_used_and_says_what_it_undoes(scheduler_first, caplog):
     parts = build(0.8)

@@ -13,6 +13,7 @@ import torch.distributed.checkpoint as dcp
 from accelerate import Accelerator
 from accelerate.state import GradientState
 from lightning.fabric import Fabric
+from torch.distributed.algorithms.join import Join
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
@@ -163,12 +164,12 @@ def unfrozen_too_early():
     ls.Scheduler(torch.optim.SGD(model.parameters()), 0.1, module=DistributedDataParallel(model).requires_grad_())
 
 
-def steered(ranks, factor):
+def steered(ranks, factor, times=1):
     model = DistributedDataParallel(Weights())
     optimizer = torch.optim.SGD(model.parameters())
     scheduler = ls.Scheduler(optimizer, 0.1, module=model)
     for step in range(8):
-        if step == 6 and torch.distributed.get_rank() in ranks:
+        for _ in range(times if step == 6 and torch.distributed.get_rank() in ranks else 0):
             scheduler.scale(factor)
         model(None).backward()
         optimizer.step(), scheduler.step()
@@ -178,6 +179,43 @@ def steered(ranks, factor):
 @patch("lightning_sched.engine.ranks._SECONDS_OF_LAG", 0)
 def steered_on_one_rank():
     steered([0], 0.25)
+
+
+@patch("lightning_sched.engine.ranks._SECONDS_OF_LAG", 0)
+def steered_twice_on_one_rank():
+    steered([0], 0.75, times=2)
+
+
+@patch("lightning_sched.engine.ranks._SECONDS_OF_LAG", 0)
+def joined(rank):
+    """Rank 0 has run out of data by the time of the edit."""
+    model = DistributedDataParallel(Weights())
+    optimizer = torch.optim.SGD(model.parameters())
+    scheduler = ls.Scheduler(optimizer, 0.1, module=model)
+    with Join([model]):
+        for step in range(8 if rank else 3):
+            if step == 4:
+                scheduler.scale(0.5)
+            model(None).backward()
+            optimizer.step(), scheduler.step()
+    return scheduler.metrics["lr"]
+
+
+@patch("lightning_sched.engine.ranks._SECONDS_OF_LAG", 0)
+def rolled_back(rank):
+    """A load undoes an edit that only rank 0 has made, before it is compared."""
+    model = DistributedDataParallel(Weights())
+    optimizer = torch.optim.SGD(model.parameters())
+    scheduler = ls.Scheduler(optimizer, 0.1, module=model)
+    states = save(optimizer, scheduler)
+    for step in range(16):
+        if step == 5 and rank == 0:
+            scheduler.scale(0.125)
+        model(None).backward()
+        optimizer.step(), scheduler.step()
+        if step == 5:
+            load((optimizer, scheduler), states)
+    return scheduler.metrics["lr"]
 
 
 def prepared_by_mistake():
@@ -193,6 +231,7 @@ if __name__ == "__main__":
     fabric.launch()
     os.environ["RANK"] = str(fabric.global_rank)  # for Accelerate
     report = {"plateau": plateau(fabric.global_rank), "zero": zero(), "steered": steered([0, 1], 0.5)}
+    report |= {"joined": joined(fabric.global_rank), "rolled_back": rolled_back(fabric.global_rank)}
     wraps = [DistributedDataParallel, fabric.setup_module]
     wraps.append(lambda model: torch.compile(DistributedDataParallel(model), backend="eager"))
     report["unfreezing"] = [unfreezing(fabric.global_rank, wrap) for wrap in wraps]
@@ -200,7 +239,7 @@ if __name__ == "__main__":
         report[f"fabric {kind}"] = run_and_resume(in_fabric, kind, fabric=fabric)
         report[f"accelerate {kind}"] = run_and_resume(in_accelerate, kind)
         report[f"checkpoint {kind}"] = run_and_resume(in_distributed_checkpoint, kind)
-    for mistake in (prepared_by_mistake, unfrozen_too_early, steered_on_one_rank):
+    for mistake in (prepared_by_mistake, unfrozen_too_early, steered_on_one_rank, steered_twice_on_one_rank):
         try:
             mistake()
         except ls.ConfigError as error:

@@ -115,7 +115,7 @@ class FrozenParameters:
 
     def join(self, optimizer: Optimizer, labels: Collection[str]) -> None:
         """Add those of these parameters that are still in no group."""
-        if not (members := {label: self._waiting.pop(label) for label in labels if label in self._waiting}):
+        if not (members := {label: self._waiting[label] for label in labels if label in self._waiting}):
             return
         optimizers = [optimizer, *filter(None, (each() for each in self.siblings))]
         held = {id(tensor) for each in optimizers for group in each.param_groups for tensor in group["params"]}
@@ -126,6 +126,7 @@ class FrozenParameters:
         if labels_by_id and self._refused_by:
             problem = f"{self._refused_by} cannot take in {min(labels_by_id.values())}, which is unfrozen now"
             raise ConfigError(printable(f"{problem}; build the optimizer in your own code, with that parameter"))
+        self._waiting = {label: each for label, each in self._waiting.items() if label not in members}
         taken = {str(group.get(keys.NAME)): 1 for group in optimizer.param_groups}
         for group in as_groups(map(members.__getitem__, labels_by_id.values()), self._base, taken):
             group[keys.UNFROZEN] = [labels_by_id[id(tensor)] for tensor in group["params"]]
