@@ -1,14 +1,13 @@
 """A run that ends by a budget or a cooldown: what counts it, and how it fits the Trainer's own limits."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import fields, is_dataclass, replace
 from fractions import Fraction
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities.data import extract_batch_size
 
 from lightning_sched.callback import internals
 from lightning_sched.config.errors import ConfigError, Messages
@@ -60,18 +59,26 @@ class _BatchSize:
     def __call__(self, batch: Any) -> int:
         loader = internals.training_loaders(self._trainer)[0]
         stated = getattr(loader, "batch_size", None) or getattr(getattr(loader, "batch_sampler", None), "batch_size", 0)
-        try:
-            size = extract_batch_size(batch)
-        except Exception:  # Lightning's two packages each have their own class for it
-            size = 0
-        self._is_confirmed |= size == stated
-        if 0 < size <= (stated or 0) and (self._is_confirmed or self._trainer.is_last_batch):
+        size, second, *_ = (*next(_shapes_in(batch), ()), 0, 0)
+        self._is_confirmed |= size == stated != second  # a square batch may have time first
+        is_short = 0 < size < (stated or 0) and (self._is_confirmed or self._trainer.is_last_batch)
+        if is_short or 0 < size == stated:
             return size
         problem = f"the batch's first dimension is {size}" if size else "the batch has no first dimension"
         raise ConfigError(
             f"{problem}, and the loader's batch_size is {stated or 'not set'}, so its samples are unknown. {_HOW}",
             "count_samples",
         )
+
+
+def _shapes_in(batch: Any) -> Iterator[tuple[int, ...]]:
+    if isinstance(batch, torch.Tensor):
+        yield batch.shape or (1,)
+    elif is_dataclass(batch) and not isinstance(batch, Iterable):
+        yield from _shapes_in([getattr(batch, each.name) for each in fields(batch)])
+    elif isinstance(batch, Iterable) and not isinstance(batch, str):
+        for part in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from _shapes_in(part)
 
 
 def max_time_as_budget(trainer: Trainer, remaining: RemainingRun) -> str | None:
@@ -133,22 +140,21 @@ def announce_if_out_of_time(trainer: Trainer) -> None:
 def refuse_hindered_cooldown(
     trainer: Trainer, controller: Controller, cooldown: Transition, remaining: RemainingRun
 ) -> None:
-    needed, key = cooldown.end - controller.position[cooldown.clock], "cooldown" if cooldown.is_an_edit else _KEY
+    needed = cooldown.end - controller.position[cooldown.clock]
     if needed <= 0:
         return
-    _refuse_by_updates(trainer, controller, cooldown, remaining, key)
+    _refuse_by_updates(trainer, controller, cooldown, remaining)
     if cooldown.clock == UPDATES:
         return
-    _refuse_least_length(trainer, key)
+    _refuse_least_length(trainer, cooldown.key)
     timer = internals.find_timer(trainer)
     if cooldown.clock == TIME and timer and needed > 1000 * timer.time_remaining() + _TIMER_TOLERANCE:
         left = Amount(max(round(1000 * timer.time_remaining()), 0), TIME)
-        raise ConfigError(f"the cooldown needs {Amount(needed, TIME)}, but the Trainer's max_time leaves {left}", key)
+        problem = f"the cooldown needs {Amount(needed, TIME)}, but the Trainer's max_time leaves {left}"
+        raise ConfigError(problem, cooldown.key)
 
 
-def _refuse_by_updates(
-    trainer: Trainer, controller: Controller, cooldown: Transition, remaining: RemainingRun, key: str
-) -> None:
+def _refuse_by_updates(trainer: Trainer, controller: Controller, cooldown: Transition, remaining: RemainingRun) -> None:
     # In manual optimization an optimizer is taken to keep its pace so far.
     is_manual = not trainer.lightning_module.automatic_optimization and controller.step > 0
     per_batch = Fraction(controller.step, trainer.fit_loop.total_batch_idx + 1) if is_manual else 1
@@ -159,7 +165,7 @@ def _refuse_by_updates(
         math.inf if by_epochs is None else round(by_epochs * per_batch),
         math.inf if trainer.max_steps == -1 else math.ceil((trainer.max_steps - trainer.global_step) * per_global_step),
     )
-    controller.refuse_a_cut_cooldown(cooldown, allowed, "max_steps or max_epochs", key)
+    controller.refuse_a_cut_cooldown(cooldown, allowed, "max_steps or max_epochs")
     if cooldown.clock != UPDATES:
         return
     needed = cooldown.end - controller.step
@@ -168,7 +174,7 @@ def _refuse_by_updates(
     steps_owed = ((trainer.min_steps or 0) - trainer.global_step) * per_global_step
     if allowed > needed and (owed is None or max(owed * per_batch, steps_owed) > needed):
         problem = f"the cooldown needs {needed} more updates, but the Trainer's min_steps or min_epochs"
-        raise ConfigError(f"{problem} would keep it going at rate 0; lower them", key)
+        raise ConfigError(f"{problem} would keep it going at rate 0; lower them", cooldown.key)
 
 
 def refuse_skipped_cooldown(state: State) -> None:

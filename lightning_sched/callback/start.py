@@ -25,7 +25,13 @@ from lightning_sched.engine import loading
 from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.engine import DeriveLengths, Engine
 from lightning_sched.engine.groups import Snapshot
-from lightning_sched.engine.optimizers import frozen_of, live_rates, second_scheduler_error, takes_load_hooks
+from lightning_sched.engine.optimizers import (
+    frozen_of,
+    live_rates,
+    second_scheduler_error,
+    takes_load_hooks,
+    updates_made,
+)
 from lightning_sched.engine.ranks import GroupRanks, Ranks
 from lightning_sched.optim.keys import COMPENSATION
 from lightning_sched.plan.options import Options
@@ -63,7 +69,7 @@ def refuse_other_schedulers(trainer: Trainer, optimizer: Optimizer, messages: Me
 
 def refuse_if_trained(snapshot: Snapshot) -> None:
     """Call it for an optimizer that has unexpected rates before its schedule's first update."""
-    if not snapshot.has_been_scheduled and snapshot.is_trained:
+    if not snapshot.has_been_scheduled and updates_made(snapshot.reached[-1]):
         raise ConfigError(
             "the optimizer has been loaded by hand or stepped already, and its schedule would start over. To resume, "
             "pass ckpt_path. To keep only the moments, build a new optimizer, and load them in on_train_start, with "

@@ -1,5 +1,6 @@
 """`Controller`: the one owner of an optimizer's progress and plan, and the one writer of its values."""
 
+import math
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -67,17 +68,17 @@ from lightning_sched.plan.state import (
     added_up,
     as_metrics,
     counting,
+    may_fit,
     on_every_clock,
     position_at,
     scale_of,
-    updates_until,
 )
 from lightning_sched.schedules.durations import TIME, UPDATES, Amount, Clock, Position, name_of
 from lightning_sched.schedules.resolved import rises_up_to
 
 _MOST_EMPTY_FIRST_UPDATES, _MOST_EMPTY_UPDATES = 10, 100
 _UPDATES_BETWEEN_AUDITS = 100
-UPDATES_FOR_A_PACE = 5  # of which the first is left out, since it may compile the model
+_RECENT_UPDATES = 5
 _FIX = (
     "Remove the code that sets it, or call release() first. To change one group's rate, use its lr_scale or "
     "ParamGroup(schedule=...)."
@@ -104,7 +105,8 @@ class Controller:
         self._replaced_plan: Plan | None = None  # by a resume, or by a new length
         self._attributes: AttributeWriter | None = None
         self._consumed_before: Counts | None = None  # the counts before the last update
-        self._recent: deque[Position] = deque(maxlen=UPDATES_FOR_A_PACE)  # after each of the last updates
+        self._recent: deque[Position] = deque(maxlen=_RECENT_UPDATES)  # after each, so the slow first is left out
+        self.is_on_trial = False  # its new ramp or cooldown is checked again once the run's pace is known
         self.next_audit = 0  # the step at which the parameters are looked at
         self._empty_updates = 0  # the updates in a row that counted 0
         self._rises_until = 0  # the main schedule is known to rise up to this step
@@ -248,9 +250,6 @@ class Controller:
             problem = f"The last {_MOST_EMPTY_UPDATES} updates had 0 {empty[0]}, so the schedule stands still"
             self._messages.warn(f"{problem}. Is the count right?")
 
-    def correct_counts(self, differences: Mapping[Clock, int]) -> None:
-        self.consumed = {**self.consumed, **added_up(self.consumed, differences, self.step)}
-
     @property
     def fills_other_values_on_cuda(self) -> bool:
         """Whether a CUDA graph would follow the scheduled values other than the rate."""
@@ -312,17 +311,24 @@ class Controller:
         limit = self.plan.limit
         return limit is not None and self.position[limit.clock] > share * limit.size
 
-    def refuse_a_cut_ramp(self) -> None:
-        refuse_a_ramp_past_the_end(self.plan, self.position, self._recent)
+    @property
+    def knows_its_pace(self) -> bool:
+        return len(self._recent) == _RECENT_UPDATES
 
-    def refuse_a_cut_cooldown(self, cooldown: Transition, allowed: float, limits: str, key: str) -> None:
-        """The Trainer's `limits` allow so many more updates. In another unit, the best recent pace counts."""
-        counts = updates_until([Amount(cooldown.end, cooldown.clock)], on_every_clock(self.position), self._recent)
-        (fewest,) = [cooldown.end - self.step] if cooldown.clock == UPDATES else min(counts, default=[0])
-        if fewest > (allowed := max(allowed, 0)):
-            needed = f"{fewest} more updates{'' if cooldown.clock == UPDATES else ' at this pace'}"
+    def refuse_a_cut_ramp(self) -> None:
+        refuse_a_ramp_past_the_end(self.plan, self.step, self.consumed, self._recent)
+
+    def refuse_a_cut_cooldown(self, cooldown: Transition, allowed: float, limits: str) -> None:
+        """The Trainer's `limits` allow so many more updates. A guess must not end a requeued job."""
+        is_new = cooldown.starts_at(self.position) or self.is_on_trial
+        if allowed == math.inf or not (is_new or cooldown.clock == UPDATES):
+            return
+        end, allowed = Amount(cooldown.end, cooldown.clock), max(int(allowed), 0)
+        if not may_fit(end, Amount(self.step + allowed, UPDATES), self.step, self.consumed, self._recent):
+            left = Amount(end.size - self.position[end.clock], end.clock)
+            needed = f"{left.size} more updates" if end.clock == UPDATES else f"more updates for its last {left}"
             problem = f"the cooldown needs {needed}, but the Trainer's {limits} allow {allowed}"
-            raise ConfigError(f"{problem}; shorten it, or raise them", key)
+            raise ConfigError(f"{problem}; shorten it, or raise them", cooldown.key)
 
     def check_at_the_end(self) -> None:
         """Check the plan again when the run is finished. Only then is it known how far each clock has got."""
@@ -451,6 +457,7 @@ class Controller:
         self.step, self.consumed, self.plateau_scale = point.step, point.consumed, scale_of(plateau)
         self.history, self._rises_until = history_after(point, plan, plateau), 0
         self._replaced_plan = saved.plan if saved else None
+        self.is_on_trial = bool(plan.transition and plan.transition.starts_at(point.position))
         self.guard_progress = saved.guard if saved else GuardProgress()
         self._attributes = None  # the checkpoint may have set them
         self.is_in_charge, self.released_at = not release, release.step if release else None

@@ -13,7 +13,7 @@ from lightning_sched import integrations
 from lightning_sched.config.errors import ConfigError, Key, Messages, Phrase, as_table, with_details
 from lightning_sched.engine import loading
 from lightning_sched.engine.control import Control, RequestReader
-from lightning_sched.engine.controller import UPDATES_FOR_A_PACE, Controller
+from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.groups import GROUP_COLUMNS, Attachment, Snapshot
 from lightning_sched.engine.meter import Meter
 from lightning_sched.engine.monitor import Monitor
@@ -103,7 +103,6 @@ class Engine:
         self.compares_edits = True  # with those of the other ranks, if they are known to be in step
         self._to_compare: list[tuple[int, Request]] = []  # the edits from code, each with its step
         self.resumed_at: int | None = None
-        self._pace_is_known_at: int | None = None  # the step at which a resume's new ramp or cooldown must fit
         self.has_stopped = False  # whether `should_stop` has stopped the loop
 
     # Before the first update
@@ -140,9 +139,6 @@ class Engine:
         self._postponed, self._to_compare = [], []
         self.stop_watching()
         self._start_counting(counted, state.uncounted)
-        line = self.first.plan.transition  # one that is under way has been checked, and a requeued job must go on
-        is_new = line and line.start == self.first.position[line.clock] and not self.first.is_finished
-        self._pace_is_known_at = self.first.step + UPDATES_FOR_A_PACE if is_new else None
         return news
 
     def fitted(self, index: int, saved: OptimizerState, obstacle: str | None = None) -> OptimizerState:
@@ -222,8 +218,9 @@ class Engine:
         """
         if self.first.consumed or totals:
             self._consume(totals or {})
-            if (due := self._pace_is_known_at) and (self.first.step >= due or is_the_last or self.first.is_finished):
-                self._refuse_what_would_be_cut()
+            for each in self.controllers.values():
+                if each.is_on_trial and (each.knows_its_pace or each.is_finished or is_the_last):
+                    self._end_the_trial(each)
         while self._postponed:
             self.apply_edit(self._postponed.pop(0))
         # Two updates later, every rank has been through the code that made the edit.
@@ -514,13 +511,13 @@ class Engine:
         for controller in self.controllers.values():
             controller.consume(amounts)
 
-    def _refuse_what_would_be_cut(self) -> None:
-        self._pace_is_known_at = None
-        for controller in self.controllers.values() if self.is_in_charge else ():
+    def _end_the_trial(self, controller: Controller) -> None:
+        cooldown = controller.plan.cooldown
+        if controller.is_in_charge:
             controller.refuse_a_cut_ramp()
-            cooldown = controller.plan.cooldown
-            if cooldown and cooldown.clock != UPDATES and self.check_cooldown:
-                self.check_cooldown(controller, cooldown)
+        if controller.is_in_charge and cooldown and cooldown.clock != UPDATES and self.check_cooldown:
+            self.check_cooldown(controller, cooldown)
+        controller.is_on_trial = False
 
     def _set_plateau(self, plateau: PlateauProgress | None) -> None:
         self.plateau = plateau

@@ -7,13 +7,14 @@ import math
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import dropwhile
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
-from torch.optim import SGD, Optimizer
+from torch.optim import Optimizer
 
 from lightning_sched import integrations
 from lightning_sched.config.errors import ConfigError, Messages, printable, within
@@ -24,7 +25,6 @@ from lightning_sched.engine.optimizers import (
     is_plain,
     live_rates,
     parameter_ids,
-    updates_made,
     was_given_a_rate,
 )
 from lightning_sched.engine.wrappers import Wrapper
@@ -57,7 +57,6 @@ class Snapshot:
         self.has_own_mark = not is_plain(self.reached[-1]) and ("initial_lr" in self.defaults or are_the_rates)
         self.found_rate: float | None = None  # what a learning-rate finder has picked
         self.has_been_scheduled = optimizer in _attachments
-        self.was_loaded = _was_loaded(optimizer) and not self.has_been_scheduled
         self.is_finetuned = False  # whether a finetuning callback adds groups
         self.follows_added_groups = False  # whether it sets their rates for each epoch, which become their ratios
         self.added_at_peaks: set[int] = set()  # the groups that one has added while it was shown the peaks
@@ -86,18 +85,13 @@ class Snapshot:
     def seems_loaded(self) -> bool:
         """Whether it has settings that nobody here has written. In a trained optimizer, those come from a load.
 
-        A group inherits the very objects that are its optimizer's defaults, while a file gives equal ones.
+        A group inherits the very objects that are its optimizer's defaults, and gets them after its `params`. A file
+        gives equal ones, and any `load_state_dict` puts them first.
         """
         defaults = [(key, value) for key, value in self.defaults.items() if isinstance(value, float | tuple | Tensor)]
-        inherits = any(group.get(key) is value for group in self.groups for key, value in defaults)
-        return self.was_loaded or not (self.has_been_scheduled or (inherits and self.default_rate in self.rates))
-
-    @property
-    def is_trained(self) -> bool:
-        """torch's SGD keeps no state without momentum. There it shows only by a load that has replaced its rate."""
-        is_stateless = isinstance(self.optimizer, SGD) and not any(group["momentum"] for group in self.groups)
-        has_lost_its_rate = is_stateless and self.was_loaded and self.default_rate not in self.rates
-        return has_lost_its_rate or updates_made(self.reached[-1]) > 0
+        inherited = [dict(dropwhile(lambda item: item[0] != "params", group.items())) for group in self.groups]
+        inherits = any(group.get(key) is value for group in inherited for key, value in defaults)
+        return not self.has_been_scheduled and not (inherits and self.default_rate in self.rates)
 
     @property
     def has_a_scheduler(self) -> bool:
@@ -214,12 +208,6 @@ class Snapshot:
             follows = ("own schedule" if own.schedule else "schedule") + ("" if ratio == 1 else f" x {ratio:.4g}")
             decay = float(group.get("weight_decay") or 0)
             yield own.name, kind, f"{size:,}", follows, f"{rate:.4g}", f"{peak:.4g}", f"{decay:g}"
-
-
-def _was_loaded(optimizer: Optimizer) -> bool:
-    """A load leaves `params` after the settings of a group, while the constructor adds the defaults after it."""
-    order, defaults = list(optimizer.param_groups[0]), getattr(optimizer, "defaults", {})
-    return "lr" in defaults and defaults.keys().isdisjoint(order[order.index("params") :])
 
 
 def _mark(tensor: Tensor) -> tuple[int, float]:

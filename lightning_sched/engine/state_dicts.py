@@ -31,6 +31,7 @@ from lightning_sched.plan.state import (
     OptimizerState,
     Release,
     State,
+    added_up,
     check_format,
     position_at,
     read_state,
@@ -80,7 +81,7 @@ class Loader:
         self._has_resumed = self._has_lost_settings = False
         self._is_skipping = False  # whether `_point` is this run's own state at another step, and not a checkpoint
         self._may_count_epochs = False  # whether its step is another scheduler's `last_epoch`
-        self._was_trained = self._snapshot.is_trained
+        self._was_trained = updates_made(self._snapshot.reached[-1]) > 0
         self._announced: set[str] = set()
         self._warnings: list[str] = []  # they wait for the first update, since transformers swallows those of a load
         self._new_scales: dict[int, Any] = {}  # the `lr_scale`s that no update has used yet, by their group's index
@@ -132,15 +133,18 @@ class Loader:
         self._may_count_epochs = step is None and "format" not in state_dict
         self._keep_or_announce(before.plan, unused)
         awaits_step = state.awaits_step and step is None
-        self._guessed = _mean_counts(engine.first) if awaits_step and not has_updated else {}
+        self._guessed = _mean_counts(engine.first) if awaits_step else {}
         return awaits_step
 
     def take_the_real_counts(self, counts: Mapping[Clock, int | None]) -> None:
         """The loop has now made the call of `step` that the saved state was waiting for."""
-        real = {clock: count for clock in self._guessed if (count := counts.get(clock)) is not None}
-        self._engine.first.correct_counts({clock: count - self._guessed[clock] for clock, count in real.items()})
-        self._guessed = {}
-        self._engine.write()
+        engine, point, guessed, self._guessed = self._engine, self._point, self._guessed, {}
+        errors = {clock: count - guessed[clock] for clock in guessed if (count := counts.get(clock)) is not None}
+        if point and any(errors.values()):  # a ramp or a cooldown starts from there too
+            before, unused = engine.first.plan, engine.unused_edits(has_updated=False)
+            consumed = {**point.consumed, **added_up(point.consumed, errors, point.step)}
+            self._resume(self._state, replace(point, consumed=consumed))
+            self._keep_or_announce(before, unused)
 
     def finish(self, how_to_resume: str = "call load_state_dict before the first update") -> None:
         """Call it before the first update after a load, or after construction."""
@@ -190,7 +194,7 @@ class Loader:
     def _check_a_lone_load(self) -> None:
         step, problem = self._engine.first.step, "the optimizer's state was loaded and the Scheduler's was not"
         has_new_rates = self._loaded_rates not in ([], self._snapshot.rates, list(self._engine.first.values.groups))
-        if step == 0 and (has_new_rates or self._snapshot.is_trained):
+        if step == 0 and (has_new_rates or updates_made(self._snapshot.reached[-1])):
             cause = problem if self._loaded else "the optimizer was loaded or stepped before it had this Scheduler"
             raise ConfigError(
                 f"{cause}, so a trained optimizer would start the schedule over. Load scheduler.state_dict() too, or "

@@ -76,6 +76,14 @@ class Transition:
     def end_place(self) -> str:
         return Amount(self.end, self.clock).as_place()
 
+    @property
+    def key(self) -> str:
+        """The setting that a cooldown comes from."""
+        return "cooldown" if self.is_an_edit else "cooldown_from_checkpoint"
+
+    def starts_at(self, position: Position) -> bool:
+        return position.get(self.clock, 0) == self.start
+
     def is_over(self, position: Position) -> bool:
         return position[self.clock] >= self.end
 

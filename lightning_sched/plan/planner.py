@@ -311,8 +311,9 @@ def with_finished_warmups(new: Plan, old: Plan, position: Position) -> tuple[Pla
                 is_finished = planned.key in earlier and old_length.clock == length.clock and here >= old_start + size
                 kept = Amount(min(size, here - start), length.clock)
                 could_pass_the_next = "milestones" in path and kept.size > length.size
-                # A warmup in epochs stays finished, since its schedule keeps its place in them.
-                is_moved = split(duration)[1] != "ep" and 0 <= kept.size != length.size
+                # A warmup in epochs needs no help if its schedule keeps its place in them.
+                is_in_place = split(duration)[1] == "ep" and path not in known and here >= start + length.size
+                is_moved = not is_in_place and 0 <= kept.size != length.size
                 if is_unedited and is_finished and is_moved and not could_pass_the_next:
                     finished.setdefault(planned.key, {})[path] = kept.as_duration()
                     key = Key((*planned.path, *path.split(".")))

@@ -18,10 +18,10 @@ from lightning_sched.plan.state import (
     OptimizerState,
     as_data,
     main_part,
+    may_fit,
     on_every_clock,
     position_at,
     scale_of,
-    updates_until,
 )
 from lightning_sched.schedules.base import LrSchedulerConfig
 from lightning_sched.schedules.durations import UPDATES, Amount, Position, name_of, split
@@ -84,8 +84,10 @@ def reconcile(
     before = _rates_before(point, plan)
     transition, notes = _choose_transition(point, plan, options, before, scale_of(plateau), rates_changed=bool(moves))
     plan = replace(plan, transition=transition)
-    if plan.run.total and point.position[plan.run.total.clock] < plan.run.total.size:
-        refuse_a_ramp_past_the_end(plan, point.position)
+    if transition and (total := plan.run.total) and point.position[total.clock] < total.size:
+        is_a_guess = transition.clock != total.clock
+        if transition.starts_at(point.position) or not is_a_guess:  # a guess must not end a requeued job
+            refuse_a_ramp_past_the_end(plan, point.step, point.consumed)
     if lines or warmup_notes or notes:
         multiplier, after = plan.multiplier_at(point.position), plan.rates_at(point.position, scale_of(plateau))
         notes += [f"the run's edits go on multiplying all rates, now by {multiplier:g}"] if multiplier != 1 else []
@@ -186,16 +188,11 @@ def _choose_transition(
     return None, ["leaving the checkpoint's cooldown for the schedule"] if was_cooling else []
 
 
-def refuse_a_ramp_past_the_end(plan: Plan, now: Position, recent: Sequence[Position] = ()) -> None:
-    """In another unit than the run, it must fit at the pace of one of the `recent` updates."""
+def refuse_a_ramp_past_the_end(plan: Plan, step: int, consumed: Counts, recent: Sequence[Position] = ()) -> None:
     ramp, total = plan.transition, plan.run.total
-    if plan.cooldown or not (ramp and total) or ramp.is_over(now):
+    if plan.cooldown or not (ramp and total) or ramp.is_over(on_every_clock(position_at(step, consumed))):
         return
-    if ramp.clock == total.clock:
-        fits = [ramp.end <= total.size]
-    else:
-        fits = [needed <= left for needed, left in updates_until([Amount(ramp.end, ramp.clock), total], now, recent)]
-    if fits and not any(fits):
+    if not may_fit(Amount(ramp.end, ramp.clock), total, step, consumed, recent):
         problem = f"would last until {ramp.end_place}, past the end of the run at {total.as_place()}"
         raise ConfigError(f"{problem}; shorten it, or make the run longer", "resume_ramp")
 

@@ -3,7 +3,8 @@
 The field names of these records, and of those within them, are the format's keys.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from itertools import pairwise
@@ -16,7 +17,7 @@ from lightning_sched.plan.guard import GuardProgress
 from lightning_sched.plan.plan import Plan
 from lightning_sched.plan.plateau import EpochValue, Plateau, PlateauProgress
 from lightning_sched.schedules.base import LrSchedulerConfig
-from lightning_sched.schedules.durations import TIME, UPDATES, Amount, Clock, Phase, Position
+from lightning_sched.schedules.durations import UPDATES, Amount, Clock, Phase, Position
 from lightning_sched.schedules.resolved import Curve, RunLength
 
 FORMAT = 3
@@ -34,17 +35,25 @@ class Consumed:
 
 
 Counts = Mapping[Clock, Consumed]
+_MOST_CHANGE_OF_PACE = 10
 
 
-def updates_until(ends: Sequence[Amount], now: Position, recent: Sequence[Position]) -> Iterator[list[int]]:
-    """For the pace of each of the `recent` updates, the number of updates that lead to each of these ends."""
-    laps = list(pairwise(recent))
-    if laps and any(end.clock == TIME for end in ends):  # validations take time too, so the run's mean is a pace
-        laps.append(({}, now))
-    for first, last in laps:
-        updates, *amounts = (last.get(each, 0) - first.get(each, 0) for each in (UPDATES, *(e.clock for e in ends)))
-        if min(amounts) > 0:
-            yield [-((now[end.clock] - end.size) * updates // amount) for end, amount in zip(ends, amounts)]
+def may_fit(end: Amount, limit: Amount, step: int, consumed: Counts, recent: Sequence[Position] = ()) -> bool:
+    """Whether the run may get to `end` by its `limit`: at its mean pace, or at that of one of the `recent` updates."""
+    if end.clock == limit.clock:
+        return end.size <= limit.size
+    now, counts = on_every_clock(position_at(step, consumed)), counting(consumed, (end.clock, limit.clock), step)
+    paces = [{UPDATES: 1.0} | {clock: each.amount / max(step - each.since, 1) for clock, each in counts.items()}]
+    for before, after in pairwise(map(on_every_clock, recent)):
+        paces.append({clock: (after[clock] - before[clock]) / (after[UPDATES] - before[UPDATES]) for clock in now})
+    # Neither is enough alone: a resume may have another batch size, and a few batches may not be typical.
+    knows_both = len(recent) > 1 and all(step - each.since >= 2 * len(recent) for each in counts.values())
+    updates = [
+        [math.ceil((each.size - now[each.clock]) / pace[each.clock]) for each in (end, limit)]
+        for pace in paces
+        if pace[end.clock] > 0 and pace[limit.clock] > 0
+    ]
+    return not updates or any(needed <= left * (1 if knows_both else _MOST_CHANGE_OF_PACE) for needed, left in updates)
 
 
 def position_at(step: int, counts: Counts) -> dict[Clock, int]:

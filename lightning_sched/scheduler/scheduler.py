@@ -112,7 +112,6 @@ class Scheduler(LRScheduler):
         engine = Engine(messages, arguments.shared(), arguments.schedule, [optimizer], arguments.module, ranks, holder)
         join_through_wrappers([*wrappers, *engine.snapshots[0].sharing_its_groups])
         engine.compares_edits = False  # without DDP, a loop's ranks may be idle, or have models of their own
-        engine.snapshots[0].was_loaded &= not wrappers  # Accelerate loads an optimizer's own state back into it
         engine.snapshots[0].unfreezes_at_a_resume = False  # a loop skips none of its own code when it resumes
         with naming_the_argument("Scheduler"):
             engine.start(no_lengths)

@@ -22,18 +22,20 @@ from lightning_sched.plan.plan import Values
 from lightning_sched.scheduler.mistakes import RULE, Order
 from lightning_sched.schedules.combinators import Repeat
 from lightning_sched.schedules.durations import TIME, UPDATES
+from lightning_sched.schedules.shapes import Cosine
 
 # A gradient scaler skips updates too, up to about twenty in a row, so a mismatch has to last this long.
 _WINDOW = 32
 _FEWEST_UPDATES = 4
 _FIRST_UPDATES = 10
+_STEADY_GAPS = 5
 _BEHIND = (
     f"so the schedule falls behind. Is it called once an epoch, left out after some updates, or never called? {RULE} "
     "If several updates are to share a rate, count them all in total_steps, and use Step or a function of t // k. "
     "To stop scheduling, call release()."
 )
 _COUNTED = (
-    "The schedule counts such updates anyway, except where its rate would rise again: there it falls behind. "
+    "The schedule counts such updates anyway, but without calls a Cosine does not rise again from its bottom. "
     f"{RULE} Count every update in total_steps. To stop scheduling, call release()."
 )
 _SAME_OPTIMIZER = "Construct the Scheduler with the optimizer that the loop steps, and again whenever you replace that"
@@ -81,8 +83,10 @@ class Pace:
             return False
         gaps.append(calls)
         self._lapses += self.was_ever_called and not calls
-        lags_from_the_start = not self.has_started_well and len(gaps) == _FIRST_UPDATES and sum(gaps) <= 2
-        if lags_from_the_start or (len(gaps) >= _FEWEST_UPDATES and max(len(gaps), sum(gaps)) >= _WINDOW):
+        lags = len(gaps) == _FIRST_UPDATES and sum(gaps) <= 2
+        leads = len(gaps) == _STEADY_GAPS + 1 and min(gaps[1:]) == max(gaps[1:]) > 1  # no scaler skips so evenly
+        is_clear = (lags or leads) and not self.has_started_well
+        if is_clear or (len(gaps) >= _FEWEST_UPDATES and max(len(gaps), sum(gaps)) >= _WINDOW):
             self._judge()
         return not calls
 
@@ -354,8 +358,8 @@ class Updates:
             engine.messages.warn(f"Scheduler.step() was not called after update {controller.step}. {_COUNTED}", "lapse")
         limit, nodes = controller.plan.limit, controller.plan.main.resolved.nodes
         self._pace.needs_the_calls = limit is not None and limit.clock not in (UPDATES, TIME)
-        passes_a_restart = self._owed_calls and any(isinstance(each, Repeat) for each, _ in nodes)
-        if not passes_a_restart and controller.would_rise_again():
+        swings = any(isinstance(each, Cosine) and each._swings for each, _ in nodes)
+        if swings and not any(isinstance(each, Repeat) for each, _ in nodes) and controller.would_rise_again():
             return  # loops stop calling at the bottom of a cosine, in order to stay there
         self._owed_calls += 1
         engine.count_update(0)

@@ -134,7 +134,6 @@ class Attached(TrainerCallback):
         ranks = arguments.ranks_of(trainer)
         messages = Messages("attach", ranks.is_first)
         engine = Engine(messages, options.shared(), options.schedule, [optimizer], trainer.model, ranks)
-        engine.snapshots[0].was_loaded = False  # Accelerate loads an optimizer's own state back into it
         if math.isnan(engine.snapshots[0].top_rate):
             engine.snapshots[0].found_rate = trainer.args.learning_rate
         self._stated = replace(self._stated, steps_left=num_training_steps)
@@ -290,4 +289,4 @@ class Attached(TrainerCallback):
 
     def _check_cooldown(self, controller: Controller, cooldown: Transition) -> None:
         left = cast(int, self._remaining(controller.step).updates_left)
-        controller.refuse_a_cut_cooldown(cooldown, left, "max_steps or num_train_epochs", "cooldown")
+        controller.refuse_a_cut_cooldown(cooldown, left, "max_steps or num_train_epochs")

@@ -239,7 +239,7 @@ def test_what_only_the_end_of_the_run_shows(schedule, budget, message):
     assert [each.category for each in caught].count(ScheduleWarning) == 1
 
 
-@pytest.mark.parametrize(("budget", "ramp", "made"), [(900, 1000, 5), (900, 86, 5), (80, 4, 3)])
+@pytest.mark.parametrize(("budget", "ramp", "made"), [(900, 1000, 0), (900, 86, 5), (80, 4, 3)])
 def test_a_ramp_that_outlasts_the_budget_is_refused_once_the_pace_is_known(budget, ramp, made):
     fit(in_tokens(0.1), save=True)
     with pytest.raises(ConfigError, match=f"would last until step {5 + ramp}, past the end of the run at {budget} tok"):
@@ -247,24 +247,38 @@ def test_a_ramp_that_outlasts_the_budget_is_refused_once_the_pace_is_known(budge
     assert len(model.rates) == made
 
 
-@pytest.mark.parametrize(("size", "updates"), [(10, 15), (1, 150), (20, 8)])
+@pytest.mark.parametrize(("size", "updates"), [(10, 15), (2, 75), (20, 8)])
 def test_but_not_one_that_ends_with_it_at_a_new_batch_size(size, updates):
     fit(in_tokens(0.1), save=True)
     rates = fit(in_tokens(0.2, "200tok", size, resume_ramp=updates), ckpt=5).rates
     assert rates == close([0.1 + 0.1 * t / updates for t in range(updates)])
-    with pytest.raises(ConfigError, match="resume_ramp: would last until"):
-        fit(in_tokens(0.2, "200tok", size, resume_ramp=updates + 1), ckpt=5)
 
 
-def test_a_ramp_in_time_is_judged_without_its_slow_first_update(clock):
+def test_nor_one_whose_first_batches_are_not_typical():
+    fit(in_tokens(0.1), save=True)
+    sizes = iter([20] * 5 + [5] * 10)
+    callback = ScheduleCallback(0.2, budget="200tok", count_tokens=lambda _: next(sizes), resume_ramp=9)
+    assert fit(callback, ckpt=5).rates == close([0.1 + min(t, 9) / 90 for t in range(15)])
+
+
+def test_each_optimizers_ramp_is_checked_at_its_own_pace():
+    def run(rates, **arguments):
+        fit(in_tokens(rates, "400tok", resume_ramp=40), ManualProbe(lambda batch: (5, 1)), **arguments)
+
+    run([0.1, 0.1], save=True)
+    with pytest.raises(ConfigError, match="resume_ramp: would last until step 45"):
+        run([0.1, 0.2], ckpt=30)
+
+
+def test_a_ramp_in_time_leaves_room_for_validations(clock):
     def run(ramp):
-        slow_start = Takes(clock, lambda step: 10 if step == 5 else 1)
-        return fit(ScheduleCallback(0.2, resume_ramp=ramp), ckpt=5, max_steps=25, callbacks=[slow_start]).rates
+        takes = Takes(clock, lambda step: 1, validation=20)
+        return fit(ScheduleCallback(0.2, resume_ramp=ramp), validate=True, ckpt=1, max_steps=25, callbacks=[takes])
 
-    fit(0.1, max_steps=5, save=True)
-    assert run("20s") == close([0.1, *(0.1 + t / 200 for t in range(10, 20)), *[0.2] * 9])
-    with pytest.raises(ConfigError, match="resume_ramp: would last until 40"):
-        run("40s")
+    fit(0.1, max_steps=1, save=True)
+    assert run("50s").rates[-1] == close(0.2)
+    with pytest.raises(ConfigError, match="resume_ramp: would last until"):
+        run("1h")
 
 
 def test_a_ramp_that_a_later_pace_cuts_short_gets_a_notice_and_a_requeued_job_goes_on():
@@ -275,17 +289,17 @@ def test_a_ramp_that_a_later_pace_cuts_short_gets_a_notice_and_a_requeued_job_go
     assert rates == close([0.1 + t / 150 for t in range(3, 9)])
 
 
-@pytest.mark.parametrize(("size", "updates"), [(10, 4), (5, 8), (2, 20)])
+@pytest.mark.parametrize(("size", "updates"), [(10, 8), (20, 4), (4, 20)])
 def test_a_cooldown_in_tokens_must_fit_the_updates_that_are_left(size, updates):
-    def run(allowed, model=None):
-        callback = in_tokens(0.1, size=size, cooldown_from_checkpoint="40tok")
-        return fit(callback, model, ckpt=5, max_steps=5 + allowed).rates
+    def run(length, allowed):
+        callback = in_tokens(0.1, size=size, cooldown_from_checkpoint=length)
+        return fit(callback, ckpt=5, max_steps=5 + allowed).rates
 
     fit(in_tokens(0.1), save=True)
-    assert run(updates) == line(range(updates), updates)
-    with pytest.raises(ConfigError, match=r"^cooldown_from_checkpoint: .* more updates at this pace, but .* allow"):
-        run(updates - 1, model := Probe())
-    assert len(model.rates) == min(updates - 1, 5)
+    assert run("80tok", updates) == line(range(updates), updates)
+    for length, allowed in [("80tok", 3), ("400tok", 19), ("3000tok", 4)]:
+        with pytest.raises(ConfigError, match=r"^cooldown_from_checkpoint: .* more updates for its last .* allow"):
+            run(length, allowed)
 
 
 def test_a_stop_at_the_moment_of_that_check_is_no_error():
@@ -495,6 +509,13 @@ def test_batches_with_time_first_are_refused_without_a_count(length):
     with pytest.raises(ConfigError, match=f"first dimension is {length}, and the loader's batch_size is 4"):
         fit(ScheduleCallback(LINE, budget="12 samples"), model, data)
     assert not model.rates
+
+
+def test_also_if_the_first_is_as_long_as_it_is_wide():
+    lengths = iter([4, 3, 2])
+    data = DataLoader(range(12), 4, collate_fn=lambda rows: {"text": torch.zeros(next(lengths), len(rows))})
+    with pytest.raises(ConfigError, match="first dimension is 3, and the loader's batch_size is 4"):
+        fit(ScheduleCallback(LINE, budget="12 samples"), data=data)
 
 
 def test_a_last_batch_that_is_smaller_counts_as_it_is():

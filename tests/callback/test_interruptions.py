@@ -162,7 +162,7 @@ def test_a_users_shape_that_reads_the_length_is_seen_to_depend_on_it(is_lazy, ow
 
 def test_a_phase_in_epochs_that_longer_epochs_enter_again_is_told_by_its_key():
     def scheduler(per_epoch):
-        schedule = ls.Composed([1.0, ls.Warmup(1.0, "1ep")])
+        schedule = ls.Composed([1.0, ls.Step(1.0, "1ep")])
         return ls.Scheduler(torch.optim.SGD([torch.zeros(1)]), schedule, total_steps=100, steps_per_epoch=per_epoch)
 
     first = scheduler(10)

@@ -245,7 +245,10 @@ def test_an_unfrozen_group_gets_its_rules_also_after_a_resume():
     assert finetune(Unfreezes(), make, ckpt=5)["backbone.weight"] == close(halved[5:])
 
 
-def test_a_finder_that_would_undo_a_resume_is_refused():
+@pytest.mark.parametrize("finder", [callbacks.LearningRateFinder, callbacks.BatchSizeFinder])
+def test_a_finder_that_would_undo_a_resume_is_refused(finder):
     fit(0.1, tunable(), max_steps=2, save=True)
+    model = tunable()
+    model.batch_size, model.train_dataloader = 1, lambda: DataLoader(range(8))
     with pytest.raises(ConfigError, match="remove the finder when you resume"):
-        fit(0.1, tunable(), max_steps=4, ckpt=2, callbacks=[callbacks.LearningRateFinder()])
+        make_trainer(0.1, [finder()], max_steps=4, limit_val_batches=0).fit(model, ckpt_path="2.ckpt")

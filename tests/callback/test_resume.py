@@ -459,15 +459,11 @@ def test_a_trained_optimizer_that_is_loaded_by_hand_is_refused_unless_only_its_m
     assert fit(Cosine(0.1), KeepsMoments(make), max_steps=2).rates == close([0.1 * 1.75, 0.05 * 1.875])
 
 
-def test_so_is_sgd_that_keeps_no_state():
-    state = fit(Cosine(1), max_steps=2).trainer.optimizers[0].state_dict()
-
-    def loading(module):
-        (optimizer := SGD([module.w], lr=1.0)).load_state_dict(state)
-        return optimizer
-
-    with pytest.raises(ConfigError, match="loaded by hand"):
-        fit(ScheduleCallback(Cosine(1), relative=True), Probe(loading), max_steps=2)
+def test_a_rate_that_is_set_before_training_is_refused():
+    model = Probe()
+    model.on_fit_start = lambda: model.trainer.optimizers[0].param_groups[0].update(lr=0.3)
+    with pytest.raises(ConfigError, match=r"rate to 0\.3 before training, and the schedule would overwrite it"):
+        fit(Cosine(0.1), model, max_steps=2)
 
 
 @pytest.mark.parametrize("hook", ["on_fit_start", "on_train_start"])

@@ -200,6 +200,9 @@ def test_the_command_resumes_and_shows_a_folder_of_deepspeeds():
     for file in Path("run/last.ckpt").rglob("*optim_states.pt"):
         torch.save(MakesAFolder(), file)
     assert "could run code" in command("resume run trainer.max_steps=5", env=environment, check=False).stderr
+    for file in Path("run/last.ckpt").rglob("*model_states.pt"):
+        torch.save(MakesAFolder(), file)
+    assert command("show run trainer.max_steps=5", check=False).stderr.startswith("error: ")
     assert not Path("made").exists()
 
 

@@ -109,6 +109,9 @@ def test_a_graph_may_capture_only_values_that_never_change(monkeypatch):
         capture(Cosine(0.1))
     with pytest.raises(ConfigError, match="capturing a scheduled hyperparameter"):
         capture(0.1, hyperparameters={"momentum": Cosine(0.9)})
+    (model := Weights()).noise = 1.0
+    with pytest.raises(ConfigError, match="capturing a scheduled hyperparameter or value"):
+        capture(0.1, module=model, values={"noise": Cosine(1)})
     scheduler = capture(0.1)
     with pytest.raises(ConfigError, match="CUDA graph holds the learning rate"):
         scheduler.scale(0.5)

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from accelerate import Accelerator
 from torch.optim import SGD
 
 from lightning_sched import Cosine, Scheduler
@@ -15,7 +14,6 @@ from lightning_sched import Cosine, Scheduler
 from support import framework_loops
 from support.commands import fork
 from support.harness import close, cosine, messages, needs
-from support.loops import Weights, loop
 
 EXPECTED = {"whole": close(cosine(0.1, 8)), "resumed": close(cosine(0.1, 8, 3))}
 
@@ -25,12 +23,6 @@ EXPECTED = {"whole": close(cosine(0.1, 8)), "resumed": close(cosine(0.1, 8, 3))}
 def test_on_one_process(name, optimizer, caplog):
     assert framework_loops.run_and_resume(getattr(framework_loops, f"in_{name}"), optimizer) == EXPECTED
     assert not messages(caplog)
-
-
-def test_accelerates_own_load_is_not_taken_for_a_checkpoint():
-    model = Weights()
-    optimizer = Accelerator(cpu=True).prepare(SGD([{"params": [model.w], "lr": 0.5}]))
-    assert loop(model, optimizer, Scheduler(optimizer, 0.1), 2)["w"] == close([0.1, 0.1])
 
 
 def test_on_two_processes():

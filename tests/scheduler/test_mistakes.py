@@ -173,15 +173,6 @@ def test_or_copied_in_memory(make):
         loop(model, second, Scheduler(second, Warmup(0.1, 2)), 1)
 
 
-@pytest.mark.parametrize("options", [{"schedule": Linear(0.1, 0)}, {"schedule": Linear(1, 0), "relative": True}])
-def test_or_keeps_no_state(options):
-    model = Weights()
-    first, second = (torch.optim.SGD(model.parameters(), lr=0.1) for _ in range(2))
-    loop(model, first, Scheduler(first, total_steps=2, **options), 1), load([second], save(first))
-    with pytest.raises(ConfigError, match="step=N"):
-        loop(model, second, Scheduler(second, total_steps=2, **options), 1)
-
-
 def test_but_not_sgd_after_a_trial_step_with_its_rate_written_out():
     model = Weights()
     optimizer = torch.optim.SGD([{"params": [model.w], "lr": float("0.1")}], lr=0.1, momentum=0.5)
@@ -229,12 +220,14 @@ def test_a_budget_in_tokens_needs_the_calls_to_go_on():
         [update(model, optimizer) for _ in range(32)]
 
 
-def test_updates_without_a_call_are_counted_through_a_restart():
-    model, optimizer, scheduler = build(Repeat(Linear(0.4, 0.0), 4), total_steps=None)
-    loop(model, optimizer, scheduler, 40)
+@pytest.mark.parametrize("called", [40, 43])
+@pytest.mark.parametrize("schedule", [Repeat(Linear(0.4, 0.0), 4), lambda t: 0.4 - t % 4 / 10])
+def test_updates_without_a_call_are_counted_through_a_restart(schedule, called):
+    model, optimizer, scheduler = build(schedule, total_steps=None)
+    moves = loop(model, optimizer, scheduler, called)["w"]
     with pytest.warns(ScheduleWarning, match="not called"):
-        moves = [update(model, optimizer)["w"] for _ in range(8)]
-    assert moves == pytest.approx([0.4, 0.3, 0.2, 0.1] * 2, abs=1e-5)
+        moves += [update(model, optimizer)["w"] for _ in range(48 - called)]
+    assert moves == pytest.approx([0.4, 0.3, 0.2, 0.1] * 12, abs=1e-5)
 
 
 def test_but_not_one_that_waits_for_its_turn_or_previews(global_hooks):
@@ -351,7 +344,7 @@ def test_a_loop_that_stops_calling_follows_a_warmup_and_stays_at_the_bottom_of_a
     model = Weights()
     scheduler = Scheduler(optimizer := torch.optim.SGD(model.parameters()), Warmup(Cosine(0.1, 4, min_lr=0.01), 50))
     loop(model, optimizer, scheduler, 47)
-    with pytest.warns(ScheduleWarning, match="except where its rate would rise again"):
+    with pytest.warns(ScheduleWarning, match="a Cosine does not rise again"):
         moves = [update(model, optimizer)["w"] for _ in range(12)]
     assert moves == close([0.096, 0.098, 0.1, *(0.01 + rate for rate in cosine(0.09, 4)), *[0.01] * 5])
 

@@ -430,6 +430,25 @@ def test_its_tokens_are_those_of_that_call_or_else_the_mean_with_a_message(steps
     assert any("counts as the run's mean, 10 tokens" in each for each in messages(caplog)) != steps_after_the_load
 
 
+def test_a_new_cooldown_starts_from_the_tokens_of_that_call():
+    first, second = (build(Linear(1, 0), budget="100 tokens", cooldown_from_checkpoint=x) for x in (None, "20tok"))
+    update(*first[:2]), first[2].step(tokens=10), update(*first[:2])
+    load(second, save(*first))
+    second[2].step(tokens=30)
+    assert [(update(*second[:2])["w"], second[2].step(tokens=10))[0] for _ in range(2)] == close([0.6, 0.3])
+
+
+def test_a_finished_warmup_in_epochs_keeps_its_updates_if_the_epochs_get_longer():
+    def parts(per_epoch):
+        return build(Warmup(Cosine(1), "1ep"), total_steps=100, steps_per_epoch=per_epoch)
+
+    states = checkpoint(parts(10), 15)
+    for done in (15, 35, 55):
+        load(resuming := parts(30), states)
+        assert loop(*resuming, 20)["w"] == close(cosine(1, 90)[done - 10 : done + 10])
+        states = save(*resuming)
+
+
 @EITHER_ORDER
 def test_a_rollback_keeps_what_no_update_has_used_and_says_what_it_undoes(scheduler_first, caplog):
     parts = build(0.8)

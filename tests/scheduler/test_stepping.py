@@ -233,8 +233,8 @@ def paced(calls_after_update):
     [
         ([0] * 100, "or never"),
         ([0, 0, 0, 0, 1] * 20, "once an epoch"),
-        ([0, 1] * 50, "once an epoch"),
-        ([2] * 50, "each micro-batch"),
+        ([0, 1] * 50, "several updates are to share a rate.* t // k"),
+        ([2] * 6, "each micro-batch"),
         ([4, 4, 1] * 20, "each micro-batch"),
     ],
 )
@@ -252,7 +252,16 @@ def test_another_wrong_pace_gets_one_warning_and_changes_no_rate(calls):
 
 
 @pytest.mark.parametrize(
-    "calls", [[0] * 9, [2] * 15, [25] + [1] * 99, [20, 2] + [1] * 99, [1, 1, 2] * 50, [1] * 40 + [9, 1, 5] + [1] * 40]
+    "calls",
+    [
+        [0] * 9,
+        [2] * 5,
+        [2, 3] * 6,
+        [25] + [1] * 99,
+        [20, 2] + [1] * 99,
+        [1, 1, 2] * 50,
+        [1] * 40 + [9, 1, 5] + [1] * 40,
+    ],
 )
 def test_a_short_mismatch_and_skipped_updates_get_no_warning(calls):
     assert paced(calls)[-1] == close(1 / (sum(calls[:-1]) + 1))

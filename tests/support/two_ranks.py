@@ -7,6 +7,7 @@ import logging
 import os
 import sys
 import warnings
+from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -23,7 +24,7 @@ from torch.utils.data import DataLoader
 
 import lightning_sched as ls
 from lightning_sched.engine import meter
-from lightning_sched.engine.ranks import GroupRanks
+from lightning_sched.engine.ranks import GroupRanks, _on_the_cpu
 
 from support.harness import WEIGHTS_ONLY, Probe, fit, make_trainer
 from support.loops import Weights, loop
@@ -208,11 +209,12 @@ def budgets():
 
     # Rank 0 is in one more group than rank 1, which would make torch give a new group two names.
     torch.distributed.new_group([0])
-    both = torch.distributed.new_group([0, 1])
+    both = torch.distributed.new_group([0, 1], timeout=timedelta(seconds=77))
     with patch.object(torch.distributed, "get_backend", return_value="nccl"):
         scheduler = ls.Scheduler(optimizer, 0.1, plateau=ls.Plateau("loss"), process_group=both, control="watched")
         scheduler.observe(rank)
         loop(model, optimizer, scheduler, 6)
+        assert _on_the_cpu(both).options._timeout == timedelta(seconds=77)
     Path(f"observed.{rank}.json").write_text(json.dumps(json.loads(scheduler.state_dict()["state"])["plateau"]["best"]))
 
     parallel = nn.parallel.DistributedDataParallel(model)
