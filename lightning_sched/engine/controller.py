@@ -107,6 +107,7 @@ class Controller:
         self._consumed_before: Counts | None = None  # the counts before the last update
         self._recent: deque[Position] = deque(maxlen=_RECENT_UPDATES)  # after each, so the slow first is left out
         self.is_on_trial = False  # its new ramp or cooldown is checked again once the run's pace is known
+        self.pace_will_change = False  # by a planned change of the accumulation
         self.next_audit = 0  # the step at which the parameters are looked at
         self._empty_updates = 0  # the updates in a row that counted 0
         self._rises_until = 0  # the main schedule is known to rise up to this step
@@ -315,8 +316,12 @@ class Controller:
     def knows_its_pace(self) -> bool:
         return len(self._recent) == _RECENT_UPDATES
 
+    @property
+    def _pace(self) -> Sequence[Position]:
+        return () if self.pace_will_change else self._recent
+
     def refuse_a_cut_ramp(self) -> None:
-        refuse_a_ramp_past_the_end(self.plan, self.step, self.consumed, self._recent)
+        refuse_a_ramp_past_the_end(self.plan, self.step, self.consumed, self._pace)
 
     def refuse_a_cut_cooldown(self, cooldown: Transition, allowed: float, limits: str) -> None:
         """The Trainer's `limits` allow so many more updates. A guess must not end a requeued job."""
@@ -324,10 +329,12 @@ class Controller:
         if allowed == math.inf or not (is_new or cooldown.clock == UPDATES):
             return
         end, allowed = Amount(cooldown.end, cooldown.clock), max(int(allowed), 0)
-        if not may_fit(end, Amount(self.step + allowed, UPDATES), self.step, self.consumed, self._recent):
+        if not may_fit(end, Amount(self.step + allowed, UPDATES), self.step, self.consumed, self._pace):
             left = Amount(end.size - self.position[end.clock], end.clock)
-            needed = f"{left.size} more updates" if end.clock == UPDATES else f"more updates for its last {left}"
-            problem = f"the cooldown needs {needed}, but the Trainer's {limits} allow {allowed}"
+            needed, unit = (
+                (f"{left.size} more updates", "") if end.clock == UPDATES else (f"another {left}", " updates")
+            )
+            problem = f"the cooldown needs {needed}, but the Trainer's {limits} allow {allowed}{unit}"
             raise ConfigError(f"{problem}; shorten it, or raise them", cooldown.key)
 
     def check_at_the_end(self) -> None:

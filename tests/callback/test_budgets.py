@@ -298,8 +298,15 @@ def test_a_cooldown_in_tokens_must_fit_the_updates_that_are_left(size, updates):
     fit(in_tokens(0.1), save=True)
     assert run("80tok", updates) == line(range(updates), updates)
     for length, allowed in [("80tok", 3), ("400tok", 19), ("3000tok", 4)]:
-        with pytest.raises(ConfigError, match=r"^cooldown_from_checkpoint: .* more updates for its last .* allow"):
+        with pytest.raises(ConfigError, match=r"^cooldown_from_checkpoint: .* needs another .* tokens, .* allow"):
             run(length, allowed)
+
+
+def test_it_leaves_room_for_a_planned_change_of_the_accumulation():
+    fit(in_tokens(0.1), save=True)
+    callback, more = in_tokens(0.1, cooldown_from_checkpoint="270tok"), [GradientAccumulationScheduler({2: 4})]
+    rates = fit(callback, ckpt=5, max_steps=20, callbacks=more).rates
+    assert rates == line([*range(0, 110, 10), 110, 150, 190, 230], 270)
 
 
 def test_a_stop_at_the_moment_of_that_check_is_no_error():
