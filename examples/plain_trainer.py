@@ -30,5 +30,6 @@ class Regression(L.LightningModule):
 
 
 if __name__ == "__main__":
+    L.seed_everything(0)
     schedule = Warmup(Cosine(3e-2), "1ep")
     L.Trainer(max_epochs=5, devices=1, log_every_n_steps=1, callbacks=[ScheduleCallback(schedule)]).fit(Regression())

@@ -22,6 +22,7 @@ Counters = Mapping[Clock, Callable[[Any], Any]]  # each takes a batch
 
 _KEY = "cooldown_from_checkpoint"
 _HOW = "Give the module a method count_samples(self, batch), or pass such a function to ScheduleCallback"
+_MOST_SQUARE_BATCHES = 10
 _TIMER_TOLERANCE = 1000  # milliseconds, by which the timer may be ahead of the last update
 
 
@@ -55,12 +56,14 @@ class _BatchSize:
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._is_confirmed = trainer, False
+        self._square_batches = 0
 
     def __call__(self, batch: Any) -> int:
         loader = internals.training_loaders(self._trainer)[0]
         stated = getattr(loader, "batch_size", None) or getattr(getattr(loader, "batch_sampler", None), "batch_size", 0)
         size, second, *_ = (*next(_shapes_in(batch), ()), 0, 0)
-        self._is_confirmed |= size == stated != second  # a square batch may have time first
+        self._square_batches += size == stated == second  # which may have time first, until its length fails to vary
+        self._is_confirmed |= size == stated != second or self._square_batches >= _MOST_SQUARE_BATCHES
         is_short = 0 < size < (stated or 0) and (self._is_confirmed or self._trainer.is_last_batch)
         if is_short or 0 < size == stated:
             return size
@@ -73,10 +76,10 @@ class _BatchSize:
 
 def _shapes_in(batch: Any) -> Iterator[tuple[int, ...]]:
     if isinstance(batch, torch.Tensor):
-        yield batch.shape or (1,)
+        yield (batch.size(0),) if batch.is_nested else batch.shape or (1,)
     elif is_dataclass(batch) and not isinstance(batch, Iterable):
         yield from _shapes_in([getattr(batch, each.name) for each in fields(batch)])
-    elif isinstance(batch, Iterable) and not isinstance(batch, str):
+    elif isinstance(batch, Iterable) and not (isinstance(batch, str) or hasattr(batch, "__array__")):
         for part in batch.values() if isinstance(batch, Mapping) else batch:
             yield from _shapes_in(part)
 

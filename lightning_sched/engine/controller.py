@@ -331,10 +331,8 @@ class Controller:
         end, allowed = Amount(cooldown.end, cooldown.clock), max(int(allowed), 0)
         if not may_fit(end, Amount(self.step + allowed, UPDATES), self.step, self.consumed, self._pace):
             left = Amount(end.size - self.position[end.clock], end.clock)
-            needed, unit = (
-                (f"{left.size} more updates", "") if end.clock == UPDATES else (f"another {left}", " updates")
-            )
-            problem = f"the cooldown needs {needed}, but the Trainer's {limits} allow {allowed}{unit}"
+            needed = f"{left.size} more updates" if end.clock == UPDATES else f"another {left}"
+            problem = f"the cooldown needs {needed}, but the Trainer's {limits} allow {allowed} updates"
             raise ConfigError(f"{problem}; shorten it, or raise them", cooldown.key)
 
     def check_at_the_end(self) -> None:

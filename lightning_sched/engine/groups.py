@@ -7,7 +7,6 @@ import math
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import dropwhile
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -85,12 +84,10 @@ class Snapshot:
     def seems_loaded(self) -> bool:
         """Whether it has settings that nobody here has written. In a trained optimizer, those come from a load.
 
-        A group inherits the very objects that are its optimizer's defaults, and gets them after its `params`. A file
-        gives equal ones, and any `load_state_dict` puts them first.
+        A group inherits the very objects that are its optimizer's defaults, while a file gives equal ones.
         """
         defaults = [(key, value) for key, value in self.defaults.items() if isinstance(value, float | tuple | Tensor)]
-        inherited = [dict(dropwhile(lambda item: item[0] != "params", group.items())) for group in self.groups]
-        inherits = any(group.get(key) is value for group in inherited for key, value in defaults)
+        inherits = any(group.get(key) is value for group in self.groups for key, value in defaults)
         return not self.has_been_scheduled and not (inherits and self.default_rate in self.rates)
 
     @property

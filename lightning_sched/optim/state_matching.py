@@ -78,7 +78,6 @@ def match_state(
         source = next((sources[name][0] for name in group_names if name in sources), {}) if keep_saved else {}
         settings = {**group, **{key: value for key, value in source.items() if key not in keys.IDENTITY}}
         indices = [sources[name][1] if name in sources else next(new_indices) for name in group_names]
-        del settings["params"]  # it comes last, as after torch's own load
         aligned.append(settings | {"params": indices})
     dropped = {sources[name][1] for name in lost}
     state = {index: moments for index, moments in saved["state"].items() if index not in dropped}

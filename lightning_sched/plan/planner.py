@@ -306,18 +306,27 @@ def with_finished_warmups(new: Plan, old: Plan, position: Position) -> tuple[Pla
             then = {path: (start, length) for path, _, start, length in _warmups(replace(planned, run=old.run))}
             for path, duration, start, length in _warmups(planned):
                 old_start, old_length = then.get(path, (0, length))
-                size, here = int(split(known.get(path, old_length.as_duration()))[0]), position[length.clock]
+                key, here = Key((*planned.path, *path.split("."))), position[length.clock]
+                amount, unit = split(saved := known.get(path, old_length.as_duration()))
+                size = old.run.measure(saved, key).size if unit == "ep" else int(amount)
                 is_unedited = _field_at(earlier.get(planned.key), path, duration) == duration
                 is_finished = planned.key in earlier and old_length.clock == length.clock and here >= old_start + size
+                if not (is_unedited and is_finished and here >= start):
+                    continue
                 kept = Amount(min(size, here - start), length.clock)
-                could_pass_the_next = "milestones" in path and kept.size > length.size
-                # A warmup in epochs needs no help if its schedule keeps its place in them.
-                is_in_place = split(duration)[1] == "ep" and path not in known and here >= start + length.size
-                is_moved = not is_in_place and 0 <= kept.size != length.size
-                if is_unedited and is_finished and is_moved and not could_pass_the_next:
-                    finished.setdefault(planned.key, {})[path] = kept.as_duration()
-                    key = Key((*planned.path, *path.split(".")))
-                    lines += [] if path in known else [about(key, f"the warmup is over, and keeps its {kept}")]
+                if split(duration)[1] != "ep":
+                    could_pass_the_next = "milestones" in path and kept.size > length.size
+                    now = None if kept == length or could_pass_the_next else kept.as_duration()
+                    news = None if path in known else f"keeps its {kept}"
+                elif planned.opening or here - start >= new.run.measure(known.get(path, duration), key).size:
+                    now, news = known.get(path), None
+                else:  # it stays in epochs, since its schedule keeps its place in them. That place may have moved back
+                    updates = (here - start if new.shift else kept.size) or 0.25  # "0ep" would not be in epochs
+                    epochs = updates / cast(int, new.steps_per_epoch)
+                    now, news = f"{epochs}ep", f"now ends at {epochs:.4g} epochs"
+                if now is not None:
+                    finished.setdefault(planned.key, {})[path] = now
+                    lines += [about(key, f"the warmup is over, and {news}")] if news else []
     return replace(new, finished_warmups=finished), lines
 
 

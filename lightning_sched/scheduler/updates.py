@@ -1,6 +1,7 @@
 """Sees each update of a `Scheduler`'s optimizer from its step hooks, and checks that `Scheduler.step` follows it."""
 
 import atexit
+import math
 import sys
 import weakref
 from statistics import median
@@ -28,14 +29,14 @@ from lightning_sched.schedules.shapes import Cosine
 _WINDOW = 32
 _FEWEST_UPDATES = 4
 _FIRST_UPDATES = 10
-_STEADY_GAPS = 5
+_STEADY_GAPS = 7
 _BEHIND = (
     f"so the schedule falls behind. Is it called once an epoch, left out after some updates, or never called? {RULE} "
     "If several updates are to share a rate, count them all in total_steps, and use Step or a function of t // k. "
     "To stop scheduling, call release()."
 )
 _COUNTED = (
-    "The schedule counts such updates anyway, but without calls a Cosine does not rise again from its bottom. "
+    "The schedule counts such updates anyway, but without calls a Cosine or a function stays at its bottom. "
     f"{RULE} Count every update in total_steps. To stop scheduling, call release()."
 )
 _SAME_OPTIMIZER = "Construct the Scheduler with the optimizer that the loop steps, and again whenever you replace that"
@@ -356,16 +357,24 @@ class Updates:
             return
         if self._pace.has_started_well:
             engine.messages.warn(f"Scheduler.step() was not called after update {controller.step}. {_COUNTED}", "lapse")
-        limit, nodes = controller.plan.limit, controller.plan.main.resolved.nodes
+        limit = controller.plan.limit
         self._pace.needs_the_calls = limit is not None and limit.clock not in (UPDATES, TIME)
-        swings = any(isinstance(each, Cosine) and each._swings for each, _ in nodes)
-        if swings and not any(isinstance(each, Repeat) for each, _ in nodes) and controller.would_rise_again():
+        if _can_swing_back(controller) and controller.would_rise_again():
             return  # loops stop calling at the bottom of a cosine, in order to stay there
         self._owed_calls += 1
         engine.count_update(0)
         engine.after_update(dict.fromkeys(controller.consumed.keys() - {TIME}, 0))  # only the loop knows its tokens
         engine.set_attributes()
         engine.before_update()
+
+
+def _can_swing_back(controller: Controller) -> bool:
+    """Whether a rise may be one that nobody has asked for. Other shapes, and a `Repeat`, rise on purpose."""
+    main = controller.plan.main
+    here, resolved = controller.position[main.clock], main.resolved
+    in_use = [each for each, phase in resolved.nodes if phase._start <= here < (phase._stop or math.inf)]
+    swings = resolved.holds_callable or any(isinstance(each, Cosine) and each._swings for each in in_use)
+    return swings and not any(isinstance(each, Repeat) for each in in_use)
 
 
 _alive: weakref.WeakSet[Updates] = weakref.WeakSet()

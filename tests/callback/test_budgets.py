@@ -525,6 +525,22 @@ def test_also_if_the_first_is_as_long_as_it_is_wide():
         fit(ScheduleCallback(LINE, budget="12 samples"), data=data)
 
 
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize(
+    "collate",
+    [
+        lambda size: torch.zeros(size, 4),
+        lambda size: (np.array(1), "text", {"x": torch.zeros(size)}),
+        lambda size: torch.nested.nested_tensor([torch.zeros(2)] * size),
+    ],
+    ids=["square", "mixed", "nested"],
+)
+def test_a_batch_that_has_lost_a_sample_counts_as_it_is(collate):
+    data = DataLoader(range(80), 4, collate_fn=lambda rows: collate(3 if 40 in rows else 4))
+    rates = fit(ScheduleCallback(LINE, budget="51 samples"), data=data).rates
+    assert rates == line([*range(0, 41, 4), 43, 47], 51)
+
+
 def test_a_last_batch_that_is_smaller_counts_as_it_is():
     assert fit(ScheduleCallback(LINE, budget="12 samples"), data=DataLoader(range(6), 4)).rates == line(
         [0, 4, 6, 10], 12

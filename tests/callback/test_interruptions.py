@@ -160,6 +160,15 @@ def test_a_users_shape_that_reads_the_length_is_seen_to_depend_on_it(is_lazy, ow
         fit(shape, data=stream(4), max_epochs=1)
 
 
+@pytest.mark.parametrize(("warmup", "step", "left"), [("2.5ep", 20, 12), ("2.5ep", 22, 12), ("0.5ep", 5, 20)])
+def test_a_finished_warmup_stays_so_if_lightning_starts_a_shorter_epoch_over(warmup, step, left):
+    schedule = ls.Warmup(ls.Cosine(1), warmup)
+    fit(schedule, data=8, max_epochs=5, save=True)
+    rates = fit(schedule, data=4, max_epochs=5, ckpt=step, save=True).rates
+    assert rates == close(cosine(1, left))
+    assert fit(schedule, data=4, max_epochs=5, ckpt=f"{step + 6}-v1.ckpt").rates == close(rates[6:])
+
+
 def test_a_phase_in_epochs_that_longer_epochs_enter_again_is_told_by_its_key():
     def scheduler(per_epoch):
         schedule = ls.Composed([1.0, ls.Step(1.0, "1ep")])

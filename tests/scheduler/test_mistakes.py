@@ -11,7 +11,7 @@ import pytest
 import schedulefree
 import torch
 
-from lightning_sched import AdamConfig, ConfigError, Cosine, Linear, Repeat, Scheduler, ScheduleWarning, Step, Warmup
+from lightning_sched import ConfigError, Cosine, Linear, Repeat, Scheduler, ScheduleWarning, Sequential, Step, Warmup
 
 from support.commands import run
 from support.harness import close, cosine
@@ -164,15 +164,6 @@ def test_a_trained_optimizer_is_refused_even_if_it_was_saved_at_its_peak(is_from
         assert loop(model, optimizer, Scheduler(optimizer, Warmup(0.1, 2)), 1)["w"] == close([0.05 * 1.5])
 
 
-@pytest.mark.parametrize("make", [torch.optim.Adam, lambda parameters, lr: AdamConfig().init(parameters, lr=lr)])
-def test_or_copied_in_memory(make):
-    model = Weights()
-    first, second = (make(model.parameters(), lr=0.1) for _ in range(2))
-    update(model, first), second.load_state_dict(first.state_dict())
-    with pytest.raises(ConfigError, match="step=N"):
-        loop(model, second, Scheduler(second, Warmup(0.1, 2)), 1)
-
-
 def test_but_not_sgd_after_a_trial_step_with_its_rate_written_out():
     model = Weights()
     optimizer = torch.optim.SGD([{"params": [model.w], "lr": float("0.1")}], lr=0.1, momentum=0.5)
@@ -221,7 +212,9 @@ def test_a_budget_in_tokens_needs_the_calls_to_go_on():
 
 
 @pytest.mark.parametrize("called", [40, 43])
-@pytest.mark.parametrize("schedule", [Repeat(Linear(0.4, 0.0), 4), lambda t: 0.4 - t % 4 / 10])
+@pytest.mark.parametrize(
+    "schedule", [Repeat(Linear(0.4, 0), 4), Sequential([Linear(0.4, 0, 4)] * 12, [*range(4, 48, 4)])]
+)
 def test_updates_without_a_call_are_counted_through_a_restart(schedule, called):
     model, optimizer, scheduler = build(schedule, total_steps=None)
     moves = loop(model, optimizer, scheduler, called)["w"]
@@ -344,9 +337,19 @@ def test_a_loop_that_stops_calling_follows_a_warmup_and_stays_at_the_bottom_of_a
     model = Weights()
     scheduler = Scheduler(optimizer := torch.optim.SGD(model.parameters()), Warmup(Cosine(0.1, 4, min_lr=0.01), 50))
     loop(model, optimizer, scheduler, 47)
-    with pytest.warns(ScheduleWarning, match="a Cosine does not rise again"):
+    with pytest.warns(ScheduleWarning, match="stays at its bottom"):
         moves = [update(model, optimizer)["w"] for _ in range(12)]
     assert moves == close([0.096, 0.098, 0.1, *(0.01 + rate for rate in cosine(0.09, 4)), *[0.01] * 5])
+
+
+@pytest.mark.parametrize(
+    "schedule", [lambda t: 0.01 + (t - 40) ** 2 / 1e4, Sequential([Repeat(0.1, 5), Cosine(0.1, 20, 0.01)], [20])]
+)
+def test_also_at_that_of_a_function_or_after_a_repeat(schedule):
+    model, optimizer, scheduler = build(schedule, total_steps=None)
+    loop(model, optimizer, scheduler, 40)
+    with pytest.warns(ScheduleWarning, match="stays at its bottom"):
+        assert [update(model, optimizer)["w"] for _ in range(9)] == pytest.approx([0.01] * 9, abs=1e-6)
 
 
 def test_they_are_counted_after_a_rollback_too():

@@ -234,7 +234,7 @@ def paced(calls_after_update):
         ([0] * 100, "or never"),
         ([0, 0, 0, 0, 1] * 20, "once an epoch"),
         ([0, 1] * 50, "several updates are to share a rate.* t // k"),
-        ([2] * 6, "each micro-batch"),
+        ([2] * 8, "each micro-batch"),
         ([4, 4, 1] * 20, "each micro-batch"),
     ],
 )
@@ -255,7 +255,7 @@ def test_another_wrong_pace_gets_one_warning_and_changes_no_rate(calls):
     "calls",
     [
         [0] * 9,
-        [2] * 5,
+        [2] * 7,
         [2, 3] * 6,
         [25] + [1] * 99,
         [20, 2] + [1] * 99,
