@@ -318,16 +318,23 @@ def with_finished_warmups(new: Plan, old: Plan, position: Position) -> tuple[Pla
                     could_pass_the_next = "milestones" in path and kept.size > length.size
                     now = None if kept == length or could_pass_the_next else kept.as_duration()
                     news = None if path in known else f"keeps its {kept}"
-                elif planned.opening or here - start >= new.run.measure(known.get(path, duration), key).size:
+                else:
+                    due = new.run.measure(known.get(path, duration), key).size
+                    is_entered = here - start < due and not planned.opening
+                    would_raise_the_peak = path.endswith(_WARMUP_FIELDS[Noam]) and kept.size < size
                     now, news = known.get(path), None
-                else:  # it stays in epochs, since its schedule keeps its place in them. That place may have moved back
-                    updates = (here - start if new.shift else kept.size) or 0.25  # "0ep" would not be in epochs
-                    epochs = updates / cast(int, new.steps_per_epoch)
-                    now, news = f"{epochs}ep", f"now ends at {epochs:.4g} epochs"
+                    if is_entered and not would_raise_the_peak:
+                        now = _in_epochs(here - start if new.shift else kept.size, new)
+                        news = f"now lasts {float(split(now)[0]):.4g} epochs"
                 if now is not None:
                     finished.setdefault(planned.key, {})[path] = now
                     lines += [about(key, f"the warmup is over, and {news}")] if news else []
     return replace(new, finished_warmups=finished), lines
+
+
+def _in_epochs(updates: int, plan: Plan) -> str:
+    """Only a schedule that has a duration in epochs keeps its place in them, and `"0ep"` would not count as one."""
+    return f"{(updates or 0.25) / cast(int, plan.steps_per_epoch)}ep"
 
 
 def _warmups(planned: PlannedSchedule) -> Iterator[tuple[str, Any, int, Amount]]:
@@ -335,8 +342,14 @@ def _warmups(planned: PlannedSchedule) -> Iterator[tuple[str, Any, int, Amount]]
     opening, depth = planned.opening, len(planned.path)
     if opening:
         yield str(Key(opening.key.path[depth:]) / "num_iters"), opening.warmup.num_iters, 0, opening.length
-    for schedule, phase in [] if opening else planned.resolved.nodes:
+    nodes = [] if opening else planned.resolved.nodes
+    repeats = [phase for schedule, phase in nodes if isinstance(schedule, Repeat)]
+    for schedule, phase in nodes:
         if name := _WARMUP_FIELDS.get(type(schedule)):
+            cycles = [each for each in repeats if phase._key[: len(each._key)] == each._key]
+            # The first cycle's stands for all. One in epochs must not be cut short, since later cycles need it whole.
+            if cycles and (phase._start != cycles[0]._start or split(getattr(schedule, name))[1] == "ep"):
+                continue
             length = Amount(phase._updates(getattr(schedule, name), name), planned.clock)
             yield str(Key((*phase._key[depth:], name))), getattr(schedule, name), phase._start, length
         elif isinstance(schedule, Sequential | Piecewise) and phase._start == 0 and (top := _top_of(schedule)) >= 0:
@@ -370,7 +383,7 @@ def reentered_phases(new: Plan, old: Plan, position: Position) -> list[str]:
     return [warning for before, now in pairs for warning in _check_reentry(before, now, position[now.clock])]
 
 
-_LENGTH_FIELDS = {Step: "step_size", Repeat: "period"}
+_LENGTH_FIELDS = {Step: "step_size", Repeat: "period", Noam: "warmup_steps"}
 
 
 def _check_reentry(saved: PlannedSchedule, planned: PlannedSchedule, step: int) -> Iterator[str]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import OnExceptionCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
 import lightning_sched as ls
 from lightning_sched import ConfigError, Linear, Plateau, ScheduleCallback, ScheduleWarning
@@ -167,6 +167,21 @@ def test_a_finished_warmup_stays_so_if_lightning_starts_a_shorter_epoch_over(war
     rates = fit(schedule, data=4, max_epochs=5, ckpt=step, save=True).rates
     assert rates == close(cosine(1, left))
     assert fit(schedule, data=4, max_epochs=5, ckpt=f"{step + 6}-v1.ckpt").rates == close(rates[6:])
+
+
+@pytest.mark.parametrize("warmup", ["0.5ep", "25%"])
+def test_the_warmup_of_a_cycle_that_begins_at_the_resume_is_not_over(warmup):
+    schedule = ls.Repeat(ls.Warmup(1.0, warmup), "2ep", 2)
+    fit(schedule, max_epochs=2, callbacks=[ModelCheckpoint(".", "end")])
+    rates = fit(schedule, max_epochs=6, ckpt="end.ckpt").rates
+    assert rates == close([min((t + 1) / 4, 1) for t in range(32)])
+
+
+def test_noam_warms_up_again_with_a_notice_where_a_shorter_warmup_would_raise_its_peak():
+    schedule = ls.Noam(1, "0.5ep", 1)
+    fit(schedule, max_epochs=2, save=True)
+    with pytest.warns(ScheduleWarning, match=r"enters a phase again.*warmup_steps=4"):
+        assert max(fit(schedule, data=4, max_epochs=2, ckpt=6).rates) == close(2**-0.5)
 
 
 def test_a_phase_in_epochs_that_longer_epochs_enter_again_is_told_by_its_key():
