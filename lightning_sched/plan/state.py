@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, is_dataclass, replace
+from fractions import Fraction
 from itertools import pairwise
 from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
@@ -43,9 +44,10 @@ def may_fit(end: Amount, limit: Amount, step: int, consumed: Counts, recent: Seq
     if end.clock == limit.clock:
         return end.size <= limit.size
     now, counts = on_every_clock(position_at(step, consumed)), counting(consumed, (end.clock, limit.clock), step)
-    paces = [{UPDATES: 1.0} | {clock: each.amount / max(step - each.since, 1) for clock, each in counts.items()}]
-    for before, after in pairwise(map(on_every_clock, recent)):
-        paces.append({clock: (after[clock] - before[clock]) / (after[UPDATES] - before[UPDATES]) for clock in now})
+    means = {clock: Fraction(each.amount, max(step - each.since, 1)) for clock, each in counts.items()}
+    paces = [{UPDATES: Fraction(1), **means}]
+    for first, last in pairwise(map(on_every_clock, recent)):
+        paces.append({clock: Fraction(last[clock] - first[clock], last[UPDATES] - first[UPDATES]) for clock in now})
     # Neither is enough alone: a resume may have another batch size, and a few batches may not be typical.
     knows_both = len(recent) > 1 and all(step - each.since >= 2 * len(recent) for each in counts.values())
     updates = [

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from dataclasses import make_dataclass
 from itertools import accumulate
 
 import lightning as L
@@ -532,8 +533,10 @@ def test_also_if_the_first_is_as_long_as_it_is_wide():
         lambda size: torch.zeros(size, 4),
         lambda size: (np.array(1), "text", {"x": torch.zeros(size)}),
         lambda size: torch.nested.nested_tensor([torch.zeros(2)] * size),
+        lambda size: type("Dotted", (dict,), {"__getattr__": dict.get, "to": lambda self, _: self})(x=torch.ones(size)),
+        lambda size: make_dataclass("Batch", ["x"])(torch.zeros(size)),
     ],
-    ids=["square", "mixed", "nested"],
+    ids=["square", "mixed", "nested", "dotted", "dataclass"],
 )
 def test_a_batch_that_has_lost_a_sample_counts_as_it_is(collate):
     data = DataLoader(range(80), 4, collate_fn=lambda rows: collate(3 if 40 in rows else 4))
