@@ -77,9 +77,11 @@ class _BatchSize:
 def _shapes_in(batch: Any) -> Iterator[tuple[int, ...]]:
     if isinstance(batch, torch.Tensor):
         yield (batch.size(0),) if batch.is_nested else batch.shape or (1,)
+    elif isinstance(batch, Mapping):
+        yield from _shapes_in(batch.values())
     elif isinstance(batch, Iterable):
         is_flat = isinstance(batch, str) or hasattr(type(batch), "__array__")
-        for part in batch.values() if isinstance(batch, Mapping) else () if is_flat else batch:
+        for part in () if is_flat else batch:
             yield from _shapes_in(part)
     elif is_dataclass(batch):
         yield from _shapes_in([getattr(batch, each.name) for each in fields(batch)])

@@ -51,8 +51,7 @@ def saved_form(engine: Engine, has_updated: bool) -> dict[str, Any]:
 
 def _mean_counts(controller: Controller) -> dict[Clock, int]:
     """Of one update. They are the same once an update has been counted with them."""
-    counts = {clock: each for clock, each in controller.consumed.items() if clock != TIME}
-    return {clock: each.amount // max(controller.step - each.since, 1) for clock, each in counts.items()}
+    return {clock: int(each.mean(controller.step)) for clock, each in controller.consumed.items() if clock != TIME}
 
 
 def no_lengths(step: int) -> Lengths:

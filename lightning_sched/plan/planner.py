@@ -383,7 +383,7 @@ def reentered_phases(new: Plan, old: Plan, position: Position) -> list[str]:
     return [warning for before, now in pairs for warning in _check_reentry(before, now, position[now.clock])]
 
 
-_LENGTH_FIELDS = {Step: "step_size", Repeat: "period", Noam: "warmup_steps"}
+_LENGTH_FIELDS = {Step: "step_size", Repeat: "period", **_WARMUP_FIELDS}
 
 
 def _check_reentry(saved: PlannedSchedule, planned: PlannedSchedule, step: int) -> Iterator[str]:

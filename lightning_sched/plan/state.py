@@ -34,6 +34,10 @@ class Consumed:
     amount: int
     since: int = 0  # the step at which counting began. A count from mid-run can serve only a ramp or a cooldown
 
+    def mean(self, step: int) -> Fraction:
+        """Of one update, in a run that is at `step`."""
+        return Fraction(self.amount, max(step - self.since, 1))
+
 
 Counts = Mapping[Clock, Consumed]
 _MOST_CHANGE_OF_PACE = 10
@@ -44,8 +48,7 @@ def may_fit(end: Amount, limit: Amount, step: int, consumed: Counts, recent: Seq
     if end.clock == limit.clock:
         return end.size <= limit.size
     now, counts = on_every_clock(position_at(step, consumed)), counting(consumed, (end.clock, limit.clock), step)
-    means = {clock: Fraction(each.amount, max(step - each.since, 1)) for clock, each in counts.items()}
-    paces = [{UPDATES: Fraction(1), **means}]
+    paces = [{UPDATES: Fraction(1), **{clock: each.mean(step) for clock, each in counts.items()}}]
     for first, last in pairwise(map(on_every_clock, recent)):
         paces.append({clock: Fraction(last[clock] - first[clock], last[UPDATES] - first[UPDATES]) for clock in now})
     # Neither is enough alone: a resume may have another batch size, and a few batches may not be typical.

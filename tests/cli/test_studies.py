@@ -176,6 +176,7 @@ def test_a_limit_that_is_typed_beside_a_cooldown_holds_on_every_rank():
     train(f"{TRUNK} trainer.max_steps=4", "trunk")
     line = "branch trunk cooldown=1Msamples trainer.max_steps=6 trainer.devices=2 hydra.run.dir=cut"
     assert "but the Trainer's max_steps or max_epochs allow 0" in command(line, check=False).stderr
+    assert list(column("cut/metrics.csv", "lr")) == [4]
 
 
 @pytest.mark.parametrize("released", ["format_1", "format_2"])

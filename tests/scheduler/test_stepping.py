@@ -233,7 +233,7 @@ def paced(calls_after_update):
     [
         ([0] * 100, "or never"),
         ([0, 0, 0, 0, 1] * 20, "once an epoch"),
-        ([0, 1] * 50, "several updates are to share a rate.* t // k"),
+        ([0, 1] * 50, "once an epoch.* several updates are to share a rate.* t // k"),
         ([2] * 8, "each micro-batch"),
         ([4, 4, 1] * 20, "each micro-batch"),
     ],
