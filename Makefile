@@ -20,10 +20,11 @@ test: .venv/.dev
 test-long: .venv/.dev
 	DRAWN_RUNS=5000 .venv/bin/python $(PYTEST) tests/callback/test_any_run.py tests/scheduler/test_any_loop.py
 
+# What mypy infers can depend on the hash seed.
 lint: .venv/.dev
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
-	.venv/bin/mypy
+	PYTHONHASHSEED=0 .venv/bin/mypy
 	.venv/bin/lint-imports
 
 # All tests at both ends of the supported versions, and those that start no other process in between.

@@ -292,7 +292,7 @@ def with_ended_warmups(plan: Plan, position: Position) -> tuple[Plan, list[str]]
 
 # What a new length does to a run that is under way: a finished warmup stays as it was, and all else stretches.
 
-_WARMUP_FIELDS = {Warmup: "num_iters", Noam: "warmup_steps"}
+_WARMUP_FIELDS: dict[type, str] = {Warmup: "num_iters", Noam: "warmup_steps"}
 
 
 def with_finished_warmups(new: Plan, old: Plan, position: Position) -> tuple[Plan, list[str]]:
@@ -383,7 +383,7 @@ def reentered_phases(new: Plan, old: Plan, position: Position) -> list[str]:
     return [warning for before, now in pairs for warning in _check_reentry(before, now, position[now.clock])]
 
 
-_LENGTH_FIELDS = {Step: "step_size", Repeat: "period", **_WARMUP_FIELDS}
+_LENGTH_FIELDS: dict[type, str] = {Step: "step_size", Repeat: "period", **_WARMUP_FIELDS}
 
 
 def _check_reentry(saved: PlannedSchedule, planned: PlannedSchedule, step: int) -> Iterator[str]:
