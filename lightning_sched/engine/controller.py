@@ -121,7 +121,7 @@ class Controller:
         self._versions: dict[int, int] = {}
         self._note_tensors(snapshot.groups, 0)
 
-    def check(self) -> list[str]:
+    def check(self, may_refuse: bool = True) -> list[str]:
         """Return the plan's warnings, and raise `ConfigError` if it cannot work."""
         if self.released_at is not None:
             return []
@@ -129,7 +129,7 @@ class Controller:
         check_hyperparameter_names(self.plan)
         if self._wrapper:
             self._wrapper.refuse_a_hidden_optimizer()
-        reentries = reentered_phases(self.plan, earlier, on_every_clock(self.position)) if earlier else []
+        reentries = reentered_phases(self.plan, earlier, self.position, may_refuse) if earlier else []
         if self.plan.values:
             self._attribute_writer().check(self.plan.values)
         as_at_the_start = replace(self.plan, warmup_ends={})  # where a warmup has ended is no mistake of the plan's
@@ -423,7 +423,7 @@ class Controller:
             self._messages.announce_often(with_details(heading, [*lines, f"rate: {rates}"]), "the length")
         self._set_plan(plan)
         self._rises_until, self._replaced_plan = 0, old
-        for warning in self.check() if lines else ():
+        for warning in self.check(may_refuse=False) if lines else ():
             self._messages.warn(warning, warning.partition(":")[0])
 
     def rescale(self, plateau_scale: float) -> None:

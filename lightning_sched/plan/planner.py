@@ -4,19 +4,19 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from lightning_sched.config.errors import ConfigError, Key, Phrase, about, suggest, within
 from lightning_sched.config.readers import read_non_negative
 from lightning_sched.plan.options import Options
 from lightning_sched.plan.plan import BETAS, GroupPlan, Plan, sampled_rates
-from lightning_sched.plan.state import OptimizerState, RealEpoch
+from lightning_sched.plan.state import OptimizerState, RealEpoch, on_every_clock
 from lightning_sched.schedules.base import LrSchedulerConfig
 from lightning_sched.schedules.checks import check_ends, check_peak, check_schedule
 from lightning_sched.schedules.combinators import Cooldown, Repeat, Sequential, Warmup
 from lightning_sched.schedules.durations import UPDATES, Amount, MissingLength, Phase, Position, name_of, split
 from lightning_sched.schedules.planned import PlannedSchedule
-from lightning_sched.schedules.resolved import LENGTHS, sample_steps
+from lightning_sched.schedules.resolved import LENGTHS, Node, ResolvedSchedule, sample_steps
 from lightning_sched.schedules.shapes import Linear, MultiStep, Noam, OneCycle, Piecewise, Step
 
 Lengths = Mapping[str, Any]  # the fields of `RunLength`, and a `time_limit` that can serve as a budget
@@ -295,41 +295,54 @@ def with_ended_warmups(plan: Plan, position: Position) -> tuple[Plan, list[str]]
 _WARMUP_FIELDS: dict[type, str] = {Warmup: "num_iters", Noam: "warmup_steps"}
 
 
+class _Rise(NamedTuple):
+    """A warmup within a schedule."""
+
+    duration: Any
+    start: int
+    length: Amount
+    is_part_of_more: bool = False  # its length also sets Noam's peak, or the warmups of later cycles
+
+
 def with_finished_warmups(new: Plan, old: Plan, position: Position) -> tuple[Plan, list[str]]:
     """Give each warmup that `old` has finished the length that it had. Also return the lines to announce."""
     earlier = {each.key: each.schedule for each in replace(old, finished_warmups={}).all_schedules}
     finished: dict[str, dict[str, int | str]] = {}
     lines: list[str] = []
     for planned in replace(new, finished_warmups={}).all_schedules:
-        known = old.finished_warmups.get(planned.key, {})
         with suppress(ConfigError):  # the old run lacked a length that the schedule needs now
-            then = {path: (start, length) for path, _, start, length in _warmups(replace(planned, run=old.run))}
-            for path, duration, start, length in _warmups(planned):
-                old_start, old_length = then.get(path, (0, length))
-                key, here = Key((*planned.path, *path.split("."))), position[length.clock]
-                amount, unit = split(saved := known.get(path, old_length.as_duration()))
-                size = old.run.measure(saved, key).size if unit == "ep" else int(amount)
-                is_unedited = _field_at(earlier.get(planned.key), path, duration) == duration
-                is_finished = planned.key in earlier and old_length.clock == length.clock and here >= old_start + size
-                if not (is_unedited and is_finished and here >= start):
+            before = dict(_warmups(replace(planned, run=old.run)))
+            for path, rise in _warmups(planned):
+                key, clock = Key((*planned.path, *path.split("."))), rise.length.clock
+                then = before.get(path, rise._replace(start=0))
+                known = old.finished_warmups.get(planned.key, {}).get(path)
+                size = then.length.size if known is None else _size_of(known, old, key)
+                is_unedited = _field_at(earlier.get(planned.key), path, rise.duration) == rise.duration
+                is_over = then.length.clock == clock and position[clock] >= max(then.start + size, rise.start)
+                if not (planned.key in earlier and is_unedited and is_over):
                     continue
-                kept = Amount(min(size, here - start), length.clock)
-                if split(duration)[1] != "ep":
-                    could_pass_the_next = "milestones" in path and kept.size > length.size
-                    now = None if kept == length or could_pass_the_next else kept.as_duration()
-                    news = None if path in known else f"keeps its {kept}"
+                passed = position[clock] - rise.start
+                kept = Amount(size if rise.is_part_of_more else min(size, passed), clock)
+                if split(rise.duration)[1] != "ep":
+                    could_pass_the_next = "milestones" in path and kept.size > rise.length.size
+                    now = None if kept == rise.length or could_pass_the_next else kept.as_duration()
+                    news = f"keeps its {kept}" if known is None else None
+                elif planned.opening or passed >= _size_of(rise.duration if known is None else known, new, key):
+                    now, news = known, None
+                elif rise.is_part_of_more:
+                    now, news = kept.as_duration(), f"keeps its {kept}"
                 else:
-                    due = new.run.measure(known.get(path, duration), key).size
-                    is_entered = here - start < due and not planned.opening
-                    would_raise_the_peak = path.endswith(_WARMUP_FIELDS[Noam]) and kept.size < size
-                    now, news = known.get(path), None
-                    if is_entered and not would_raise_the_peak:
-                        now = _in_epochs(here - start if new.shift else kept.size, new)
-                        news = f"now lasts {float(split(now)[0]):.4g} epochs"
+                    now = _in_epochs(passed if new.shift else kept.size, new)
+                    news = f"now lasts {float(split(now)[0]):.4g} epochs"
                 if now is not None:
                     finished.setdefault(planned.key, {})[path] = now
                     lines += [about(key, f"the warmup is over, and {news}")] if news else []
     return replace(new, finished_warmups=finished), lines
+
+
+def _size_of(duration: float | str, plan: Plan, key: Key) -> int:
+    amount, unit = split(duration)
+    return plan.run.measure(duration, key).size if unit == "ep" else int(amount)
 
 
 def _in_epochs(updates: int, plan: Plan) -> str:
@@ -337,24 +350,35 @@ def _in_epochs(updates: int, plan: Plan) -> str:
     return f"{(updates or 0.25) / cast(int, plan.steps_per_epoch)}ep"
 
 
-def _warmups(planned: PlannedSchedule) -> Iterator[tuple[str, Any, int, Amount]]:
-    """For each warmup: the path of its duration within the schedule, that duration, its start and its length."""
+def _warmups(planned: PlannedSchedule) -> Iterator[tuple[str, _Rise]]:
+    """Each warmup, with the path of its duration within the schedule. That of a first cycle stands for all."""
     opening, depth = planned.opening, len(planned.path)
     if opening:
-        yield str(Key(opening.key.path[depth:]) / "num_iters"), opening.warmup.num_iters, 0, opening.length
-    nodes = [] if opening else planned.resolved.nodes
-    repeats = [phase for schedule, phase in nodes if isinstance(schedule, Repeat)]
-    for schedule, phase in nodes:
+        yield str(Key(opening.key.path[depth:]) / "num_iters"), _Rise(opening.warmup.num_iters, 0, opening.length)
+        return
+    for (key, cycles), (schedule, phase) in _nodes_at(planned.resolved, None).items():
         if name := _WARMUP_FIELDS.get(type(schedule)):
-            cycles = [each for each in repeats if phase._key[: len(each._key)] == each._key]
-            # The first cycle's stands for all. One in epochs must not be cut short, since later cycles need it whole.
-            if cycles and (phase._start != cycles[0]._start or split(getattr(schedule, name))[1] == "ep"):
-                continue
-            length = Amount(phase._updates(getattr(schedule, name), name), planned.clock)
-            yield str(Key((*phase._key[depth:], name))), getattr(schedule, name), phase._start, length
+            length = Amount(phase._updates(duration := getattr(schedule, name), name), planned.clock)
+            is_part_of_more = bool(cycles) or isinstance(schedule, Noam)
+            yield str(Key((*key[depth:], name))), _Rise(duration, phase._start, length, is_part_of_more)
         elif isinstance(schedule, Sequential | Piecewise) and phase._start == 0 and (top := _top_of(schedule)) >= 0:
             length = Amount(phase._milestones(schedule.milestones)[top], planned.clock)
-            yield str(Key((*phase._key[depth:], "milestones", top))), schedule.milestones[top], 0, length
+            yield str(Key((*key[depth:], "milestones", top))), _Rise(schedule.milestones[top], 0, length)
+
+
+def _nodes_at(resolved: ResolvedSchedule, step: int | None) -> dict[tuple[tuple[object, ...], tuple[int, ...]], Node]:
+    """The parts of a schedule, by their key and the cycles that hold them: those at `step`, or else the first."""
+
+    def walk(schedule: LrSchedulerConfig, phase: Phase, cycles: tuple[int, ...]) -> Iterator[Any]:
+        yield (phase._key, cycles), (schedule, phase)
+        parts = schedule._parts(phase)
+        if isinstance(schedule, Repeat):
+            cycles += (0 if step is None else schedule._turns_passed(phase, step),)
+            parts = [(parts[0][0], schedule._cycle_phase(phase, cycles[-1]))]
+        for part in parts:
+            yield from walk(*part, cycles)
+
+    return dict(walk(resolved.schedule, resolved.phase, ()))
 
 
 def _top_of(schedule: Sequential | Piecewise) -> int:
@@ -376,17 +400,21 @@ def _field_at(node: Any, path: str, unknown: Any) -> Any:
     return node
 
 
-def reentered_phases(new: Plan, old: Plan, position: Position) -> list[str]:
-    """Return the warnings. There are none with a ramp or a cooldown, since the user has then chosen the rate."""
+def reentered_phases(new: Plan, old: Plan, position: Position, may_refuse: bool = True) -> list[str]:
+    """Return the warnings. There are none with a ramp or a cooldown, since the user has then chosen the rate.
+
+    A warmup has kept its updates by now. It is entered again only if its cycle or its epoch moves, which is refused.
+    """
     earlier = {} if new.transition else {each.key: each for each in old.all_schedules}
     pairs = [(earlier[each.key], each) for each in new.all_schedules if each.key in earlier]
-    return [warning for before, now in pairs for warning in _check_reentry(before, now, position[now.clock])]
+    position = on_every_clock(position)
+    return [warning for then, now in pairs for warning in _check_reentry(then, now, position[now.clock], may_refuse)]
 
 
 _LENGTH_FIELDS: dict[type, str] = {Step: "step_size", Repeat: "period", **_WARMUP_FIELDS}
 
 
-def _check_reentry(saved: PlannedSchedule, planned: PlannedSchedule, step: int) -> Iterator[str]:
+def _check_reentry(saved: PlannedSchedule, planned: PlannedSchedule, step: int, may_refuse: bool) -> Iterator[str]:
     """`step` is on the schedule's clock."""
     changed = [name for name in planned.lengths_used if getattr(saved.run, name) != getattr(planned.run, name)]
     if not changed or saved.clock != planned.clock:
@@ -396,15 +424,14 @@ def _check_reentry(saved: PlannedSchedule, planned: PlannedSchedule, step: int) 
     before = replace(new, total_steps=old.total_steps, steps_per_epoch=old.steps_per_epoch, shift=old.shift)
     last = min(step, (old.total_steps or step + 1) - 1)  # a phase that ended with the run is simply extended
     try:
-        had_run = {phase._key: type(schedule) for schedule, phase in old.nodes}
-        earlier = {phase._key: phase for _, phase in reversed(before.nodes)}
+        had_run, earlier = {phase._key: type(schedule) for schedule, phase in old.nodes}, _nodes_at(before, last)
     except ConfigError:  # the saved run lacked a length that the new schedule needs
         return
-    for schedule, phase in new.nodes:
+    for place, (schedule, phase) in _nodes_at(new, step).items():
         is_in_use = phase._start <= step and (phase._stop is None or step < phase._stop)
-        if not is_in_use or had_run.get(phase._key) is not type(schedule):
+        if not is_in_use or place not in earlier or had_run.get(phase._key) is not type(schedule):
             continue
-        then = earlier[phase._key]
+        _, then = earlier[place]
         # A cooldown's first update still has the rate of the schedule within it. And if the shift has changed, the
         # old plan was right only up to the last update.
         reached = min(last, step - 1) if isinstance(schedule, Cooldown) or old.shift != new.shift else last
@@ -412,12 +439,12 @@ def _check_reentry(saved: PlannedSchedule, planned: PlannedSchedule, step: int) 
             lengths = " and ".join(
                 f"{name} {getattr(saved.run, name)} -> {getattr(planned.run, name)}" for name in changed
             )
-            yield about(
-                Key(phase._key),
-                f"the new length ({lengths}) moves this {schedule._tag}, so at {phase._place(step)} the run "
-                "enters a phase again that it had finished. To avoid that, ",
-                _how_to_stay(schedule, then),
-            )
+            moves = f"the new length ({lengths}) moves this {schedule._tag}, so at {phase._place(step)} the run"
+            if may_refuse and type(schedule) in _WARMUP_FIELDS:
+                fix = "Write all of the schedule's durations in updates, or set ", Key(("resume_ramp",))
+                raise ConfigError(Phrase(f"{moves} would warm up again. ", *fix), *phase._key)
+            problem = f"{moves} enters a phase again that it had finished. To avoid that, "
+            yield about(Key(phase._key), problem, _how_to_stay(schedule, then))
             return
 
 

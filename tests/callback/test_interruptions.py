@@ -177,11 +177,43 @@ def test_the_warmup_of_a_cycle_that_begins_at_the_resume_is_not_over(warmup):
     assert rates == close([min((t + 1) / 4, 1) for t in range(32)])
 
 
-def test_noam_warms_up_again_with_a_notice_where_a_shorter_warmup_would_raise_its_peak():
+def test_noam_goes_on_falling_if_lightning_starts_a_shorter_epoch_over():
     schedule = ls.Noam(1, "0.5ep", 1)
     fit(schedule, max_epochs=2, save=True)
-    with pytest.warns(ScheduleWarning, match=r"enters a phase again.*warmup_steps=4"):
-        assert max(fit(schedule, data=4, max_epochs=2, ckpt=6).rates) == close(2**-0.5)
+    rates = fit(schedule, data=4, max_epochs=2, ckpt=6, save=True).rates
+    assert rates == close([(t + 1) ** -0.5 for t in range(6, 14)])
+    assert fit(schedule, data=4, max_epochs=2, ckpt="11-v1.ckpt").rates == close(rates[5:])
+
+
+def test_a_warmup_that_its_epoch_moves_back_and_that_cannot_be_cut_is_refused():
+    schedule = ls.Repeat(ls.Warmup(1.0, "0.5ep"), "2ep")
+    fit(schedule, max_epochs=2, save=True)
+    with pytest.raises(ConfigError, match=r"would warm up again\. Write all .* in updates, or set resume_ramp"):
+        fit(schedule, data=4, max_epochs=2, ckpt=6)
+    assert fit(ls.Repeat(ls.Warmup(1.0, 4), 16), data=4, max_epochs=2, ckpt=6).rates == [1] * 8
+    assert fit(ScheduleCallback(schedule, resume_ramp=4), data=4, max_epochs=2, ckpt=6).rates == close([1] * 8)
+
+
+def test_the_warmup_of_a_repeat_keeps_its_updates_if_epochs_grow():
+    def scheduler(per_epoch):
+        schedule = ls.Repeat(ls.Warmup(1.0, "1ep"), 20)
+        return ls.Scheduler(torch.optim.SGD([torch.zeros(1)]), schedule, steps_per_epoch=per_epoch)
+
+    first, second, rates = scheduler(4), scheduler(16), []
+    first.load_state_dict({}, step=6)
+    second.load_state_dict(first.state_dict())
+    for _ in range(20):
+        rates += second.get_last_lr()
+        second.optimizer.step(), second.step()
+    assert rates == close([1] * 14 + [0.25, 0.5, 0.75, 1, 1, 1])
+
+
+def test_a_later_cycle_is_compared_with_itself():
+    growing = ls.Cooldown(ls.Repeat(ls.Warmup(1.0, 10), 20, period_mult=2), "10%")
+    assert resumed(growing, growing, 24) == (close([0.5]), close([0.5]))
+    moving = ls.Repeat(ls.Warmup(1.0, 5), "25%")
+    with pytest.raises(ConfigError, match=r"^schedule\.scheduler: .* at step 31 the run would warm up again"):
+        resumed(moving, moving, 31, total=112)
 
 
 def test_a_phase_in_epochs_that_longer_epochs_enter_again_is_told_by_its_key():
