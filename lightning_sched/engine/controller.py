@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from fractions import Fraction
 from typing import Any
 
 from torch import Tensor
@@ -51,6 +52,7 @@ from lightning_sched.plan.resume import (
     changed_settings,
     describe_settings,
     history_after,
+    if_the_pace_changes,
     length_changes,
     main_rate_of,
     ratio_changes,
@@ -64,12 +66,14 @@ from lightning_sched.plan.state import (
     Counts,
     History,
     OptimizerState,
+    Pace,
     Release,
     added_up,
     as_metrics,
     counting,
     may_fit,
     on_every_clock,
+    paces_of,
     position_at,
     scale_of,
 )
@@ -106,8 +110,8 @@ class Controller:
         self._attributes: AttributeWriter | None = None
         self._consumed_before: Counts | None = None  # the counts before the last update
         self._recent: deque[Position] = deque(maxlen=_RECENT_UPDATES)  # after each, so the slow first is left out
-        self.is_on_trial = False  # its new ramp or cooldown is checked again once the run's pace is known
-        self.pace_will_change = False  # by a planned change of the accumulation
+        self.is_on_trial = False  # its new ramp or cooldown is checked once the run's pace is known
+        self.growths = {Fraction(1)}  # of an update, by the accumulations that are planned
         self.next_audit = 0  # the step at which the parameters are looked at
         self._empty_updates = 0  # the updates in a row that counted 0
         self._rises_until = 0  # the main schedule is known to rise up to this step
@@ -317,23 +321,24 @@ class Controller:
         return len(self._recent) == _RECENT_UPDATES
 
     @property
-    def _pace(self) -> Sequence[Position]:
-        return () if self.pace_will_change else self._recent
+    def _paces(self) -> list[Pace]:
+        return paces_of(self._recent, self.consumed, self.growths)
 
     def refuse_a_cut_ramp(self) -> None:
-        refuse_a_ramp_past_the_end(self.plan, self.step, self.consumed, self._pace)
+        refuse_a_ramp_past_the_end(self.plan, self.position, self._paces)
 
     def refuse_a_cut_cooldown(self, cooldown: Transition, allowed: float, limits: str) -> None:
-        """The Trainer's `limits` allow so many more updates. A guess must not end a requeued job."""
-        is_new = cooldown.starts_at(self.position) or self.is_on_trial
-        if allowed == math.inf or not (is_new or cooldown.clock == UPDATES):
+        """The Trainer's `limits` allow so many more updates."""
+        if allowed == math.inf:
             return
-        end, allowed = Amount(cooldown.end, cooldown.clock), max(int(allowed), 0)
-        if not may_fit(end, Amount(self.step + allowed, UPDATES), self.step, self.consumed, self._pace):
+        end, limit = Amount(cooldown.end, cooldown.clock), Amount(self.step + max(int(allowed), 0), UPDATES)
+        if not may_fit(end, limit, self.position, self._paces):
             left = Amount(end.size - self.position[end.clock], end.clock)
             needed = f"{left.size} more updates" if end.clock == UPDATES else f"another {left}"
-            problem = f"the cooldown needs {needed}, but the Trainer's {limits} allow {allowed} updates"
-            raise ConfigError(f"{problem}; shorten it, or raise them", cooldown.key)
+            problem = f"the cooldown needs {needed}, but the Trainer's {limits} allow {limit.size - self.step} updates"
+            raise ConfigError(
+                f"{problem}; shorten it, or raise them{if_the_pace_changes(cooldown, limit)}", cooldown.key
+            )
 
     def check_at_the_end(self) -> None:
         """Check the plan again when the run is finished. Only then is it known how far each clock has got."""
@@ -436,6 +441,8 @@ class Controller:
         if edited.edits[-1].kind == "cooldown":
             self.before_cooldown = self.before_cooldown or self.state()
             self._close_stage()
+            # A refusal would end the run, while a request from outside must only be declined.
+            self.is_on_trial = bool(self.consumed) and not (self.knows_its_pace or edited.edits[-1].request_id)
         self.plan = edited
 
     def resume(self, point: ResumePoint, plan: Plan, options: Options) -> tuple[PlateauProgress | None, list[str]]:
@@ -462,7 +469,7 @@ class Controller:
         self.step, self.consumed, self.plateau_scale = point.step, point.consumed, scale_of(plateau)
         self.history, self._rises_until = history_after(point, plan, plateau), 0
         self._replaced_plan = saved.plan if saved else None
-        self.is_on_trial = bool(plan.transition and plan.transition.starts_at(point.position))
+        self.is_on_trial = bool(plan.counted_clocks and plan.transition and plan.transition.starts_at(point.position))
         self.guard_progress = saved.guard if saved else GuardProgress()
         self._attributes = None  # the checkpoint may have set them
         self.is_in_charge, self.released_at = not release, release.step if release else None

@@ -283,7 +283,7 @@ class Engine:
             return
         for index, controller in self.controllers.items():
             self.set_lengths(index, remaining.lengths(controller.step))
-            controller.pace_will_change = remaining.epoch < remaining.settled_from
+            controller.growths = remaining.growths
         if self.first.step == self.resumed_at and left != 1:  # Lightning can add a stray batch to a finished run
             self.refuse_a_spent_schedule()
         for index, controller in self.controllers.items():

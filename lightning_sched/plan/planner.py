@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Any, NamedTuple, cast
 
 from lightning_sched.config.errors import ConfigError, Key, Phrase, about, suggest, within
@@ -76,6 +77,12 @@ class RemainingRun:
         last = self.settled_from if self.epochs_left is None else self.epoch + self.epochs_left - 1
         counts = {self._per_epoch(epoch) for epoch in range(max(min(last, self.settled_from), 0) + 1)}
         return counts.pop() if len(counts) == 1 else None
+
+    @property
+    def growths(self) -> set[Fraction]:
+        """The accumulations from now on, each over the present one."""
+        epochs = range(self.epoch, max(self.settled_from, self.epoch) + 1)
+        return {Fraction(self.accumulation(epoch), self.accumulation(self.epoch)) for epoch in epochs}
 
     def lengths(self, step: int) -> Lengths:
         """Return the lengths of the whole run, of which `step` updates are done."""

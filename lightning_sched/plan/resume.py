@@ -16,6 +16,7 @@ from lightning_sched.plan.state import (
     Counts,
     History,
     OptimizerState,
+    Pace,
     as_data,
     main_part,
     may_fit,
@@ -84,10 +85,8 @@ def reconcile(
     before = _rates_before(point, plan)
     transition, notes = _choose_transition(point, plan, options, before, scale_of(plateau), rates_changed=bool(moves))
     plan = replace(plan, transition=transition)
-    if transition and (total := plan.run.total) and point.position[total.clock] < total.size:
-        is_a_guess = transition.clock != total.clock
-        if transition.starts_at(point.position) or not is_a_guess:  # a guess must not end a requeued job
-            refuse_a_ramp_past_the_end(plan, point.step, point.consumed)
+    if (total := plan.run.total) and point.position[total.clock] < total.size:
+        refuse_a_ramp_past_the_end(plan, point.position)
     if lines or warmup_notes or notes:
         multiplier, after = plan.multiplier_at(point.position), plan.rates_at(point.position, scale_of(plateau))
         notes += [f"the run's edits go on multiplying all rates, now by {multiplier:g}"] if multiplier != 1 else []
@@ -188,13 +187,20 @@ def _choose_transition(
     return None, ["leaving the checkpoint's cooldown for the schedule"] if was_cooling else []
 
 
-def refuse_a_ramp_past_the_end(plan: Plan, step: int, consumed: Counts, recent: Sequence[Position] = ()) -> None:
+def refuse_a_ramp_past_the_end(plan: Plan, position: Position, paces: Sequence[Pace] = ()) -> None:
     ramp, total = plan.transition, plan.run.total
-    if plan.cooldown or not (ramp and total) or ramp.is_over(on_every_clock(position_at(step, consumed))):
+    if plan.cooldown or not (ramp and total) or ramp.is_over(position):
         return
-    if not may_fit(Amount(ramp.end, ramp.clock), total, step, consumed, recent):
+    if not may_fit(Amount(ramp.end, ramp.clock), total, position, paces):
         problem = f"would last until {ramp.end_place}, past the end of the run at {total.as_place()}"
-        raise ConfigError(f"{problem}; shorten it, or make the run longer", "resume_ramp")
+        raise ConfigError(
+            f"{problem}; shorten it, or make the run longer{if_the_pace_changes(ramp, total)}", "resume_ramp"
+        )
+
+
+def if_the_pace_changes(line: Transition, limit: Amount) -> str:
+    """The end of a refusal that rests on the pace."""
+    return "" if line.clock == limit.clock else f". If the run's pace will change, give it in {name_of(limit.clock)}"
 
 
 def main_rate_of(rates: Sequence[float], plan: Plan) -> float:

@@ -40,25 +40,41 @@ class Consumed:
 
 
 Counts = Mapping[Clock, Consumed]
-_MOST_CHANGE_OF_PACE = 10
+Pace = Mapping[Clock, Fraction]  # what one update adds on each clock
 
 
-def may_fit(end: Amount, limit: Amount, step: int, consumed: Counts, recent: Sequence[Position] = ()) -> bool:
-    """Whether the run may get to `end` by its `limit`: at its mean pace, or at that of one of the `recent` updates."""
+def paces_of(recent: Sequence[Position], consumed: Counts, growths: Iterable[Fraction]) -> list[Pace]:
+    """Those between the `recent` positions, and the whole run's mean, each with updates that grow by these factors.
+
+    Neither kind is enough alone: a resume may have another batch size, and a few batches may not be typical.
+    """
+    spans = list(pairwise(recent))
+    if spans:
+        start = {UPDATES: 0, **{clock: 0 for clock, count in consumed.items() if not count.since}}
+        spans.append((start, recent[-1]))
+    return [
+        {
+            clock: Fraction(last[clock] - first[clock], last[UPDATES] - first[UPDATES])
+            * (1 if clock == UPDATES else growth)
+            for clock in first.keys() & last.keys()
+        }
+        for first, last in spans
+        for growth in growths
+    ]
+
+
+def may_fit(end: Amount, limit: Amount, position: Position, paces: Iterable[Pace]) -> bool:
+    """Whether the run gets to `end` by its `limit`, at one of these paces. Without one it may."""
     if end.clock == limit.clock:
         return end.size <= limit.size
-    now, counts = on_every_clock(position_at(step, consumed)), counting(consumed, (end.clock, limit.clock), step)
-    paces = [{UPDATES: Fraction(1), **{clock: each.mean(step) for clock, each in counts.items()}}]
-    for first, last in pairwise(map(on_every_clock, recent)):
-        paces.append({clock: Fraction(last[clock] - first[clock], last[UPDATES] - first[UPDATES]) for clock in now})
-    # Neither is enough alone: a resume may have another batch size, and a few batches may not be typical.
-    knows_both = len(recent) > 1 and all(step - each.since >= 2 * len(recent) for each in counts.values())
-    updates = [
-        [math.ceil((each.size - now[each.clock]) / pace[each.clock]) for each in (end, limit)]
-        for pace in paces
-        if pace[end.clock] > 0 and pace[limit.clock] > 0
-    ]
-    return not updates or any(needed <= left * (1 if knows_both else _MOST_CHANGE_OF_PACE) for needed, left in updates)
+    if position[limit.clock] >= limit.size:
+        return position[end.clock] >= end.size
+
+    def updates_until(goal: Amount, pace: Pace) -> int:
+        return math.ceil((goal.size - position[goal.clock]) / pace[goal.clock])
+
+    known = [pace for pace in paces if pace.get(end.clock) and pace.get(limit.clock)]
+    return not known or any(updates_until(end, pace) <= updates_until(limit, pace) for pace in known)
 
 
 def position_at(step: int, counts: Counts) -> dict[Clock, int]:

@@ -240,7 +240,7 @@ def test_what_only_the_end_of_the_run_shows(schedule, budget, message):
     assert [each.category for each in caught].count(ScheduleWarning) == 1
 
 
-@pytest.mark.parametrize(("budget", "ramp", "made"), [(900, 1000, 0), (900, 86, 5), (80, 4, 3)])
+@pytest.mark.parametrize(("budget", "ramp", "made"), [(900, 1000, 5), (900, 86, 5), (80, 4, 3), (60, 2, 1)])
 def test_a_ramp_that_outlasts_the_budget_is_refused_once_the_pace_is_known(budget, ramp, made):
     fit(in_tokens(0.1), save=True)
     with pytest.raises(ConfigError, match=f"would last until step {5 + ramp}, past the end of the run at {budget} tok"):
@@ -271,15 +271,42 @@ def test_each_optimizers_ramp_is_checked_at_its_own_pace():
         run([0.1, 0.2], ckpt=30)
 
 
-def test_a_ramp_in_time_leaves_room_for_validations(clock):
-    def run(ramp):
-        takes = Takes(clock, lambda step: 1, validation=20)
-        return fit(ScheduleCallback(0.2, resume_ramp=ramp), validate=True, ckpt=1, max_steps=25, callbacks=[takes])
+def test_a_ramp_in_time_leaves_room_for_the_validations_that_the_run_has_timed(clock):
+    def run(rate, ramp=0, **arguments):
+        callback = ScheduleCallback(rate, resume_ramp=ramp, hyperparameters={"momentum": Linear(0.0, 0.0, "1h")})
+        return fit(callback, validate=True, callbacks=[Takes(clock, lambda step: 1, validation=20)], **arguments)
 
-    fit(0.1, max_steps=1, save=True)
-    assert run("50s").rates[-1] == close(0.2)
-    with pytest.raises(ConfigError, match="resume_ramp: would last until"):
-        run("1h")
+    run(0.1, max_steps=9, save=True)
+    assert run(0.2, "40s", ckpt=9, max_steps=33).rates[-1] == close(0.2)
+    with pytest.raises(ConfigError, match=r"resume_ramp: would last until .* pace will change, give it in updates"):
+        run(0.2, "1h", ckpt=9, max_steps=33)
+
+
+@pytest.mark.parametrize("option", ["resume_ramp", "cooldown_from_checkpoint"])
+@pytest.mark.parametrize(("unit", "fits"), [("tok", 100), ("s", 10)])
+def test_a_unit_that_the_saved_run_has_not_counted_must_fit_too(clock, option, unit, fits):
+    def run(length, model):
+        callback = ScheduleCallback(0.2, count_tokens=lambda _: 10, **{option: f"{length}{unit}"})
+        slow_start = Takes(clock, lambda step: 60 if step == 5 and length > fits else 1)
+        return fit(callback, model, ckpt=5, max_steps=15, callbacks=[slow_start]).rates
+
+    fit(0.1, max_steps=5, save=True)
+    slope = 0.01 if option == "resume_ramp" else -0.01
+    assert run(fits, Probe()) == close([0.1 + slope * t for t in range(10)])
+    with pytest.raises(ConfigError, match=f"^{option}: "):
+        run(fits * 8, model := Probe())
+    assert len(model.rates) == 5
+
+
+def test_so_must_a_cooldown_that_code_asks_for_before_the_pace_is_known():
+    class CoolsDown(L.Callback):
+        def on_train_start(self, trainer, _):
+            trainer.callbacks[0].cool_down("110tok")
+
+    fit(in_tokens(0.1), save=True)
+    assert fit(in_tokens(0.1), ckpt=5, max_steps=16, callbacks=[CoolsDown()]).rates == line(range(11), 11)
+    with pytest.raises(ConfigError, match=r"^cooldown: the cooldown needs another 60 tokens"):
+        fit(in_tokens(0.1), ckpt=5, max_steps=15, callbacks=[CoolsDown()])
 
 
 def test_a_ramp_that_a_later_pace_cuts_short_gets_a_notice_and_a_requeued_job_goes_on():

@@ -199,6 +199,17 @@ def test_overrides_become_part_of_the_config_unless_they_are_refused():
     assert Path("run/config.1.yaml").read_bytes() == before[Path("run/config.yaml")]
 
 
+def test_a_ramp_that_is_refused_once_its_pace_is_known_leaves_the_folder_as_it_was():
+    train("schedule=constant lr=0.01 trainer.max_steps=4 data.batch_size=2")
+    before = {path: path.read_bytes() for path in Path("run").glob("[!.]*.*") if path.name != "train.log"}
+    line = "resume run lr=0.02 trainer.max_steps=14 callback.resume_ramp="
+    assert "past the end of the run" in command(f"{line}22samples", check=False).stderr
+    assert {path: path.read_bytes() for path in before} == before
+    command(f"{line}20samples")
+    assert logged_rates() == close([0.01] * 4 + [0.01 + 0.001 * t for t in range(10)])
+    assert yaml.safe_load(Path("run/config.yaml").read_text())["trainer"]["max_steps"] == 14
+
+
 def test_a_rollback_and_a_new_run_lose_nothing():
     train("schedule=constant lr=0.01 trainer.max_steps=2")
     shutil.copy("run/last.ckpt", "early.ckpt")
@@ -216,7 +227,8 @@ def test_a_rollback_and_a_new_run_lose_nothing():
 def test_sigterm_under_ddp_spawn():
     line = f"{SIGNALLED} trainer.devices=2 trainer.strategy=ddp_spawn"
     stopped = train(line, check=False, env=os.environ | {"SIGNAL": "SIGTERM"})
-    assert (stopped.returncode, "Traceback" in stopped.stderr, "To go on" in stopped.stderr) == (143, False, True)
+    assert "Traceback" not in stopped.stderr, stopped.stderr
+    assert (stopped.returncode, "To go on" in stopped.stderr) == (143, True)
 
 
 def test_sigterm_in_the_last_update_stops_a_sweep():

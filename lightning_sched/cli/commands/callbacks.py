@@ -70,22 +70,33 @@ class RefuseLostRate(EitherCallback):
 
 
 class WriteToFolder(EitherCallback):
-    """Starts writing to the run's folder after the first update, when the job has passed every check."""
+    """Starts writing to the run's folder when the job has passed every check: most often after its first update."""
 
     def __init__(self, start: Start, metrics: MetricsFile) -> None:
         self._start, self._metrics = start, metrics
         self.has_trained = False
+        self._first_step: int | None = None  # from the first update until the writing starts
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         if not self.has_trained and trainer.lightning_module.automatic_optimization:
             internals.set_logging_step(trainer, trainer.global_step)  # some resumes would skip a number
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        if self.has_trained or internals.is_accumulating(trainer):
-            return
-        self.has_trained = True
-        if trainer.is_global_zero and not internals.is_dev_run(trainer):
-            self._start.commit(internals.logging_step(trainer))
+        if not (self.has_trained or internals.is_accumulating(trainer)):
+            self.has_trained, self._first_step = True, internals.logging_step(trainer)
+        if self._first_step is not None and not any(each.is_on_trial for each in _controllers(trainer)):
+            self._start_writing(trainer)
+
+    def on_save_checkpoint(self, trainer: Trainer, *_: Any) -> None:
+        self._start_writing(trainer)
+
+    def on_train_end(self, trainer: Trainer, *_: Any) -> None:
+        self._start_writing(trainer)
+
+    def _start_writing(self, trainer: Trainer) -> None:
+        step, self._first_step = self._first_step, None
+        if step is not None and trainer.is_global_zero and not internals.is_dev_run(trainer):
+            self._start.commit(step)
             self._metrics.open()
 
 
