@@ -1,5 +1,6 @@
 """The command's own callbacks: they keep the run's folder, validate at the end, and stop the run in time."""
 
+import atexit
 import errno
 import hashlib
 import math
@@ -11,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import lightning.pytorch
 import pytorch_lightning
@@ -318,6 +319,15 @@ class Stopped(SystemExit):
     """The run has stopped on all ranks after a whole update. The exit status says why: `DIVERGED`, or a signal."""
 
 
+def _stop_every_rank(trainer: Trainer, status: int) -> NoReturn:
+    if internals.spawns_its_ranks(trainer):  # a gloo thread could abort the interpreter's shutdown, so that is left out
+        for logger in trainer.loggers:
+            logger.finalize("failed")  # as Lightning does in the process that has called `fit`
+        atexit.register(os._exit, status)
+    trainer.strategy.barrier()
+    raise Stopped(status)
+
+
 class StopIfDiverged(EitherCallback):
     """Checks the weights whenever anything saves them, and at the end. In between, the guard sees the gradients."""
 
@@ -357,8 +367,7 @@ class StopIfDiverged(EitherCallback):
             print(f"\nerror: the run has diverged: {printable(problem)}", file=sys.stderr)
             if marks_the_folder:
                 self._folder.diverged.write_text(f"{printable(problem)}\n", encoding="utf-8")
-        trainer.strategy.barrier()
-        raise Stopped(DIVERGED)
+        _stop_every_rank(trainer, DIVERGED)
 
 
 def _not_finite(module: Module) -> list[str]:
@@ -418,8 +427,7 @@ class StopOnSignal(EitherCallback):
             self._saver.save_after_batch(trainer)
         if trainer.is_global_zero:
             print(f"\nStopped by {signal.Signals(number).name} after {self._step:,} updates.", file=sys.stderr)
-        trainer.strategy.barrier()
-        raise Stopped(128 + number)
+        _stop_every_rank(trainer, 128 + number)
 
     def _note_ctrl_c(self, number: int, frame: object) -> None:
         if os.getpid() != self._pid:
