@@ -11,7 +11,7 @@ from lightning_sched.config.errors import ConfigError, Key, Phrase, about, sugge
 from lightning_sched.config.readers import read_non_negative
 from lightning_sched.plan.options import Options
 from lightning_sched.plan.plan import BETAS, GroupPlan, Plan, sampled_rates
-from lightning_sched.plan.state import OptimizerState, RealEpoch, on_every_clock
+from lightning_sched.plan.state import OptimizerState, RealEpoch
 from lightning_sched.schedules.base import LrSchedulerConfig
 from lightning_sched.schedules.checks import check_ends, check_peak, check_schedule
 from lightning_sched.schedules.combinators import Cooldown, Repeat, Sequential, Warmup
@@ -308,7 +308,7 @@ class _Rise(NamedTuple):
     duration: Any
     start: int
     length: Amount
-    is_part_of_more: bool = False  # its length also sets Noam's peak, or the warmups of later cycles
+    is_part_of_more: bool = False  # its length also sets Noam's peak, or the warmups of other cycles
 
 
 def with_finished_warmups(new: Plan, old: Plan, position: Position) -> tuple[Plan, list[str]]:
@@ -318,10 +318,12 @@ def with_finished_warmups(new: Plan, old: Plan, position: Position) -> tuple[Pla
     lines: list[str] = []
     for planned in replace(new, finished_warmups={}).all_schedules:
         with suppress(ConfigError):  # the old run lacked a length that the schedule needs now
-            before = dict(_warmups(replace(planned, run=old.run)))
-            for path, rise in _warmups(planned):
+            before = dict(_warmups(replace(planned, run=old.run), position))
+            for (path, cycles), rise in _warmups(planned, position):
+                if any(cycles) and (path, cycles) not in before:  # the new length has moved the run to another cycle
+                    continue
                 key, clock = Key((*planned.path, *path.split("."))), rise.length.clock
-                then = before.get(path, rise._replace(start=0))
+                then = before.get((path, cycles), rise._replace(start=0))
                 known = old.finished_warmups.get(planned.key, {}).get(path)
                 size = then.length.size if known is None else _size_of(known, old, key)
                 is_unedited = _field_at(earlier.get(planned.key), path, rise.duration) == rise.duration
@@ -357,26 +359,32 @@ def _in_epochs(updates: int, plan: Plan) -> str:
     return f"{(updates or 0.25) / cast(int, plan.steps_per_epoch)}ep"
 
 
-def _warmups(planned: PlannedSchedule) -> Iterator[tuple[str, _Rise]]:
-    """Each warmup, with the path of its duration within the schedule. That of a first cycle stands for all."""
+_Place = tuple[Any, tuple[int, ...]]  # a key, and the cycle of each `Repeat` around it
+
+
+def _warmups(planned: PlannedSchedule, position: Position) -> Iterator[tuple[_Place, _Rise]]:
+    """Each warmup, by the path of its duration. A first cycle's stands for all, and one in epochs also for itself."""
     opening, depth = planned.opening, len(planned.path)
     if opening:
-        yield str(Key(opening.key.path[depth:]) / "num_iters"), _Rise(opening.warmup.num_iters, 0, opening.length)
+        path = str(Key(opening.key.path[depth:]) / "num_iters")
+        yield (path, ()), _Rise(opening.warmup.num_iters, 0, opening.length)
         return
-    for (key, cycles), (schedule, phase) in _nodes_at(planned.resolved, None).items():
+    nodes = _nodes_at(planned.resolved, None) | _nodes_at(planned.resolved, position[planned.clock])
+    for (key, cycles), (schedule, phase) in nodes.items():
         if name := _WARMUP_FIELDS.get(type(schedule)):
             length = Amount(phase._updates(duration := getattr(schedule, name), name), planned.clock)
-            is_part_of_more = bool(cycles) or isinstance(schedule, Noam)
-            yield str(Key((*key[depth:], name))), _Rise(duration, phase._start, length, is_part_of_more)
+            rise = _Rise(duration, phase._start, length, is_part_of_more=bool(cycles) or isinstance(schedule, Noam))
+            if not any(cycles) or split(duration)[1] == "ep":
+                yield (str(Key((*key[depth:], name))), cycles), rise
         elif isinstance(schedule, Sequential | Piecewise) and phase._start == 0 and (top := _top_of(schedule)) >= 0:
             length = Amount(phase._milestones(schedule.milestones)[top], planned.clock)
-            yield str(Key((*key[depth:], "milestones", top))), _Rise(schedule.milestones[top], 0, length)
+            yield (str(Key((*key[depth:], "milestones", top))), cycles), _Rise(schedule.milestones[top], 0, length)
 
 
-def _nodes_at(resolved: ResolvedSchedule, step: int | None) -> dict[tuple[tuple[object, ...], tuple[int, ...]], Node]:
-    """The parts of a schedule, by their key and the cycles that hold them: those at `step`, or else the first."""
+def _nodes_at(resolved: ResolvedSchedule, step: int | None) -> dict[_Place, Node]:
+    """The parts of a schedule. A `Repeat`'s are those of its cycle at `step`, or else of the first."""
 
-    def walk(schedule: LrSchedulerConfig, phase: Phase, cycles: tuple[int, ...]) -> Iterator[Any]:
+    def walk(schedule: LrSchedulerConfig, phase: Phase, cycles: tuple[int, ...]) -> Iterator[tuple[_Place, Node]]:
         yield (phase._key, cycles), (schedule, phase)
         parts = schedule._parts(phase)
         if isinstance(schedule, Repeat):
@@ -407,21 +415,17 @@ def _field_at(node: Any, path: str, unknown: Any) -> Any:
     return node
 
 
-def reentered_phases(new: Plan, old: Plan, position: Position, may_refuse: bool = True) -> list[str]:
-    """Return the warnings. There are none with a ramp or a cooldown, since the user has then chosen the rate.
-
-    A warmup has kept its updates by now. It is entered again only if its cycle or its epoch moves, which is refused.
-    """
+def reentered_phases(new: Plan, old: Plan, position: Position) -> list[str]:
+    """Return the warnings. There are none with a ramp or a cooldown, since the user has then chosen the rate."""
     earlier = {} if new.transition else {each.key: each for each in old.all_schedules}
     pairs = [(earlier[each.key], each) for each in new.all_schedules if each.key in earlier]
-    position = on_every_clock(position)
-    return [warning for then, now in pairs for warning in _check_reentry(then, now, position[now.clock], may_refuse)]
+    return [warning for before, now in pairs for warning in _check_reentry(before, now, position[now.clock])]
 
 
-_LENGTH_FIELDS: dict[type, str] = {Step: "step_size", Repeat: "period", **_WARMUP_FIELDS}
+_LENGTH_FIELDS: dict[type, str] = {Step: "step_size", Repeat: "period"}
 
 
-def _check_reentry(saved: PlannedSchedule, planned: PlannedSchedule, step: int, may_refuse: bool) -> Iterator[str]:
+def _check_reentry(saved: PlannedSchedule, planned: PlannedSchedule, step: int) -> Iterator[str]:
     """`step` is on the schedule's clock."""
     changed = [name for name in planned.lengths_used if getattr(saved.run, name) != getattr(planned.run, name)]
     if not changed or saved.clock != planned.clock:
@@ -446,12 +450,12 @@ def _check_reentry(saved: PlannedSchedule, planned: PlannedSchedule, step: int, 
             lengths = " and ".join(
                 f"{name} {getattr(saved.run, name)} -> {getattr(planned.run, name)}" for name in changed
             )
-            moves = f"the new length ({lengths}) moves this {schedule._tag}, so at {phase._place(step)} the run"
-            if may_refuse and type(schedule) in _WARMUP_FIELDS:
-                fix = "Write all of the schedule's durations in updates, or set ", Key(("resume_ramp",))
-                raise ConfigError(Phrase(f"{moves} would warm up again. ", *fix), *phase._key)
-            problem = f"{moves} enters a phase again that it had finished. To avoid that, "
-            yield about(Key(phase._key), problem, _how_to_stay(schedule, then))
+            yield about(
+                Key(phase._key),
+                f"the new length ({lengths}) moves this {schedule._tag}, so at {phase._place(step)} the run "
+                "enters a phase again that it had finished. To avoid that, ",
+                _how_to_stay(schedule, then),
+            )
             return
 
 
@@ -459,6 +463,8 @@ def _how_to_stay(schedule: LrSchedulerConfig, old: Phase) -> str:
     """Return the advice for keeping the schedule where it was in the saved run."""
     if isinstance(schedule, Cooldown):
         return f"resume from a checkpoint of {old._place(old._start + (schedule._span(old) or (0,))[0])} or before."
+    if type(schedule) in _WARMUP_FIELDS:  # it has kept its length, and its cycle or its epoch has moved
+        return f"write all of the schedule's durations in {name_of(old._clock)}."
     if isinstance(schedule, OneCycle):
         return "lower pct_start by the factor by which the run has grown."
 

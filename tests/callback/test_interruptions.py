@@ -185,22 +185,22 @@ def test_noam_goes_on_falling_if_lightning_starts_a_shorter_epoch_over():
     assert fit(schedule, data=4, max_epochs=2, ckpt="11-v1.ckpt").rates == close(rates[5:])
 
 
-def test_a_warmup_that_its_epoch_moves_back_and_that_cannot_be_cut_is_refused():
+def test_a_cycle_that_moves_back_with_its_epoch_gets_a_notice_and_the_fix_keeps_the_rate():
     schedule = ls.Repeat(ls.Warmup(1.0, "0.5ep"), "2ep")
     fit(schedule, max_epochs=2, save=True)
-    with pytest.raises(ConfigError, match=r"would warm up again\. Write all .* in updates, or set resume_ramp"):
-        fit(schedule, data=4, max_epochs=2, ckpt=6)
-    assert fit(ls.Repeat(ls.Warmup(1.0, 4), 16), data=4, max_epochs=2, ckpt=6).rates == [1] * 8
-    assert fit(ScheduleCallback(schedule, resume_ramp=4), data=4, max_epochs=2, ckpt=6).rates == close([1] * 8)
+    with pytest.warns(ScheduleWarning, match="enters a phase again.*write all of the schedule's durations in updates"):
+        assert fit(schedule, data=4, max_epochs=2, ckpt=6).rates == close([0.25, 0.5, 0.75] + [1] * 5)
+    assert fit(ls.Repeat(ls.Warmup(1.0, 4), 16), data=4, max_epochs=2, ckpt=6).rates == close([1] * 8)
 
 
-def test_the_warmup_of_a_repeat_keeps_its_updates_if_epochs_grow():
+@pytest.mark.parametrize("step", [6, 46])
+def test_the_warmup_of_any_cycle_keeps_its_updates_if_epochs_grow(step):
     def scheduler(per_epoch):
         schedule = ls.Repeat(ls.Warmup(1.0, "1ep"), 20)
         return ls.Scheduler(torch.optim.SGD([torch.zeros(1)]), schedule, steps_per_epoch=per_epoch)
 
     first, second, rates = scheduler(4), scheduler(16), []
-    first.load_state_dict({}, step=6)
+    first.load_state_dict({}, step=step)
     second.load_state_dict(first.state_dict())
     for _ in range(20):
         rates += second.get_last_lr()
@@ -212,8 +212,8 @@ def test_a_later_cycle_is_compared_with_itself():
     growing = ls.Cooldown(ls.Repeat(ls.Warmup(1.0, 10), 20, period_mult=2), "10%")
     assert resumed(growing, growing, 24) == (close([0.5]), close([0.5]))
     moving = ls.Repeat(ls.Warmup(1.0, 5), "25%")
-    with pytest.raises(ConfigError, match=r"^schedule\.scheduler: .* at step 31 the run would warm up again"):
-        resumed(moving, moving, 31, total=112)
+    with pytest.warns(ScheduleWarning, match="at step 31 the run enters a phase again"):
+        assert resumed(moving, moving, 31, total=112) == (close([1]), close([0.8]))
 
 
 def test_a_phase_in_epochs_that_longer_epochs_enter_again_is_told_by_its_key():
