@@ -79,7 +79,7 @@ class UpdateCounter:
     def _end(self) -> None:
         if self._is_updating:
             self._is_updating = False
-            self._controller.after_update(ends_the_batch=False)
+            self._controller.after_update()
             self._engine.count_update(self._index)
             if self._batch_began_at is None:
                 self._log([self._index])

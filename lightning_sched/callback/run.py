@@ -57,7 +57,7 @@ class Run:
         if engine.monitors:
             hooks.append(_Patch(trainer.precision_plugin, "clip_gradients", self._clip))
         if engine.first.plan.values:
-            hooks.append(_Patch(trainer.strategy, "on_train_batch_start", self._put_back_values))
+            hooks.append(_Patch(trainer.strategy, "training_step", self._with_our_values))
         self._manual: dict[int, UpdateCounter] = {}
         for index in engine.controllers if self._is_manual else ():
             self._manual[index] = UpdateCounter(trainer, engine, index, self._log.after_updates)
@@ -90,10 +90,12 @@ class Run:
         for counter in self._manual.values():
             counter.start_batch()
 
-    def _put_back_values(self, own: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        """Only the strategy has a hook between the module's `on_train_batch_start` and its `training_step`."""
+    def _with_our_values(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Lightning has no hook that comes just before or just after `training_step`, which uses them."""
         self.engine.first.put_back_attributes()
-        own(*args, **kwargs)
+        output = training_step(*args, **kwargs)
+        self.engine.first.check_attributes()
+        return output
 
     def after_backward(self) -> None:
         if self._left_out:
@@ -285,7 +287,6 @@ class Run:
 
     def _count_manual_updates(self) -> Sequence[int]:
         trainer, updated = self._trainer, []
-        self.engine.first.check_attributes()
         is_uneven = trainer.max_steps != -1 and trainer.global_step - self._global_step != len(trainer.optimizers)
         for index, counter in self._manual.items():
             updates = counter.end_batch()

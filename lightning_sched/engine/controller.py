@@ -125,7 +125,7 @@ class Controller:
         self._versions: dict[int, int] = {}
         self._note_tensors(snapshot.groups, 0)
 
-    def check(self, may_refuse: bool = True) -> list[str]:
+    def check(self) -> list[str]:
         """Return the plan's warnings, and raise `ConfigError` if it cannot work."""
         if self.released_at is not None:
             return []
@@ -133,7 +133,7 @@ class Controller:
         check_hyperparameter_names(self.plan)
         if self._wrapper:
             self._wrapper.refuse_a_hidden_optimizer()
-        reentries = reentered_phases(self.plan, earlier, self.position, may_refuse) if earlier else []
+        reentries = reentered_phases(self.plan, earlier, on_every_clock(self.position)) if earlier else []
         if self.plan.values:
             self._attribute_writer().check(self.plan.values)
         as_at_the_start = replace(self.plan, warmup_ends={})  # where a warmup has ended is no mistake of the plan's
@@ -193,7 +193,7 @@ class Controller:
             self.before_update()  # which reads the rates, for the logs
         elif not self.is_intact():
             if isinstance(self.optimizer, LBFGS) or self.snapshot.wraps_others:  # it may have read its rate already
-                self.after_update(ends_the_batch=False)
+                self.after_update()
             self.before_update()
 
     def write(self) -> None:
@@ -217,7 +217,7 @@ class Controller:
         if self._attributes and self.released_at is None:
             self._attributes.put_back()
 
-    def after_update(self, ends_the_batch: bool = True) -> None:
+    def after_update(self) -> None:
         """Raise if the update may have had a value that is not ours. It is too late to put that back."""
         if not self._has_searched and self._wrapper:
             self._has_searched = self._has_extras = True
@@ -228,12 +228,10 @@ class Controller:
         if may_differ and self.is_in_charge and not self.is_intact():
             for index, key in self.overwritten():
                 raise ConfigError(f"{self._describe(index, key)} {_FIX}")
-        if self._attributes and ends_the_batch:
-            self.check_attributes()
 
     def check_attributes(self) -> None:
         if self._attributes and self.is_in_charge:
-            self._attributes.refuse_a_steady_writer()
+            self._attributes.refuse_another_writer()
 
     def count(self, clocks: Collection[Clock]) -> None:
         """From now on, count on these clocks and on no others."""
@@ -368,6 +366,7 @@ class Controller:
             release=release,
             values=self._attribute_writer().present(plan.values) if plan.values else {},
             guard=self.guard_progress,
+            is_on_trial=self.is_on_trial,
         )
 
     # Changes
@@ -428,7 +427,7 @@ class Controller:
             self._messages.announce_often(with_details(heading, [*lines, f"rate: {rates}"]), "the length")
         self._set_plan(plan)
         self._rises_until, self._replaced_plan = 0, old
-        for warning in self.check(may_refuse=False) if lines else ():
+        for warning in self.check() if lines else ():
             self._messages.warn(warning, warning.partition(":")[0])
 
     def rescale(self, plateau_scale: float) -> None:
@@ -442,7 +441,7 @@ class Controller:
             self.before_cooldown = self.before_cooldown or self.state()
             self._close_stage()
             # A refusal would end the run, while a request from outside must only be declined.
-            self.is_on_trial = bool(self.consumed) and not (self.knows_its_pace or edited.edits[-1].request_id)
+            self.is_on_trial = bool(self.consumed) and not (self._recent or edited.edits[-1].request_id)
         self.plan = edited
 
     def resume(self, point: ResumePoint, plan: Plan, options: Options) -> tuple[PlateauProgress | None, list[str]]:
@@ -469,7 +468,8 @@ class Controller:
         self.step, self.consumed, self.plateau_scale = point.step, point.consumed, scale_of(plateau)
         self.history, self._rises_until = history_after(point, plan, plateau), 0
         self._replaced_plan = saved.plan if saved else None
-        self.is_on_trial = bool(plan.counted_clocks and plan.transition and plan.transition.starts_at(point.position))
+        is_new = plan.transition and (plan.transition.starts_at(point.position) or (saved and saved.is_on_trial))
+        self.is_on_trial = bool(is_new and plan.counted_clocks)
         self.guard_progress = saved.guard if saved else GuardProgress()
         self._attributes = None  # the checkpoint may have set them
         self.is_in_charge, self.released_at = not release, release.step if release else None

@@ -18,7 +18,6 @@ from lightning_sched.plan.planner import check_beta
 from lightning_sched.schedules.durations import Position
 from lightning_sched.schedules.planned import PlannedSchedule
 
-_MOST_SPOILED_BATCHES = 3
 OwnTensors = dict[tuple[int, str], Tensor]  # the settings that are filled in place, by their group's index and name
 
 
@@ -65,7 +64,7 @@ class AttributeWriter:
         self._module, self._messages = module, messages
         self.written: list[tuple[str, float]] = []
         self._numbers: dict[str, Any] = {}  # as they were read back
-        self._is_the_first_batch, self._spoiled_batches = True, 0  # in a row
+        self._is_the_first_batch = True
 
     def check(self, paths: Collection[str]) -> None:
         """Raise `ConfigError` for an attribute that cannot be scheduled."""
@@ -103,22 +102,19 @@ class AttributeWriter:
             else:
                 self._set(path, value)
 
-    def refuse_a_steady_writer(self) -> None:
-        """Call it after a batch. What has been written within that could not be put back."""
-        now = {path: self._read(path) for path, _ in self.written}
-        changed = [path for path, value in self.written if self._is_changed(now[path], self._numbers.get(path, value))]
+    def refuse_another_writer(self) -> None:
+        """Call it when a batch has used the values. It is then too late to put one back."""
+        for path, value in self.written:
+            if self._is_changed(now := self._read(path), self._numbers.get(path, value)):
+                problem = f"something else has set it to {shown(now)} for a batch that was to get {value:g}"
+                raise ConfigError(f"{problem}; remove that code, or call release() first", "values", path)
         self._is_the_first_batch = False
-        self._spoiled_batches = self._spoiled_batches + 1 if changed else 0
-        if self._spoiled_batches >= _MOST_SPOILED_BATCHES:
-            problem = f"something else sets it in each batch, now to {shown(now[changed[0]])}"
-            raise ConfigError(f"{problem}; remove that code, or call release() first", "values", changed[0])
 
     def _is_changed(self, now: Any, written: Any) -> bool:
         """Reading a tensor waits for its device, so only a writer from the start shows. A trained one moves anyway."""
         if not isinstance(now, Tensor):
             return bool(now != written)
-        is_read = (self._is_the_first_batch or self._spoiled_batches > 0) and not now.requires_grad
-        return is_read and bool((now != written).any())
+        return self._is_the_first_batch and not now.requires_grad and bool((now != written).any())
 
     def present(self, paths: Collection[str]) -> dict[str, float]:
         """What these attributes hold now, if that is one number."""
@@ -152,8 +148,8 @@ class AttributeWriter:
                 old.fill_(value)
             return
         if old != self._numbers.get(path, old):
-            problem = f"something else has set it to {shown(old)}, so batches may not get the values that are logged"
-            self._messages.warn(about(Key(("values", path)), f"{problem}; remove that"), f"values.{path}")
+            problem = f"something else has set it to {shown(old)}. The scheduled value is put back"
+            self._messages.warn(about(Key(("values", path)), f"{problem}. Remove that code."), f"values.{path}")
         try:
             setattr(owner, name, value)
         except Exception as error:  # each kind of read-only object has its own

@@ -179,6 +179,10 @@ def _choose_transition(
         cooldown = replace(start("cooldown", length), shape=options.cooldown_shape)
         end = f"at {cooldown.end_place}" if cooldown.start or not point.step else "after that"
         return cooldown, [f"cooling down to 0 over {length}; the run stops {end}"]
+    is_on_trial = point.saved and point.saved.is_on_trial
+    if saved and is_on_trial and not was_cooling and saved.clock != plan.run.clock and split(options.resume_ramp)[0]:
+        asked = plan.run.measure(options.resume_ramp, Key(("resume_ramp",)))
+        rates_changed |= asked != Amount(saved.length, saved.clock)  # it corrects a ramp that has been refused since
     if saved and not saved.is_over(point.position) and not rates_changed:
         return saved, [f"going on with the cooldown; the run stops at {saved.end_place}"] if was_cooling else []
     if split(options.resume_ramp)[0] and (rates_changed or was_cooling):

@@ -49,7 +49,7 @@ def paces_of(recent: Sequence[Position], consumed: Counts, growths: Iterable[Fra
     Neither kind is enough alone: a resume may have another batch size, and a few batches may not be typical.
     """
     spans = list(pairwise(recent))
-    if spans:
+    if recent:
         start = {UPDATES: 0, **{clock: 0 for clock, count in consumed.items() if not count.since}}
         spans.append((start, recent[-1]))
     return [
@@ -165,6 +165,7 @@ class OptimizerState:
     release: Release | None = None
     values: Mapping[str, float] = field(default_factory=dict)  # what the module's scheduled attributes held
     guard: GuardProgress = field(default_factory=GuardProgress)
+    is_on_trial: bool = False  # its ramp or cooldown has yet to be judged by the run's pace
 
     def last_values(self) -> Mapping[str, float]:
         """Format 2 did not keep them, so there they come from the plan."""

@@ -103,7 +103,7 @@ class Scheduler(LRScheduler):
         arguments, is_distributed = _SchedulerArguments(*args, **kwargs), dist.is_available() and dist.is_initialized()
         self.optimizer = arguments.optimizer
         self._step_count = 0  # Accelerate's wrapper adds to it
-        self._may_have_observed = self._has_watched = self._has_reached_the_end = False
+        self._has_watched = self._has_reached_the_end = False
         self._folder_to_watch = arguments.control  # from the next step on, when any checkpoint has been loaded
 
         ranks = GroupRanks(arguments.process_group) if is_distributed else Ranks()
@@ -174,8 +174,8 @@ class Scheduler(LRScheduler):
         if controller.plan.values:
             engine.set_attributes()
         controller.before_update()
-        if engine.plateau and not self._may_have_observed and controller.is_past(3 / 4):
-            self._warn_if_never_observed()
+        if engine.plateau and controller.is_past(3 / 4):
+            self._updates.warn_if_never_observed()
 
     def observe(self, value: float | torch.Tensor) -> None:
         """Give the plateau one value of its metric. A cut applies to the next update. Call it on every rank.
@@ -190,7 +190,7 @@ class Scheduler(LRScheduler):
             own = float(value.detach() if isinstance(value, torch.Tensor) else value)
         except (TypeError, ValueError, RuntimeError):
             raise ConfigError(f"observe takes one number, got {shown(value)}") from None
-        scale, self._may_have_observed = engine.plateau.scale, True
+        scale, self._updates.may_have_observed = engine.plateau.scale, True
         engine.observe(cast(float, engine.ranks.mean(own)))
         if engine.plateau.scale != scale:
             engine.before_update()
@@ -276,7 +276,7 @@ class Scheduler(LRScheduler):
             has_counted_ahead = self._loader.load(state_dict, step, has_updated=is_behind)
         self._updates.restart(has_counted_ahead or is_behind)
         self._has_reached_the_end = self.finished
-        self._may_have_observed, self._folder_to_watch = True, engine.options.control  # the saved run may have observed
+        self._folder_to_watch = engine.options.control
         engine.announce_a_spent_budget()
 
     def _compare_ranks(self, totals: dict[Clock, int | None]) -> None:
@@ -342,11 +342,3 @@ class Scheduler(LRScheduler):
         self._updates.goes_past_the_end = True
         engine.set_attributes()
         engine.before_update()
-
-    def _warn_if_never_observed(self) -> None:
-        plateau = self._engine.plateau
-        if plateau and not self._engine.is_released:
-            self._engine.messages.warn(
-                "Three quarters of the run are over, and the plateau has had no value. Scheduler does not fetch "
-                f"{shown(plateau.config.monitor)}: call scheduler.observe(value) after each validation."
-            )

@@ -11,7 +11,7 @@ import torch
 from torch.optim import Optimizer
 
 from lightning_sched import integrations
-from lightning_sched.config.errors import ConfigError, Messages
+from lightning_sched.config.errors import ConfigError, Messages, shown
 from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.engine import Engine
 from lightning_sched.engine.optimizers import StepHooks, fires_step_hooks, parameter_ids
@@ -127,6 +127,7 @@ class Updates:
         self.used: Values | None = None  # by the last update
         self.is_awaited = True  # no update has been made since the last call
         self.goes_past_the_end = False  # the loop still calls `Scheduler.step`
+        self.may_have_observed = False  # a value for the plateau
         self._is_checking = False
         self._steps_copies: bool | None = None  # known at the first update, since the optimizer may be wrapped later
         self._pieces = integrations.Pieces(engine.first.optimizer)
@@ -159,6 +160,17 @@ class Updates:
         is_short = plan.limit and plan.limit.size - reached > reached / max(step, 1)  # by more than one update
         if is_ours and has_trained and is_short and (plan.cooldown or {"total_steps", "budget"} & {*plan.lengths_used}):
             self._engine.finish(fix=_GO_ON if plan.cooldown or plan.budget else _WHAT_COUNTS)
+        if is_ours and has_trained and not plan.limit:  # a run with a length is told before its end
+            self.warn_if_never_observed()
+
+    def warn_if_never_observed(self) -> None:
+        engine = self._engine
+        if engine.plateau and not (self.may_have_observed or engine.is_released):
+            engine.messages.warn(
+                f"After {engine.first.step} updates, the plateau has had no value. Scheduler does not fetch "
+                f"{shown(engine.plateau.config.monitor)}: call scheduler.observe(value) after each validation.",
+                "observe",
+            )
 
     @property
     def is_behind(self) -> bool:
@@ -219,7 +231,7 @@ class Updates:
         self.goes_past_the_end = self._began_past_the_end = False
         self._owed_calls, self._pieces.all_groups = 0, self._engine.first.optimizer.param_groups
         self._order, self._has_counted_ahead = Order(self._engine.first.optimizer), has_counted_ahead
-        self.saved_at = self._engine.first.step
+        self.saved_at, self.may_have_observed = self._engine.first.step, True
         self._pace.was_ever_called = True
         self._pace.restart()
 
@@ -287,7 +299,9 @@ class Updates:
             if not has_overflowed(self._engine.first.optimizer):  # a fused optimizer skips within its step
                 self._order = None
             order.check_first_update(is_a_new_run=self._engine.resumed_at is None)
-        self._engine.first.after_update()
+        (controller := self._engine.first).after_update()
+        if controller.plan.values:
+            controller.check_attributes()
 
     def _is_captured(self, controller: Controller) -> bool:
         is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

@@ -224,6 +224,7 @@ class Attached(TrainerCallback):
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._run.has_updated = True
         self._run.engine.first.after_update()
+        self._run.engine.first.check_attributes()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         run, engine = self._run, self._run.engine

@@ -298,7 +298,17 @@ def test_a_unit_that_the_saved_run_has_not_counted_must_fit_too(clock, option, u
     assert len(model.rates) == 5
 
 
-def test_so_must_a_cooldown_that_code_asks_for_before_the_pace_is_known():
+def test_a_cooldown_that_is_asked_for_after_one_update_is_judged_by_the_runs_mean():
+    class CoolsDown(L.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            trainer.callbacks[0].cool_down("100tok")
+
+    with pytest.raises(ConfigError, match="needs another 100 tokens"):
+        fit(in_tokens(0.1), model := Probe(), max_steps=9, callbacks=[CoolsDown()])
+    assert len(model.rates) == 1
+
+
+def test_one_that_code_asks_for_before_any_update_is_judged_by_the_fifth():
     class CoolsDown(L.Callback):
         def on_train_start(self, trainer, _):
             trainer.callbacks[0].cool_down("110tok")
@@ -313,8 +323,8 @@ def test_a_ramp_that_a_later_pace_cuts_short_gets_a_notice_and_a_requeued_job_go
     fit(in_tokens(0.1), save=True)
     fit(in_tokens(0.2, "200tok", resume_ramp=15), ckpt=5, save=True)
     with pytest.warns(ScheduleWarning, match="The ramp did not finish: the run has ended before step 20"):
-        rates = fit(in_tokens(0.2, "200tok", 20, resume_ramp=15), ckpt="8-v1.ckpt").rates
-    assert rates == close([0.1 + t / 150 for t in range(3, 9)])
+        rates = fit(in_tokens(0.2, "200tok", 20, resume_ramp=15), ckpt=11).rates
+    assert rates == close([0.1 + t / 150 for t in range(6, 11)])
 
 
 @pytest.mark.parametrize(("size", "updates"), [(10, 8), (20, 4), (4, 20)])

@@ -199,15 +199,16 @@ def test_overrides_become_part_of_the_config_unless_they_are_refused():
     assert Path("run/config.1.yaml").read_bytes() == before[Path("run/config.yaml")]
 
 
-def test_a_ramp_that_is_refused_once_its_pace_is_known_leaves_the_folder_as_it_was():
-    train("schedule=constant lr=0.01 trainer.max_steps=4 data.batch_size=2")
-    before = {path: path.read_bytes() for path in Path("run").glob("[!.]*.*") if path.name != "train.log"}
-    line = "resume run lr=0.02 trainer.max_steps=14 callback.resume_ramp="
-    assert "past the end of the run" in command(f"{line}22samples", check=False).stderr
-    assert {path: path.read_bytes() for path in before} == before
-    command(f"{line}20samples")
-    assert logged_rates() == close([0.01] * 4 + [0.01 + 0.001 * t for t in range(10)])
-    assert yaml.safe_load(Path("run/config.yaml").read_text())["trainer"]["max_steps"] == 14
+@pytest.mark.parametrize("every", [1, 100])
+def test_a_ramp_that_is_refused_once_its_pace_is_known_stays_so_until_it_is_corrected(every):
+    train(f"schedule=constant lr=0.01 trainer.max_steps=4 data.batch_size=2 checkpoint_every={every}")
+    for overrides in ("lr=0.02 trainer.max_steps=24 callback.resume_ramp=200samples", ""):
+        assert "past the end of the run" in command(f"resume run {overrides}", check=False).stderr
+    command("resume run callback.resume_ramp=20samples")
+    made = 8 if every == 1 else 0  # and saved, on the ramp of 100 updates
+    first = 0.01 + 0.0001 * made
+    ramps = [0.01 + 0.0001 * t for t in range(made)] + [first + (0.02 - first) * t / 10 for t in range(10)]
+    assert logged_rates() == close([0.01] * 4 + ramps + [0.02] * (10 - made))
 
 
 def test_a_rollback_and_a_new_run_lose_nothing():

@@ -280,28 +280,41 @@ def test_a_tensor_is_filled_in_inference_mode_too():
     assert model.momentum.item() == 0.75
 
 
-@pytest.mark.filterwarnings("ignore:.*something else has set it")
-def test_a_value_that_each_batch_overwrites_is_refused():
+@pytest.mark.parametrize("batch", [0, 2])
+def test_a_value_that_a_batch_overwrites_is_refused(batch):
     class Overwrites(WithValues):
+        calls = 0
+
         def loss(self):
-            self.temperature = 7
+            self.calls += 1
+            self.temperature = 7 if self.calls > batch else self.temperature
             return super().loss()
 
-    with pytest.raises(ConfigError, match=r"values\.temperature: something else sets it in each batch, now to 7"):
-        fit(ScheduleCallback(0.1, values={"temperature": 1}), Overwrites(), max_steps=3)
+    problem = r"values\.temperature: something else has set it to 7 for a batch that was to get 1"
+    with pytest.raises(ConfigError, match=problem):
+        fit(ScheduleCallback(0.1, values={"temperature": 1}), Overwrites(), max_steps=batch + 1)
     optimizer = torch.optim.SGD((model := Overwrites()).parameters())
     scheduler = Scheduler(optimizer, 0.1, module=model, values={"temperature": 1})
-    with pytest.raises(ConfigError, match="sets it in each batch"):
-        [(model.loss().backward(), optimizer.step(), scheduler.step()) for _ in range(3)]
+    with pytest.raises(ConfigError, match=problem):
+        [(model.loss().backward(), optimizer.step(), scheduler.step()) for _ in range(batch + 1)]
 
 
-@pytest.mark.filterwarnings("ignore:.*something else has set it")
 def test_also_in_manual_optimization():
     model = ManualProbe()
     model.temperature, model.on_before_backward = 1.0, lambda _: setattr(model, "temperature", 7)
-    with pytest.raises(ConfigError, match="sets it in each batch"):
+    with pytest.raises(ConfigError, match="has set it to 7 for a batch"):
         fit(ScheduleCallback(0.1, values={"temperature": 1}), model, max_epochs=1)
-    assert len(model.rates) == 3
+    assert len(model.rates) == 1
+
+
+def test_but_a_write_after_the_training_step_is_put_back():
+    class Late(WithValues):
+        def on_after_backward(self):
+            self.temperature = 7
+
+    with pytest.warns(ScheduleWarning, match="has set it to 7. The scheduled value is put back"):
+        model = fit(ScheduleCallback(0.1, values=VALUES), Late(), max_steps=4)
+    assert model.seen == fit(ScheduleCallback(0.1, values=VALUES), WithValues(), max_steps=4).seen
 
 
 def test_also_if_it_is_a_tensor():
@@ -310,7 +323,7 @@ def test_also_if_it_is_a_tensor():
             self.momentum.fill_(7)
             return super().loss()
 
-    with pytest.raises(ConfigError, match=r"values\.momentum: something else sets it in each batch"):
+    with pytest.raises(ConfigError, match=r"values\.momentum: something else has set it to"):
         fit(ScheduleCallback(0.1, values={"momentum": 0.9}), Overwrites(), max_steps=3)
     fit(ScheduleCallback(0.1, values={"momentum": Linear(0.1, 0.9)}), model := WithValues().float(), max_steps=4)
     assert [each[2] for each in model.seen] == pytest.approx([0.1, 0.3, 0.5, 0.7])

@@ -107,8 +107,16 @@ def test_time_with_a_slowdown_a_resume_and_a_copy(clock):
 
 
 def test_a_plateau_that_gets_no_value():
-    with pytest.warns(ScheduleWarning, match="Three quarters of the run are over"):
+    with pytest.warns(ScheduleWarning, match="After 2 updates, the plateau has had no value"):
         train(build(0.1, budget="100 tokens", plateau=Plateau("loss")), [40, 40])
+
+
+def test_also_in_a_run_without_a_length():
+    silent, observed = (build(0.1, plateau=Plateau("loss")) for _ in range(2))
+    loop(*silent, 3), loop(*observed, 3), observed[2].observe(1)
+    with pytest.warns(ScheduleWarning, match="After 3 updates, the plateau has had no value") as caught:
+        del silent, observed
+    assert len(caught) == 1
 
 
 def test_a_group_that_is_added_with_a_unit_that_was_not_counted():

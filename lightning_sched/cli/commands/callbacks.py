@@ -8,6 +8,7 @@ import os
 import shutil
 import signal
 import sys
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -38,6 +39,7 @@ from lightning_sched.plan.state import CALLBACK_KEY, as_data
 
 DIVERGED = 3  # an exit status
 _FAILURES_AT_THE_END = 5  # a run that ends with so many has met more than a bad batch
+_SECONDS_FOR_GLOO = 0.5
 _SETTINGS = "lightning_sched.settings"  # in a checkpoint
 
 if TYPE_CHECKING:
@@ -71,33 +73,22 @@ class RefuseLostRate(EitherCallback):
 
 
 class WriteToFolder(EitherCallback):
-    """Starts writing to the run's folder when the job has passed every check: most often after its first update."""
+    """Starts writing to the run's folder after the first update, when the job has passed every check."""
 
     def __init__(self, start: Start, metrics: MetricsFile) -> None:
         self._start, self._metrics = start, metrics
         self.has_trained = False
-        self._first_step: int | None = None  # from the first update until the writing starts
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         if not self.has_trained and trainer.lightning_module.automatic_optimization:
             internals.set_logging_step(trainer, trainer.global_step)  # some resumes would skip a number
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        if not (self.has_trained or internals.is_accumulating(trainer)):
-            self.has_trained, self._first_step = True, internals.logging_step(trainer)
-        if self._first_step is not None and not any(each.is_on_trial for each in _controllers(trainer)):
-            self._start_writing(trainer)
-
-    def on_save_checkpoint(self, trainer: Trainer, *_: Any) -> None:
-        self._start_writing(trainer)
-
-    def on_train_end(self, trainer: Trainer, *_: Any) -> None:
-        self._start_writing(trainer)
-
-    def _start_writing(self, trainer: Trainer) -> None:
-        step, self._first_step = self._first_step, None
-        if step is not None and trainer.is_global_zero and not internals.is_dev_run(trainer):
-            self._start.commit(step)
+        if self.has_trained or internals.is_accumulating(trainer):
+            return
+        self.has_trained = True
+        if trainer.is_global_zero and not internals.is_dev_run(trainer):
+            self._start.commit(internals.logging_step(trainer))
             self._metrics.open()
 
 
@@ -320,10 +311,8 @@ class Stopped(SystemExit):
 
 
 def _stop_every_rank(trainer: Trainer, status: int) -> NoReturn:
-    if internals.spawns_its_ranks(trainer):  # a gloo thread could abort the interpreter's shutdown, so that is left out
-        for logger in trainer.loggers:
-            logger.finalize("failed")  # as Lightning does in the process that has called `fit`
-        atexit.register(os._exit, status)
+    if internals.spawns_its_ranks(trainer):  # a gloo thread that frees its tensors during Python's shutdown aborts it
+        atexit.register(time.sleep, _SECONDS_FOR_GLOO)
     trainer.strategy.barrier()
     raise Stopped(status)
 
