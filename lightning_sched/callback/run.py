@@ -57,7 +57,7 @@ class Run:
         if engine.monitors:
             hooks.append(_Patch(trainer.precision_plugin, "clip_gradients", self._clip))
         if engine.first.plan.values:
-            hooks.append(_Patch(trainer.strategy, "training_step", self._with_our_values))
+            hooks.append(_Patch(trainer.strategy, "on_train_batch_start", self._put_back_values))
         self._manual: dict[int, UpdateCounter] = {}
         for index in engine.controllers if self._is_manual else ():
             self._manual[index] = UpdateCounter(trainer, engine, index, self._log.after_updates)
@@ -90,12 +90,10 @@ class Run:
         for counter in self._manual.values():
             counter.start_batch()
 
-    def _with_our_values(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Lightning has no hook that comes just before or just after `training_step`, which uses them."""
+    def _put_back_values(self, own: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Only the strategy has a hook between the module's `on_train_batch_start` and its `training_step`."""
         self.engine.first.put_back_attributes()
-        output = training_step(*args, **kwargs)
-        self.engine.first.check_attributes()
-        return output
+        own(*args, **kwargs)
 
     def after_backward(self) -> None:
         if self._left_out:
@@ -128,6 +126,7 @@ class Run:
 
     def after_batch(self, batch_idx: int) -> None:
         trainer, engine = self._trainer, self.engine
+        engine.first.check_attributes()
         self._is_in_batch, self._is_after_batch = False, True
         self._next_batch = None if internals.is_last_batch(trainer) else batch_idx + 1
         if self._modes:

@@ -107,7 +107,8 @@ class AttributeWriter:
         for path, value in self.written:
             if self._is_changed(now := self._read(path), self._numbers.get(path, value)):
                 problem = f"something else has set it to {shown(now)} for a batch that was to get {value:g}"
-                raise ConfigError(f"{problem}; remove that code, or call release() first", "values", path)
+                if_loaded = ". If a load did that, load the module before the schedule" * isinstance(now, Tensor)
+                raise ConfigError(f"{problem}; remove that code, or call release() first{if_loaded}", "values", path)
         self._is_the_first_batch = False
 
     def _is_changed(self, now: Any, written: Any) -> bool:
@@ -148,7 +149,7 @@ class AttributeWriter:
                 old.fill_(value)
             return
         if old != self._numbers.get(path, old):
-            problem = f"something else has set it to {shown(old)}. The scheduled value is put back"
+            problem = f"something else has set it to {shown(old)}. It is put back before the next batch"
             self._messages.warn(about(Key(("values", path)), f"{problem}. Remove that code."), f"values.{path}")
         try:
             setattr(owner, name, value)

@@ -300,7 +300,7 @@ class Updates:
                 self._order = None
             order.check_first_update(is_a_new_run=self._engine.resumed_at is None)
         (controller := self._engine.first).after_update()
-        if controller.plan.values:
+        if controller.plan.values and not self._loader.is_pending:  # or else it may be a checkpoint's dummy step
             controller.check_attributes()
 
     def _is_captured(self, controller: Controller) -> bool:

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import lightning_sched as ls
 from lightning_sched import ConfigError, Linear, ParamGroup, ScheduleCallback, Scheduler, ScheduleWarning, param_groups
@@ -307,14 +308,23 @@ def test_also_in_manual_optimization():
     assert len(model.rates) == 1
 
 
-def test_but_a_write_after_the_training_step_is_put_back():
+def test_also_at_the_update_where_a_teacher_would_use_it():
     class Late(WithValues):
-        def on_after_backward(self):
-            self.temperature = 7
+        def on_before_optimizer_step(self, optimizer):
+            self.momentum.fill_(0.996)
 
-    with pytest.warns(ScheduleWarning, match="has set it to 7. The scheduled value is put back"):
-        model = fit(ScheduleCallback(0.1, values=VALUES), Late(), max_steps=4)
-    assert model.seen == fit(ScheduleCallback(0.1, values=VALUES), WithValues(), max_steps=4).seen
+    with pytest.raises(ConfigError, match=r"values\.momentum: something else has set it"):
+        fit(ScheduleCallback(0.1, values=VALUES), Late(), max_steps=1)
+
+
+def test_but_not_at_the_dummy_step_of_a_distributed_checkpoint():
+    optimizer = torch.optim.Adam((model := WithValues()).parameters())
+    scheduler = Scheduler(optimizer, Linear(0, 1, 4), module=model, values={"momentum": Linear(0.5, 0.9, 4)})
+    model.momentum.fill_(0.7)  # as the module's load does
+    get_optimizer_state_dict(model, optimizer)
+    scheduler.load_state_dict({}, step=2)
+    model.loss().backward(), optimizer.step(), scheduler.step()
+    assert model.momentum.item() == close(0.8)
 
 
 def test_also_if_it_is_a_tensor():
