@@ -105,17 +105,21 @@ class AttributeWriter:
     def refuse_another_writer(self) -> None:
         """Call it when a batch has used the values. It is then too late to put one back."""
         for path, value in self.written:
-            if self._is_changed(now := self._read(path), self._numbers.get(path, value)):
+            now = self._read(path)
+            if all(self._is_changed(now, ours) for ours in (value, self._numbers.get(path, value))):
                 problem = f"something else has set it to {shown(now)} for a batch that was to get {value:g}"
-                if_loaded = ". If a load did that, load the module before the schedule" * isinstance(now, Tensor)
-                raise ConfigError(f"{problem}; remove that code, or call release() first{if_loaded}", "values", path)
+                fix = "remove that code, or call release() first"
+                if isinstance(now, Tensor):
+                    fix += ". If a load did that, load the module before the schedule"
+                raise ConfigError(f"{problem}; {fix}", "values", path)
         self._is_the_first_batch = False
 
     def _is_changed(self, now: Any, written: Any) -> bool:
         """Reading a tensor waits for its device, so only a writer from the start shows. A trained one moves anyway."""
         if not isinstance(now, Tensor):
             return bool(now != written)
-        return self._is_the_first_batch and not now.requires_grad and bool((now != written).any())
+        is_read = self._is_the_first_batch and not now.requires_grad
+        return is_read and bool(((now != written) & (now.float() != written)).any())  # it may have been cast since
 
     def present(self, paths: Collection[str]) -> dict[str, float]:
         """What these attributes hold now, if that is one number."""

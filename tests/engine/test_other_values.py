@@ -327,6 +327,16 @@ def test_but_not_at_the_dummy_step_of_a_distributed_checkpoint():
     assert model.momentum.item() == close(0.8)
 
 
+def test_nor_after_a_cast_or_for_a_property_that_depends_on_the_mode():
+    class WithModes(WithValues):
+        noise = property(lambda self: self.temperature * self.training, lambda self, x: setattr(self, "temperature", x))
+
+    optimizer = torch.optim.SGD((model := WithModes().float().eval()).parameters())
+    scheduler = Scheduler(optimizer, 0.1, module=model, values={"momentum": 0.1, "noise": 0.3})
+    model.double().train().loss().backward(), optimizer.step()
+    assert (model.momentum.item(), model.noise, scheduler.last_epoch) == (pytest.approx(0.1), 0.3, 0)
+
+
 def test_also_if_it_is_a_tensor():
     class Overwrites(WithValues):
         def loss(self):
