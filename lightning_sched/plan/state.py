@@ -49,7 +49,7 @@ def paces_of(recent: Sequence[Position], consumed: Counts, growths: Iterable[Fra
     Neither kind is enough alone: a resume may have another batch size, and a few batches may not be typical.
     """
     spans = list(pairwise(recent))
-    if recent:
+    if recent and recent[-1][UPDATES]:  # one of several optimizers may have made no update yet
         start = {UPDATES: 0, **{clock: 0 for clock, count in consumed.items() if not count.since}}
         spans.append((start, recent[-1]))
     return [

@@ -308,6 +308,16 @@ def test_a_cooldown_that_is_asked_for_after_one_update_is_judged_by_the_runs_mea
     assert len(model.rates) == 1
 
 
+def test_an_optimizer_that_has_made_no_update_has_no_pace():
+    class CoolsDown(L.Callback):
+        def on_train_batch_start(self, trainer, module, batch, index):
+            if index == 1:
+                trainer.callbacks[0].cool_down("30tok")
+
+    model = fit(in_tokens([0.1, 0.1]), ManualProbe(lambda batch: (1, 0)), max_epochs=1, callbacks=[CoolsDown()])
+    assert model.rates == close([0.1, 0.1, 0.2 / 3, 0.1 / 3])
+
+
 def test_one_that_code_asks_for_before_any_update_is_judged_by_the_fifth():
     class CoolsDown(L.Callback):
         def on_train_start(self, trainer, _):
