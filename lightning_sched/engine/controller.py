@@ -66,7 +66,7 @@ from lightning_sched.plan.state import (
     Counts,
     History,
     OptimizerState,
-    Pace,
+    PerUpdate,
     Release,
     added_up,
     as_metrics,
@@ -319,7 +319,7 @@ class Controller:
         return len(self._recent) == _RECENT_UPDATES
 
     @property
-    def _paces(self) -> list[Pace]:
+    def _paces(self) -> list[PerUpdate]:
         return paces_of(self._recent, self.consumed, self.growths)
 
     def refuse_a_cut_ramp(self) -> None:

@@ -283,7 +283,8 @@ class Engine:
             return
         for index, controller in self.controllers.items():
             self.set_lengths(index, remaining.lengths(controller.step))
-            controller.growths = remaining.growths
+            if controller.consumed:  # a run that counts only updates has no pace
+                controller.growths = remaining.growths
         if self.first.step == self.resumed_at and left != 1:  # Lightning can add a stray batch to a finished run
             self.refuse_a_spent_schedule()
         for index, controller in self.controllers.items():
@@ -513,11 +514,10 @@ class Engine:
             controller.consume(amounts)
 
     def _end_the_trial(self, controller: Controller) -> None:
-        cooldown = controller.plan.cooldown
         if controller.is_in_charge:
             controller.refuse_a_cut_ramp()
-        if controller.is_in_charge and cooldown and cooldown.clock != UPDATES and self.check_cooldown:
-            self.check_cooldown(controller, cooldown)
+            if (cooldown := controller.plan.cooldown) and cooldown.clock != UPDATES and self.check_cooldown:
+                self.check_cooldown(controller, cooldown)
         controller.is_on_trial = False
 
     def _set_plateau(self, plateau: PlateauProgress | None) -> None:

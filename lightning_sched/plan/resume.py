@@ -16,7 +16,7 @@ from lightning_sched.plan.state import (
     Counts,
     History,
     OptimizerState,
-    Pace,
+    PerUpdate,
     as_data,
     main_part,
     may_fit,
@@ -191,7 +191,7 @@ def _choose_transition(
     return None, ["leaving the checkpoint's cooldown for the schedule"] if was_cooling else []
 
 
-def refuse_a_ramp_past_the_end(plan: Plan, position: Position, paces: Sequence[Pace] = ()) -> None:
+def refuse_a_ramp_past_the_end(plan: Plan, position: Position, paces: Sequence[PerUpdate] = ()) -> None:
     ramp, total = plan.transition, plan.run.total
     if plan.cooldown or not (ramp and total) or ramp.is_over(position):
         return

@@ -40,10 +40,10 @@ class Consumed:
 
 
 Counts = Mapping[Clock, Consumed]
-Pace = Mapping[Clock, Fraction]  # what one update adds on each clock
+PerUpdate = Mapping[Clock, Fraction]  # what one update adds on each clock
 
 
-def paces_of(recent: Sequence[Position], consumed: Counts, growths: Iterable[Fraction]) -> list[Pace]:
+def paces_of(recent: Sequence[Position], consumed: Counts, growths: Iterable[Fraction]) -> list[PerUpdate]:
     """Those between the `recent` positions, and the whole run's mean, each with updates that grow by these factors.
 
     Neither kind is enough alone: a resume may have another batch size, and a few batches may not be typical.
@@ -63,14 +63,14 @@ def paces_of(recent: Sequence[Position], consumed: Counts, growths: Iterable[Fra
     ]
 
 
-def may_fit(end: Amount, limit: Amount, position: Position, paces: Iterable[Pace]) -> bool:
+def may_fit(end: Amount, limit: Amount, position: Position, paces: Iterable[PerUpdate]) -> bool:
     """Whether the run gets to `end` by its `limit`, at one of these paces. Without one it may."""
     if end.clock == limit.clock:
         return end.size <= limit.size
     if position[limit.clock] >= limit.size:
         return position[end.clock] >= end.size
 
-    def updates_until(goal: Amount, pace: Pace) -> int:
+    def updates_until(goal: Amount, pace: PerUpdate) -> int:
         return math.ceil((goal.size - position[goal.clock]) / pace[goal.clock])
 
     known = [pace for pace in paces if pace.get(end.clock) and pace.get(limit.clock)]

@@ -174,7 +174,7 @@ class Scheduler(LRScheduler):
         if controller.plan.values:
             engine.set_attributes()
         controller.before_update()
-        if engine.plateau and controller.is_past(3 / 4):
+        if engine.plateau and not self._updates.may_have_observed and controller.is_past(3 / 4):
             self._updates.warn_if_never_observed()
 
     def observe(self, value: float | torch.Tensor) -> None:
