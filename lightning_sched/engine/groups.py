@@ -29,6 +29,7 @@ from lightning_sched.engine.optimizers import (
 from lightning_sched.engine.wrappers import Wrapper
 from lightning_sched.integrations import Group
 from lightning_sched.optim import keys
+from lightning_sched.optim.groups import unscheduled
 from lightning_sched.optim.state_matching import ANY_ADAM, rule_of
 from lightning_sched.plan.plan import GroupPlan, Plan, numbered, peak_rates
 from lightning_sched.plan.state import OptimizerState
@@ -44,6 +45,7 @@ class Snapshot:
     def __init__(self, optimizer: Optimizer, module: Module | None, holder: object = None) -> None:
         """`holder` is the sharding wrapper around the optimizer, if the adapter has taken that off."""
         self.optimizer, self.module, self.holder = optimizer, module, holder or optimizer
+        unscheduled.scheduled.add(optimizer)
         self.wrapper = None if is_plain(optimizer) else Wrapper(optimizer)
         self.groups, self.rates = _constructed_groups(optimizer), _constructed_rates(optimizer)
         self.names = parameter_names(module, integrations.with_the_models_parameters(self.holder, self.groups))
@@ -60,7 +62,7 @@ class Snapshot:
         self.follows_added_groups = False  # whether it sets their rates for each epoch, which become their ratios
         self.added_at_peaks: set[int] = set()  # the groups that one has added while it was shown the peaks
         self.run_optimizers: Sequence[Optimizer] = [optimizer]
-        named = [] if module is None else list(module.named_parameters())
+        named = list(self._models_parameters().items())
         self._first_parameters, self._checks = {id(each) for _, each in named}, 0
         self._marks: dict[str, Any] = {}  # of parameters that it lacks. They change if another optimizer trains them
         self.idle_updates = 0  # in a row, in which nothing has trained
@@ -123,12 +125,18 @@ class Snapshot:
         groups = [each for each in zip(self.groups, self.rates, self.names) if rate_sets_ratio(each[0])]
         return [rate for _, rate, names in groups if names] or [rate for _, rate, _ in groups]
 
+    def _models_parameters(self) -> Mapping[str, Tensor]:
+        """Those of the module, or else of the one that our optimizer was built from."""
+        frozen = frozen_of(self.optimizer)
+        model = frozen.model() if self.module is None and frozen and frozen.model else self.module
+        return {} if model is None else dict(model.named_parameters())
+
     def check_parameters(self, messages: Messages) -> None:
         """Call it after an update. Look for a parameter of the module that has a gradient, and is in no optimizer."""
-        if self.module is None:
-            return
-        named, self._checks = dict(self.module.named_parameters()), self._checks + 1
         idle_before, self.idle_updates = self.idle_updates, 0
+        if not (named := self._models_parameters()):
+            return
+        self._checks += 1
         held = parameter_ids(*self.run_optimizers, *_attachments)
         if not (lost := [name for name, each in named.items() if id(each) not in held and each.grad is not None]):
             return
@@ -161,7 +169,7 @@ class Snapshot:
 
     def is_replaced_by(self, other: Optimizer) -> bool:
         """Whether that one has no scheduler, and trains a copy of the model or what has been added to it since."""
-        held, named = parameter_ids(other), () if self.module is None else self.module.parameters()
+        held, named = parameter_ids(other), self._models_parameters().values()
         if "initial_lr" in other.param_groups[0] or held & parameter_ids(*_attachments):
             return False
         return _shapes(other) == _shapes(self.optimizer) or bool(held & set(map(id, named)) - self._first_parameters)

@@ -17,6 +17,7 @@ from lightning_sched.config.base import allow_in_checkpoints
 from lightning_sched.config.errors import ConfigError, within
 from lightning_sched.config.readers import read_non_negative
 from lightning_sched.optim import keys
+from lightning_sched.optim.groups import unscheduled
 from lightning_sched.optim.groups.assignment import make_groups, members_of
 from lightning_sched.optim.groups.frozen import FrozenParameters
 from lightning_sched.optim.groups.rules import Groups, read_groups
@@ -47,6 +48,7 @@ def build_optimizer(
     if isinstance(source, Tensor):
         raise ConfigError("expected a module or a list of parameters, got one tensor")
     given: Any = source if hasattr(source, "named_parameters") else list(source)
+    model = given if module is None else module
 
     if isinstance(given, list) and given and isinstance(given[0], dict):
         if rules:
@@ -56,16 +58,18 @@ def build_optimizer(
         members, torch_groups = [], [dict(group) for group in given]
     else:
         members = members_of(given, module)
-        torch_groups = make_groups(members, rules, config, given if module is None else module)
+        torch_groups = make_groups(members, rules, config, model)
+        if lr is not None:  # without one, any update needs a scheduler of ours
+            unscheduled.watch(torch_groups)
 
     if not config._takes_groups:
         if rules or len(torch_groups) > 1:
             raise ConfigError("lbfgs takes all parameters at once, so it cannot have groups", "groups")
         lbfgs = LBFGS(torch_groups, rate, config._settings())
-        lbfgs.frozen = FrozenParameters(members, refused_by="LBFGS")
+        lbfgs.frozen = FrozenParameters(members, refused_by="LBFGS", model=model)
         return lbfgs
     optimizer = BurnOptimizer(torch_groups, {"lr": rate, **config._group_keys()})
-    optimizer.frozen = FrozenParameters(members, config)
+    optimizer.frozen = FrozenParameters(members, config, model=model)
     optimizer.frozen.watch(optimizer)
     return optimizer
 

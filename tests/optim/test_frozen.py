@@ -245,6 +245,21 @@ def test_a_parameter_that_is_replaced_after_the_optimizer_was_built_is_refused()
         loop(model, optimizer, scheduler, 1)
 
 
+@pytest.mark.parametrize("is_before_the_scheduler", [False, True])
+def test_our_optimizer_knows_its_model_for_that(is_before_the_scheduler):
+    optimizer = SgdConfig().init(model := Weights("wv"))
+    scheduler = None if is_before_the_scheduler else Scheduler(optimizer, 0.1)
+    model.v = torch.nn.Parameter(torch.zeros(1, dtype=torch.float64))
+    with pytest.raises(ConfigError, match="v would never train"):
+        loop(model, optimizer, scheduler or Scheduler(optimizer, 0.1), 1)
+
+
+def test_without_keeping_it_alive():
+    scheduler = Scheduler(SgdConfig().init(model := Weights()), 0.1)
+    model = weakref.ref(model)
+    assert (model(), copy.deepcopy(scheduler).get_last_lr()) == (None, [0.1])
+
+
 def test_so_is_one_that_is_replaced_in_mid_run_and_keeps_its_last_gradient():
     model = Weights("wv")
     scheduler = Scheduler(optimizer := torch.optim.SGD(model.parameters()), 0.1, module=model)

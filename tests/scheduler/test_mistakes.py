@@ -138,6 +138,18 @@ def test_a_scheduler_of_another_copy_of_the_model_is_refused(is_copied):
         loop(model, torch.optim.SGD(model.parameters()), copy.deepcopy(stale) if is_copied else stale, 32)
 
 
+def test_a_twin_that_stepped_at_the_end_of_an_earlier_pause_is_forgotten():
+    model, twin = Weights(), Weights()
+    scheduler = Scheduler(optimizer := torch.optim.SGD(model.parameters()), 0.1)
+    loop(model, optimizer, scheduler, 40)
+    for _ in range(30):
+        scheduler.step()
+    update(twin, torch.optim.SGD(twin.parameters())), update(model, optimizer)
+    with pytest.warns(ScheduleWarning, match="made no update"):
+        assert [scheduler.step() for _ in range(32)] == [None] * 32
+    assert loop(model, optimizer, scheduler, 1)["w"] == close([0.1])
+
+
 def with_an_adapter():
     model = Weights()
     optimizer = torch.optim.SGD(model.parameters())

@@ -296,6 +296,14 @@ def test_steering_and_other_values():
     assert [released.rates, logged(released)] == [close([0.1] + [cosine(0.1, 8)[1]] * 7)] * 2
 
 
+def test_a_value_that_the_model_overwrites_is_refused():
+    model = Model()
+    model.tau = 0.0
+    model.register_forward_pre_hook(lambda module, _: setattr(module, "tau", 7.0))
+    with pytest.raises(ConfigError, match=r"something else has set it to 7.0 for a batch that was to get 1"):
+        train(0.1, {"values": {"tau": Linear(1, 0)}}, model=model)
+
+
 @pytest.mark.parametrize(
     "arguments",
     [{"learning_rate": 0.3}, {"warmup_steps": 2}, {"lr_scheduler_type": "cosine"}],

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
+from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 from torch.utils.hooks import unserializable_hook
 
@@ -28,13 +28,20 @@ _NOT_SETTINGS = {"params", "lr", keys.NAME, keys.PARAMETER_NAMES, keys.UNFROZEN,
 
 
 class FrozenParameters:
+    model: weakref.ref[Module] | None = None  # that the optimizer was built from, in which others may come to train
+
     def __init__(
-        self, members: Sequence[Member] = (), base: OptimizerConfig | None = None, refused_by: str | None = None
+        self,
+        members: Sequence[Member] = (),
+        base: OptimizerConfig | None = None,
+        refused_by: str | None = None,
+        model: object = None,
     ) -> None:
         """`refused_by` names the optimizer if it cannot take another group."""
         labels = [member.names[0] if member.names else f"parameter {i}" for i, member in enumerate(members)]
         self._waiting = {label: each for label, each in zip(labels, members) if not each.tensor.requires_grad}
         self._base, self._refused_by = base, refused_by
+        self.model = weakref.ref(model) if isinstance(model, Module) else None
         self.siblings: Sequence[weakref.ref[Optimizer]] = ()  # a parameter that one of them holds is left to it
         self.wrapper: weakref.ref[Optimizer] | None = None  # one that must be told of each added group
         self.are_left_out = False  # a finetuning callback says which of them train
@@ -48,7 +55,7 @@ class FrozenParameters:
             for label, each in self._waiting.items()
             if not (each.hyperparameters or "schedule" in each.settings)
         }
-        return vars(self) | {"_waiting": plain, "siblings": (), "wrapper": None}
+        return vars(self) | {"_waiting": plain, "siblings": (), "wrapper": None, "model": None}
 
     @property
     def are_waiting(self) -> bool:
