@@ -85,6 +85,7 @@ def eager_watch(monkeypatch):
 def global_hooks(monkeypatch):
     """torch's hooks on all optimizers, without the one that an earlier test's unfinished run has left."""
     monkeypatch.setattr(sys.modules["torch.optim.optimizer"], "_global_optimizer_pre_hooks", hooks := OrderedDict())
-    monkeypatch.setattr("lightning_sched.engine.wrappers.Lookout._active", weakref.WeakSet())
-    monkeypatch.setattr("lightning_sched.engine.wrappers.Lookout._shared_hook", None)
+    monkeypatch.setattr("lightning_sched.optim.lookout.Lookout._active", weakref.WeakSet())
+    monkeypatch.setattr("lightning_sched.optim.lookout.Lookout._shared_hook", None)
+    monkeypatch.setattr("lightning_sched.optim.groups.unscheduled.watches", {})
     return hooks

@@ -45,10 +45,11 @@ class Snapshot:
     def __init__(self, optimizer: Optimizer, module: Module | None, holder: object = None) -> None:
         """`holder` is the sharding wrapper around the optimizer, if the adapter has taken that off."""
         self.optimizer, self.module, self.holder = optimizer, module, holder or optimizer
-        unscheduled.scheduled.add(optimizer)
         self.wrapper = None if is_plain(optimizer) else Wrapper(optimizer)
         self.groups, self.rates = _constructed_groups(optimizer), _constructed_rates(optimizer)
-        self.names = parameter_names(module, integrations.with_the_models_parameters(self.holder, self.groups))
+        models_groups = integrations.with_the_models_parameters(self.holder, self.groups)
+        self.names = parameter_names(module, models_groups)
+        _take_over_from_watches(optimizer, models_groups)
         stack = [*self.sharing_its_groups[1:], optimizer]
         self.defaults = {key: value for each in stack for key, value in getattr(each, "defaults", {}).items()}
         self.default_rate = math.nan if self.defaults.get("lr") is None else float(self.defaults["lr"])
@@ -213,6 +214,13 @@ class Snapshot:
             follows = ("own schedule" if own.schedule else "schedule") + ("" if ratio == 1 else f" x {ratio:.4g}")
             decay = float(group.get("weight_decay") or 0)
             yield own.name, kind, f"{size:,}", follows, f"{rate:.4g}", f"{peak:.4g}", f"{decay:g}"
+
+
+def _take_over_from_watches(optimizer: Optimizer, groups: Sequence[Group]) -> None:
+    """From now on we apply the groups' ratios and schedules, so no update need pay for a check of that."""
+    unscheduled.scheduled.add(optimizer)
+    for key in unscheduled.watches.keys() & {id(each) for group in groups for each in group["params"]}:
+        unscheduled.watches.pop(key).lookout.remove()
 
 
 def _mark(tensor: Tensor) -> tuple[int, float]:

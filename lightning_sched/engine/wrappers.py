@@ -7,25 +7,22 @@ their own, and must pass their rates on. That goes for a hidden optimizer too, w
 
 import sys
 import traceback
-import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
-from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_sched.config.errors import ConfigError
 from lightning_sched.engine.optimizers import attributes_of, inner_optimizers, live_rates
 from lightning_sched.integrations import Group
 from lightning_sched.optim.groups.frozen import takes_step_hooks
 from lightning_sched.optim.keys import SCHEDULE
+from lightning_sched.optim.lookout import Lookout
 
-_FIRST_UPDATES = 32  # a gradient scaler may skip most of them
 _Place = tuple[int, int]  # the index of an inner optimizer, and of a group within it
 
 
@@ -47,47 +44,6 @@ class _OwnGroup:
     first_wrapper_rates: list[float]
     stuck_steps: int = 0  # in a row
     is_watched: bool = False
-
-
-class Lookout:
-    """During a run's first updates, shows `on_step` each optimizer of the process, at its first step."""
-
-    # They share one hook. A dropped run cannot remove its own, since torch may be going through the hooks just then.
-    _active: ClassVar[weakref.WeakSet["Lookout"]] = weakref.WeakSet()
-    _shared_hook: ClassVar[Any] = None
-
-    def __init__(self, on_step: Callable[[Optimizer], list[Any]]) -> None:
-        self._on_step, self._seen, self._steps = weakref.WeakMethod(on_step), weakref.WeakSet[Optimizer](), set[int]()
-        self._hooks: list[Any] = []  # those that `on_step` has registered
-        self._active.add(self)
-        Lookout._shared_hook = Lookout._shared_hook or register_optimizer_step_pre_hook(self._before_any_step)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()
-
-    def goes_on_at(self, step: int) -> bool:
-        self._steps.add(step)
-        if len(self._steps) > _FIRST_UPDATES:
-            self._stop()
-        return self in self._active
-
-    def remove(self) -> None:
-        self._stop()
-        for hook in self._hooks:
-            hook.remove()
-
-    def _stop(self) -> None:
-        self._active.discard(self)
-        if Lookout._shared_hook and not self._active:
-            Lookout._shared_hook.remove()
-            Lookout._shared_hook = None
-
-    @staticmethod
-    def _before_any_step(optimizer: Optimizer, *_: Any) -> None:
-        for lookout in () if is_dynamo_compiling() else list(Lookout._active):
-            if optimizer not in lookout._seen and (on_step := lookout._on_step()):
-                lookout._seen.add(optimizer)
-                lookout._hooks += on_step(optimizer)
 
 
 class Wrapper:

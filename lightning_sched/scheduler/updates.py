@@ -17,8 +17,8 @@ from lightning_sched.engine.engine import Engine
 from lightning_sched.engine.optimizers import StepHooks, fires_step_hooks, parameter_ids
 from lightning_sched.engine.state_dicts import Loader
 from lightning_sched.engine.weights import WeightCheck, gradients_of, has_overflowed
-from lightning_sched.engine.wrappers import Lookout
 from lightning_sched.optim.groups.frozen import is_dummy_step
+from lightning_sched.optim.lookout import Lookout
 from lightning_sched.plan.plan import Values
 from lightning_sched.scheduler.mistakes import RULE, Order
 from lightning_sched.schedules.combinators import Repeat
@@ -43,6 +43,10 @@ _SAME_OPTIMIZER = "Construct the Scheduler with the optimizer that the loop step
 _USED_UP = (
     "the schedule was at its end before the first update with gradients. After a preview, construct a new Scheduler. "
     "To go on with a run, give the length of the whole run, with what is done"
+)
+_SKIPPED_TWICE = (
+    "the load has put the schedule at step {}, and calls of step() without any training have moved it on to {}. "
+    "Leave those calls out. To go on at another update, use load_state_dict({{}}, step=N)"
 )
 _GO_ON = "The loop should go on until scheduler.finished is true."
 _WHAT_COUNTS = (
@@ -139,7 +143,8 @@ class Updates:
         self._order: Order | None = Order(engine.first.optimizer)
         self._weights = WeightCheck()
         self._lookout: Lookout | None = None  # for the optimizer that the loop steps in the place of ours
-        self._is_replaced = False
+        self._others: list[bool] = []  # for each optimizer that it has seen, whether that one replaces ours
+        self._has_skipped_ahead = False  # by calls after a load, in which nothing has trained
         self._has_counted_ahead = False  # an update whose call of `Scheduler.step` may still come after the resume
         self.saved_at = engine.first.step  # a run that ends there may be meant to go on
         own = parameter_ids(engine.first.optimizer)
@@ -216,19 +221,22 @@ class Updates:
             if self._order:
                 self._order.note_call()
             if self._pace.calls == _WINDOW - 2:  # a preview steps no optimizer at all
-                self._lookout, self._is_replaced = Lookout(self._note_another), False
+                self._lookout, self._others = Lookout(self._note_another), []
                 controller.attachment.hooks.append(self._lookout)
-            elif self._pace.calls == _WINDOW - 1 and self._is_replaced:
-                raise ConfigError(f"the loop steps another optimizer, which has no schedule. {_SAME_OPTIMIZER}")
+            elif self._pace.calls == _WINDOW - 1:
+                if any(self._others):
+                    raise ConfigError(f"the loop steps another optimizer, which has no schedule. {_SAME_OPTIMIZER}")
+                is_idle = not (self._others or self._order is None or self._order.has_seen_backward)
+                self._has_skipped_ahead = is_idle and bool(self._engine.resumed_at)
 
     def _note_another(self, other: Optimizer) -> list[Any]:
-        self._is_replaced |= self._engine.first.snapshot.is_replaced_by(other)
+        self._others.append(self._engine.first.snapshot.is_replaced_by(other))
         return []
 
     def restart(self, has_counted_ahead: bool) -> None:
         """Start over after a state has been loaded."""
         self.used, self.is_awaited = None, True
-        self.goes_past_the_end = self._began_past_the_end = False
+        self.goes_past_the_end = self._began_past_the_end = self._has_skipped_ahead = False
         self._owed_calls, self._pieces.all_groups = 0, self._engine.first.optimizer.param_groups
         self._order, self._has_counted_ahead = Order(self._engine.first.optimizer), has_counted_ahead
         self.saved_at, self.may_have_observed = self._engine.first.step, True
@@ -343,6 +351,8 @@ class Updates:
         if not self._has_had_gradients and next(gradients_of(controller.optimizer), None) is not None:
             if is_finished and is_intact and self._has_been_called and self._engine.resumed_at is None:
                 raise ConfigError(_USED_UP)
+            if self._has_skipped_ahead:
+                raise ConfigError(_SKIPPED_TWICE.format(self._engine.resumed_at, controller.step))
             self._has_had_gradients = True
         if is_finished and is_intact:
             if self._began_past_the_end:  # only at the second update, since a finished run's resume may make one more

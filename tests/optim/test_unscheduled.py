@@ -150,6 +150,28 @@ def test_the_groups_of_other_libraries_are_left_alone():
     assert loop(model, optimizer, Fixed(optimizer), 8)["v"] == close([0.1] * 8)
 
 
+@pytest.mark.parametrize("schedule", [Fixed, lambda optimizer: Scheduler(optimizer, 0.1)])
+def test_no_hook_on_all_optimizers_is_left(schedule, global_hooks):
+    model = Weights("wv")
+    optimizer = SGD(param_groups(model, HALF, lr=0.1))
+    assert global_hooks
+    loop(model, optimizer, schedule(optimizer), 1)
+    assert not global_hooks
+
+
+def test_a_group_with_a_schedule_may_be_added_under_our_scheduler():
+    model = Weights("wv")
+    scheduler = Scheduler(optimizer := SGD([model.w]), 0.1)
+    optimizer.add_param_group(param_groups(model, {"match": "v", "schedule": 0.3})[1])
+    assert loop(model, optimizer, scheduler, 8)["v"] == close([0.3] * 8)
+
+
+def test_torch_can_still_swap_the_parameters():
+    groups = param_groups(model := Weights("wv"), HALF, lr=0.1)
+    torch.utils.swap_tensors(model.v, torch.nn.Parameter(torch.ones_like(model.v)))
+    assert update(model, SGD(groups)) == close({"w": 0.1, "v": 0.05})
+
+
 def test_a_step_can_be_compiled():
     model = Weights("wv")
     optimizer = torch.optim.Adam(param_groups(model, HALF, lr=0.1))

@@ -242,6 +242,26 @@ def test_but_not_one_that_waits_for_its_turn_or_previews(global_hooks):
     assert (moves, global_hooks) == (pytest.approx(cosine(0.1, 40), abs=1e-6), {})
 
 
+@pytest.mark.parametrize("meanwhile", ["nothing", "another optimizer", "skipped updates", "a second load"])
+def test_a_fast_forward_after_a_load_is_refused(meanwhile):
+    (model, *parts), other = build(total_steps=100), torch.nn.Linear(1, 1)
+    loop(model, *parts, 40)
+    saved, (model, *parts) = save(*parts), build(total_steps=100)
+    load(parts, saved)
+    with pytest.warns(ScheduleWarning, match="made no update"):
+        for _ in range(40):
+            if meanwhile == "another optimizer":
+                torch.optim.SGD(other.parameters()).step()
+            if meanwhile == "skipped updates":
+                (model() * torch.inf).backward(), model.zero_grad()
+            parts[1].step()
+    if meanwhile == "a second load":
+        load(parts, saved)
+    with pytest.raises(ConfigError, match="step 40, and calls of") if meanwhile == "nothing" else nullcontext():
+        step = 40 if meanwhile == "a second load" else 80
+        assert loop(model, *parts, 100 - step)["w"] == pytest.approx(cosine(0.1, 100, step), abs=1e-6)
+
+
 def test_torchs_argument_is_refused_with_ours():
     with pytest.raises(TypeError, match=r"observe\(value\)"):
         build()[2].step(0.25)

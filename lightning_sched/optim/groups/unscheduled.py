@@ -1,52 +1,58 @@
 """Without one of our schedulers, the first updates must show that something applies the groups' ratios, and once."""
 
-import functools
 import math
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakSet
 
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lightning_sched import integrations
 from lightning_sched.config.errors import ConfigError, printable
 from lightning_sched.integrations import Group
 from lightning_sched.optim import keys
+from lightning_sched.optim.lookout import Lookout
 
 _MOST_TRIALS = 4  # a program may try its loop out before it constructs a scheduler
 _USE_OURS = "Use ScheduleCallback, or construct Scheduler before the first update"
+_RULED = {keys.LR_SCALE, keys.SCHEDULE, keys.HYPERPARAMETERS}
 
 scheduled: WeakSet[Optimizer] = WeakSet()  # by one of ours
-_settled: WeakSet[Optimizer] = WeakSet()
-_wrong_updates: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
+# By the id of one of their parameters. A weak reference would keep torch from swapping that tensor.
+watches: dict[int, "_Watch"] = {}
 
 
-def watch(groups: Iterable[Mapping[str, Any]]) -> None:
-    """Call it for new groups. Their optimizer is not known until it steps, so all share one hook."""
-    if any(group.keys() & {keys.LR_SCALE, keys.SCHEDULE, keys.HYPERPARAMETERS} for group in groups):
-        _register()
+def watch(groups: Sequence[Group]) -> None:
+    """Call it for new groups."""
+    if ruled := next(filter(_RULED.intersection, groups), None):
+        watches[id(ruled["params"][0])] = _Watch(id(ruled["params"][0]))
 
 
-@functools.cache
-def _register() -> None:
-    register_optimizer_step_post_hook(_after_any_step)
+class _Watch:
+    """The optimizer of some groups is not known until it steps."""
 
+    def __init__(self, key: int) -> None:
+        self.lookout, self._key, self._wrong_updates = Lookout(self._note), key, 0
 
-def _after_any_step(optimizer: Optimizer, *_: Any) -> None:
-    if is_dynamo_compiling() or optimizer in _settled:
-        return
-    groups = [group for group in optimizer.param_groups if keys.PARAMETER_NAMES in group]
-    if not groups or _is_ours(optimizer):
-        _settled.add(optimizer)
-    elif any(group["lr"] for group in groups):  # a warmup may start at 0
-        if not (problem := _problem_with(groups, optimizer)):
-            _settled.add(optimizer)
+    def _note(self, optimizer: Optimizer) -> list[Any]:
+        ruled = filter(_RULED.intersection, optimizer.param_groups)
+        holds_them = any(id(each) == self._key for group in ruled for each in group["params"])
+        return [optimizer.register_step_post_hook(self._after_step)] if holds_them else []
+
+    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if is_dynamo_compiling() or watches.get(self._key) is not self:
+            return
+        groups = [each for each in optimizer.param_groups if keys.PARAMETER_NAMES in each]
+        is_unscheduled = groups and not _is_ours(optimizer)
+        if is_unscheduled and not any(group["lr"] for group in groups):  # a warmup may start at 0
+            return
+        if not (problem := is_unscheduled and _problem_with(groups, optimizer)):
+            watches.pop(self._key).lookout.stop()
         elif _has_gradients(groups):  # or else it only previews the rates, or creates its state
-            _wrong_updates[optimizer] = _wrong_updates.get(optimizer, 0) + 1
-            if _wrong_updates[optimizer] > _MOST_TRIALS:
+            self._wrong_updates += 1
+            if self._wrong_updates > _MOST_TRIALS:
                 raise ConfigError(printable(problem))
 
 
