@@ -18,6 +18,7 @@ from lightning_sched.plan.planner import check_beta
 from lightning_sched.schedules.durations import Position
 from lightning_sched.schedules.planned import PlannedSchedule
 
+_BATCHES_BETWEEN_READINGS = 100
 OwnTensors = dict[tuple[int, str], Tensor]  # the settings that are filled in place, by their group's index and name
 
 
@@ -64,7 +65,8 @@ class AttributeWriter:
         self._module, self._messages = module, messages
         self.written: list[tuple[str, float]] = []
         self._numbers: dict[str, Any] = {}  # as they were read back
-        self._is_the_first_batch = True
+        self._batches = self._next_reading = 0  # of the tensors, which waits for their device
+        self._has_been_right = False  # at the last reading
 
     def check(self, paths: Collection[str]) -> None:
         """Raise `ConfigError` for an attribute that cannot be scheduled."""
@@ -104,22 +106,22 @@ class AttributeWriter:
 
     def refuse_another_writer(self) -> None:
         """Call it when a batch has used the values. It is then too late to put one back."""
+        reads_tensors, self._batches = self._batches == self._next_reading, self._batches + 1
+        is_right = True
         for path, value in self.written:
             now = self._read(path)
-            if all(self._is_changed(now, ours) for ours in (value, self._numbers.get(path, value))):
-                problem = f"something else has set it to {shown(now)} for a batch that was to get {value:g}"
-                fix = "remove that code, or call release() first"
-                if isinstance(now, Tensor):
-                    fix += ". If a load did that, load the module before the schedule"
-                raise ConfigError(f"{problem}; {fix}", "values", path)
-        self._is_the_first_batch = False
-
-    def _is_changed(self, now: Any, written: Any) -> bool:
-        """Reading a tensor waits for its device, so only a writer from the start shows. A trained one moves anyway."""
-        if not isinstance(now, Tensor):
-            return bool(now != written)
-        is_read = self._is_the_first_batch and not now.requires_grad
-        return is_read and bool(((now != written) & (now.float() != written)).any())  # it may have been cast since
+            is_tensor = isinstance(now, Tensor)
+            if is_tensor and (now.requires_grad or not reads_tensors):  # a trained one moves anyway
+                continue
+            if all(_differs(now, ours) for ours in (value, self._numbers.get(path, value))):
+                is_right = False
+                if not (is_tensor and self._has_been_right):  # a load may have set a buffer, for this batch alone
+                    problem = f"something else has set it to {shown(now)} for a batch that was to get {value:g}"
+                    hint = ". If a load did that, load the module before the schedule" if is_tensor else ""
+                    raise ConfigError(f"{problem}; remove that code, or call release() first{hint}", "values", path)
+        if reads_tensors:
+            self._has_been_right = is_right
+            self._next_reading += _BATCHES_BETWEEN_READINGS if is_right else 1
 
     def present(self, paths: Collection[str]) -> dict[str, float]:
         """What these attributes hold now, if that is one number."""
@@ -160,6 +162,12 @@ class AttributeWriter:
         except Exception as error:  # each kind of read-only object has its own
             raise ConfigError(printable(f"cannot be set: {str(error).splitlines()[0]}")) from None
         self._numbers[path] = getattr(owner, name)
+
+
+def _differs(now: Any, written: Any) -> bool:
+    if isinstance(now, Tensor):  # it may have been cast since
+        return bool(((now != written) & (now.float() != written)).any())
+    return bool(now != written)
 
 
 def _owner_and_name(module: Module, path: str) -> tuple[Any, str]:

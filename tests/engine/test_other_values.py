@@ -1,6 +1,7 @@
 """Schedules for a module's attributes, and for the settings of single groups and optimizers."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -279,6 +280,22 @@ def test_a_tensor_is_filled_in_inference_mode_too():
     with torch.inference_mode():  # as around a teacher's update
         scheduler.step()
     assert model.momentum.item() == 0.75
+
+
+@pytest.mark.parametrize(("batches", "refused_in"), [([0], 0), (range(30, 250), 101), ([100, 201], None)])
+def test_a_tensor_that_batches_keep_overwriting_is_refused(batches, refused_in):
+    (model := Weights()).register_buffer("tau", torch.tensor(0.0))
+    optimizer = torch.optim.SGD(model.parameters())
+    scheduler = Scheduler(optimizer, 0.1, module=model, values={"tau": 1})
+
+    @model.register_forward_pre_hook
+    def overwrite(*_):
+        if scheduler.last_epoch in batches:
+            model.tau.fill_(7)
+
+    with nullcontext() if refused_in is None else pytest.raises(ConfigError, match="for a batch that was to get 1"):
+        loop(model, optimizer, scheduler, 250)
+    assert scheduler.last_epoch == (250 if refused_in is None else refused_in)
 
 
 @pytest.mark.parametrize("batch", [0, 2])
