@@ -14,6 +14,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from lightning_sched.optim.groups.unscheduled import watch
+
 from support.commands import own_config_classes
 
 TESTS = Path(__file__).parent
@@ -87,5 +89,6 @@ def global_hooks(monkeypatch):
     monkeypatch.setattr(sys.modules["torch.optim.optimizer"], "_global_optimizer_pre_hooks", hooks := OrderedDict())
     monkeypatch.setattr("lightning_sched.optim.lookout.Lookout._active", weakref.WeakSet())
     monkeypatch.setattr("lightning_sched.optim.lookout.Lookout._shared_hook", None)
-    monkeypatch.setattr("lightning_sched.optim.groups.unscheduled.watches", {})
+    monkeypatch.setattr(watch, "waiting", set())
+    monkeypatch.setattr(watch, "_lookout", None)
     return hooks

@@ -25,15 +25,10 @@ from lightning_sched.engine import loading
 from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.engine import DeriveLengths, Engine
 from lightning_sched.engine.groups import Snapshot
-from lightning_sched.engine.optimizers import (
-    frozen_of,
-    live_rates,
-    second_scheduler_error,
-    takes_load_hooks,
-    updates_made,
-)
+from lightning_sched.engine.optimizers import frozen_of, live_rates, second_scheduler_error, takes_load_hooks
 from lightning_sched.engine.ranks import GroupRanks, Ranks
 from lightning_sched.optim.keys import COMPENSATION
+from lightning_sched.optim.state_matching import updates_made
 from lightning_sched.plan.options import Options
 from lightning_sched.plan.planner import Lengths, RemainingRun, for_each_optimizer
 from lightning_sched.plan.resume import ResumePoint

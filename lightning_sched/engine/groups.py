@@ -29,7 +29,7 @@ from lightning_sched.engine.optimizers import (
 from lightning_sched.engine.wrappers import Wrapper
 from lightning_sched.integrations import Group
 from lightning_sched.optim import keys
-from lightning_sched.optim.groups import unscheduled
+from lightning_sched.optim.groups.unscheduled import watch
 from lightning_sched.optim.state_matching import ANY_ADAM, rule_of
 from lightning_sched.plan.plan import GroupPlan, Plan, numbered, peak_rates
 from lightning_sched.plan.state import OptimizerState
@@ -49,7 +49,9 @@ class Snapshot:
         self.groups, self.rates = _constructed_groups(optimizer), _constructed_rates(optimizer)
         models_groups = integrations.with_the_models_parameters(self.holder, self.groups)
         self.names = parameter_names(module, models_groups)
-        _take_over_from_watches(optimizer, models_groups)
+        watch.scheduled.add(optimizer)
+        if watch.waiting:
+            watch.drop(models_groups)
         stack = [*self.sharing_its_groups[1:], optimizer]
         self.defaults = {key: value for each in stack for key, value in getattr(each, "defaults", {}).items()}
         self.default_rate = math.nan if self.defaults.get("lr") is None else float(self.defaults["lr"])
@@ -152,7 +154,8 @@ class Snapshot:
         if is_replaced or (self._checks <= 2 and any(each.requires_grad and each.grad is None for each in outside)):
             raise ConfigError(
                 f"{printable((new or lost)[-1])} would never train: the optimizer holds a tensor that the "
-                "model no longer has. Replace or load parameters before the optimizer is built"
+                "model no longer has. Replace or load parameters before the optimizer is built. If another "
+                "optimizer trains it, schedule that one too"
             )
         unfrozen = [name for name in lost if keys.readable_name(name) in self.frozen and not self.is_finetuned]
         is_alone = known.isdisjoint(held - parameter_ids(self.optimizer))
@@ -214,13 +217,6 @@ class Snapshot:
             follows = ("own schedule" if own.schedule else "schedule") + ("" if ratio == 1 else f" x {ratio:.4g}")
             decay = float(group.get("weight_decay") or 0)
             yield own.name, kind, f"{size:,}", follows, f"{rate:.4g}", f"{peak:.4g}", f"{decay:g}"
-
-
-def _take_over_from_watches(optimizer: Optimizer, groups: Sequence[Group]) -> None:
-    """From now on we apply the groups' ratios and schedules, so no update need pay for a check of that."""
-    unscheduled.scheduled.add(optimizer)
-    for key in unscheduled.watches.keys() & {id(each) for group in groups for each in group["params"]}:
-        unscheduled.watches.pop(key).lookout.remove()
 
 
 def _mark(tensor: Tensor) -> tuple[int, float]:

@@ -126,15 +126,6 @@ def was_given_a_rate(optimizer: Optimizer) -> bool:
     return all(own is None or rate is not own.default for own in arguments)
 
 
-def updates_made(optimizer: Optimizer) -> int:
-    """The count of steps in the optimizer's state. Where that has none, moments that are not 0 stand for one."""
-    states = [state for state in getattr(optimizer, "state", {}).values() if isinstance(state, Mapping)]
-    if steps := [state["step"] for state in states if state.get("step") is not None]:
-        return max(int(torch.as_tensor(step).max()) for step in steps)
-    moments = (each for state in states for each in state.values() if isinstance(each, Tensor))
-    return int(any(each.is_floating_point() and integrations.local_part(each).any() for each in moments))
-
-
 def is_plain(optimizer: object) -> bool:
     """Whether it is known to step no other optimizer, whatever has been attached to it."""
     return type(optimizer).__module__.startswith(("torch.optim.", "lightning_sched."))

@@ -18,10 +18,10 @@ from lightning_sched.engine import loading
 from lightning_sched.engine.controller import Controller
 from lightning_sched.engine.engine import DeriveLengths, Engine
 from lightning_sched.engine.groups import parameter_names, plain_settings
-from lightning_sched.engine.optimizers import live_rates, loads_in_its_own_way, takes_load_hooks, updates_made
+from lightning_sched.engine.optimizers import live_rates, loads_in_its_own_way, takes_load_hooks
 from lightning_sched.optim import keys
 from lightning_sched.optim.optimizer import BurnOptimizer
-from lightning_sched.optim.state_matching import match_state
+from lightning_sched.optim.state_matching import match_state, updates_made
 from lightning_sched.plan.edits import Request
 from lightning_sched.plan.plan import Edit, Plan
 from lightning_sched.plan.planner import Lengths

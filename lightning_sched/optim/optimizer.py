@@ -17,10 +17,10 @@ from lightning_sched.config.base import allow_in_checkpoints
 from lightning_sched.config.errors import ConfigError, within
 from lightning_sched.config.readers import read_non_negative
 from lightning_sched.optim import keys
-from lightning_sched.optim.groups import unscheduled
 from lightning_sched.optim.groups.assignment import make_groups, members_of
 from lightning_sched.optim.groups.frozen import FrozenParameters
 from lightning_sched.optim.groups.rules import Groups, read_groups
+from lightning_sched.optim.groups.unscheduled import watch
 from lightning_sched.optim.rules import RULES
 from lightning_sched.optim.state_matching import match_state
 from lightning_sched.optim.step.batching import CheckedGroup, increment_versions
@@ -59,8 +59,7 @@ def build_optimizer(
     else:
         members = members_of(given, module)
         torch_groups = make_groups(members, rules, config, model)
-        if lr is not None:  # without one, any update needs a scheduler of ours
-            unscheduled.watch(torch_groups)
+        watch.add(torch_groups)
 
     if not config._takes_groups:
         if rules or len(torch_groups) > 1:

@@ -8,8 +8,10 @@ from collections.abc import Mapping, Sequence
 from itertools import chain, count
 from typing import Any, cast
 
+import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
 from lightning_sched import integrations
 from lightning_sched.config.errors import ConfigError, printable
@@ -140,3 +142,12 @@ def _check_moments(
                 f"{name} has the shape {list(tensor.shape)}, and its saved {key} {list(saved.shape)}; "
                 "resume with the parameters and groups that the checkpoint was saved with"
             )
+
+
+def updates_made(optimizer: Optimizer) -> int:
+    """The count of steps in the optimizer's state. Where that has none, moments that are not 0 stand for one."""
+    states = [state for state in getattr(optimizer, "state", {}).values() if isinstance(state, Mapping)]
+    if steps := [state["step"] for state in states if state.get("step") is not None]:
+        return max(int(torch.as_tensor(step).max()) for step in steps)
+    moments = (each for state in states for each in state.values() if isinstance(each, Tensor))
+    return int(any(each.is_floating_point() and integrations.local_part(each).any() for each in moments))

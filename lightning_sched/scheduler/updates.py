@@ -189,7 +189,7 @@ class Updates:
 
     def count_call(self) -> None:
         """Count the update that this call of `Scheduler.step` is for, unless that has been done without it."""
-        if self._lookout:
+        if self._lookout and not _WINDOW // 2 < self._pace.calls < _WINDOW - 1:
             self._lookout.remove()
             self._lookout = None
         if self._owed_calls and self.is_awaited:
@@ -220,7 +220,7 @@ class Updates:
                 self._weights.look(controller.optimizer, self._pace.calls <= 1, _SAME_OPTIMIZER)
             if self._order:
                 self._order.note_call()
-            if self._pace.calls == _WINDOW - 2:  # a preview steps no optimizer at all
+            if self._pace.calls == _WINDOW // 2:  # a preview steps no optimizer at all
                 self._lookout, self._others = Lookout(self._note_another), []
                 controller.attachment.hooks.append(self._lookout)
             elif self._pace.calls == _WINDOW - 1:

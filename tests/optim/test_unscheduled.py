@@ -14,11 +14,6 @@ from support.loops import Weights, load, loop, save, update
 
 HALF = {"match": "v", "lr_scale": 0.5}
 IGNORED = "group v is to get 0.5 times the rate, and nothing applies"
-WITH_RATES = pytest.mark.parametrize(
-    "make",
-    [lambda model: SGD(param_groups(model, HALF, lr=0.1)), lambda model: SgdConfig().init(model, 0.1, HALF)],
-    ids=["torch", "ours"],
-)
 
 
 class Fixed:
@@ -71,54 +66,61 @@ def test_and_in_a_trainer_without_the_callback():
         fit(None, Probe(lambda module: SGD(param_groups(module, HALF), lr=0.1), "wv"), max_steps=5)
 
 
-def test_and_after_a_resume():
+def test_and_if_the_rates_are_made_level_only_after_the_first_update():
+    optimizer = SgdConfig().init(model := Weights("wv"), 0.1, HALF)
+    update(model, optimizer)
+    with pytest.raises(ConfigError, match=IGNORED):
+        loop(model, optimizer, ByHand(optimizer), 6)
+
+
+def test_and_in_the_second_of_two_optimizers():
+    first, second = param_groups(model := Weights("wv"), [HALF, {"match": "w", "lr_scale": 2}])
+    scheduler, other = Scheduler(optimizer := SGD([first]), 0.1), SGD([second], lr=0.1)
+    optimizer.register_step_post_hook(lambda *_: other.step())
+    with pytest.raises(ConfigError, match=IGNORED):
+        loop(model, optimizer, scheduler, 5)
+
+
+def test_and_in_a_second_stage_that_trains_more():
+    model = Weights("wv")
+    loop(model, first := SGD([model.w]), Scheduler(first, 0.1), 2)
+    with pytest.raises(ConfigError, match=IGNORED):
+        loop(model, SGD(param_groups(model, HALF), lr=0.1), Fixed(None), 5)
+
+
+def test_but_not_after_a_resume_in_which_all_groups_are_at_one_floor():
     def build():
-        return SGD(param_groups(model, HALF), lr=0.1)
+        return SgdConfig(momentum={"momentum": 1e-15, "dampening": 0}).init(model, 0.1, HALF)
 
     model = Weights("wv")
-    load([optimizer := build()], save(build()))
-    with pytest.raises(ConfigError, match=IGNORED):
-        loop(model, optimizer, Fixed(optimizer), 5)
+    loop(model, optimizer := build(), Fixed(None), 5)
+    for group in optimizer.param_groups:
+        group["lr"] = 0.01
+    load([resumed := build()], save(optimizer))
+    assert loop(model, resumed, Fixed(None), 8)["v"] == close([0.01] * 8)
 
 
 @pytest.mark.parametrize("rule", [{"schedule": 0.5}, {"hyperparameters": {"momentum": 0.5}}], ids=min)
 def test_so_is_a_schedule_that_nothing_follows(rule):
     model = Weights("wv")
-    optimizer = SGD(param_groups(model, {"match": "v"} | rule, lr=0.1))
+    optimizer = SGD(param_groups(model, {"match": "v"} | rule), lr=0.1)
     with pytest.raises(ConfigError, match="group v has a schedule of its own, and nothing follows it"):
         loop(model, optimizer, Fixed(optimizer), 5)
 
 
-@WITH_RATES
 @pytest.mark.parametrize(("schedule", "factors"), [(Fixed, [1] * 8), (from_0, range(8))])
-def test_with_a_rate_the_groups_hold_their_ratios(make, schedule, factors):
-    model = Weights("wv")
-    optimizer = make(model)
+def test_our_optimizers_rates_hold_the_ratios(schedule, factors):
+    optimizer = SgdConfig().init(model := Weights("wv"), 0.1, HALF)
     moves = loop(model, optimizer, schedule(optimizer), 8)
     assert moves == {"w": close([0.1 * each for each in factors]), "v": close([0.05 * each for each in factors])}
 
 
-@WITH_RATES
+@pytest.mark.parametrize("lr", [0.1, None])
 @pytest.mark.parametrize("schedule", [one_cycle, ByHand])
-def test_unless_all_are_then_given_one_rate(make, schedule):
-    model = Weights("wv")
-    optimizer = make(model)
+def test_unless_all_are_then_given_one_rate(lr, schedule):
+    optimizer = SgdConfig().init(model := Weights("wv"), lr, HALF)
     with pytest.raises(ConfigError, match=IGNORED):
         loop(model, optimizer, schedule(optimizer), 6)
-
-
-@WITH_RATES
-def test_that_rate_changes_nothing_under_our_scheduler(make):
-    model = Weights("wv")
-    optimizer = make(model)
-    assert loop(model, optimizer, Scheduler(optimizer, 0.3), 8)["v"] == close([0.15] * 8)
-
-
-def test_a_groups_own_rate_wins_over_it():
-    groups = param_groups(Weights("wv"), [HALF, {"match": "v", "lr": 3}], lr=0.1)
-    assert [group["lr"] for group in groups] == [0.1, 1.5]
-    with pytest.raises(ConfigError, match=r"^lr: "):
-        param_groups(Weights("wv"), HALF, lr=-1)
 
 
 def test_a_loop_may_apply_the_ratios_itself():
@@ -135,10 +137,12 @@ def test_a_few_trial_steps_and_any_without_gradients_may_come_before_the_schedul
     assert loop(model, optimizer, Scheduler(optimizer, 0.2), 8)["v"] == close([0.1] * 8)
 
 
-def test_so_may_lightnings_finders():
+@pytest.mark.parametrize("has_the_callback", [False, True])
+def test_so_may_lightnings_finder(has_the_callback):
     model = Probe(lambda module: SGD(param_groups(module, [HALF, {"match": "u", "schedule": 0.3}]), lr=0.1), "wvu")
     trainer = make_trainer(ScheduleCallback(Linear(0.2, 0)), max_steps=4, limit_val_batches=0)
-    Tuner(trainer).lr_find(model, DataLoader(range(40)), num_training=30, update_attr=False, early_stop_threshold=None)
+    tuner = Tuner(trainer if has_the_callback else make_trainer(limit_val_batches=0))
+    tuner.lr_find(model, DataLoader(range(40)), num_training=30, update_attr=False, early_stop_threshold=None)
     trainer.fit(model, DataLoader(range(40)))
     assert model.moves["v"][-4:] == close([0.1, 0.075, 0.05, 0.025])
 
@@ -153,9 +157,9 @@ def test_the_groups_of_other_libraries_are_left_alone():
 @pytest.mark.parametrize("schedule", [Fixed, lambda optimizer: Scheduler(optimizer, 0.1)])
 def test_no_hook_on_all_optimizers_is_left(schedule, global_hooks):
     model = Weights("wv")
-    optimizer = SGD(param_groups(model, HALF, lr=0.1))
+    optimizer = SgdConfig().init(model, 0.1, HALF)
     assert global_hooks
-    loop(model, optimizer, schedule(optimizer), 1)
+    loop(model, optimizer, schedule(optimizer), 5)
     assert not global_hooks
 
 
@@ -167,17 +171,18 @@ def test_a_group_with_a_schedule_may_be_added_under_our_scheduler():
 
 
 def test_torch_can_still_swap_the_parameters():
-    groups = param_groups(model := Weights("wv"), HALF, lr=0.1)
+    groups = param_groups(model := Weights("wv"), HALF)
     torch.utils.swap_tensors(model.v, torch.nn.Parameter(torch.ones_like(model.v)))
-    assert update(model, SGD(groups)) == close({"w": 0.1, "v": 0.05})
+    assert loop(model, optimizer := SGD(groups), Scheduler(optimizer, 0.1), 1)["v"] == close([0.05])
 
 
 def test_a_step_can_be_compiled():
     model = Weights("wv")
-    optimizer = torch.optim.Adam(param_groups(model, HALF, lr=0.1))
-    model().backward()
+    optimizer = torch.optim.Adam(param_groups(model, HALF))
+    ByHand(optimizer, reads_the_scale=True).step()
+    update(model, optimizer), model().backward()
     torch.compile(optimizer.step, backend="eager")()
-    assert model.read() == pytest.approx({"w": -0.1, "v": -0.05}, rel=1e-4)
+    assert model.read() == pytest.approx({"w": -0.2, "v": -0.1}, rel=1e-4)
 
 
 def under_timm(model, optimizer):
@@ -190,8 +195,9 @@ def test_timms_schedulers_apply_the_ratios():
     assert under_timm(model, SGD(param_groups(model, HALF), lr=0.1)) == close([0.02] * 6 + [0.035, 0.05])
 
 
-@WITH_RATES
-def test_so_timms_are_refused_for_rates_that_hold_them(make):
+def test_so_timms_are_refused_for_rates_that_hold_them():
     model = Weights("wv")
     with pytest.raises(ConfigError, match="group v holds its lr_scale, and timm's scheduler applies that again"):
-        under_timm(model, make(model))
+        under_timm(model, SgdConfig().init(model, 0.1, HALF))
+    optimizer = SgdConfig().init(model, 0.1, HALF)
+    assert loop(model, optimizer, from_0(optimizer), 8)["v"] == close([t / 20 for t in range(8)])

@@ -249,8 +249,8 @@ def test_a_fast_forward_after_a_load_is_refused(meanwhile):
     saved, (model, *parts) = save(*parts), build(total_steps=100)
     load(parts, saved)
     with pytest.warns(ScheduleWarning, match="made no update"):
-        for _ in range(40):
-            if meanwhile == "another optimizer":
+        for call in range(40):
+            if meanwhile == "another optimizer" and call % 8 == 0:
                 torch.optim.SGD(other.parameters()).step()
             if meanwhile == "skipped updates":
                 (model() * torch.inf).backward(), model.zero_grad()

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, cast
 
 from lightning_sched import integrations
 from lightning_sched.config.errors import ConfigError, printable, suggest, within
-from lightning_sched.config.readers import read_non_negative
 from lightning_sched.optim import keys
 from lightning_sched.optim.groups.layer_decay import (
     doubts_about,
@@ -56,15 +55,14 @@ class Member:
     layer_scale: float = 1.0
 
 
-def param_groups(module: nn.Module, groups: Groups, lr: float | None = None) -> list[dict[str, Any]]:
+def param_groups(module: nn.Module, groups: Groups) -> list[dict[str, Any]]:
     """Apply group rules to a module, and return the list of dicts that any torch optimizer takes.
 
-    A run is refused if nothing applies the groups' ratios and schedules, as `ScheduleCallback` and `Scheduler` do.
+    `ScheduleCallback` and `Scheduler` apply the groups' ratios and schedules. A run in which nothing does is refused.
 
     Args:
         module: The module whose parameters are grouped. Frozen ones are left out.
         groups: `ParamGroup`s, `LayerDecay`s, mappings with their fields, or `"no_decay"`.
-        lr: A rate, which each group gets times its ratio. Pass it for a torch scheduler, or for none.
 
     Example:
         >>> import torch
@@ -72,13 +70,10 @@ def param_groups(module: nn.Module, groups: Groups, lr: float | None = None) -> 
         >>> [group["weight_decay"] for group in optimizer.param_groups]
         [0.1, 0.0]
     """
-    from lightning_sched.optim.groups import unscheduled  # which imports torch
+    from lightning_sched.optim.groups.unscheduled import watch  # which imports torch
 
     made = make_groups(members_of(module), read_groups(groups), None, module)
-    for group in () if lr is None else made:
-        with within("lr"):
-            group.setdefault("lr", read_non_negative(lr) * group.get(keys.LR_SCALE, 1))
-    unscheduled.watch(made)
+    watch.add(made)
     return made
 
 

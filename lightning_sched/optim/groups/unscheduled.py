@@ -1,10 +1,12 @@
-"""Without one of our schedulers, the first updates must show that something applies the groups' ratios, and once."""
+"""Without one of our schedulers, an early update must show that something applies the groups' ratios, and only once."""
 
+import gc
 import math
 import sys
-from collections.abc import Sequence
+import traceback
+from collections.abc import Iterable, Sequence
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
@@ -14,87 +16,106 @@ from lightning_sched.config.errors import ConfigError, printable
 from lightning_sched.integrations import Group
 from lightning_sched.optim import keys
 from lightning_sched.optim.lookout import Lookout
+from lightning_sched.optim.state_matching import updates_made
 
-_MOST_TRIALS = 4  # a program may try its loop out before it constructs a scheduler
+_CHECKED_UPDATE = 5  # a program may try its loop out before it constructs a scheduler
+_SCHEDULES = {keys.SCHEDULE, keys.HYPERPARAMETERS}
 _USE_OURS = "Use ScheduleCallback, or construct Scheduler before the first update"
-_RULED = {keys.LR_SCALE, keys.SCHEDULE, keys.HYPERPARAMETERS}
-
-scheduled: WeakSet[Optimizer] = WeakSet()  # by one of ours
-# By the id of one of their parameters. A weak reference would keep torch from swapping that tensor.
-watches: dict[int, "_Watch"] = {}
 
 
-def watch(groups: Sequence[Group]) -> None:
-    """Call it for new groups."""
-    if ruled := next(filter(_RULED.intersection, groups), None):
-        watches[id(ruled["params"][0])] = _Watch(id(ruled["params"][0]))
+class Watch:
+    """Waits for the optimizers of the groups that our rules have made. They are not known until they step."""
 
+    def __init__(self) -> None:
+        self.waiting: set[int] = set()  # ids, since a weak reference would keep torch from swapping a tensor
+        self.scheduled: WeakSet[Optimizer] = WeakSet()  # by one of ours
+        self._updates: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()  # of those that are yet to be checked
+        self._lookout: Lookout | None = None
 
-class _Watch:
-    """The optimizer of some groups is not known until it steps."""
+    def add(self, groups: Sequence[Group]) -> None:
+        self.waiting |= {id(group["params"][0]) for group in filter(_is_ruled, groups)}
+        if self.waiting and not self._lookout:
+            self._lookout = Lookout(self._note)
 
-    def __init__(self, key: int) -> None:
-        self.lookout, self._key, self._wrong_updates = Lookout(self._note), key, 0
+    def drop(self, groups: Sequence[Group]) -> None:
+        self.waiting -= _ids(groups)
+        if self._lookout and not self.waiting:
+            self._lookout.stop()
+            self._lookout = None
 
     def _note(self, optimizer: Optimizer) -> list[Any]:
-        ruled = filter(_RULED.intersection, optimizer.param_groups)
-        holds_them = any(id(each) == self._key for group in ruled for each in group["params"])
-        return [optimizer.register_step_post_hook(self._after_step)] if holds_them else []
+        if self.waiting & _ids(filter(_is_ruled, optimizer.param_groups)):
+            # A resumed run was checked at its start, and its rates may all have reached one floor since.
+            self._updates[optimizer] = _CHECKED_UPDATE if updates_made(optimizer) else 0
+            optimizer.register_step_post_hook(self._after_step)
+        return []
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if is_dynamo_compiling() or watches.get(self._key) is not self:
+        if is_dynamo_compiling() or optimizer not in self._updates:
             return
-        groups = [each for each in optimizer.param_groups if keys.PARAMETER_NAMES in each]
-        is_unscheduled = groups and not _is_ours(optimizer)
-        if is_unscheduled and not any(group["lr"] for group in groups):  # a warmup may start at 0
-            return
-        if not (problem := is_unscheduled and _problem_with(groups, optimizer)):
-            watches.pop(self._key).lookout.stop()
-        elif _has_gradients(groups):  # or else it only previews the rates, or creates its state
-            self._wrong_updates += 1
-            if self._wrong_updates > _MOST_TRIALS:
+        groups = optimizer.param_groups
+        if self._updates[optimizer] < _CHECKED_UPDATE and not self._is_ours(optimizer):
+            self._updates[optimizer] += _moves_weights(groups)
+            if self._updates[optimizer] < _CHECKED_UPDATE:
+                return
+            if (problem := _problem_with(optimizer)) and not _is_a_range_test():
+                self._updates[optimizer] -= 1  # so that a loop cannot catch the error and go on
                 raise ConfigError(printable(problem))
+        del self._updates[optimizer]
+        self.drop(groups)
+
+    def _is_ours(self, optimizer: Optimizer) -> bool:
+        """It may be hidden inside a scheduled wrapper, which then has its parameters."""
+        return any(_ids(optimizer.param_groups) <= _ids(each.param_groups) for each in self.scheduled)
 
 
-def _is_ours(optimizer: Optimizer) -> bool:
-    """It may be hidden inside a scheduled wrapper, which then has the same parameters."""
-    held = {id(each) for other in scheduled for group in other.param_groups for each in group["params"]}
-    return any(id(each) in held for group in optimizer.param_groups for each in group["params"])
+watch = Watch()
 
 
-def _has_gradients(groups: Sequence[Group]) -> bool:
-    gradients = (each.grad for group in groups for each in group["params"] if each.grad is not None)
+def _is_ruled(group: Group) -> bool:
+    return keys.NAME in group and (keys.LR_SCALE in group or not _SCHEDULES.isdisjoint(group))
+
+
+def _ids(groups: Iterable[Group]) -> set[int]:
+    return {id(each) for group in groups for each in group["params"]}
+
+
+def _moves_weights(groups: Sequence[Group]) -> bool:
+    """A warmup may start at 0, and a step without gradients only previews the rates, or creates the state."""
+    gradients = (each.grad for group in groups if group["lr"] for each in group["params"] if each.grad is not None)
     return any(each.is_sparse or integrations.local_part(each).any() for each in gradients)
 
 
-def _problem_with(groups: Sequence[Group], optimizer: Optimizer) -> str | None:
-    default, following = optimizer.defaults.get("lr"), [group for group in groups if keys.PEAK not in group]
-    # timm's schedulers multiply by `lr_scale`. They mark the groups as torch's do, but do not patch `step`.
-    is_marked = "initial_lr" in groups[0] and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
-    is_under_timm = is_marked and "timm.scheduler" in sys.modules
-    for group in groups:
-        name, scale = group.get(keys.NAME), _scale(group)
-        if group.keys() & {keys.SCHEDULE, keys.HYPERPARAMETERS}:
+def _problem_with(optimizer: Optimizer) -> str | None:
+    groups, default = optimizer.param_groups, optimizer.defaults.get("lr")
+    has_torchs_scheduler = hasattr(optimizer.step, "_wrapped_by_lr_sched")
+    for group in filter(_is_ruled, groups):
+        name, scale, base = group[keys.NAME], group.get(keys.LR_SCALE, 1), group.get("initial_lr", group["lr"])
+        if not _SCHEDULES.isdisjoint(group):
             return f"group {name} has a schedule of its own, and nothing follows it. {_USE_OURS}"
         if scale == 1:
             continue
-        others = [each for each in following if _scale(each) != scale]
-        bases = [float(default or 0), *(float(_base(each)) / _scale(each) for each in others if _scale(each))]
-        is_in_its_base = keys.PEAK in group or any(math.isclose(_base(group), each * scale) for each in bases)
-        if is_in_its_base and is_under_timm and scale:
-            problem = f"the rate of group {name} holds its lr_scale, and timm's scheduler applies that again"
-            return f"{problem}. Use one of our schedulers, or remove the key lr_scale from the groups"
-        is_unscaled = any(each["lr"] == group["lr"] for each in others) if others else _base(group) is default
-        if is_unscaled and not (is_in_its_base or is_under_timm):
+        others = [each for each in groups if each.get(keys.LR_SCALE, 1) != scale]
+        is_level = any(all(each.get(key) == group.get(key) for key in ("lr", "initial_lr")) for each in others)
+        # A group that was given no rate has the very object that is its optimizer's default.
+        is_inherited = not others and (base if has_torchs_scheduler else group["lr"]) is default
+        if (is_level or is_inherited) and keys.PEAK not in group:
             problem = f"group {name} is to get {scale:.4g} times the rate, and nothing applies that lr_scale"
-            return f"{problem}. {_USE_OURS}. Or pass lr= to param_groups, and keep the groups' rates in that ratio"
+            return f"{problem}. {_USE_OURS}. If your own code applies it, remove that key from the groups"
+        is_scaled = scale and math.isclose(base, group.get(keys.PEAK, default or 0) * scale)
+        if is_scaled and "initial_lr" in group and _is_under_timm(group):
+            problem = f"the rate of group {name} holds its lr_scale, and timm's scheduler applies that again"
+            return f"{problem}. Use one of our schedulers, or remove that key from the groups"
     return None
 
 
-def _scale(group: Group) -> float:
-    return float(group.get(keys.LR_SCALE, 1))
+def _is_under_timm(group: Group) -> bool:
+    """Its schedulers leave no sign of their own on the optimizer, so only a search finds one."""
+    kind = getattr(sys.modules.get("timm.scheduler.scheduler"), "Scheduler", None)
+    schedulers = [each for each in gc.get_objects() if issubclass(type(each), kind)] if kind else []
+    return any(other is group for each in schedulers for other in each.optimizer.param_groups)
 
 
-def _base(group: Group) -> Any:
-    """The rate that another library's scheduler starts from, or else the group's own."""
-    return group.get("initial_lr", group["lr"])
+def _is_a_range_test() -> bool:
+    """Lightning's finder gives all groups one rate, and undoes its updates."""
+    return any("lr_finder" in frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
