@@ -49,7 +49,7 @@ class Snapshot:
         self.groups, self.rates = _constructed_groups(optimizer), _constructed_rates(optimizer)
         models_groups = integrations.with_the_models_parameters(self.holder, self.groups)
         self.names = parameter_names(module, models_groups)
-        watch.scheduled.add(optimizer)
+        watch.scheduled[optimizer] = self.wrapper is not None
         if watch.waiting:
             watch.drop(models_groups)
         stack = [*self.sharing_its_groups[1:], optimizer]

@@ -106,7 +106,7 @@ class AttributeWriter:
 
     def refuse_another_writer(self) -> None:
         """Call it when a batch has used the values. It is then too late to put one back."""
-        reads_tensors, self._batches = self._batches == self._next_reading, self._batches + 1
+        reads_tensors, self._batches = self._batches >= self._next_reading, self._batches + 1
         is_right = True
         for path, value in self.written:
             now = self._read(path)
@@ -164,6 +164,7 @@ class AttributeWriter:
         self._numbers[path] = getattr(owner, name)
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]  # each new value would compile it again
 def _differs(now: Any, written: Any) -> bool:
     if isinstance(now, Tensor):  # it may have been cast since
         return bool(((now != written) & (now.float() != written)).any())

@@ -46,7 +46,7 @@ _USED_UP = (
 )
 _SKIPPED_TWICE = (
     "the load has put the schedule at step {}, and calls of step() without any training have moved it on to {}. "
-    "Leave those calls out. To go on at another update, use load_state_dict({{}}, step=N)"
+    "Leave those calls out"
 )
 _GO_ON = "The loop should go on until scheduler.finished is true."
 _WHAT_COUNTS = (
@@ -144,7 +144,7 @@ class Updates:
         self._weights = WeightCheck()
         self._lookout: Lookout | None = None  # for the optimizer that the loop steps in the place of ours
         self._others: list[bool] = []  # for each optimizer that it has seen, whether that one replaces ours
-        self._has_skipped_ahead = False  # by calls after a load, in which nothing has trained
+        self._has_idled = False  # for many calls since the start or a load, in which nothing has trained
         self._has_counted_ahead = False  # an update whose call of `Scheduler.step` may still come after the resume
         self.saved_at = engine.first.step  # a run that ends there may be meant to go on
         own = parameter_ids(engine.first.optimizer)
@@ -189,7 +189,7 @@ class Updates:
 
     def count_call(self) -> None:
         """Count the update that this call of `Scheduler.step` is for, unless that has been done without it."""
-        if self._lookout and not _WINDOW // 2 < self._pace.calls < _WINDOW - 1:
+        if self._lookout:
             self._lookout.remove()
             self._lookout = None
         if self._owed_calls and self.is_awaited:
@@ -220,14 +220,13 @@ class Updates:
                 self._weights.look(controller.optimizer, self._pace.calls <= 1, _SAME_OPTIMIZER)
             if self._order:
                 self._order.note_call()
-            if self._pace.calls == _WINDOW // 2:  # a preview steps no optimizer at all
+            if self._pace.calls == _WINDOW - 2:  # a preview steps no optimizer at all
                 self._lookout, self._others = Lookout(self._note_another), []
                 controller.attachment.hooks.append(self._lookout)
             elif self._pace.calls == _WINDOW - 1:
                 if any(self._others):
                     raise ConfigError(f"the loop steps another optimizer, which has no schedule. {_SAME_OPTIMIZER}")
-                is_idle = not (self._others or self._order is None or self._order.has_seen_backward)
-                self._has_skipped_ahead = is_idle and bool(self._engine.resumed_at)
+                self._has_idled = not (self._others or self._order is None or self._order.has_seen_backward)
 
     def _note_another(self, other: Optimizer) -> list[Any]:
         self._others.append(self._engine.first.snapshot.is_replaced_by(other))
@@ -236,7 +235,7 @@ class Updates:
     def restart(self, has_counted_ahead: bool) -> None:
         """Start over after a state has been loaded."""
         self.used, self.is_awaited = None, True
-        self.goes_past_the_end = self._began_past_the_end = self._has_skipped_ahead = False
+        self.goes_past_the_end = self._began_past_the_end = self._has_idled = False
         self._owed_calls, self._pieces.all_groups = 0, self._engine.first.optimizer.param_groups
         self._order, self._has_counted_ahead = Order(self._engine.first.optimizer), has_counted_ahead
         self.saved_at, self.may_have_observed = self._engine.first.step, True
@@ -351,8 +350,9 @@ class Updates:
         if not self._has_had_gradients and next(gradients_of(controller.optimizer), None) is not None:
             if is_finished and is_intact and self._has_been_called and self._engine.resumed_at is None:
                 raise ConfigError(_USED_UP)
-            if self._has_skipped_ahead:
-                raise ConfigError(_SKIPPED_TWICE.format(self._engine.resumed_at, controller.step))
+            # Other numbers of idle calls may be meant, as while a replay buffer is filled again.
+            if self._has_idled and (loaded := self._engine.resumed_at) and abs(controller.step - 2 * loaded) <= 1:
+                raise ConfigError(_SKIPPED_TWICE.format(loaded, controller.step))
             self._has_had_gradients = True
         if is_finished and is_intact:
             if self._began_past_the_end:  # only at the second update, since a finished run's resume may make one more

@@ -81,14 +81,32 @@ def test_and_in_the_second_of_two_optimizers():
         loop(model, optimizer, scheduler, 5)
 
 
-def test_and_in_a_second_stage_that_trains_more():
+def test_and_in_a_second_stage():
     model = Weights("wv")
-    loop(model, first := SGD([model.w]), Scheduler(first, 0.1), 2)
+    loop(model, first := SGD(model.parameters()), Scheduler(first, 0.1), 2)
     with pytest.raises(ConfigError, match=IGNORED):
         loop(model, SGD(param_groups(model, HALF), lr=0.1), Fixed(None), 5)
 
 
-def test_but_not_after_a_resume_in_which_all_groups_are_at_one_floor():
+def test_but_not_if_another_group_has_that_rate_by_chance():
+    model = Weights("wvu")
+    optimizer = SgdConfig().init(model, 0.1, [HALF, {"match": "u", "lr": 0.05}])
+    optimizer.add_param_group({"params": [torch.zeros(1)], "lr": 0.05})
+    assert loop(model, optimizer, Fixed(None), 8)["v"] == close([0.05] * 8)
+
+
+def test_nor_in_a_wrapper_that_hides_it_from_our_scheduler():
+    class Hides(SGD):
+        def step(self):
+            inner.step()
+
+    inner = SGD(param_groups(model := Weights("wv"), {"match": "v", "schedule": 0.3}))
+    scheduler = Scheduler(optimizer := Hides(inner.param_groups), 0.1)
+    param_groups(model, HALF)  # as to print them
+    assert loop(model, optimizer, scheduler, 8)["v"] == close([0.3] * 8)
+
+
+def test_nor_after_a_resume_in_which_all_groups_are_at_one_floor():
     def build():
         return SgdConfig(momentum={"momentum": 1e-15, "dampening": 0}).init(model, 0.1, HALF)
 
@@ -145,6 +163,20 @@ def test_so_may_lightnings_finder(has_the_callback):
     tuner.lr_find(model, DataLoader(range(40)), num_training=30, update_attr=False, early_stop_threshold=None)
     trainer.fit(model, DataLoader(range(40)))
     assert model.moves["v"][-4:] == close([0.1, 0.075, 0.05, 0.025])
+
+
+def test_and_its_search_for_a_batch_size():
+    class Sized(Probe):
+        batch_size = 2
+
+        def train_dataloader(self):
+            return DataLoader(range(400), batch_size=self.batch_size)
+
+        val_dataloader = train_dataloader
+
+    model = Sized(lambda module: SGD(param_groups(module, HALF), lr=0.1), "wv")
+    Tuner(make_trainer(limit_val_batches=0)).scale_batch_size(model, max_trials=3)
+    assert fit(0.2, model, max_steps=6).moves["v"][-6:] == close([0.1] * 6)
 
 
 def test_the_groups_of_other_libraries_are_left_alone():

@@ -242,15 +242,15 @@ def test_but_not_one_that_waits_for_its_turn_or_previews(global_hooks):
     assert (moves, global_hooks) == (pytest.approx(cosine(0.1, 40), abs=1e-6), {})
 
 
-@pytest.mark.parametrize("meanwhile", ["nothing", "another optimizer", "skipped updates", "a second load"])
+@pytest.mark.parametrize("meanwhile", ["nothing", "another optimizer", "skipped updates", "a second load", "a refill"])
 def test_a_fast_forward_after_a_load_is_refused(meanwhile):
     (model, *parts), other = build(total_steps=100), torch.nn.Linear(1, 1)
     loop(model, *parts, 40)
     saved, (model, *parts) = save(*parts), build(total_steps=100)
     load(parts, saved)
     with pytest.warns(ScheduleWarning, match="made no update"):
-        for call in range(40):
-            if meanwhile == "another optimizer" and call % 8 == 0:
+        for _ in range(35 if meanwhile == "a refill" else 40):
+            if meanwhile == "another optimizer":
                 torch.optim.SGD(other.parameters()).step()
             if meanwhile == "skipped updates":
                 (model() * torch.inf).backward(), model.zero_grad()
@@ -258,7 +258,7 @@ def test_a_fast_forward_after_a_load_is_refused(meanwhile):
     if meanwhile == "a second load":
         load(parts, saved)
     with pytest.raises(ConfigError, match="step 40, and calls of") if meanwhile == "nothing" else nullcontext():
-        step = 40 if meanwhile == "a second load" else 80
+        step = {"a second load": 40, "a refill": 75}.get(meanwhile, 80)
         assert loop(model, *parts, 100 - step)["w"] == pytest.approx(cosine(0.1, 100, step), abs=1e-6)
 
 

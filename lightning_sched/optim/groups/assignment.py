@@ -58,7 +58,8 @@ class Member:
 def param_groups(module: nn.Module, groups: Groups) -> list[dict[str, Any]]:
     """Apply group rules to a module, and return the list of dicts that any torch optimizer takes.
 
-    `ScheduleCallback` and `Scheduler` apply the groups' ratios and schedules. A run in which nothing does is refused.
+    `ScheduleCallback` and `Scheduler` apply the groups' ratios and schedules. Without them, an early update is
+    refused if it shows that nothing else does.
 
     Args:
         module: The module whose parameters are grouped. Frozen ones are left out.

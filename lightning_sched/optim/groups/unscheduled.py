@@ -6,7 +6,7 @@ import sys
 import traceback
 from collections.abc import Iterable, Sequence
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
@@ -28,7 +28,7 @@ class Watch:
 
     def __init__(self) -> None:
         self.waiting: set[int] = set()  # ids, since a weak reference would keep torch from swapping a tensor
-        self.scheduled: WeakSet[Optimizer] = WeakSet()  # by one of ours
+        self.scheduled: WeakKeyDictionary[Optimizer, bool] = WeakKeyDictionary()  # by us. True if it may wrap others
         self._updates: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()  # of those that are yet to be checked
         self._lookout: Lookout | None = None
 
@@ -58,7 +58,7 @@ class Watch:
             self._updates[optimizer] += _moves_weights(groups)
             if self._updates[optimizer] < _CHECKED_UPDATE:
                 return
-            if (problem := _problem_with(optimizer)) and not _is_a_range_test():
+            if (problem := _problem_with(optimizer)) and not _is_a_finders_trial():
                 self._updates[optimizer] -= 1  # so that a loop cannot catch the error and go on
                 raise ConfigError(printable(problem))
         del self._updates[optimizer]
@@ -66,7 +66,8 @@ class Watch:
 
     def _is_ours(self, optimizer: Optimizer) -> bool:
         """It may be hidden inside a scheduled wrapper, which then has its parameters."""
-        return any(_ids(optimizer.param_groups) <= _ids(each.param_groups) for each in self.scheduled)
+        wrappers = (_ids(each.param_groups) for each, may_wrap in self.scheduled.items() if may_wrap)
+        return optimizer in self.scheduled or any(_ids(optimizer.param_groups) <= each for each in wrappers)
 
 
 watch = Watch()
@@ -95,11 +96,11 @@ def _problem_with(optimizer: Optimizer) -> str | None:
             return f"group {name} has a schedule of its own, and nothing follows it. {_USE_OURS}"
         if scale == 1:
             continue
-        others = [each for each in groups if each.get(keys.LR_SCALE, 1) != scale]
-        is_level = any(all(each.get(key) == group.get(key) for key in ("lr", "initial_lr")) for each in others)
+        others = [each for each in groups if each.get(keys.LR_SCALE, 1) != scale and keys.PEAK not in each]
+        is_level = all(each.get(key) == group.get(key) for each in others for key in ("lr", "initial_lr"))
         # A group that was given no rate has the very object that is its optimizer's default.
-        is_inherited = not others and (base if has_torchs_scheduler else group["lr"]) is default
-        if (is_level or is_inherited) and keys.PEAK not in group:
+        is_inherited = (base if has_torchs_scheduler else group["lr"]) is default
+        if (is_level if others else is_inherited) and keys.PEAK not in group:
             problem = f"group {name} is to get {scale:.4g} times the rate, and nothing applies that lr_scale"
             return f"{problem}. {_USE_OURS}. If your own code applies it, remove that key from the groups"
         is_scaled = scale and math.isclose(base, group.get(keys.PEAK, default or 0) * scale)
@@ -116,6 +117,7 @@ def _is_under_timm(group: Group) -> bool:
     return any(other is group for each in schedulers for other in each.optimizer.param_groups)
 
 
-def _is_a_range_test() -> bool:
-    """Lightning's finder gives all groups one rate, and undoes its updates."""
-    return any("lr_finder" in frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+def _is_a_finders_trial() -> bool:
+    """The finders of a rate and of a batch size undo their updates."""
+    names = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any("lr_finder" in name or "batch_size_scaling" in name for name in names)
