@@ -113,7 +113,7 @@ class AttributeWriter:
             is_tensor = isinstance(now, Tensor)
             if is_tensor and (now.requires_grad or not reads_tensors):  # a trained one moves anyway
                 continue
-            if all(_differs(now, ours) for ours in (value, self._numbers.get(path, value))):
+            if not (_holds(now, value) if is_tensor else now in (value, self._numbers.get(path, value))):
                 is_right = False
                 if not (is_tensor and self._has_been_right):  # a load may have set a buffer, for this batch alone
                     problem = f"something else has set it to {shown(now)} for a batch that was to get {value:g}"
@@ -165,10 +165,8 @@ class AttributeWriter:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # each new value would compile it again
-def _differs(now: Any, written: Any) -> bool:
-    if isinstance(now, Tensor):  # it may have been cast since
-        return bool(((now != written) & (now.float() != written)).any())
-    return bool(now != written)
+def _holds(tensor: Tensor, value: float) -> bool:
+    return bool(((tensor == value) | (tensor.float() == value)).all())  # it may have been cast since
 
 
 def _owner_and_name(module: Module, path: str) -> tuple[Any, str]:

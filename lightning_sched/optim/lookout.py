@@ -12,7 +12,7 @@ _FIRST_UPDATES = 32  # a gradient scaler may skip most of them
 
 
 class Lookout:
-    """During a run's first updates, shows `on_step` each optimizer of the process, at its first step."""
+    """Until it is stopped, shows `on_step` each optimizer of the process, at its first step."""
 
     # They share one hook. A dropped run cannot remove its own, since torch may be going through the hooks just then.
     _active: ClassVar[weakref.WeakSet["Lookout"]] = weakref.WeakSet()
