@@ -30,7 +30,7 @@ from lightning_sched.engine.wrappers import Wrapper
 from lightning_sched.integrations import Group
 from lightning_sched.optim import keys
 from lightning_sched.optim.groups.unscheduled import watch
-from lightning_sched.optim.state_matching import ANY_ADAM, rule_of
+from lightning_sched.optim.state_matching import ANY_ADAM, has_torchs_scheduler, rule_of
 from lightning_sched.plan.plan import GroupPlan, Plan, numbered, peak_rates
 from lightning_sched.plan.state import OptimizerState
 from lightning_sched.schedules.durations import UPDATES, Position
@@ -99,7 +99,7 @@ class Snapshot:
     def has_a_scheduler(self) -> bool:
         """Whether another one has marked the groups. Where that tells nothing, torch's also patch `step`."""
         is_marked = any("initial_lr" in group for group in self.optimizer.param_groups)
-        is_patched = any(hasattr(each.step, "_wrapped_by_lr_sched") for each in self.reached)
+        is_patched = any(map(has_torchs_scheduler, self.reached))
         return is_marked and (is_patched or not self.has_own_mark)
 
     def forget_saved_scheduler(self) -> None:

@@ -116,7 +116,7 @@ def live_rates(optimizer: Optimizer) -> list[float]:
 
 
 def parameter_ids(*optimizers: Optimizer) -> set[int]:
-    return {id(each) for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]}
+    return keys.ids_in(group for optimizer in optimizers for group in optimizer.param_groups)
 
 
 def was_given_a_rate(optimizer: Optimizer) -> bool:

@@ -2,7 +2,7 @@
 
 import codecs
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -110,6 +110,11 @@ def unique_name(name: str, taken: dict[str, int]) -> str:
 def stored_names(group: Mapping[str, Any]) -> list[str]:
     """The names of a group's parameters, if we or torch have stored them in it."""
     return [readable_name(name) for name in group.get(PARAMETER_NAMES) or group.get("param_names", [])]
+
+
+def ids_in(groups: Iterable[Mapping[str, Any]]) -> set[int]:
+    """The ids of the groups' parameters."""
+    return {id(each) for group in groups for each in group["params"]}
 
 
 def readable_name(name: str) -> str:

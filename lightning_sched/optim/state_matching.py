@@ -151,3 +151,8 @@ def updates_made(optimizer: Optimizer) -> int:
         return max(int(torch.as_tensor(step).max()) for step in steps)
     moments = (each for state in states for each in state.values() if isinstance(each, Tensor))
     return int(any(each.is_floating_point() and integrations.local_part(each).any() for each in moments))
+
+
+def has_torchs_scheduler(optimizer: Optimizer) -> bool:
+    """torch's schedulers patch `step`, which no load undoes or brings along."""
+    return hasattr(optimizer.step, "_wrapped_by_lr_sched")

@@ -20,6 +20,7 @@ from lightning_sched import integrations
 from lightning_sched.config.errors import ConfigError, printable
 from lightning_sched.optim import keys
 from lightning_sched.optim.groups.assignment import Member, as_groups
+from lightning_sched.optim.state_matching import has_torchs_scheduler
 
 if TYPE_CHECKING:
     from lightning_sched.optim.configs import OptimizerConfig
@@ -125,7 +126,7 @@ class FrozenParameters:
         if not (members := {label: self._waiting[label] for label in labels if label in self._waiting}):
             return
         optimizers = [optimizer, *filter(None, (each() for each in self.siblings))]
-        held = {id(tensor) for each in optimizers for group in each.param_groups for tensor in group["params"]}
+        held = keys.ids_in(group for each in optimizers for group in each.param_groups)
         labels_by_id = {id(each.tensor): label for label, each in members.items() if id(each.tensor) not in held}
         if labels_by_id and integrations.steps_copies(optimizer):
             problem = f"{min(labels_by_id.values())} was frozen when the optimizer was sharded, so it cannot train now"
@@ -187,7 +188,7 @@ def _add(optimizer: Optimizer, group: dict[str, Any]) -> None:
     """Start at the rate that the other groups have now. A torch scheduler knows only the groups that it began with."""
     following = [each for each in optimizer.param_groups if each.get(keys.LR_SCALE, 1) and keys.SCHEDULE not in each]
     # Another library's optimizer may use that key for itself.
-    could_be_scheduled = keys.RULE in group or hasattr(optimizer.step, "_wrapped_by_lr_sched")
+    could_be_scheduled = keys.RULE in group or has_torchs_scheduler(optimizer)
     if not (could_be_scheduled and any("initial_lr" in each for each in following)):
         for first in [each for each in following if each.get(keys.PEAK) == group.get(keys.PEAK)][:1]:
             group["lr"] = first["lr"] / first.get(keys.LR_SCALE, 1) * group[keys.LR_SCALE]

@@ -4,7 +4,7 @@ import gc
 import math
 import sys
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -16,7 +16,7 @@ from lightning_sched.config.errors import ConfigError, printable
 from lightning_sched.integrations import Group
 from lightning_sched.optim import keys
 from lightning_sched.optim.lookout import Lookout
-from lightning_sched.optim.state_matching import updates_made
+from lightning_sched.optim.state_matching import has_torchs_scheduler, updates_made
 
 _CHECKED_UPDATE = 5  # a program may try its loop out before it constructs a scheduler
 _SCHEDULES = {keys.SCHEDULE, keys.HYPERPARAMETERS}
@@ -38,13 +38,13 @@ class Watch:
             self._lookout = Lookout(self._note)
 
     def drop(self, groups: Sequence[Group]) -> None:
-        self.waiting -= _ids(groups)
+        self.waiting -= keys.ids_in(groups)
         if self._lookout and not self.waiting:
             self._lookout.stop()
             self._lookout = None
 
     def _note(self, optimizer: Optimizer) -> list[Any]:
-        if self.waiting & _ids(filter(_is_ruled, optimizer.param_groups)):
+        if self.waiting & keys.ids_in(group for group in optimizer.param_groups if _is_ruled(group)):
             # A resumed run was checked at its start, and its rates may all have reached one floor since.
             self._updates[optimizer] = _CHECKED_UPDATE if updates_made(optimizer) else 0
             optimizer.register_step_post_hook(self._after_step)
@@ -66,8 +66,8 @@ class Watch:
 
     def _is_ours(self, optimizer: Optimizer) -> bool:
         """It may be hidden inside a scheduled wrapper, which then has its parameters."""
-        wrappers = (_ids(each.param_groups) for each, may_wrap in self.scheduled.items() if may_wrap)
-        return optimizer in self.scheduled or any(_ids(optimizer.param_groups) <= each for each in wrappers)
+        wrappers = (keys.ids_in(each.param_groups) for each, may_wrap in self.scheduled.items() if may_wrap)
+        return optimizer in self.scheduled or any(keys.ids_in(optimizer.param_groups) <= each for each in wrappers)
 
 
 watch = Watch()
@@ -75,10 +75,6 @@ watch = Watch()
 
 def _is_ruled(group: Group) -> bool:
     return keys.NAME in group and (keys.LR_SCALE in group or not _SCHEDULES.isdisjoint(group))
-
-
-def _ids(groups: Iterable[Group]) -> set[int]:
-    return {id(each) for group in groups for each in group["params"]}
 
 
 def _moves_weights(groups: Sequence[Group]) -> bool:
@@ -89,7 +85,7 @@ def _moves_weights(groups: Sequence[Group]) -> bool:
 
 def _problem_with(optimizer: Optimizer) -> str | None:
     groups, default = optimizer.param_groups, optimizer.defaults.get("lr")
-    has_torchs_scheduler = hasattr(optimizer.step, "_wrapped_by_lr_sched")
+    scaled = []  # the groups whose scheduler starts from a rate that holds their scale
     for group in filter(_is_ruled, groups):
         name, scale, base = group[keys.NAME], group.get(keys.LR_SCALE, 1), group.get("initial_lr", group["lr"])
         if not _SCHEDULES.isdisjoint(group):
@@ -99,14 +95,17 @@ def _problem_with(optimizer: Optimizer) -> str | None:
         others = [each for each in groups if each.get(keys.LR_SCALE, 1) != scale and keys.PEAK not in each]
         is_level = all(each.get(key) == group.get(key) for each in others for key in ("lr", "initial_lr"))
         # A group that was given no rate has the very object that is its optimizer's default.
-        is_inherited = (base if has_torchs_scheduler else group["lr"]) is default
+        is_inherited = (base if has_torchs_scheduler(optimizer) else group["lr"]) is default
         if (is_level if others else is_inherited) and keys.PEAK not in group:
             problem = f"group {name} is to get {scale:.4g} times the rate, and nothing applies that lr_scale"
             return f"{problem}. {_USE_OURS}. If your own code applies it, remove that key from the groups"
         is_scaled = scale and math.isclose(base, group.get(keys.PEAK, default or 0) * scale)
-        if is_scaled and "initial_lr" in group and _is_under_timm(group):
-            problem = f"the rate of group {name} holds its lr_scale, and timm's scheduler applies that again"
-            return f"{problem}. Use one of our schedulers, or remove that key from the groups"
+        if is_scaled and "initial_lr" in group:
+            scaled.append(group)
+    if scaled and _is_under_timm(scaled[0]):
+        problem = f"the rate of group {scaled[0][keys.NAME]} holds its lr_scale"
+        fix = "Use one of our schedulers, or remove that key from the groups"
+        return f"{problem}, and timm's scheduler applies that again. {fix}"
     return None
 
 
